@@ -1,0 +1,1 @@
+"""Llama pretraining from a TOML file."""

@@ -1,0 +1,35 @@
+"""The `torchtitan` command."""
+
+import importlib
+import sys
+
+from torchtitan.errors import JobError, UserError, did_you_mean
+from torchtitan.log import print_error
+
+COMMANDS = {
+    "train": "Train, alone or under torchrun.",
+    "launch": "Train on NGPU ranks of this machine.",
+    "config": "Print the resolved configuration as TOML.",
+}
+
+
+def main() -> None:
+    name, *arguments = sys.argv[1:] or ["--help"]
+    if name in ("-h", "--help"):
+        print("usage: torchtitan COMMAND [--help]\n")
+        print("\n".join(f"  {command:<9} {purpose}" for command, purpose in COMMANDS.items()))
+        return
+    try:
+        if name not in COMMANDS:
+            raise UserError(f"The commands are {', '.join(COMMANDS)}, not {name!r}.{did_you_mean(name, COMMANDS)}")
+        module = importlib.import_module("torchtitan.train" if name == "train" else f"torchtitan.commands.{name}")
+        sys.exit(module.main(arguments))
+    except JobError as error:
+        print_error(str(error))
+        sys.exit(error.exit_status)
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()

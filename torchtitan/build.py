@@ -1,0 +1,161 @@
+"""Assembles a trainer from a configuration."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+from torch.distributed.checkpoint.stateful import Stateful
+
+from torchtitan.checkpoint.folder import CheckpointFolder
+from torchtitan.checkpoint.manifest import RunIdentity
+from torchtitan.checkpoint.restore import CLIPPING_ENTRY, check_start, restore
+from torchtitan.checkpoint.saver import Saver
+from torchtitan.checkpoint.start import choose_start
+from torchtitan.checkpoint.state import ModelState
+from torchtitan.config.schema import Config
+from torchtitan.data.batches import Boundaries
+from torchtitan.data.datasets import open_training_source, tokenizing
+from torchtitan.data.loader import Loader
+from torchtitan.data.mixture import Mixture
+from torchtitan.distributed.device import compute_dtype, loss_chunk_tokens, set_determinism
+from torchtitan.distributed.ranks import Ranks
+from torchtitan.distributed.signals import StopRequest
+from torchtitan.distributed.world import World, process_group
+from torchtitan.errors import refuse
+from torchtitan.files import owning
+from torchtitan.log import log_to_file, logger
+from torchtitan.metrics.record import TrainState
+from torchtitan.metrics.reporter import Reporter
+from torchtitan.models.decoder import Decoder
+from torchtitan.models.registry import architecture
+from torchtitan.models.shape import Shape
+from torchtitan.optim.container import OptimizerContainer
+from torchtitan.optim.groups import empty_group_problems
+from torchtitan.optim.schedule import Schedule, SchedulerContainer
+from torchtitan.parallel.compile import apply_checkpointing_and_compile
+from torchtitan.parallel.context import SequenceSplit
+from torchtitan.parallel.executor import Executor, LocalExecutor
+from torchtitan.parallel.fsdp import apply_fsdp, needs_fsdp
+from torchtitan.parallel.pipeline import PipelineExecutor, split_into_parts, why_backward_stays_whole
+from torchtitan.parallel.tensor import apply_tensor_parallel
+from torchtitan.plan import Inputs, Plan, find_inputs, make_plan
+from torchtitan.summary import log_start, write_config
+from torchtitan.trainer import Trainer
+
+
+@contextmanager
+def build_trainer(config: Config) -> Iterator[Trainer]:
+    """A trainer at the step that it starts or resumes from. Every rank of the job must call this."""
+    ranks, folder = Ranks.from_environment(), Path(config.job.dump_folder).expanduser()
+    inputs = find_inputs(config)
+    plan = make_plan(config, inputs.shape, ranks.world_size)
+    with ExitStack() as stack:
+        stop_request = StopRequest()
+        world = World(plan.layout, stack.enter_context(process_group(ranks, config.comm)), config.comm)
+        checkpoints = CheckpointFolder(folder / config.checkpoint.folder)
+        world.host.on_first(lambda: _claim_outputs(stack, config, folder, checkpoints))
+        set_determinism(config.debug)
+
+        model = build_model(config, inputs.shape, world.device)
+        loader = stack.enter_context(closing(build_loader(config, inputs, world)))
+        log_start(config, inputs, plan, world.device, model.parameter_count(), loader.sources)
+        identity = _identity(config, inputs, loader)
+        start = choose_start(config.checkpoint, checkpoints, world.host)
+        check_start(start, config, identity)
+
+        executor = build_executor(config, plan, model, world, None if start.path else config.debug.seed)
+        optimizers = OptimizerContainer(executor.parts, config.optimizer, config.training, plan.clipping, world)
+        stack.callback(optimizers.close)
+        schedule = Schedule(config.lr_scheduler, config.training.steps)
+        schedulers = SchedulerContainer(optimizers.optimizers, schedule, config.optimizer.lr)
+
+        weights, state = ModelState(executor.parts), TrainState()
+        states: dict[str, Stateful] = {
+            "optimizer": optimizers,
+            CLIPPING_ENTRY + plan.clipping.route: optimizers.route,
+            "lr_scheduler": schedulers,
+            "dataloader": loader,
+            "train_state": state,
+        }
+        sizes = {name: weight.shape for name, weight in model.named_weights()}
+        world.host.on_all(lambda: restore(start, weights, sizes, states, config.checkpoint.exclude_from_loading))
+        if start.is_resume and start.weights_only and start.manifest:
+            state.step = start.manifest.step  # a finished run, whose last save holds only weights
+        saver = Saver(
+            config, identity, inputs.tokenizer, checkpoints, weights, states, world.device, start.damaged_steps
+        )
+        stack.callback(saver.close)
+
+        world.host.on_first(lambda: write_config(config, folder))
+        steps = range(state.step + 1, config.training.steps + 1)
+        reporter = Reporter(config.metrics, folder, world, steps, model.flops_per_token(plan.layout.seq_len))
+        stack.callback(reporter.close)
+        stack.enter_context(stop_request.listening())
+        yield Trainer(
+            config.training, config.debug.seed, world, executor, optimizers, schedulers, loader, state, saver,
+            reporter, stop_request,
+        )  # fmt: skip
+
+
+def build_model(config: Config, shape: Shape, device: torch.device) -> Decoder:
+    """The whole model, on the meta device."""
+    with torch.device("meta"):
+        model = architecture(config.model.name).build(shape).to(getattr(torch, config.training.dtype))
+    model.tie_weights()
+    model.compute_dtype = compute_dtype(config.training, device)
+    if model.output is not None:
+        model.output.chunk_tokens = loss_chunk_tokens(config.training, device.type)
+    refuse(empty_group_problems([name for name, _ in model.named_weights()], config.optimizer))
+    return model
+
+
+def build_executor(config: Config, plan: Plan, model: Decoder, world: World, seed: int | None) -> Executor:
+    """Cut this rank's parts from the model, apply each kind of parallelism, and give them weights."""
+    parallelism, training = config.parallelism, config.training
+    parts = split_into_parts(model, plan.stages, world.pipeline_rank)
+    split = SequenceSplit(world, parallelism)
+    for part in parts:
+        part.make_attention = split.make_attention
+        if plan.layout.tensor > 1:
+            apply_tensor_parallel(part, world.mesh["tensor"], loss_parallel=not parallelism.disable_loss_parallel)
+        apply_checkpointing_and_compile(part, config)
+        if needs_fsdp(plan.layout, training, part.compute_dtype):
+            apply_fsdp(part, world, training, parallelism.fsdp_reshard_after_forward)
+        part.materialize(torch.device("cpu") if training.enable_cpu_offload else world.device, seed)
+    if plan.layout.pipeline == 1:
+        return LocalExecutor(parts[0], world, split, in_backward=plan.clipping.in_backward)
+    obstacle = why_backward_stays_whole(config) if plan.stages.splits_backward else None
+    if obstacle:
+        logger.warning(f"{plan.stages.schedule} keeps its order but does not split backward, as {obstacle}.")
+    return PipelineExecutor(parts, world, split, plan.stages, whole_backward=obstacle is not None)
+
+
+def build_loader(config: Config, inputs: Inputs, world: World) -> Loader:
+    training, how = config.training, tokenizing(config, inputs.tokenizer, inputs.shape.vocab_size)
+    sources = [open_training_source(dataset, index, config, how) for index, dataset in enumerate(inputs.datasets)]
+    boundaries = Boundaries.of(how.need_tokenizer()) if training.mask_documents else None
+    return Loader(sources, Mixture([1]), world.layout, world.data_rank, world.device, training.dataloader, boundaries)
+
+
+def _claim_outputs(stack: ExitStack, config: Config, folder: Path, checkpoints: CheckpointFolder) -> None:
+    stack.enter_context(owning(folder, "job.dump_folder"))
+    if config.checkpoint.enable and not config.checkpoint.load_only:
+        stack.enter_context(owning(checkpoints.path, "checkpoint.folder"))
+    stack.enter_context(log_to_file(folder / "train.log"))
+
+
+def _identity(config: Config, inputs: Inputs, loader: Loader) -> RunIdentity:
+    tokenizer = inputs.tokenizer
+    return RunIdentity(
+        architecture=config.model.name,
+        shape=asdict(inputs.shape),
+        tokenizer={"name": tokenizer.name, "fingerprint": tokenizer.fingerprint} if tokenizer else None,
+        data={
+            "names": [source.name for source in loader.sources],
+            "content": [source.identity for source in loader.sources],
+            "training.seq_len": config.training.seq_len,
+            "debug.seed": config.debug.seed,
+        },
+    )

@@ -1,0 +1,155 @@
+"""How a job's ranks and batch are divided. A layout that cannot work is refused here."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from torchtitan.config.schema import Config
+from torchtitan.errors import refuse
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Degrees from the outermost to the innermost: neighbouring ranks share a tensor-parallel group."""
+
+    pipeline: int
+    replicate: int
+    shard: int
+    context: int
+    tensor: int
+    seq_len: int
+    global_batch_size: int
+    local_batch_size: int
+    microbatch_size: int  # the rows of one forward call
+
+    @property
+    def world_size(self) -> int:
+        return self.pipeline * self.data * self.context * self.tensor
+
+    @property
+    def data(self) -> int:
+        """Ranks that read different rows."""
+        return self.replicate * self.shard
+
+    @property
+    def weight_shards(self) -> int:
+        """Context-parallel ranks share their weights as FSDP ranks do."""
+        return self.shard * self.context
+
+    @property
+    def accumulation_steps(self) -> int:
+        return self.global_batch_size // (self.data * self.local_batch_size)
+
+    @property
+    def microbatches(self) -> int:
+        """In one pass through the pipeline."""
+        return self.local_batch_size // self.microbatch_size
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.global_batch_size * self.seq_len
+
+    def describe(self) -> str:
+        names = ("PP", "replicate", "FSDP", "CP", "TP")
+        degrees = (self.pipeline, self.replicate, self.shard, self.context, self.tensor)
+        used = [f"{name}={degree}" for name, degree in zip(names, degrees, strict=True) if degree > 1]
+        return " × ".join(used) or "one process"
+
+
+def nearest_values(value: int, works: Callable[[int], bool]) -> str:
+    """A sentence that offers the closest working values below and above."""
+    reach = 100_000
+    below = next((n for n in range(value - 1, max(0, value - reach), -1) if works(n)), None)
+    above = next((n for n in range(value + 1, value + reach) if works(n)), None)
+    found = [str(n) for n in (below, above) if n is not None]
+    return f"Nearest that work: {' or '.join(found)}." if found else "No value near it works."
+
+
+def nearest_multiples(value: int, unit: int) -> str:
+    below = value // unit * unit
+    return f"Nearest that work: {f'{below} or ' if below else ''}{below + unit}."
+
+
+def resolve_layout(config: Config, world_size: int) -> Layout:
+    parallelism, training = config.parallelism, config.training
+    refuse(_degree_problems(config, world_size))
+    pipeline, replicate, context, tensor = _fixed_degrees(config).values()
+    shard = world_size // (pipeline * replicate * context * tensor)
+    local, asked = training.local_batch_size, training.global_batch_size
+    return Layout(
+        pipeline=pipeline,
+        replicate=replicate,
+        shard=shard,
+        context=context,
+        tensor=tensor,
+        seq_len=training.seq_len,
+        global_batch_size=asked if asked > 0 else local * replicate * shard,
+        local_batch_size=local,
+        microbatch_size=parallelism.pipeline_parallel_microbatch_size if pipeline > 1 else local,
+    )
+
+
+def _fixed_degrees(config: Config) -> dict[str, int]:
+    kinds = ("pipeline_parallel", "data_parallel_replicate", "context_parallel", "tensor_parallel")
+    return {f"{kind}_degree": config.value_of(f"parallelism.{kind}_degree") for kind in kinds}
+
+
+def _degree_problems(config: Config, world_size: int) -> Iterator[str]:
+    degrees = _fixed_degrees(config)
+    shard = config.parallelism.data_parallel_shard_degree
+    if shard > 0:
+        degrees["data_parallel_shard_degree"] = shard
+    product = math.prod(degrees.values())
+    if world_size % product or (shard > 0 and product != world_size):
+        terms = " × ".join(f"{name} {degree}" for name, degree in degrees.items() if degree > 1 or shard > 0)
+        if shard > 0:
+            need = f"exactly {product} ranks"
+            fix = f"Start {product}, or leave data_parallel_shard_degree at -1."
+        else:
+            need, fix = f"a multiple of {product} ranks", nearest_multiples(world_size, product)
+        yield f"The layout ({terms}) needs {need}, but the world size (NGPU) is {world_size}. {fix}"
+
+
+def batch_problems(layout: Layout) -> Iterator[str]:
+    local, data, whole = layout.local_batch_size, layout.data, layout.global_batch_size
+    if whole % (local * data):
+        other_fix = ""
+        if whole % data == 0:
+            smaller = max(rows for rows in range(1, local) if whole % (rows * data) == 0)
+            other_fix = f" To keep it, set training.local_batch_size = {smaller}."
+        yield (
+            f"training.global_batch_size = {whole} is not a multiple of local_batch_size {local} × "
+            f"{data} data-parallel ranks. {nearest_multiples(whole, local * data)}{other_fix}"
+        )
+    if local % layout.microbatch_size:
+        yield (
+            f"parallelism.pipeline_parallel_microbatch_size = {layout.microbatch_size} does not divide "
+            f"training.local_batch_size = {local}. "
+            + nearest_values(layout.microbatch_size, lambda size: local % size == 0)
+        )
+
+
+def sequence_problems(config: Config, layout: Layout, name: str, seq_len: int) -> Iterator[str]:
+    balanced = layout.context > 1 and config.parallelism.context_parallel_load_balancer != "none"
+    unit = layout.context * math.lcm(layout.tensor, 2 if balanced else 1)
+    if seq_len % unit:
+        yield (
+            f"{name} = {seq_len} must be a multiple of {unit} to split evenly under {layout.describe()}. "
+            + nearest_multiples(seq_len, unit)
+        )
+
+
+def head_problems(config: Config, layout: Layout, n_heads: int, n_kv_heads: int) -> Iterator[str]:
+    if n_kv_heads % layout.tensor:
+        yield (
+            f"parallelism.tensor_parallel_degree = {layout.tensor} must divide the model's {n_heads} heads "
+            f"and {n_kv_heads} KV heads. " + nearest_values(layout.tensor, lambda n: n_kv_heads % n == 0)
+        )
+    elif config.parallelism.context_parallel_rotate_method == "alltoall":
+        heads = n_heads // layout.tensor
+        if heads % layout.context:
+            yield (
+                f"With alltoall, parallelism.context_parallel_degree = {layout.context} must divide a rank's "
+                f"{heads} heads. {nearest_values(layout.context, lambda n: heads % n == 0)} "
+                'context_parallel_rotate_method = "allgather" takes any degree.'
+            )

@@ -1,0 +1,136 @@
+"""Resolves a configuration: defaults, then the TOML file, then flags."""
+
+import re
+import reprlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from torchtitan.config.checks import conflicts
+from torchtitan.config.fields import keys_of
+from torchtitan.config.older_names import RENAMED
+from torchtitan.config.schema import KEYS, Config
+from torchtitan.config.settings import Setting, Words, flatten, read_files, read_flags
+from torchtitan.config.values import typed_value
+from torchtitan.errors import UserError, did_you_mean, refuse
+
+_SECTIONS = {name.rpartition(".")[0] for name in KEYS}
+_MAX_SUGGESTIONS = 50  # each one costs a search, and a wrong file can have thousands of keys
+
+
+def load_config(arguments: Sequence[str] = (), overrides: Mapping[str, Any] | None = None) -> Config:
+    """The configuration that these flags ask for. `overrides` maps dotted keys to values, and wins."""
+    return resolve(arguments, overrides)[0]
+
+
+def resolve(arguments: Sequence[str], overrides: Mapping[str, Any] | None = None) -> tuple[Config, list[str]]:
+    """The configuration, and notices of what was translated on the way."""
+    given = [read_flags(arguments), list(flatten(overrides or {}, "overrides"))]
+    resolver = _Resolver()
+    for settings in _config_files(given):
+        resolver.add(settings, last_repeat_wins=False)
+    for settings in given:
+        resolver.add(settings, last_repeat_wins=True)
+    return resolver.finish()
+
+
+def _config_files(given: list[list[Setting]]) -> list[list[Setting]]:
+    values = [setting.value for layer in given for setting in layer if setting.name == "job.config_file"]
+    paths = list(dict.fromkeys(value[0] if isinstance(value, Words) else value for value in values if value))
+    if len(paths) > 1:
+        raise UserError(f"Two config files were given, {paths[0]} and {paths[1]}. Let one extend the other.")
+    return read_files(Path(paths[0]).expanduser()) if paths else []
+
+
+class _Resolver:
+    def __init__(self) -> None:
+        self.settings: dict[str, Setting] = {}
+        self.problems: list[str] = []
+        self.renamed: dict[str, str] = {}
+
+    def add(self, layer: list[Setting], *, last_repeat_wins: bool) -> None:
+        """Lay one file, or the flags, over what came before."""
+        own: dict[str, Setting] = {}
+        for setting in layer:
+            try:
+                for name, value in self._translate(_without_negation(setting)):
+                    if not last_repeat_wins and name in own and own[name].value != value:
+                        raise ValueError(f"disagrees with {own[name].name}; both mean {name}, so keep one")
+                    own[name] = replace(setting, value=value)
+            except ValueError as error:
+                self.problems.append(f"{_place(setting)} {error}".rstrip(".") + "." * (str(error)[-1] != "?"))
+        self.settings.update(own)
+
+    def _translate(self, setting: Setting) -> Iterator[tuple[str, Any]]:
+        name = RENAMED.get(setting.name, setting.name)
+        if name != setting.name:
+            self.renamed[setting.name] = name
+        if name in KEYS:
+            yield name, typed_value(KEYS[name], setting.value)
+        elif not (name in _SECTIONS and setting.value == {}):
+            hint = _nearest_key(name) if len(self.problems) < _MAX_SUGGESTIONS else ""
+            raise ValueError(f"is not a known key.{hint}")
+
+    def finish(self) -> tuple[Config, list[str]]:
+        values = {name: setting.value for name, setting in self.settings.items()}
+        if values.get("training.dataset_path") and "training.dataset" not in values:
+            values["training.dataset"] = "local"
+        try:
+            config = Config.model_validate(_nested(values))
+        except ValidationError as error:
+            self.problems += [self._explain(detail) for detail in error.errors()]
+        else:
+            self.problems += conflicts(config)
+        refuse(self.problems)
+        translated = ", ".join(f"{old} → {new}" for old, new in self.renamed.items())
+        return config, [f"Older names were translated: {translated}."] if translated else []
+
+    def _explain(self, detail: Any) -> str:
+        path = ".".join(map(str, detail["loc"]))
+        name = next(name for name in self.settings if f"{path}.".startswith(f"{name}."))
+        key, place = KEYS[name], _place(self.settings[name]) + path.removeprefix(name)
+        if detail["type"] == "extra_forbidden":
+            fields = (field.name for field in keys_of(key.item_kind))
+            return f"{place} is not a known key.{did_you_mean(str(detail['loc'][-1]), fields)}"
+        if detail["type"] == "missing":
+            return f"{place} is missing."
+        rule = re.sub(r"^(Input|String) should", "should", detail["msg"])
+        hint = did_you_mean(str(detail["input"]), key.choices) if key.choices else ""
+        return f"{place} {rule}, not {reprlib.repr(detail['input'])}.{hint}"
+
+
+def _place(setting: Setting) -> str:
+    return setting.origin if setting.origin.startswith("--") else f"{setting.origin}: {setting.name}"
+
+
+def _without_negation(setting: Setting) -> Setting:
+    """--section.no-key and --no-section.key are --section.key false."""
+    name = re.sub(r"(^|\.)no_", r"\1", setting.name, count=1)
+    key = KEYS.get(RENAMED.get(name, name))
+    if name != setting.name and setting.value == Words() and key and key.kind is bool:
+        return replace(setting, name=name, value=Words(["false"]))
+    return setting
+
+
+def _nearest_key(name: str) -> str:
+    if name in _SECTIONS:
+        return f" It is a section, with keys such as {next(key for key in KEYS if key.startswith(name))}."
+    leaf = name.rpartition(".")[2]
+    in_another_section = [key for key in KEYS if key.endswith(f".{leaf}")]
+    if len(in_another_section) == 1:
+        return f" Did you mean {in_another_section[0]}?"
+    return did_you_mean(name, in_another_section) or did_you_mean(name, [*KEYS, *_SECTIONS])
+
+
+def _nested(values: dict[str, Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for name, value in values.items():
+        *sections, leaf = name.split(".")
+        table = tree
+        for section in sections:
+            table = table.setdefault(section, {})
+        table[leaf] = value
+    return tree

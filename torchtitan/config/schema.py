@@ -1,0 +1,226 @@
+"""Every key with its type, default and meaning. `--help` and the reference are made from this file."""
+
+from operator import attrgetter
+from typing import Any, Literal
+
+from torchtitan.config.fields import Float, Int, Section, key, keys_of
+
+DType = Literal["float32", "bfloat16"]
+ClippingRoute = Literal["exact", "deferred", "value", "running", "median", "adaptive", "off"]
+Schedule = Literal[
+    "1F1B", "GPipe", "Interleaved1F1B", "LoopedBFS", "InterleavedZeroBubble", "ZBVZeroBubble", "DualPipeV"
+]
+
+
+class JobConfig(Section):
+    config_file: str | None = key(None, "The TOML file to read. Flags override it.")
+    dump_folder: str = key("./outputs", "Where logs, metrics and checkpoints go.", min_length=1)
+    description: str = key("default job", "A note for the log.")
+    print_config: bool = key(False, "Log the resolved configuration.")
+    save_config_file: str | None = key(None, "Also write the configuration as JSON, under the dump folder.")
+
+
+class ModelConfig(Section):
+    name: str = key("llama3", "The architecture.")
+    flavor: str = key("debugmodel", "The shape: debugmodel, 1B, 3B, 8B, 70B or 405B.")
+    tokenizer_path: str | None = key(None, "The tokenizer. Unset: that of hf_assets_path, or plain bytes.")
+    hf_assets_path: str | None = key(None, "A Hugging Face model folder, for its tokenizer and config.json.")
+    dim: Int | None = key(None, "Width. Like the keys below, it overrides the flavor's value.", gt=0)
+    n_layers: Int | None = key(None, "Transformer blocks.", gt=0, le=10_000)
+    n_heads: Int | None = key(None, "Query heads.", gt=0)
+    n_kv_heads: Int | None = key(None, "Key and value heads; debugmodel has one for each query head.", gt=0)
+    ffn_hidden_dim: Int | None = key(None, "Feed-forward width; debugmodel derives it from dim.", gt=0)
+    vocab_size: Int | None = key(None, "Rows of the embedding; debugmodel takes the tokenizer's.", gt=0)
+    norm_eps: Float | None = key(None, "RMSNorm's epsilon.", gt=0)
+    rope_theta: Float | None = key(None, "The base of RoPE's wavelengths.", gt=0)
+    rope_scaling: Float | None = key(None, "Llama 3.1's scaling factor; 1 turns it off.", ge=1)
+    tie_embeddings: bool | None = key(None, "Share one weight between the embedding and the output.")
+
+
+class ParamGroupConfig(Section):
+    pattern: str = key(..., "A glob over parameter names, such as *norm.weight.")
+    lr: Float | None = key(None, "This group's peak learning rate.", ge=0)
+    weight_decay: Float | None = key(None, "This group's weight decay.", ge=0)
+
+
+class OptimizerConfig(Section):
+    name: Literal["AdamW", "Adam"] = key("AdamW", "Adam adds its weight decay to the gradient.")
+    lr: Float = key(8e-4, "The peak learning rate.", ge=0)
+    beta1: Float = key(0.9, "Decay of the first moment.", ge=0, lt=1)
+    beta2: Float = key(0.95, "Decay of the second moment.", ge=0, lt=1)
+    eps: Float = key(1e-8, "Added to the update's denominator.", ge=1e-30)
+    weight_decay: Float = key(0.1, "Applies to all parameters, unless a group says otherwise.", ge=0)
+    implementation: Literal["fused", "foreach", "for-loop"] = key("fused", "Which of PyTorch's kernels.")
+    param_groups: list[ParamGroupConfig] = key(
+        [], "Tables of pattern, lr and weight_decay. A parameter joins the first that matches its name."
+    )
+    early_step_in_backward: bool = key(False, "Step each weight as soon as its gradient is final.")
+    early_step_clipping: ClippingRoute = key("exact", "What clipping becomes when stepping in backward.")
+    clip_value: Float = key(0.01, "Route value: the largest size of a gradient's element.", gt=0)
+    clip_window: Int = key(100, "Route median: how many past norms count.", gt=0)
+    clip_warmup: Int = key(100, "Route adaptive: steps of exact clipping that set the limits.", gt=0)
+
+
+class LRSchedulerConfig(Section):
+    warmup_steps: Int = key(10, "Steps of linear warm-up.", ge=0)
+    total_steps: Int | None = key(None, "The schedule's length. Unset: training.steps.", gt=0)
+    decay_ratio: Float | None = key(None, "The share of steps that decay. Unset: all after warm-up.", ge=0, le=1)
+    decay_type: Literal["linear", "sqrt", "cosine"] = key("linear", "The decay's curve.")
+    min_lr_factor: Float = key(0.0, "The share of the peak rate that the decay heads for.", ge=0, le=1)
+
+
+class DataLoaderConfig(Section):
+    num_workers: Int = key(0, "Processes that prepare batches. The order does not depend on it.", ge=0, le=256)
+    persistent_workers: bool = key(False, "Keep the workers between passes.")
+    pin_memory: bool = key(False, "Pin batches in the loader's own thread, on a GPU.")
+    prefetch_factor: Int | None = key(None, "Batches that each worker prepares ahead.", gt=0)
+
+
+class DatasetConfig(Section):
+    dataset: str = key("builtin", "builtin, or local for what dataset_path names.")
+    dataset_path: str | None = key(None, "A file, folder or glob.", min_length=1)
+    text_field: str = key("text", "The field or column that holds a row's text.")
+
+
+class TrainingConfig(DatasetConfig):
+    data_cache_path: str | None = key(None, "Where tokenized text is kept. Unset: ~/.cache/torchtitan.")
+    skip_bad_documents: bool = key(False, "Count and skip broken rows in place of stopping at them.")
+    mask_documents: bool = key(False, "Keep attention from crossing document boundaries.")
+    steps: Int = key(100, "The last step of the run.", gt=0)
+    seq_len: Int = key(128, "Tokens in a window.", gt=0, le=2**24)
+    local_batch_size: Int = key(8, "Windows that a data-parallel rank runs at once.", gt=0, le=2**24)
+    global_batch_size: Int = key(
+        -1, "Windows in a step. -1: local_batch_size × data-parallel ranks; more accumulates.", ge=-1, le=2**24
+    )
+    max_norm: Float = key(1.0, "Clip the whole model's gradient to this norm; 0 turns clipping off.", ge=0)
+    norm_type: float = key(2.0, "The p of that norm; inf is allowed.", gt=0)
+    max_skipped_steps: Int = key(10, "Stop after this many steps in a row whose norm is not finite.", gt=0)
+    dtype: DType = key("float32", "The type of the master weights and the optimizer's moments.")
+    mixed_precision_param: Literal["auto", "bfloat16", "float32"] = key(
+        "auto", "The type to compute in. auto: bfloat16 on a GPU, float32 on a CPU."
+    )
+    mixed_precision_reduce: Literal["float32"] = key("float32", "The type that FSDP sums gradients in.")
+    enable_cpu_offload: bool = key(False, "Keep weights, gradients and moments in host memory.")
+    loss_chunk_tokens: Int | None = key(
+        None, "Tokens whose logits exist at once. Unset: 4096 on a GPU, 256 on a CPU.", gt=0
+    )
+    gc_freq: Int = key(50, "Steps between garbage collections, which all ranks then do together.", gt=0)
+    gc_debug: bool = key(False, "Collect at every step, and warn of tensors in reference cycles.")
+    dataloader: DataLoaderConfig = DataLoaderConfig.model_construct()
+
+
+class ParallelismConfig(Section):
+    data_parallel_replicate_degree: Int = key(1, "Replicas of the model; with sharding, HSDP.", gt=0)
+    data_parallel_shard_degree: Int = key(-1, "FSDP's degree. -1: the ranks that remain.", ge=-1)
+    fsdp_reshard_after_forward: Literal["default", "always", "never"] = key(
+        "default", "Free gathered weights after forward. default: yes, except in a pipeline."
+    )
+    tensor_parallel_degree: Int = key(1, "Tensor parallelism, with sequence and loss parallel.", gt=0)
+    disable_loss_parallel: bool = key(False, "Gather the output weight in place of splitting the logits.")
+    context_parallel_degree: Int = key(1, "Ranks that share each window's positions.", gt=0)
+    context_parallel_rotate_method: Literal["allgather", "alltoall"] = key(
+        "allgather", "Gather keys and values, or trade positions for heads."
+    )
+    context_parallel_load_balancer: Literal["headtail", "ptrr", "none"] = key(
+        "headtail", "A rank's positions: one early and one late run, runs dealt in turn, or one run."
+    )
+    pipeline_parallel_degree: Int = key(1, "Ranks along the pipeline.", gt=0)
+    pipeline_parallel_schedule: Schedule = key("1F1B", "The order of the stages' work.")
+    pipeline_parallel_schedule_csv: str = key("", "A schedule of your own: one row of actions for each rank.")
+    pipeline_parallel_microbatch_size: Int = key(1, "Windows in a microbatch.", gt=0)
+    pipeline_parallel_layers_per_stage: Int | None = key(None, "Sets the number of stages.", gt=0)
+    pipeline_parallel_first_stage_less_layers: Int = key(1, "Layers that the embedding counts as.", ge=0)
+    pipeline_parallel_last_stage_less_layers: Int = key(1, "Layers that the output counts as.", ge=0)
+    pipeline_parallel_split_points: list[str] = key([], "Modules that each start a stage, such as layers.4.")
+    module_fqns_per_model_part: list[list[str]] | None = key(None, "The modules of each stage, by name.")
+
+
+class ActivationCheckpointConfig(Section):
+    mode: Literal["none", "full", "selective", "memory_budget"] = key(
+        "none", "What backward recomputes. memory_budget needs compile.enable."
+    )
+    selective_ac_option: str = key(
+        "2", "Mode selective: a number n for every nth layer, or op.", pattern=r"^(op|[1-9][0-9]{0,5})$"
+    )
+    per_op_sac_force_recompute_mm_shapes_by_fqns: list[str] = key(
+        ["moe.router.gate"], "Option op: also recompute products shaped like these linear layers'."
+    )
+    memory_budget: Float = key(0.5, "Mode memory_budget: the share of activations kept.", ge=0, le=1)
+    early_stop: bool = key(False, "Stop recomputing once backward has what it needs.")
+    preserve_rng_state: bool = key(True, "Recompute with the same random state.")
+    determinism_check: Literal["default", "none"] = key("default", "Compare recomputed shapes and types.")
+    debug: bool = key(False, "Trace the operations, to explain a mismatch.")
+
+
+class CompileConfig(Section):
+    enable: bool = key(False, "Use torch.compile.")
+    components: list[str] = key(["model", "loss"], "model compiles each block; loss, each chunk's softmax.")
+    backend: str = key("inductor", "The backend of torch.compile.")
+
+
+class CheckpointConfig(Section):
+    enable: bool = key(False, "Save checkpoints, and resume from the newest.")
+    folder: str = key("checkpoint", "Under the dump folder.", min_length=1)
+    interval: Int = key(500, "Steps between saves. The last step is always saved.", gt=0)
+    interval_seconds: Float | None = key(None, "Also save when this long has passed since a save.", gt=0)
+    keep_latest_k: Int = key(10, "Saves to keep: 0 for all, or at least 2.", ge=0)
+    async_mode: Literal["disabled", "async", "async_with_pinned_mem"] = key(
+        "disabled", "Write in the background, from a copy in host memory."
+    )
+    load_step: Int = key(-1, "The step to resume from. -1: the newest good one.", ge=-1)
+    load_only: bool = key(False, "Load, but never save.")
+    exclude_from_loading: list[str] = key(
+        [], "What starts afresh at a resume: optimizer, lr_scheduler, dataloader, train_state."
+    )
+    allow_tokenizer_change: bool = key(False, "Load weights that were trained with another tokenizer.")
+    initial_load_path: str | None = key(None, "What to start from while the folder holds no checkpoint.")
+    initial_load_model_only: bool = key(True, "Take only the weights from it.")
+    initial_load_in_hf: bool = key(False, "It is a Hugging Face folder; by default, model.hf_assets_path.")
+    enable_first_step_checkpoint: bool = key(False, "Save after step 1, to find a fault early.")
+    create_seed_checkpoint: bool = key(False, "Save the initial weights as step-0, and exit.")
+    last_save_model_only: bool = key(False, "The last save holds only weights, so it cannot be resumed.")
+    last_save_in_hf: bool = key(False, "The last save also holds a Hugging Face model.")
+    export_dtype: Literal["float32", "bfloat16", "float16"] = key(
+        "float32", "The type of the weights in those two kinds of last save."
+    )
+
+
+class MetricsConfig(Section):
+    log_freq: Int = key(10, "Steps between records. First, last and skipped steps always have one.", gt=0)
+    enable_tensorboard: bool = key(False, "Write TensorBoard events.")
+    save_tb_folder: str = key("tb", "Under the dump folder.")
+    save_for_all_ranks: bool = key(False, "Every rank writes its own TensorBoard events.")
+    disable_color_printing: bool = key(False, "No colour on the terminal, as with NO_COLOR.")
+
+
+class CommConfig(Section):
+    init_timeout_seconds: Int = key(300, "How long a rank waits for others until the first step ends.", gt=0)
+    train_timeout_seconds: Int = key(100, "How long it waits after that.", gt=0)
+
+
+class DebugConfig(Section):
+    seed: Int = key(0, "Sets the initial weights and the order of the data.", ge=0)
+    deterministic: bool = key(False, "Use only deterministic kernels; a GPU needs this to repeat bit for bit.")
+    deterministic_warn_only: bool = key(False, "Warn in place of failing where there is no such kernel.")
+
+
+class Config(Section):
+    job: JobConfig = JobConfig.model_construct()
+    model: ModelConfig = ModelConfig.model_construct()
+    training: TrainingConfig = TrainingConfig.model_construct()
+    optimizer: OptimizerConfig = OptimizerConfig.model_construct()
+    lr_scheduler: LRSchedulerConfig = LRSchedulerConfig.model_construct()
+    parallelism: ParallelismConfig = ParallelismConfig.model_construct()
+    activation_checkpoint: ActivationCheckpointConfig = ActivationCheckpointConfig.model_construct()
+    compile: CompileConfig = CompileConfig.model_construct()
+    checkpoint: CheckpointConfig = CheckpointConfig.model_construct()
+    metrics: MetricsConfig = MetricsConfig.model_construct()
+    comm: CommConfig = CommConfig.model_construct()
+    debug: DebugConfig = DebugConfig.model_construct()
+
+    def value_of(self, name: str) -> Any:
+        """The value of a key, by its dotted name."""
+        return attrgetter(name)(self)
+
+
+KEYS = {key.name: key for key in keys_of(Config)}

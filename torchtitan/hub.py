@@ -1,0 +1,27 @@
+"""Folders that are either on disk or on the Hugging Face hub."""
+
+import re
+from pathlib import Path
+
+from torchtitan.errors import UserError
+
+
+def local_folder(location: str, key: str, patterns: list[str]) -> Path:
+    """The folder itself or, for a hub name such as owner/model, a copy of the files that match."""
+    path = Path(location).expanduser()
+    if path.is_dir():
+        return path
+    if path.exists():
+        raise UserError(f"{key}: {location} is a file, but a folder is needed.")
+    # Only owner/name goes to the hub, and not if it reads as a mistyped path.
+    is_hub_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", location) and not path.parent.is_dir()
+    if not is_hub_name or path.suffix in (".model", ".json", ".tiktoken"):
+        raise UserError(f"{key}: {location} does not exist.")
+
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(location, allow_patterns=patterns))
+    except Exception as error:  # the hub's errors have no one base
+        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        raise UserError(f"{key}: {location} is no folder here, and the hub did not give it: {reason}") from None

@@ -1,0 +1,71 @@
+"""All that can be settled, or refused, before any rank starts. Imports no torch."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torchtitan.config.layout import Layout, batch_problems, head_problems, resolve_layout, sequence_problems
+from torchtitan.config.schema import Config
+from torchtitan.data.datasets import Dataset, find_dataset
+from torchtitan.data.tokenizers.base import Tokenizer
+from torchtitan.data.tokenizers.loading import configured_tokenizer
+from torchtitan.errors import UserError, refuse
+from torchtitan.models.registry import resolve_shape
+from torchtitan.models.shape import Shape
+from torchtitan.optim.guard import Clipping, decide_clipping
+from torchtitan.parallel.stages import Stages, plan_stages
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What is trained, and on what. It does not depend on the layout."""
+
+    shape: Shape
+    tokenizer: Tokenizer | None
+    datasets: list[Dataset]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How the work is divided."""
+
+    layout: Layout
+    stages: Stages
+    clipping: Clipping
+
+
+def find_inputs(config: Config) -> Inputs:
+    datasets = [find_dataset(config.training, "training")]
+    only_tokens = all(dataset.is_tokens for dataset in datasets)
+    tokenizer = configured_tokenizer(config.model)
+    if tokenizer is None and (not only_tokens or config.training.mask_documents):
+        raise UserError(
+            f"model.hf_assets_path: {config.model.hf_assets_path} holds no tokenizer, which text and "
+            "document masks need. Set model.tokenizer_path."
+        )
+    shape = resolve_shape(config.model, tokenizer.vocab_size if tokenizer else None)
+    if tokenizer and shape.vocab_size < tokenizer.vocab_size:
+        if not only_tokens or config.training.mask_documents:
+            raise UserError(
+                f"model.vocab_size = {shape.vocab_size} is smaller than the {tokenizer.vocab_size} tokens of "
+                f"the tokenizer ({tokenizer.name}). Raise it, or use the model's own tokenizer."
+            )
+        tokenizer = None  # it cannot be the one that made the token files
+    return Inputs(shape, tokenizer, datasets)
+
+
+def make_plan(config: Config, shape: Shape, world_size: int) -> Plan:
+    layout = resolve_layout(config, world_size)
+    refuse(_size_problems(config, shape, layout))
+    stages = plan_stages(config.parallelism, layout, shape)
+    return Plan(layout, stages, decide_clipping(config.optimizer, config.training, layout))
+
+
+def _size_problems(config: Config, shape: Shape, layout: Layout) -> Iterator[str]:
+    yield from shape.problems()
+    yield from head_problems(config, layout, shape.n_heads, shape.n_kv_heads)
+    yield from sequence_problems(config, layout, "training.seq_len", layout.seq_len)
+    yield from batch_problems(layout)
+    for name in ("vocab_size", "ffn_hidden_dim"):
+        size = getattr(shape, name)
+        if -(-size // layout.tensor) * (layout.tensor - 1) >= size:
+            yield f"model.{name} = {size} leaves one of {layout.tensor} tensor-parallel ranks without a share."

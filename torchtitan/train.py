@@ -1,0 +1,65 @@
+"""The entry point of a rank: `python -m torchtitan.train [flags]`, alone or under torchrun."""
+
+import os
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Sequence
+
+from torchtitan.config.manager import resolve
+from torchtitan.config.render import flags_help
+from torchtitan.config.schema import Config
+from torchtitan.distributed.launcher import end_with_launcher, exit_now, report_failure
+from torchtitan.distributed.ranks import Ranks, logging_ranks
+from torchtitan.errors import JobError
+from torchtitan.log import log_to_console, logger
+
+
+def main(arguments: Sequence[str]) -> int:
+    if {"-h", "--help"} & set(arguments):
+        print(f"usage: torchtitan train [flags]\n\n{flags_help()}")
+        return 0
+    end_with_launcher()
+    ranks = Ranks()
+    try:
+        ranks = Ranks.from_environment()
+        log_to_console(shown=ranks.rank in logging_ranks(), rank=ranks.rank)
+        config, notices = resolve(arguments)
+        return _train(config, notices)
+    except JobError as error:
+        message, status = str(error), error.exit_status
+    except KeyboardInterrupt:
+        message, status = "Interrupted.", 128 + signal.SIGINT
+    except Exception:
+        message, status = f"Rank {ranks.rank} failed.\n{traceback.format_exc()}", 1
+    report_failure(message, ranks.rank, status)
+    if ranks.world_size > 1:
+        exit_now(status)
+    return status
+
+
+def _train(config: Config, notices: list[str]) -> int:
+    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    # Imported late: torch takes seconds to load, and a fault in the flags should not wait for it.
+    from torchtitan.build import build_trainer
+    from torchtitan.summary import log_end
+
+    with build_trainer(config) as trainer:
+        for notice in notices:
+            logger.warning(notice)
+        if config.checkpoint.create_seed_checkpoint:
+            trainer.saver.save(0)
+            trainer.saver.wait()
+            return 0
+        started, first_step = time.monotonic(), trainer.state.step
+        trainer.run()
+        log_end(trainer, trainer.state.step - first_step, time.monotonic() - started)
+        if trainer.was_stopped and not trainer.saver.last_saved:
+            logger.warning("Nothing was saved. With --checkpoint.enable, a stopped run can go on.")
+            return 128 + max(trainer.world.host.gather(trainer.stop_request.signal_number))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
