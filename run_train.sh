@@ -1,0 +1,14 @@
+#!/usr/bin/env bash
+# Trains on this machine. Arguments are configuration flags; see ./run_train.sh --help.
+#   CONFIG_FILE  the TOML file (default: train_configs/debug_model.toml)
+#   NGPU         ranks to start (default: the visible GPUs, or 1; CPU ranks where there is no GPU)
+#   LOG_RANK     ranks whose log is shown, joined by commas (default: 0)
+set -euo pipefail
+# shellcheck source=scripts/environment.sh
+source "$(dirname "${BASH_SOURCE[0]}")/scripts/environment.sh"
+find_python
+
+if [[ " $* " != *" --job.config"[_-]file[\ =]* ]]; then
+    set -- --job.config_file "${CONFIG_FILE:-$ROOT/train_configs/debug_model.toml}" "$@"
+fi
+exec "$PYTHON" -m torchtitan launch "$@"

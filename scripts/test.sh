@@ -1,0 +1,13 @@
+#!/usr/bin/env bash
+# Lint, types and tests. --full adds the slow tests; other arguments go to pytest.
+set -euo pipefail
+# shellcheck source=scripts/environment.sh
+source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
+find_python dev
+cd "$ROOT"
+
+"$PYTHON" -m ruff check .
+"$PYTHON" -m ruff format --check .
+"$PYTHON" -m mypy
+"$PYTHON" -c 'from importlinter.cli import lint_imports_command; lint_imports_command()'
+"$PYTHON" -m pytest "$@"

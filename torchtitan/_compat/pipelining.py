@@ -1,0 +1,66 @@
+"""Pipeline stages and schedules."""
+
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.distributed.pipelining import PipelineStage, schedules, stage
+
+
+class ReportingStage(PipelineStage):
+    """A stage that says when its gradients are whole: after its last backward and FSDP's reduction.
+
+    Gradient hooks cannot tell. They fire for each microbatch, and a split backward bypasses them.
+    """
+
+    on_backward_done: Callable[[], None]
+
+    def perform_reduce_grad(self, *args: Any, **kwargs: Any) -> None:
+        super().perform_reduce_grad(*args, **kwargs)
+        self.on_backward_done()
+
+
+def named_schedule(name: str, stages: list[ReportingStage], microbatches: int, **options: Any) -> Any:
+    schedule: Any = schedules.get_schedule_class(name)
+    single = issubclass(schedule, schedules.PipelineScheduleSingle)
+    return schedule(stages[0] if single else stages, microbatches, **options)
+
+
+def custom_schedule(
+    rows: Sequence[Sequence[str]], stages: list[ReportingStage], microbatches: int, **options: Any
+) -> Any:
+    schedule = schedules._PipelineScheduleRuntime(stages, microbatches, **options)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "schedule.csv")
+        path.write_text("\n".join(",".join(row) for row in rows))
+        schedule._load_csv(str(path))
+    return schedule
+
+
+def weight_backward(
+    weights: Iterator[nn.Parameter], param_groups: list[dict[str, Any]], retain_graph: bool = False
+) -> None:
+    """The second half of a split backward, from the gradients that the first half kept at each node."""
+    owners = {get_gradient_edge(weight).node: weight for weight in weights if weight.requires_grad}
+    for group in param_groups:
+        edges: Any = []
+        seeds: list[Tensor] = []
+        for node, gradients in zip(group.pop("intermediates"), group.pop("grads"), strict=True):
+            for output, gradient in enumerate(gradients):
+                if gradient is not None:
+                    edges.append(GradientEdge(node, output))
+                    seeds.append(gradient)
+        targets = [owners[node] for node in group["params"]]
+        results = torch.autograd.grad(edges, targets, seeds, retain_graph=retain_graph)
+        for weight, result in zip(targets, results, strict=True):
+            weight.grad = result if weight.grad is None else weight.grad.add_(result)
+
+
+def repair_weight_backward() -> None:
+    """Before 2.13, torch adds up the gradients of all of a node's outputs and feeds them to the first."""
+    if torch.__version__ < "2.13":
+        setattr(stage, "stage_backward_weight", weight_backward)  # noqa: B010

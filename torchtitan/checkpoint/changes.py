@@ -1,0 +1,76 @@
+"""What differs between a checkpoint's run and this one: some changes are refused, the rest are listed."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torchtitan.checkpoint.manifest import Manifest, RunIdentity
+from torchtitan.config.render import to_table
+from torchtitan.config.schema import CheckpointConfig, Config
+from torchtitan.config.settings import flatten
+
+# By the start of a key's name; the first that matches applies.
+_CONSEQUENCES = {
+    "training.steps": "the run ends there; unless lr_scheduler.total_steps is set, the schedule is refitted",
+    "training.global_batch_size": "the data goes on from the same window, in steps of the new size",
+    "training.local_batch_size": "the data goes on from the same window; see the batch above for a step's size",
+    "training.dtype": "weights and moments are converted",
+    "training.max_norm": "applies from the next step",
+    "optimizer.early_step": "the optimizer's state is the same in both modes",
+    "optimizer.": "applies from the next step, with the saved moments",
+    "lr_scheduler.": "the new schedule applies from the same step",
+    "parallelism.": "the state is resharded, and the training is the same",
+    "training.": "",
+    "model.": "",
+    "debug.seed": "",
+}
+_FREE_TO_CHANGE_WITH_WEIGHTS = ("rope_theta", "rope_scaling", "norm_eps")
+
+
+def refusals(saved: RunIdentity, now: RunIdentity, config: CheckpointConfig, *, weights_only: bool) -> Iterator[str]:
+    if saved.architecture != now.architecture:
+        yield f"model.name was {saved.architecture} and is now {now.architecture}. Set it back."
+    for name, before in saved.shape.items():
+        change = f"model.{name} was {before} and is now {now.shape[name]}."
+        if before == now.shape[name]:
+            continue
+        if name not in _FREE_TO_CHANGE_WITH_WEIGHTS:
+            yield f"{change} Set it back, or train the new shape in another job.dump_folder."
+        elif not weights_only:
+            yield f"{change} To change it, start a new run from these weights with checkpoint.initial_load_path."
+    if saved.tokenizer and now.tokenizer and not config.allow_tokenizer_change:
+        before, after = saved.tokenizer, now.tokenizer
+        if before["fingerprint"] != after["fingerprint"]:
+            yield (
+                f"The tokenizer changed, from {before['name']} to {after['name']} (by content), so tokens "
+                "mean other text. Set model.tokenizer_path back, or add --checkpoint.allow_tokenizer_change."
+            )
+    if not weights_only and "dataloader" not in config.exclude_from_loading:
+        for change in _data_changes(saved.data, now.data):
+            yield (
+                f"{change}, so the saved position in the data means nothing. Set it back, or start the data "
+                "afresh with --checkpoint.exclude_from_loading dataloader."
+            )
+
+
+def _data_changes(saved: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
+    if saved["content"] != now["content"]:
+        before, after = " + ".join(saved["names"]), " + ".join(now["names"])
+        how = f"the tokens of {after} are not the same" if before == after else f"it was {before} and is now {after}"
+        yield f"The dataset (training.dataset, dataset_path) changed: {how}"
+    for key, before in saved.items():
+        if "." in key and before != now.get(key):
+            yield f"{key} was {before} and is now {now.get(key)}"
+
+
+def notes(manifest: Manifest, job: Config, run: RunIdentity, *, weights_only: bool) -> Iterator[str]:
+    if weights_only:
+        for name in _FREE_TO_CHANGE_WITH_WEIGHTS:
+            if manifest.run.shape[name] != run.shape[name]:
+                yield f"model.{name}: {manifest.run.shape[name]} → {run.shape[name]}; the weights must adapt to it"
+        return
+    before, after = ({s.name: s.value for s in flatten(table, "")} for table in (manifest.config, to_table(job)))
+    for name in dict.fromkeys([*after, *before]):
+        consequence = next((text for start, text in _CONSEQUENCES.items() if name.startswith(start)), None)
+        if consequence is not None and before.get(name) != after.get(name):
+            change = f"{name}: {before.get(name, 'unset')} → {after.get(name, 'unset')}"
+            yield f"{change}; {consequence}" if consequence else change

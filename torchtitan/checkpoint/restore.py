@@ -1,0 +1,90 @@
+"""Loads what a run starts from into the live state, whatever layout it was saved in."""
+
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch.distributed.checkpoint.stateful import Stateful
+
+from torchtitan.checkpoint.changes import notes, refusals
+from torchtitan.checkpoint.manifest import RunIdentity
+from torchtitan.checkpoint.start import Start
+from torchtitan.checkpoint.state import ModelState, SavedTensors
+from torchtitan.config.schema import Config
+from torchtitan.distributed.shards import local_piece
+from torchtitan.errors import UserError, refuse
+from torchtitan.log import logger
+from torchtitan.models.decoder import EMBEDDING_WEIGHT, OUTPUT_WEIGHT
+
+CLIPPING_ENTRY = "clipping."  # and the route's name
+
+
+def check_start(start: Start, job: Config, run: RunIdentity) -> None:
+    if start.manifest is None:
+        return
+    if start.is_resume and start.weights_only and start.manifest.step < job.training.steps:
+        raise UserError(
+            f"{start.path} holds only weights, so training cannot go on from it exactly. Resume an earlier "
+            f"step with checkpoint.load_step, or start a new job.dump_folder with checkpoint.initial_load_path."
+        )
+    problems = refusals(start.manifest.run, run, job.checkpoint, weights_only=start.weights_only)
+    refuse(f"{start.path}: {problem}" for problem in problems)
+    for note in notes(start.manifest, job, run, weights_only=start.weights_only):
+        logger.warning(f"Changed since the checkpoint: {note}.")
+
+
+def restore(
+    start: Start,
+    model: ModelState,
+    sizes: Mapping[str, torch.Size],
+    states: Mapping[str, Stateful],
+    excluded: list[str],
+) -> None:
+    """`sizes` are those of the whole model's weights."""
+    if start.path is None:
+        return
+    saved = SavedTensors(start.path)
+    _restore_weights(saved, model, sizes, is_foreign=start.manifest is None)
+    if start.weights_only:
+        logger.info(f"Loaded the weights of {start.path}")
+        return
+    for entry, owner in states.items():
+        template, is_clipping = owner.state_dict(), entry.startswith(CLIPPING_ENTRY)
+        if ("optimizer" if is_clipping else entry) in excluded:
+            logger.info(f"Starting {entry} afresh, as checkpoint.exclude_from_loading asks")
+        elif is_clipping and not all(f"{entry}.{key}" in saved.entries for key in template):
+            logger.info(f"The checkpoint has no history for {entry}, so the route starts without one")
+        elif template:
+            owner.load_state_dict(saved.read(template, f"{entry}."))
+    logger.info(f"Resumed from {start.path}")
+
+
+def weight_prefix(saved: SavedTensors) -> str:
+    """Upstream's full checkpoints, before v0.2, keep their weights under one entry."""
+    return "model." if f"model.{EMBEDDING_WEIGHT}" in saved.entries else ""
+
+
+def _restore_weights(
+    saved: SavedTensors, model: ModelState, sizes: Mapping[str, torch.Size], *, is_foreign: bool
+) -> None:
+    prefix = weight_prefix(saved)
+    found = {name.removeprefix(prefix): entry.size for name, entry in saved.entries.items()}
+    found = {name: size for name, size in found.items() if name in sizes or name.startswith("layers.")}
+    if problem := next(size_problems(found, sizes), None):
+        raise UserError(f"{saved.folder} does not fit the configured model: {problem}.")
+    template = model.state_dict()
+    output = template.pop(OUTPUT_WEIGHT, None) if model.is_tied else None
+    model.load_state_dict(saved.read(template, prefix))
+    if is_foreign and output is not None and prefix + OUTPUT_WEIGHT in saved.entries:
+        other = saved.read({OUTPUT_WEIGHT: torch.empty_like(output)}, prefix)[OUTPUT_WEIGHT]
+        if not torch.equal(local_piece(other), local_piece(output)):
+            raise UserError(f"{saved.folder} has an output weight of its own. Add --model.no-tie_embeddings.")
+
+
+def size_problems(found: Mapping[str, torch.Size], wanted: Mapping[str, torch.Size]) -> Iterator[str]:
+    for name in dict.fromkeys([*wanted, *found]):
+        if name not in found:
+            yield f"it has no {name}"
+        elif name not in wanted:
+            yield f"it has {name}, which the model lacks"
+        elif found[name] != wanted[name]:
+            yield f"its {name} is {list(found[name])}, and the model's is {list(wanted[name])}"

@@ -1,0 +1,96 @@
+"""Saved state as DCP sees it: tensors only, under names that do not depend on the layout."""
+
+import json
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed import ProcessGroup
+from torch.distributed.checkpoint.metadata import TensorStorageMetadata
+
+from torchtitan.distributed.shards import local_piece
+from torchtitan.errors import JobError, UserError
+from torchtitan.models.decoder import EMBEDDING_WEIGHT, OUTPUT_WEIGHT, Decoder
+
+
+class ModelState:
+    """The weights of this rank's parts. A tied weight is saved under both names."""
+
+    def __init__(self, parts: Sequence[Decoder]) -> None:
+        self.is_tied = parts[0].shape.tie_embeddings
+        # Collected once, while FSDP has its shards in place.
+        self.weights = [pair for part in parts for pair in part.named_weights()]
+
+    def state_dict(self) -> dict[str, Tensor]:
+        state = {name: weight.detach() for name, weight in self.weights}
+        if self.is_tied and EMBEDDING_WEIGHT in state:
+            state[OUTPUT_WEIGHT] = state[EMBEDDING_WEIGHT]
+        return state
+
+    @torch.no_grad()
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        for name, weight in self.weights:
+            local_piece(weight).copy_(local_piece(state[name]))
+
+
+def as_tensor(value: Any) -> Tensor:
+    """A whole number as int64, and other JSON as its UTF-8 bytes, so that nothing is pickled."""
+    if isinstance(value, Tensor):
+        return value
+    if isinstance(value, int):
+        return torch.tensor(value)
+    return torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
+
+
+@contextmanager
+def _dcp_errors(action: str, kind: type[JobError]) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*assuming the intent is to.*")  # that is our intent
+            yield
+    except dcp.CheckpointException as failure:
+        rank, (error, _) = min(failure.failures.items())
+        while isinstance(error.__context__, OSError):
+            error = error.__context__
+        raise kind(f"{action} failed on rank {rank}: {error}") from None
+
+
+def write_tensors(state: dict[str, Any], folder: Path, group: ProcessGroup) -> None:
+    with _dcp_errors("writing", JobError):
+        dcp.save(state, storage_writer=dcp.FileSystemWriter(folder), process_group=group)
+
+
+class SavedTensors:
+    """A DCP folder. Each rank reads its own pieces, and needs no word with the others."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        try:
+            entries = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+        except Exception as error:  # unpickling can raise anything
+            raise UserError(f"{folder} is not a readable DCP checkpoint: {error}") from None
+        self.entries = {name: entry for name, entry in entries.items() if isinstance(entry, TensorStorageMetadata)}
+
+    def empty_like(self, name: str) -> Tensor:
+        return torch.empty(self.entries[name].size, dtype=self.entries[name].properties.dtype)
+
+    def read(self, template: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+        """Fill the template's tensors in place, and return it with the saved values for the rest."""
+        targets = {
+            prefix + key: value if isinstance(value, Tensor) else self.empty_like(prefix + key)
+            for key, value in template.items()
+        }
+        with _dcp_errors(f"Reading {self.folder}", UserError):
+            dcp.load(targets, storage_reader=dcp.FileSystemReader(self.folder), no_dist=True)
+        return {key: _like(value, targets[prefix + key]) for key, value in template.items()}
+
+
+def _like(template: Any, saved: Tensor) -> Any:
+    if isinstance(template, Tensor):
+        return saved
+    return json.loads(saved.numpy().tobytes()) if saved.dtype == torch.uint8 else saved.item()

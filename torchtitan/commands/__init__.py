@@ -1,0 +1,1 @@
+"""One module for each `torchtitan` command, with a `main(arguments)`."""

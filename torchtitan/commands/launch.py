@@ -1,0 +1,37 @@
+"""`torchtitan launch`: check the configuration once, then train on NGPU ranks of this machine."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from torchtitan import train
+from torchtitan.config.manager import load_config
+from torchtitan.distributed.launcher import launch
+from torchtitan.distributed.ranks import logging_ranks
+from torchtitan.errors import UserError
+from torchtitan.plan import find_inputs, make_plan
+
+MAX_LOCAL_RANKS = 256
+
+
+def main(arguments: Sequence[str]) -> int:
+    if {"-h", "--help"} & set(arguments):
+        return train.main(arguments)
+    config = load_config(arguments)
+    world_size = _world_size()
+    if world_size == 1:
+        return train.main(arguments)
+    logging_ranks()
+    make_plan(config, find_inputs(config).shape, world_size)
+    return launch([sys.executable, "-m", "torchtitan.train", *arguments], world_size)
+
+
+def _world_size() -> int:
+    asked = os.environ.get("NGPU", "").strip()
+    if not asked:
+        import torch
+
+        return max(1, torch.cuda.device_count())
+    if not asked.isdecimal() or not 1 <= int(asked) <= MAX_LOCAL_RANKS:
+        raise UserError(f"NGPU is the number of ranks on this machine, from 1 to {MAX_LOCAL_RANKS}, not {asked!r}.")
+    return int(asked)

@@ -1,0 +1,52 @@
+"""Finds the tokenizer that a path or a name means."""
+
+from pathlib import Path
+
+import tiktoken
+
+from torchtitan.config.schema import ModelConfig
+from torchtitan.data.tokenizers.base import Tokenizer
+from torchtitan.data.tokenizers.hugging_face import SIDE_FILES, TOKENIZER_FILE, HuggingFaceTokenizer
+from torchtitan.data.tokenizers.ranks import RANK_FILE, byte_tokenizer, from_encoding_name, from_rank_file
+from torchtitan.errors import UserError
+from torchtitan.files import refuse_lfs_pointer, text_encoding
+from torchtitan.hub import local_folder
+
+_FILE_NAMES = (TOKENIZER_FILE, RANK_FILE, f"original/{RANK_FILE}")
+
+
+def configured_tokenizer(model: ModelConfig) -> Tokenizer | None:
+    """None where model.hf_assets_path holds no tokenizer, which only token files can do without."""
+    if model.tokenizer_path:
+        tokenizer = find_tokenizer(model.tokenizer_path, "model.tokenizer_path")
+        if tokenizer is None:
+            raise UserError(f"model.tokenizer_path: {model.tokenizer_path} holds no {' or '.join(_FILE_NAMES)}.")
+        return tokenizer
+    if model.hf_assets_path:
+        return find_tokenizer(model.hf_assets_path, "model.hf_assets_path")
+    return byte_tokenizer()
+
+
+def find_tokenizer(location: str, key: str) -> Tokenizer | None:
+    path = Path(location).expanduser()
+    if path.is_file():
+        return _from_file(path, location)
+    if not path.exists() and location in tiktoken.list_encoding_names():
+        return from_encoding_name(location)
+    folder = local_folder(location, key, [TOKENIZER_FILE, RANK_FILE, *SIDE_FILES])
+    return next((_from_file(folder / name, location) for name in _FILE_NAMES if (folder / name).is_file()), None)
+
+
+def _from_file(path: Path, name: str) -> Tokenizer:
+    refuse_lfs_pointer(path)
+    with path.open("rb") as file:
+        head = file.read(256)
+    # SentencePiece's protobuf starts with field 1, a message whose own field 1 is the first piece.
+    if head[:1] == head[2:3] == b"\n" and b"\x15" in head:
+        raise UserError(
+            f"{path} is a SentencePiece model, as Llama 1 and 2 use, not a tiktoken rank file. Use the "
+            f"model's {TOKENIZER_FILE}; transformers' AutoTokenizer writes one with save_pretrained."
+        )
+    if head.decode(text_encoding(head), errors="ignore").lstrip().startswith("{"):
+        return HuggingFaceTokenizer(path, name)
+    return from_rank_file(path)

@@ -1,0 +1,97 @@
+"""All that differs between a CPU and a GPU."""
+
+import ctypes
+import os
+import platform
+import resource
+import socket
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from torchtitan.config.schema import DebugConfig, TrainingConfig
+from torchtitan.distributed.ranks import Ranks
+from torchtitan.log import logger
+
+GIB = 1 << 30
+
+
+def claim_device(ranks: Ranks) -> torch.device:
+    if not torch.cuda.is_available():
+        _keep_freed_memory()
+        return torch.device("cpu")
+    count = torch.cuda.device_count()
+    if ranks.local_size > count:
+        logger.warning(f"{ranks.local_size} ranks share {count} GPUs. That is slow, and meant for tests.")
+        # NCCL refuses two ranks on one GPU unless it takes them for different hosts.
+        os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-{ranks.rank}"
+        os.environ.update(NCCL_P2P_DISABLE="1", NCCL_SHM_DISABLE="1", NCCL_IB_DISABLE="1")
+    device = torch.device("cuda", ranks.local_rank % count)
+    torch.cuda.set_device(device)
+    return device
+
+
+def _keep_freed_memory() -> None:
+    """By default glibc hands large blocks back to the system, and every step faults them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_threshold, 32 << 20)  # the largest that glibc takes
+        libc.mallopt(trim_threshold, GIB)
+
+
+def collective_backend(device: torch.device) -> str:
+    return "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"CPU, {torch.get_num_threads()} threads"
+
+
+def compute_dtype(training: TrainingConfig, device: torch.device) -> torch.dtype:
+    if training.mixed_precision_param == "auto":
+        return torch.bfloat16 if device.type == "cuda" else torch.float32
+    return getattr(torch, training.mixed_precision_param)
+
+
+def loss_chunk_tokens(training: TrainingConfig, device_type: str) -> int:
+    """Small chunks suit a CPU's caches, but leave a GPU idle."""
+    return training.loss_chunk_tokens or (4096 if device_type == "cuda" else 256)
+
+
+def fastest_attention(device: torch.device) -> AbstractContextManager[object]:
+    if device.type != "cuda" or torch.are_deterministic_algorithms_enabled():
+        return nullcontext()
+    order = ("CUDNN_ATTENTION", "FLASH_ATTENTION", "EFFICIENT_ATTENTION", "MATH")
+    return sdpa_kernel([getattr(SDPBackend, name) for name in order], set_priority=True)
+
+
+def set_determinism(debug: DebugConfig) -> None:
+    if debug.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True, warn_only=debug.deterministic_warn_only)
+
+
+def seed_generators(device: torch.device, seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)
+
+
+def mark_queued_work(device: torch.device) -> Callable[[], None]:
+    """A function that any thread can call to wait for all that is queued on the current stream by now."""
+    if device.type != "cuda":
+        return lambda: None
+    return torch.cuda.current_stream(device).record_event().synchronize
+
+
+def peak_memory_gib(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / GIB
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / GIB

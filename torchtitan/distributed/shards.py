@@ -1,0 +1,40 @@
+"""The piece of a tensor that this rank holds."""
+
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+
+def local_piece(tensor: Tensor) -> Tensor:
+    """Shares its memory with the tensor."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def chunk_of(whole: range, chunks: int, index: int) -> range:
+    """As torch.chunk cuts: equal lengths rounded up, so the last ones may be short or empty."""
+    length = -(-len(whole) // chunks)
+    return whole[index * length : (index + 1) * length]
+
+
+def local_ranges(tensor: Tensor) -> list[range]:
+    """For each dimension, the indices of the whole tensor that the local piece covers."""
+    ranges = [range(size) for size in tensor.shape]
+    if isinstance(tensor, DTensor):
+        mesh = tensor.device_mesh
+        # Innermost first: FSDP cuts the piece that tensor parallelism left.
+        for axis in reversed(range(mesh.ndim)):
+            dim = getattr(tensor.placements[axis], "dim", None)
+            if dim is not None:
+                ranges[dim] = chunk_of(ranges[dim], mesh.size(axis), mesh.get_local_rank(axis))
+    return ranges
+
+
+def replicated_axes(tensor: Tensor) -> dict[str, int]:
+    """The mesh axes along which other ranks hold the same piece, with this rank's place on each."""
+    if not isinstance(tensor, DTensor):
+        return {}
+    mesh = tensor.device_mesh
+    return {
+        name: mesh.get_local_rank(name)
+        for name, placement in zip(mesh.mesh_dim_names or (), tensor.placements, strict=True)
+        if placement.is_replicate()
+    }

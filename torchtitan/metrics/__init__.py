@@ -1,0 +1,1 @@
+"""The step record and the places it goes."""

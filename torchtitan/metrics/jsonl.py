@@ -1,0 +1,56 @@
+"""metrics.jsonl: one JSON object a line, and each step once however often the run resumes."""
+
+import itertools
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from torchtitan.files import write_atomically
+from torchtitan.log import logger
+from torchtitan.metrics.record import Pace, Sink, StepRecord, ValidationRecord
+
+FILE_NAME = "metrics.jsonl"
+_STEP_FIELDS = ("step", "loss", "grad_norm", "lr", "tokens_seen", "clipped", "replayed", "skipped", "partial")
+
+
+class JsonLinesSink(Sink):
+    def __init__(self, folder: Path, resumed_step: int) -> None:
+        path = folder / FILE_NAME
+        if path.exists() and resumed_step:
+            lines = path.read_bytes().splitlines()
+            write_atomically(path, b"".join(line + b"\n" for line in lines if _step_of(line) <= resumed_step))
+        elif path.exists() and path.stat().st_size:
+            names = (folder / f"{FILE_NAME}.{number}" for number in itertools.count(1))
+            earlier = path.rename(next(name for name in names if not name.exists()))
+            logger.info(f"An earlier run's metrics are now in {earlier}")
+        self.file = path.open("a", buffering=1)
+
+    def step(self, record: StepRecord, pace: Pace) -> None:
+        values = {name: getattr(record, name) for name in _STEP_FIELDS}
+        self._write(
+            **values, tokens_per_second=pace.tokens_per_second, peak_memory_gib=pace.peak_memory_gib, mfu=pace.mfu
+        )
+
+    def validation(self, record: ValidationRecord) -> None:
+        self._write(
+            step=record.step,
+            validation_loss=record.loss,
+            validation_perplexity=record.perplexity,
+            validation_bits_per_byte=record.bits_per_byte,
+            validation_tokens=record.tokens,
+        )
+
+    def _write(self, **values: Any) -> None:
+        finite = {name: value if value is None or math.isfinite(value) else None for name, value in values.items()}
+        self.file.write(json.dumps(finite) + "\n")
+
+    def close(self) -> None:
+        self.file.close()
+
+
+def _step_of(line: bytes) -> float:
+    try:
+        return int(json.loads(line)["step"])
+    except (ValueError, KeyError, TypeError):
+        return math.inf  # a kill can tear the last line

@@ -1,0 +1,87 @@
+"""What a step, and a validation, leave behind."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class ValidationRecord:
+    step: int
+    loss: float
+    tokens: int
+    seconds: float
+    bits_per_byte: float | None  # None where no tokenizer tells how much text the tokens are
+
+    @property
+    def perplexity(self) -> float:
+        return math.exp(self.loss) if self.loss < 700 else math.inf
+
+
+@dataclass(frozen=True)
+class StepRecord:
+    """The same on every rank, but for the times."""
+
+    step: int
+    loss: float
+    grad_norm: float
+    lr: float
+    tokens_seen: int
+    clipped: bool
+    replayed: bool
+    skipped: bool
+    partial: bool  # skipped, but a one-pass route had already stepped the finite tensors
+    seconds: float
+    data_seconds: float
+    validation: ValidationRecord | None = None
+
+
+@dataclass(frozen=True)
+class Pace:
+    """Measured over the steps since the last logged one."""
+
+    tokens_per_second: float
+    seconds_per_step: float
+    data_seconds_per_step: float
+    peak_memory_gib: float
+    largest_rank_loss: float
+    tflops_per_rank: float
+    mfu: float | None
+
+
+@dataclass
+class TrainState:
+    """The run's counters, which a checkpoint carries."""
+
+    step: int = 0
+    ntokens_seen: int = 0
+    clipped: int = 0
+    replayed: int = 0
+    skipped: int = 0
+    skipped_in_a_row: int = 0
+
+    def count(self, record: StepRecord) -> None:
+        self.step, self.ntokens_seen = record.step, record.tokens_seen
+        self.clipped += record.clipped
+        self.replayed += record.replayed
+        self.skipped += record.skipped
+        self.skipped_in_a_row = self.skipped_in_a_row + 1 if record.skipped else 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+
+class Sink:
+    """A place that records go."""
+
+    def step(self, record: StepRecord, pace: Pace) -> None:
+        """A logged step."""
+
+    def validation(self, record: ValidationRecord) -> None:
+        """A validation."""
+
+    def close(self) -> None:
+        """The run is over."""

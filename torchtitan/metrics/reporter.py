@@ -1,0 +1,67 @@
+"""Chooses the steps to log, measures their pace, and hands them to the sinks."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from torchtitan.config.schema import MetricsConfig
+from torchtitan.distributed.device import peak_memory_gib
+from torchtitan.distributed.world import World
+from torchtitan.metrics.console import LogSink, ProgressBar
+from torchtitan.metrics.jsonl import JsonLinesSink
+from torchtitan.metrics.record import Pace, Sink, StepRecord, ValidationRecord
+from torchtitan.metrics.tags import TensorBoardSink
+
+
+class Reporter:
+    def __init__(self, config: MetricsConfig, folder: Path, world: World, steps: range, flops_per_token: int) -> None:
+        """`steps` are those that this job will take."""
+        self.config, self.world, self.steps, self.flops_per_token = config, world, steps, flops_per_token
+        resumed_step = steps.start - 1
+        self.sinks: list[Sink] = [LogSink()]
+        if world.rank == 0:
+            self.sinks.append(JsonLinesSink(folder, resumed_step))
+        if config.enable_tensorboard and (world.rank == 0 or config.save_for_all_ranks):
+            rank = world.rank if config.save_for_all_ranks else None
+            self.sinks.append(TensorBoardSink(folder / config.save_tb_folder, rank, world.size, resumed_step))
+        self.bar = ProgressBar(resumed_step, steps.stop - 1, color=not config.disable_color_printing)
+        self._unlogged, self._seconds, self._data_seconds = 0, 0.0, 0.0
+
+    def step(self, record: StepRecord, loss_share: Tensor, *, is_last: bool) -> None:
+        """Collective, on the steps that are logged."""
+        self.bar.show(record, self.world.layout.tokens_per_step)
+        self._unlogged += 1
+        self._seconds += record.seconds
+        self._data_seconds += record.data_seconds
+        if is_last or record.skipped or record.step == 1 or record.step % self.config.log_freq == 0:
+            pace = self._measure(loss_share)
+            self._unlogged, self._seconds, self._data_seconds = 0, 0.0, 0.0
+            for sink in self.sinks:
+                sink.step(record, pace)
+
+    def _measure(self, loss_share: Tensor) -> Pace:
+        layout = self.world.layout
+        own = torch.stack([loss_share, torch.full_like(loss_share, peak_memory_gib(self.world.device))])
+        shares, memories = self.world.gather(own).cpu().T
+        rank_losses = shares.reshape(layout.pipeline, layout.data, -1).sum((0, 2)) * layout.data
+        rate = self._unlogged * layout.tokens_per_step / self._seconds
+        flops = rate * self.flops_per_token / self.world.size
+        return Pace(
+            tokens_per_second=rate,
+            seconds_per_step=self._seconds / self._unlogged,
+            data_seconds_per_step=self._data_seconds / self._unlogged,
+            peak_memory_gib=memories.max().item(),
+            largest_rank_loss=rank_losses.max().item(),
+            tflops_per_rank=flops / 1e12,
+            mfu=None,
+        )
+
+    def validation(self, record: ValidationRecord) -> None:
+        for sink in self.sinks:
+            sink.validation(record)
+
+    def close(self) -> None:
+        self.bar.close()
+        for sink in self.sinks:
+            sink.close()

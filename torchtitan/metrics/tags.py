@@ -1,0 +1,64 @@
+"""Records under upstream's tag names, and the sink that writes them for TensorBoard."""
+
+import time
+from pathlib import Path
+
+from torchtitan.metrics.record import Pace, Sink, StepRecord, ValidationRecord
+
+
+class TaggedSink(Sink):
+    """As upstream, throughput is for one rank."""
+
+    def __init__(self, world_size: int) -> None:
+        self.world_size = world_size
+
+    def write(self, step: int, values: dict[str, float]) -> None:
+        raise NotImplementedError
+
+    def step(self, record: StepRecord, pace: Pace) -> None:
+        values = {
+            "loss_metrics/global_avg_loss": record.loss,
+            "loss_metrics/global_max_loss": pace.largest_rank_loss,
+            "grad_norm": record.grad_norm,
+            "lr": record.lr,
+            "n_tokens_seen": record.tokens_seen,
+            "throughput(tps)": pace.tokens_per_second / self.world_size,
+            "tflops": pace.tflops_per_rank,
+            "time_metrics/end_to_end(s)": pace.seconds_per_step,
+            "time_metrics/data_loading(s)": pace.data_seconds_per_step,
+            "time_metrics/data_loading(%)": 100 * pace.data_seconds_per_step / pace.seconds_per_step,
+            "memory/max_active(GiB)": pace.peak_memory_gib,
+            **{f"clipping/{name}": float(getattr(record, name)) for name in ("clipped", "replayed", "skipped")},
+        }
+        if pace.mfu is not None:
+            values["mfu(%)"] = 100 * pace.mfu
+        self.write(record.step, values)
+
+    def validation(self, record: ValidationRecord) -> None:
+        values = {
+            "loss": record.loss,
+            "perplexity": record.perplexity,
+            "bits_per_byte": record.bits_per_byte,
+            "throughput(tps)": record.tokens / record.seconds / self.world_size,
+        }
+        known = {f"validation_metrics/{name}": value for name, value in values.items() if value is not None}
+        self.write(record.step, known)
+
+
+class TensorBoardSink(TaggedSink):
+    def __init__(self, folder: Path, rank: int | None, world_size: int, resumed_step: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        super().__init__(world_size)
+        # A resumed run goes on in its own folder, where TensorBoard drops the steps that are taken again.
+        earlier = sorted(folder.glob("[0-9]*-[0-9]*")) if resumed_step else []
+        run = earlier[-1] if earlier else folder / time.strftime("%Y%m%d-%H%M%S")
+        path = run if rank is None else run / f"rank_{rank}"
+        self.writer = SummaryWriter(str(path), purge_step=resumed_step + 1 if earlier else None)
+
+    def write(self, step: int, values: dict[str, float]) -> None:
+        for tag, value in values.items():
+            self.writer.add_scalar(tag, value, step)
+
+    def close(self) -> None:
+        self.writer.close()

@@ -1,0 +1,86 @@
+"""Causal attention, optionally within documents. Tensors are [rows, positions, heads, head_dim]."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+Mask = Tensor | BlockMask
+
+_CPU_QUERY_BLOCK, _CPU_BLOCKED_UP_TO = 128, 1024
+
+
+class CausalAttention:
+    """Made once for each forward pass, and shared by its layers."""
+
+    def __init__(self, positions: Tensor, documents: Tensor | None) -> None:
+        self.mask = None if documents is None else visibility(positions, positions, documents)
+
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        return attention(queries, keys, values, self.mask)
+
+
+def attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Mask | None) -> Tensor:
+    """Fused attention, with KV heads shared and not copied. No mask means causal."""
+    q, k, v = (tensor.transpose(1, 2) for tensor in (queries, keys, values))
+    if isinstance(mask, BlockMask):
+        kernel: Any = flex_attention if torch.compiler.is_compiling() else _compiled(flex_attention)
+        output: Any = kernel(q, k, v, block_mask=mask, enable_gqa=True)
+        return output.transpose(1, 2)
+    if q.is_cuda and q.dtype == torch.float32:
+        # The one fused float32 kernel cannot share heads, and the unfused one takes quadratic memory.
+        k, v = (tensor.repeat_interleave(q.shape[1] // tensor.shape[1], dim=1) for tensor in (k, v))
+    if mask is None and q.device.type == "cpu" and _CPU_QUERY_BLOCK < q.shape[2] <= _CPU_BLOCKED_UP_TO:
+        return _in_query_blocks(q, k, v)
+    return _fused(q, k, v, mask)
+
+
+def _fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    shares_heads = k.shape[1] != q.shape[1]
+    output = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=shares_heads)
+    return output.transpose(1, 2)
+
+
+def _in_query_blocks(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """The CPU kernel skips hidden keys only 512 at a time, so on a short window it computes them all."""
+    outputs, stop = [], 0
+    for block in q.split(_CPU_QUERY_BLOCK, dim=2):
+        start, stop = stop, stop + block.shape[2]
+        later_keys = q.new_full((stop - start, stop), -torch.inf).triu_(start + 1)
+        outputs.append(_fused(block, k[:, :, :stop], v[:, :, :stop], later_keys))
+    return torch.cat(outputs, dim=1)
+
+
+def visibility(query_positions: Tensor, key_positions: Tensor, documents: Tensor | None) -> Mask:
+    """Which keys each query sees. `documents` is [rows, seq_len], indexed by position."""
+    if query_positions.is_cuda:
+        return block_visibility(query_positions, key_positions, documents)
+    visible = query_positions[:, None] >= key_positions
+    if documents is None:
+        return visible
+    return visible & (documents[:, None, query_positions, None] == documents[:, None, None, key_positions])
+
+
+def block_visibility(query_positions: Tensor, key_positions: Tensor, documents: Tensor | None) -> BlockMask:
+    """The same for FlexAttention, which never holds the whole mask and skips the hidden blocks."""
+
+    def sees(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        asking, seen = query_positions[query], key_positions[key]
+        if documents is None:
+            return asking >= seen
+        return (asking >= seen) & (documents[row, asking] == documents[row, seen])
+
+    rows = None if documents is None else len(documents)
+    sizes = (rows, None, len(query_positions), len(key_positions))
+    return _compiled(create_block_mask)(sees, *sizes, device=query_positions.device)
+
+
+@cache
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Uncompiled, both of FlexAttention's functions build the whole matrix."""
+    return torch.compile(function, dynamic=False)

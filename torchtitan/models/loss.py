@@ -1,0 +1,94 @@
+"""The output projection and the loss, in chunks of tokens, so that whole logits never exist."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchtitan.batch import IGNORED_LABEL
+from torchtitan.models.layers import Linear
+
+# Takes logits [tokens, vocabulary], which it may overwrite, and labels [tokens].
+# Returns the summed loss and the logits' gradient.
+Softmax = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+class OutputHead(Linear):
+    """Gives the logits, or with labels the loss summed over tokens."""
+
+    def __init__(self, dim: int, vocab_size: int) -> None:
+        super().__init__(dim, vocab_size)
+        self.chunk_tokens = 256
+        self.softmax: Softmax = softmax_loss
+
+    def forward(self, input: Tensor, labels: Tensor | None = None) -> Tensor:
+        if labels is None:
+            return super().forward(input)
+        return chunked_loss(input, self.weight, labels, self.chunk_tokens, self.softmax)
+
+
+def softmax_loss(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    in_place = logits if logits.dtype == torch.float32 else None
+    loss, gradient = loss_and_gradient(torch.log_softmax(logits, -1, dtype=torch.float32, out=in_place), labels)
+    return loss, gradient.to(logits.dtype)
+
+
+def loss_and_gradient(log_probabilities: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Overwrites its input. A label outside these columns adds nothing to the loss."""
+    columns = labels.clamp(0, log_probabilities.shape[1] - 1)[:, None]
+    is_here = columns == labels[:, None]
+    loss = -log_probabilities.gather(1, columns).where(is_here, 0).sum()
+    return loss, log_probabilities.exp_().scatter_add_(1, columns, -is_here.float())
+
+
+def chunked_loss(hidden: Tensor, weight: Tensor, labels: Tensor, chunk_tokens: int, softmax: Softmax) -> Tensor:
+    """Makes both gradients while each chunk's logits are at hand, so backward has nothing to recompute."""
+    training = torch.is_grad_enabled()
+    with torch.no_grad():
+        rows, labels = hidden.flatten(0, -2), labels.flatten()
+        matrix = weight.to(rows.dtype)
+        loss = rows.new_zeros((), dtype=torch.float32)
+        buffer = rows.new_empty(min(chunk_tokens, len(rows)), len(matrix))  # fresh pages are slow on a CPU
+        if training:
+            rows_gradient = torch.empty_like(rows)
+            weight_gradient = torch.zeros_like(weight, dtype=torch.float32)
+        for start in range(0, len(rows), chunk_tokens):
+            chunk = slice(start, start + chunk_tokens)
+            logits = torch.mm(rows[chunk], matrix.T, out=buffer[: len(rows) - start])
+            chunk_loss, logits_gradient = softmax(logits, labels[chunk])
+            loss += chunk_loss
+            if training:
+                # Masking the narrow factors is cheaper than masking the logits' gradient.
+                counts = (labels[chunk] != IGNORED_LABEL)[:, None]
+                rows_gradient[chunk] = (logits_gradient @ matrix) * counts
+                _add_product(weight_gradient, logits_gradient.T, rows[chunk] * counts)
+            del logits_gradient
+    if not training:
+        return loss
+    # Two nodes, so that each half of a pipeline's split backward runs its own once.
+    loss = loss + _KnownGradient.apply(hidden, rows_gradient.view_as(hidden))
+    return loss + _KnownGradient.apply(weight, weight_gradient.to(weight.dtype))
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if left.dtype == total.dtype:
+        total.addmm_(left, right)
+    else:
+        total += left @ right
+
+
+class _KnownGradient(torch.autograd.Function):
+    """A zero whose gradient with respect to a tensor has been worked out already."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, gradient: Tensor) -> Tensor:
+        ctx.gradient = gradient
+        return tensor.new_zeros((), dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, None]:
+        # Giving up our reference lets autograd adopt the tensor without a copy.
+        gradient = ctx.gradient
+        del ctx.gradient
+        return gradient.mul_(scale), None

@@ -1,0 +1,54 @@
+"""A model's sizes."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from torchtitan.config.layout import nearest_values
+from torchtitan.config.schema import ModelConfig
+from torchtitan.errors import UserError
+
+
+@dataclass(frozen=True)
+class Shape:
+    dim: int
+    n_layers: int
+    n_heads: int
+    n_kv_heads: int
+    ffn_hidden_dim: int
+    vocab_size: int
+    norm_eps: float = 1e-5
+    rope_theta: float = 500_000.0
+    rope_scaling: float = 8.0
+    tie_embeddings: bool = False
+
+    @property
+    def head_dim(self) -> int:
+        return self.dim // self.n_heads
+
+    def module_names(self) -> list[str]:
+        """The top-level modules in the order that they run: what a pipeline can divide."""
+        return ["tok_embeddings", *(f"layers.{index}" for index in range(self.n_layers)), "norm", "output"]
+
+    def problems(self) -> Iterator[str]:
+        if self.dim % (2 * self.n_heads):
+            yield (
+                f"model.n_heads = {self.n_heads} must divide dim {self.dim} into heads of an even size. "
+                + nearest_values(self.n_heads, lambda heads: self.dim % (2 * heads) == 0)
+            )
+        if self.n_heads % self.n_kv_heads:
+            yield (
+                f"model.n_kv_heads = {self.n_kv_heads} must divide the {self.n_heads} heads. "
+                + nearest_values(self.n_kv_heads, lambda heads: self.n_heads % heads == 0)
+            )
+
+
+def complete_shape(flavor: Mapping[str, Any], model: ModelConfig, tokenizer_size: int | None) -> Shape:
+    """The flavor's sizes under the configuration's. What neither gives follows from the others."""
+    overrides = {field.name: getattr(model, field.name) for field in fields(Shape)}
+    sizes = {**flavor, **{name: value for name, value in overrides.items() if value is not None}}
+    sizes.setdefault("n_kv_heads", sizes["n_heads"])
+    sizes.setdefault("ffn_hidden_dim", -(-(8 * sizes["dim"] // 3) // 256) * 256)
+    if sizes.setdefault("vocab_size", tokenizer_size) is None:
+        raise UserError(f"There is no tokenizer to give {model.flavor} a vocabulary. Set model.vocab_size.")
+    return Shape(**sizes)

@@ -1,0 +1,1 @@
+"""The optimizer container, its schedulers and gradient clipping."""

@@ -1,0 +1,1 @@
+"""The routes that clipping can take when weights step inside backward."""

@@ -1,0 +1,72 @@
+"""Exact clipping inside backward: speculate that the step will not clip, validate, and repair if it does."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from torchtitan.optim.early_step.undo import restore_moments, restore_values
+from torchtitan.optim.norm import clip_factor, combine
+from torchtitan.optim.route import Backward, Route, RouteSetup, StepOutcome
+from torchtitan.optim.weight import Weight, update
+
+
+class Exact(Route):
+    def __init__(self, setup: RouteSetup) -> None:
+        super().__init__(setup)
+        self.limit = setup.max_norm or torch.finfo(torch.float64).max
+        # Copies of one weight that decided differently would round differently and drift apart,
+        # so those that cannot decide alike wait for the verdict.
+        self.speculating = [weight for weight in setup.weights if not weight.has_unlike_twin]
+
+    def step(self, backward: Backward) -> StepOutcome:
+        running = self.norm.pieces.new_zeros(())
+        stepped = torch.zeros_like(self.norm.pieces, dtype=torch.bool)
+        kept: dict[Weight, Tensor] = {}
+
+        def speculate(weight: Weight, gradient: Tensor) -> None:
+            norm = self.norm.measure(weight, gradient)
+            if not weight.has_unlike_twin:
+                # A lower bound of the true norm. Once past the limit or NaN, it stays so.
+                running.copy_(combine(torch.stack([running, norm]), self.norm.p))
+                stepped[weight.index] = within = running <= self.limit
+                update({weight: gradient}, unless=(~within).float())
+            if not self.setup.frees_gradients:
+                kept[weight] = gradient
+            elif weight.has_unlike_twin:
+                kept[weight] = gradient.clone()  # FSDP's piece is a view that holds its whole block's
+
+        shares = backward(speculate)
+        count = stepped.sum()
+        norm, (taken, declined, *sums) = self.norm.total(count, len(self.speculating) - count, shares)
+        factor = clip_factor(norm, self.setup.max_norm) if math.isfinite(norm) else None
+        outcome = StepOutcome(norm, sums, clipped=factor is not None and factor < 1)
+        if factor == 1 and not declined:
+            update({weight: gradient for weight, gradient in kept.items() if weight.has_unlike_twin})
+        elif factor is not None or taken:
+            self._repair(backward, stepped, kept, factor)
+            return replace(outcome, replayed=self.setup.frees_gradients)
+        return outcome
+
+    def _repair(self, backward: Backward, stepped: Tensor, kept: dict[Weight, Tensor], factor: float | None) -> None:
+        """Undo what has stepped, then step everything by the factor. With no factor, only undo."""
+        weights = self.setup.weights
+        counts = torch.stack([weight.step for weight in weights]).mul(stepped).tolist()
+        undone = {weight: int(count) for weight, count in zip(weights, counts, strict=True) if count}
+        for weight, step in undone.items():
+            restore_values(weight, step)
+
+        def redo(weight: Weight, gradient: Tensor) -> None:
+            if self.setup.frees_gradients:
+                gradient.nan_to_num_(0, 0, 0)  # the verdict was on the first pass, not on this one
+            if weight in undone:
+                restore_moments(weight, gradient, undone[weight])
+            if factor is not None:
+                update({weight: gradient}, factor)
+
+        if self.setup.frees_gradients:
+            backward(redo)
+        else:
+            for weight, gradient in kept.items():
+                redo(weight, gradient)

@@ -1,0 +1,66 @@
+"""The gradient norm of the whole model, over stages and shards, with each replica counted once."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.linalg import vector_norm
+
+from torchtitan.distributed.world import World
+from torchtitan.optim.weight import Weight
+
+
+def combine(norms: Tensor, p: float) -> Tensor:
+    """The p-norm over the first dimension, of values that are not negative."""
+    if p == math.inf:
+        return norms.amax(0)
+    if p in (1, 2):
+        return vector_norm(norms, p, dim=0)
+    largest = norms.amax(0).clamp(min=torch.finfo(norms.dtype).tiny)  # or high powers would underflow
+    return largest * vector_norm(norms / largest, p, dim=0)
+
+
+def tensor_norm(tensor: Tensor, p: float) -> Tensor:
+    """In float64. Rows first: one long float32 sum loses digits on a CPU, and uses one core."""
+    if tensor.numel() == 0:
+        return tensor.new_zeros((), dtype=torch.float64)
+    if p in (1, 2, math.inf):
+        rows = vector_norm(tensor, p, dim=-1, dtype=torch.float32)
+    else:
+        rows = combine(tensor.abs().float().movedim(-1, 0), p)
+    return combine(rows.double().flatten(), p)
+
+
+def clip_factor(norm: float, max_norm: float) -> float:
+    """Exactly 1 within the limit, so that a step that is not clipped is not touched."""
+    return max_norm / (norm + 1e-6) if 0 < max_norm < norm else 1.0
+
+
+class GradientNorm:
+    """Takes each piece's norm as it arrives, without the host having to wait for it."""
+
+    def __init__(self, weights: Sequence[Weight], world: World, p: float) -> None:
+        self.world, self.p = world, p
+        device = weights[0].parameter.device
+        self.pieces = torch.zeros(len(weights), dtype=torch.float64, device=device)
+        self.first_replicas = torch.tensor([weight.is_first_replica for weight in weights], device=device)
+        copies = torch.tensor([weight.is_second_copy for weight in weights], device=device)
+        self.counted = self.first_replicas & ~copies
+
+    def measure(self, weight: Weight, gradient: Tensor) -> Tensor:
+        norm = tensor_norm(gradient, self.p)
+        self.pieces[weight.index] = norm
+        return norm
+
+    def whole_tensors(self, which: slice = slice(None)) -> Tensor:
+        """The norms of measured weights over all their shards. Collective within a stage."""
+        pieces = self.pieces[which].where(self.first_replicas[which], 0)
+        return combine(self.world.gather(pieces, self.world.stage_group), self.p)
+
+    def total(self, *shares: Tensor) -> tuple[float, list[float]]:
+        """The model's norm, and the shares summed over ranks: a step's one wait for the device."""
+        own = combine(self.pieces.where(self.counted, 0), self.p)
+        parts = [part.to(self.world.device, torch.float64).flatten() for part in (own, *shares)]
+        ranks = self.world.gather(torch.cat(parts)).cpu()
+        return combine(ranks[:, 0], self.p).item(), ranks[:, 1:].sum(0).tolist()

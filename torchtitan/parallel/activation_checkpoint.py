@@ -1,0 +1,59 @@
+"""Activation checkpointing, by replacing a block's forward, so that no parameter changes its name."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+
+from torchtitan._compat.compiler import is_attention, is_matrix_product, set_activation_budget
+from torchtitan.config.schema import ActivationCheckpointConfig
+from torchtitan.models.decoder import Decoder
+
+
+def apply_activation_checkpointing(part: Decoder, config: ActivationCheckpointConfig) -> None:
+    if config.mode == "memory_budget":
+        set_activation_budget(config.memory_budget)
+    if config.mode not in ("full", "selective"):
+        return
+    options: dict[str, Any] = {
+        "use_reentrant": False,
+        **config.model_dump(include={"early_stop", "preserve_rng_state", "determinism_check", "debug"}),
+    }
+    by_operation = config.mode == "selective" and config.selective_ac_option == "op"
+    every = 1 if config.mode == "full" or by_operation else int(config.selective_ac_option)
+    for index, block in part.layers.items():
+        if by_operation:
+            forced = _weight_shapes(block, config.per_op_sac_force_recompute_mm_shapes_by_fqns)
+            options["context_fn"] = partial(create_selective_checkpoint_contexts, _policy(forced))
+        if (int(index) + 1) % every == 0:
+            block.forward = _recomputed(block.forward, dict(options))
+
+
+def _recomputed(forward: Callable[..., Tensor], options: dict[str, Any]) -> Callable[..., Tensor]:
+    def recomputed_forward(x: Tensor, *rest: Any) -> Tensor:
+        return checkpoint(lambda hidden: forward(hidden, *rest), x, **options)
+
+    return recomputed_forward
+
+
+def _weight_shapes(block: nn.Module, patterns: list[str]) -> set[tuple[int, int]]:
+    return {
+        (module.in_features, module.out_features)
+        for name, module in block.named_modules()
+        if isinstance(module, nn.Linear) and any(pattern in name for pattern in patterns)
+    }
+
+
+def _policy(forced: set[tuple[int, int]]) -> Callable[..., CheckpointPolicy]:
+    """Keep what is costly for its size: attention, and the products that are no wider than their input."""
+
+    def decide(context: Any, operation: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+        keep = is_attention(operation)
+        if is_matrix_product(operation):
+            inner, outer = args[1].shape
+            keep = outer <= inner and (inner, outer) not in forced
+        return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
+
+    return decide

@@ -1,0 +1,41 @@
+"""torch.compile, block by block: all blocks share one graph, and FSDP's hooks stay outside it."""
+
+import torch
+
+from torchtitan._compat.compiler import can_compile_checkpointed_dtensors, is_backend
+from torchtitan.config.schema import CompileConfig, Config
+from torchtitan.errors import UserError, did_you_mean
+from torchtitan.log import logger
+from torchtitan.models.decoder import Decoder
+from torchtitan.parallel.activation_checkpoint import apply_activation_checkpointing
+
+
+def apply_checkpointing_and_compile(part: Decoder, config: Config) -> None:
+    """Where it can, the compiler sees the checkpoints, and plans the recomputation itself."""
+    recompute = config.activation_checkpoint
+    compiles_blocks = config.compile.enable and "model" in config.compile.components
+    if compiles_blocks and config.parallelism.tensor_parallel_degree > 1 and not can_compile_checkpointed_dtensors():
+        if recompute.mode == "selective" and recompute.selective_ac_option == "op":
+            logger.warning(
+                f"torch {torch.__version__} cannot compile checkpointing by operation under tensor "
+                "parallelism, so whole blocks are recomputed. Other releases can."
+            )
+            recompute = recompute.model_copy(update={"mode": "full"})
+        _apply_compile(part, config.compile)
+        apply_activation_checkpointing(part, recompute)
+    else:
+        apply_activation_checkpointing(part, recompute)
+        _apply_compile(part, config.compile)
+
+
+def _apply_compile(part: Decoder, config: CompileConfig) -> None:
+    if not config.enable:
+        return
+    if not is_backend(config.backend):
+        hint = did_you_mean(config.backend, torch.compiler.list_backends(()))
+        raise UserError(f"compile.backend = {config.backend!r} is not a backend of torch.compile.{hint}")
+    if "model" in config.components:
+        for block in part.layers.values():
+            block.forward = torch.compile(block.forward, backend=config.backend, dynamic=False)
+    if "loss" in config.components and part.output is not None:
+        part.output.softmax = torch.compile(part.output.softmax, backend=config.backend, dynamic=False)

@@ -1,0 +1,106 @@
+"""Context parallelism: ranks share a window's positions, and meet only in attention."""
+
+import math
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Partial, Shard
+
+from torchtitan.config.schema import ParallelismConfig
+from torchtitan.distributed.world import World
+from torchtitan.models.attention import Attend, CausalAttention, Mask, attention, visibility
+
+_DEALT_RUN = 128  # FlexAttention's block
+
+
+def deal_positions(seq_len: int, ranks: int, balancer: str) -> Tensor:
+    """Each rank's positions, [ranks, seq_len / ranks].
+
+    Late positions attend to more keys. Dealing runs forth and back gives every rank the same work.
+    """
+    positions = torch.arange(seq_len)
+    if ranks == 1 or balancer == "none":
+        return positions.view(ranks, -1)
+    half = seq_len // (2 * ranks)
+    runs = positions.view(-1, 2, ranks, half if balancer == "headtail" else math.gcd(half, _DEALT_RUN))
+    return torch.stack([runs[:, 0], runs[:, 1].flip(1)], dim=1).permute(2, 0, 1, 3).flatten(1)
+
+
+class SequenceSplit:
+    """This rank's positions, and the attention that goes with them. One rank has them all."""
+
+    def __init__(self, world: World, parallelism: ParallelismConfig) -> None:
+        self.device, self.ranks = world.device, world.layout.context
+        self.mesh = world.context_mesh if self.ranks > 1 else None
+        self.trades_heads = parallelism.context_parallel_rotate_method == "alltoall"
+        # With heads traded, every rank attends over whole windows, which is balanced as it is.
+        self.balancer = "none" if self.trades_heads else parallelism.context_parallel_load_balancer
+        self.rank = self.mesh.get_local_rank() if self.mesh else 0
+        self._dealt: dict[int, Tensor] = {}
+
+    def all_positions(self, seq_len: int) -> Tensor:
+        if seq_len not in self._dealt:
+            self._dealt[seq_len] = deal_positions(seq_len, self.ranks, self.balancer).to(self.device)
+        return self._dealt[seq_len]
+
+    def positions(self, seq_len: int) -> Tensor:
+        return self.all_positions(seq_len)[self.rank]
+
+    def make_attention(self, positions: Tensor, documents: Tensor | None) -> Attend:
+        if self.mesh is None:
+            return CausalAttention(positions, documents)
+        all_positions = self.all_positions(len(positions) * self.ranks).flatten()
+        if self.trades_heads:
+            return _TradedAttention(self.mesh.get_group(), CausalAttention(all_positions, documents))
+        return _GatheredAttention(self.mesh, visibility(positions, all_positions, documents))
+
+
+class _GatheredAttention:
+    """This rank's queries against everyone's keys and values."""
+
+    def __init__(self, mesh: Any, mask: Mask) -> None:
+        self.mesh, self.mask = mesh, mask
+
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        # Stacked so that one collective carries both; Partial makes backward a reduce-scatter.
+        pair = DTensor.from_local(torch.stack([keys, values]), self.mesh, [Shard(2)])
+        keys, values = pair.full_tensor(grad_placements=[Partial()])
+        return attention(queries, keys, values, self.mask)
+
+
+class _TradedAttention:
+    """Trades a share of the positions for a share of the heads, attends, and trades back (Ulysses)."""
+
+    def __init__(self, group: dist.ProcessGroup, attend: Attend) -> None:
+        self.group, self.ranks, self.attend = group, group.size(), attend
+
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        copies = self.ranks // math.gcd(self.ranks, keys.shape[2])
+        if copies > 1:
+            keys, values = keys.repeat_interleave(copies, dim=2), values.repeat_interleave(copies, dim=2)
+        output = self.attend(*(self._trade(tensor, 2, 1) for tensor in (queries, keys, values)))
+        return self._trade(output, 1, 2)
+
+    def _trade(self, tensor: Tensor, split_dim: int, join_dim: int) -> Tensor:
+        received = _AllToAll.apply(torch.stack(tensor.chunk(self.ranks, split_dim)), self.group)
+        return torch.cat(received.unbind(), join_dim)
+
+
+class _AllToAll(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
+        ctx.group = group
+        return _all_to_all(tensor, group)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _all_to_all(gradient, ctx.group), None
+
+
+def _all_to_all(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
+    sent = tensor.contiguous()
+    received = torch.empty_like(sent)
+    dist.all_to_all_single(received, sent, group=group)
+    return received

@@ -1,0 +1,117 @@
+"""Runs a step's forward and backward, and says when each gradient is final.
+
+There is one loss convention: sum over tokens, divide by the step's count of valid tokens in the whole
+job, and sum gradients over microbatches and ranks. Each rank returns its share of the loss, and the
+shares add up to it.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+
+from torchtitan._compat.fsdp import parameter_groups, release_all_reduced_gradients
+from torchtitan.batch import IGNORED_LABEL, Batch
+from torchtitan.distributed.device import fastest_attention
+from torchtitan.distributed.world import World
+from torchtitan.models.decoder import Decoder
+from torchtitan.parallel.context import SequenceSplit
+
+OnFinal = Callable[[nn.Parameter], None]
+
+
+class Executor(ABC):
+    def __init__(self, parts: Sequence[Decoder], world: World, split: SequenceSplit) -> None:
+        self.parts, self.world, self.split = parts, world, split
+        # FSDP swaps a module's parameters while it runs; these are the ones that the optimizer holds.
+        self.parameters = [[weight for weight in part.parameters() if weight.requires_grad] for part in parts]
+
+    def forward_backward(self, batch: Batch, on_final: OnFinal) -> Tensor:
+        """Calls `on_final` once for each weight, as its gradient becomes whole."""
+        layout = self.world.layout
+        ranks_with_same_rows = layout.world_size // layout.data
+        valid_tokens = self.world.sum((batch.labels != IGNORED_LABEL).sum()) // ranks_with_same_rows
+        scale = 1 / valid_tokens.clamp(min=1)
+        *earlier, last = batch.split(layout.local_batch_size)
+        with fastest_attention(self.world.device):
+            losses = [self._accumulate(rows, scale, None) for rows in earlier]
+            losses.append(self._accumulate(last, scale, on_final))
+        return torch.stack(losses).sum()
+
+    @contextmanager
+    def evaluating(self) -> Iterator[Callable[[Batch], Tensor]]:
+        """Yields a function from a batch to this rank's share of its summed loss."""
+        for part in self.parts:
+            part.eval()
+        with torch.no_grad(), fastest_attention(self.world.device):
+            yield self._evaluate
+        for part in self.parts:
+            part.train()
+            for module in part.modules():
+                if isinstance(module, FSDPModule):
+                    module.reshard()  # there is no backward to do it
+
+    @abstractmethod
+    def _accumulate(self, batch: Batch, scale: Tensor, on_final: OnFinal | None) -> Tensor:
+        """Add one local batch's gradients. `on_final` is given for the step's last."""
+
+    @abstractmethod
+    def _evaluate(self, batch: Batch) -> Tensor: ...
+
+    def _model_inputs(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        rows, seq_len = batch.inputs.shape
+        positions = self.split.positions(seq_len)
+        extras = {"positions": positions.expand(rows, -1), "labels": batch.labels[:, positions]}
+        if batch.documents is not None:
+            extras["documents"] = batch.documents
+        return batch.inputs[:, positions], extras
+
+
+def settle_gradient(parameter: nn.Parameter) -> None:
+    """Under tensor parallelism alone, a norm's gradient covers only this rank's positions."""
+    gradient = parameter.grad
+    if isinstance(gradient, DTensor) and any(placement.is_partial() for placement in gradient.placements):
+        assert isinstance(parameter, DTensor)
+        with torch.no_grad():
+            parameter.grad = gradient.redistribute(placements=parameter.placements)
+
+
+class LocalExecutor(Executor):
+    """The whole model is one part. With `in_backward`, gradients are reported from hooks."""
+
+    def __init__(self, model: Decoder, world: World, split: SequenceSplit, *, in_backward: bool) -> None:
+        super().__init__([model], world, split)
+        self.model, self.in_backward = model, in_backward
+        self.replicated_groups = list(parameter_groups(model)) if world.layout.replicate > 1 else []
+
+    def _accumulate(self, batch: Batch, scale: Tensor, on_final: OnFinal | None) -> Tensor:
+        def report(parameter: nn.Parameter) -> None:
+            if on_final and parameter.grad is not None:
+                settle_gradient(parameter)
+                on_final(parameter)
+
+        def report_from_hook(parameter: nn.Parameter) -> None:
+            report(parameter)
+            release_all_reduced_gradients(self.replicated_groups)
+
+        if self.replicated_groups and isinstance(self.model, FSDPModule):
+            self.model.set_requires_all_reduce(on_final is not None)  # replicas need meet only once
+        tokens, extras = self._model_inputs(batch)
+        loss = self.model(tokens, **extras) * scale
+        with ExitStack() as hooks:
+            if on_final and self.in_backward:
+                for parameter in self.parameters[0]:
+                    hooks.callback(parameter.register_post_accumulate_grad_hook(report_from_hook).remove)
+            loss.backward()
+        if not self.in_backward:
+            for parameter in self.parameters[0]:
+                report(parameter)
+        return loss.detach()
+
+    def _evaluate(self, batch: Batch) -> Tensor:
+        tokens, extras = self._model_inputs(batch)
+        return self.model(tokens, **extras)

@@ -1,0 +1,79 @@
+"""Tensor parallelism. Between blocks a rank holds a share of the positions; at the ends, of the vocabulary."""
+
+from functools import partial
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import SequenceParallel, parallelize_module
+
+from torchtitan.distributed.shards import local_ranges
+from torchtitan.errors import UserError
+from torchtitan.models.decoder import Decoder
+from torchtitan.models.loss import OutputHead, chunked_loss, loss_and_gradient
+
+
+def apply_tensor_parallel(part: Decoder, mesh: DeviceMesh, *, loss_parallel: bool) -> None:
+    for block in part.layers.values():
+        parallelize_module(block, mesh, part.block_tensor_plan(), src_data_rank=None)
+    if part.norm is not None:
+        parallelize_module(part.norm, mesh, SequenceParallel(use_local_output=True), src_data_rank=None)
+    if part.tok_embeddings is not None:
+        rows = _split_vocabulary(part.tok_embeddings, mesh)
+        part.tok_embeddings.forward = partial(_embed, part.tok_embeddings, mesh, rows)  # type: ignore[method-assign]
+    if part.output is not None:
+        rows = _split_vocabulary(part.output, mesh)
+        if loss_parallel:
+            part.output.softmax = partial(_split_softmax_loss, mesh.get_group(), rows.start)
+        head_loss = _loss_by_vocabulary if loss_parallel else _loss_by_position
+        part.output.forward = partial(head_loss, part.output, mesh)  # type: ignore[method-assign]
+    part.tie_weights()
+    for name, weight in part.named_parameters():
+        if not isinstance(weight, DTensor):
+            raise UserError(f"The tensor-parallel plan leaves out {name}, whose copies would drift apart.")
+
+
+def _split_vocabulary(module: nn.Embedding | OutputHead, mesh: DeviceMesh) -> range:
+    module.weight = nn.Parameter(distribute_tensor(module.weight, mesh, [Shard(0)], src_data_rank=None))
+    return local_ranges(module.weight)[0]
+
+
+def _as_dtensor(weight: Tensor) -> DTensor:
+    assert isinstance(weight, DTensor)
+    return weight
+
+
+def _embed(embedding: nn.Embedding, mesh: DeviceMesh, rows: range, tokens: Tensor) -> Tensor:
+    """Unlike DTensor's own rule for embeddings, this leaves the gradient split as the weight is."""
+    is_here = (tokens >= rows.start) & (tokens < rows.stop)
+    found = F.embedding((tokens - rows.start) * is_here, _as_dtensor(embedding.weight).to_local())
+    partial_sums = DTensor.from_local(found * is_here[..., None], mesh, [Partial()])
+    return partial_sums.redistribute(placements=[Shard(1)]).to_local().clone()  # FSDP warns of a view
+
+
+def _loss_by_vocabulary(head: OutputHead, mesh: DeviceMesh, hidden: Tensor, labels: Tensor) -> Tensor:
+    """This rank's share of the loss: the tokens whose label is among its rows."""
+    hidden = DTensor.from_local(hidden, mesh, [Shard(1)]).full_tensor(grad_placements=[Partial()])
+    return chunked_loss(hidden, _as_dtensor(head.weight).to_local(), labels, head.chunk_tokens, head.softmax)
+
+
+def _loss_by_position(head: OutputHead, mesh: DeviceMesh, hidden: Tensor, labels: Tensor) -> Tensor:
+    """This rank's share of the loss: the tokens at its positions."""
+    gathered = _as_dtensor(head.weight).redistribute(placements=[Replicate()])
+    weight = gathered.to_local(grad_placements=[Partial()])
+    labels = labels.chunk(mesh.size(), dim=1)[mesh.get_local_rank()]
+    return chunked_loss(hidden, weight, labels, head.chunk_tokens, head.softmax)
+
+
+def _split_softmax_loss(
+    group: dist.ProcessGroup, first_row: int, logits: Tensor, labels: Tensor
+) -> tuple[Tensor, Tensor]:
+    scores = logits.float()
+    own_total = scores.logsumexp(-1)
+    totals = own_total.new_empty(group.size(), len(own_total))
+    dist.all_gather(list(totals), own_total, group)
+    loss, gradient = loss_and_gradient(scores.sub_(torch.logsumexp(totals, 0)[:, None]), labels - first_row)
+    return loss, gradient.to(logits.dtype)
