@@ -1,0 +1,107 @@
+"""The oracle: a plain single-process PyTorch loop that shares no code with the product."""
+
+import fnmatch
+import math
+from dataclasses import dataclass, field
+
+import torch
+import torch.nn.functional as F
+
+
+def rope_angles(length, head_dim, theta, scaling):
+    frequencies = []
+    for pair in range(head_dim // 2):
+        frequency = theta ** (-2 * pair / head_dim)
+        wavelength = 2 * math.pi / frequency
+        if wavelength > 8192:
+            frequency /= scaling
+        elif wavelength >= 2048:
+            blend = (8192 / wavelength - 1) / 3
+            frequency *= blend + (1 - blend) / scaling
+        frequencies.append(frequency)
+    return torch.outer(torch.arange(length).float(), torch.tensor(frequencies))
+
+
+def llama_logits(weights, tokens, n_heads, theta=500_000.0, scaling=8.0, end_token=None):
+    def norm(x, name):
+        return x * (x.pow(2).mean(-1, keepdim=True) + 1e-5).rsqrt() * weights[f"{name}.weight"]
+
+    def linear(x, name):
+        return x @ weights[f"{name}.weight"].T
+
+    def turn(x):
+        even, odd = x[..., 0::2], x[..., 1::2]
+        pairs = [even * angles.cos() - odd * angles.sin(), even * angles.sin() + odd * angles.cos()]
+        return torch.stack(pairs, -1).flatten(-2)
+
+    x = weights["tok_embeddings.weight"][tokens]
+    rows, length, dim = x.shape
+    size = dim // n_heads
+    angles = rope_angles(length, size, theta, scaling)
+    hidden = torch.ones(rows, 1, length, length).triu(1).bool()
+    if end_token is not None:
+        for row, end in (tokens == end_token).nonzero().tolist():
+            hidden[row, :, end + 1 :, : end + 1] = True
+    layer = 0
+    while f"layers.{layer}.ffn_norm.weight" in weights:
+        at = f"layers.{layer}"
+        normed = norm(x, f"{at}.attention_norm")
+        q, k, v = (linear(normed, f"{at}.attention.w{p}").view(rows, length, -1, size).transpose(1, 2) for p in "qkv")
+        k, v = (tensor.repeat_interleave(n_heads // tensor.shape[1], 1) for tensor in (k, v))
+        scores = (turn(q) @ turn(k).transpose(2, 3) / size**0.5).masked_fill(hidden, -math.inf)
+        x = x + linear((scores.softmax(-1) @ v).transpose(1, 2).reshape(x.shape), f"{at}.attention.wo")
+        normed = norm(x, f"{at}.ffn_norm")
+        gated = F.silu(linear(normed, f"{at}.feed_forward.w1")) * linear(normed, f"{at}.feed_forward.w3")
+        x = x + linear(gated, f"{at}.feed_forward.w2")
+        layer += 1
+    return linear(norm(x, "norm"), "output" if "output.weight" in weights else "tok_embeddings")
+
+
+@dataclass
+class Training:
+    losses: list = field(default_factory=list)
+    norms: list = field(default_factory=list)
+    gradients: dict = field(default_factory=dict)  # of the first step, before clipping
+    weights: dict = field(default_factory=dict)  # after the last
+
+
+def train(initial, batches, values, spikes=(), end_token=None, clip=None):
+    """`values` holds the settings by their dotted keys. `clip(named gradients)` replaces norm clipping."""
+    weights = {name: weight.clone().float().requires_grad_() for name, weight in initial.items()}
+    groups = []
+    for name, weight in weights.items():
+        own = [group for group in values.get("optimizer.param_groups", []) if fnmatch.fnmatch(name, group["pattern"])]
+        groups.append({"params": [weight], **(own[0] if own else {})})
+    kind = getattr(torch.optim, values.get("optimizer.name", "AdamW"))
+    optimizer = kind(groups, lr=values["optimizer.lr"], betas=(0.9, 0.95), weight_decay=0.1, foreach=False)
+    steps, warmup = values["training.steps"], values["lr_scheduler.warmup_steps"]
+    scheduler = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda done: (done + 1) / warmup if done < warmup else (steps - done) / max(1, steps - warmup)
+    )
+    result = Training()
+    for step, (inputs, labels) in enumerate(batches, 1):
+        optimizer.zero_grad()
+        logits = llama_logits(weights, inputs, values["model.n_heads"], end_token=end_token)
+        loss = F.cross_entropy(logits.flatten(0, 1), labels.flatten())
+        loss.backward()
+        for spike in spikes:
+            if spike.step == step:
+                weights[spike.name].grad[spike.first_row :] *= spike.factor
+        gradients = {name: weight.grad for name, weight in weights.items()}
+        if step == 1:
+            result.gradients = {name: gradient.clone() for name, gradient in gradients.items()}
+        flat = torch.cat([gradient.flatten() for gradient in gradients.values()]).double()
+        norm = torch.linalg.vector_norm(flat, values.get("training.norm_type", 2))
+        if clip:
+            for name in clip(gradients):
+                weights[name].grad = None
+        elif not norm.isfinite():
+            optimizer.zero_grad()
+        elif values["training.max_norm"]:
+            torch.nn.utils.clip_grads_with_norm_(weights.values(), values["training.max_norm"], norm.float())
+        optimizer.step()
+        scheduler.step()
+        result.losses.append(loss.item())
+        result.norms.append(norm.item())
+    result.weights = {name: weight.detach() for name, weight in weights.items()}
+    return result
