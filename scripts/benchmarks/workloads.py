@@ -1,0 +1,40 @@
+"""The models and batches that speed is measured on, as configuration keys."""
+
+from typing import Any
+
+CPU: dict[str, Any] = {
+    "model.dim": 512,
+    "model.n_layers": 8,
+    "model.n_heads": 8,
+    "model.n_kv_heads": 4,
+    "model.ffn_hidden_dim": 1536,
+    "model.vocab_size": 32_000,
+    "training.local_batch_size": 4,
+    "training.seq_len": 512,
+    "training.steps": 6,
+}
+# Llama 3.2 1B's shape, untied.
+GPU: dict[str, Any] = {
+    "model.dim": 2048,
+    "model.n_layers": 16,
+    "model.n_heads": 32,
+    "model.n_kv_heads": 8,
+    "model.ffn_hidden_dim": 8192,
+    "model.vocab_size": 128_256,
+    "training.local_batch_size": 2,
+    "training.seq_len": 4096,
+    "training.steps": 20,
+    "compile.enable": True,
+}
+# 155M parameters and few tokens, so that gradients, and not activations, set the peak.
+LARGE_GRADIENTS: dict[str, Any] = {
+    "model.dim": 1024,
+    "model.n_layers": 12,
+    "model.n_heads": 16,
+    "model.n_kv_heads": 16,
+    "model.ffn_hidden_dim": 2816,
+    "model.vocab_size": 512,
+    "training.local_batch_size": 1,
+    "training.seq_len": 128,
+    "training.steps": 10,
+}
