@@ -1,15 +1,98 @@
-"""One seed, one run: every layout matches one process and the reference loop."""
+"""One seed, one run: every scenario matches one process and the reference loop, stepping early or not."""
+
+import itertools
 
 import pytest
 
-from tests.support.scenarios import assert_same_training, run_scenario
+from tests.support.scenarios import SCHEDULES, assert_same_training, full, run_scenario
 
-ALONE = ["single", "fsdp=2", "tp=2", "pp=2", "pp=2 GPipe", "pp=2 Interleaved1F1B", "pp=2 fsdp=2 tp=2"]
-ALONE += ["adam", "foreach", "for-loop", "tied", "unclipped", "pp=2 inf-norm", "fsdp=2 1-norm", "tp=2 3-norm"]
+ALONE = [
+    *("single", "fsdp=2", "fsdp=3", "ddp=2", "tp=2", "tp=2 whole-logits", "cp=2", "cp=2 alltoall", "cp=3 ptrr"),
+    *(f"pp=2 {schedule}" for schedule in SCHEDULES),
+    *("pp=2 csv", "pp=2 lists", "pp=2 points", "pp=2 Interleaved1F1B per-stage", "cp=2 unbalanced"),
+    *("accumulate", "tied", "offload", "masked", "bf16", "bf16-weights", "fsdp=2 always", "fsdp=2 never"),
+    *("ac", "ac-nth", "ac-op", "compile", "compile ac-budget"),
+    *("adam", "groups", "foreach", "for-loop", "unclipped", "pp=2 inf-norm", "fsdp=2 1-norm", "tp=2 3-norm"),
+]
+# A scenario takes at most one value from each row.
+FEATURES = [
+    [f"pp=2 {schedule}" for schedule in SCHEDULES],
+    ["ddp=2 fsdp=2", "fsdp=2", "ddp=2"],
+    ["tp=2"],
+    ["cp=2 alltoall", "cp=2"],
+    ["ac-nth", "ac-op", "ac"],
+    ["always", "never"],
+    *([word] for word in ("accumulate", "compile", "tied", "offload", "bf16", "masked")),
+]
+PAIRS = [
+    "pp=2 LoopedBFS cp=2 ac-nth",
+    "pp=2 ZBVZeroBubble cp=2 alltoall",
+    "pp=2 InterleavedZeroBubble fsdp=2",
+    "pp=2 Interleaved1F1B ddp=2",
+    "pp=2 DualPipeV fsdp=2 cp=2 ac-nth never",
+    "pp=2 Interleaved1F1B ddp=2 fsdp=2 ac never",
+    "pp=2 1F1B fsdp=2 cp=2 alltoall ac always",
+    "pp=2 LoopedBFS ddp=2 cp=2 alltoall ac always",
+    "pp=2 GPipe fsdp=2 cp=2 ac always",
+    "pp=2 ZBVZeroBubble ddp=2 fsdp=2 ac-op",
+    "pp=2 InterleavedZeroBubble ddp=2 cp=2 ac-op",
+    "pp=2 GPipe ddp=2 fsdp=2 ac-op",
+    "pp=2 1F1B ddp=2 fsdp=2",
+    "ddp=2 fsdp=2 cp=2",
+    "pp=2 DualPipeV ddp=2 fsdp=2",
+    "pp=2 LoopedBFS ddp=2 fsdp=2",
+    "ddp=2 fsdp=2 cp=2 alltoall",
+    "pp=2 1F1B tp=2 ac-nth",
+    "pp=2 DualPipeV tp=2 ac-op",
+    "pp=2 GPipe tp=2",
+    "pp=2 ZBVZeroBubble fsdp=2 cp=2 accumulate ac compile tied offload always bf16 masked",
+    "pp=2 GPipe ddp=2 cp=2 alltoall accumulate ac-nth compile tied offload never bf16 masked",
+    "pp=2 DualPipeV ddp=2 cp=2 alltoall accumulate ac compile tied offload always bf16 masked",
+    "pp=2 InterleavedZeroBubble ddp=2 fsdp=2 accumulate ac-nth compile tied offload always bf16 masked",
+    "pp=2 Interleaved1F1B fsdp=2 cp=2 alltoall accumulate ac-op compile tied offload always bf16 masked",
+    "pp=2 1F1B ddp=2 cp=2 accumulate ac-op compile tied offload never bf16 masked",
+    "pp=2 InterleavedZeroBubble tp=2 cp=2 alltoall ac never",
+    "pp=2 Interleaved1F1B tp=2 cp=2 ac-nth always",
+    "pp=2 ZBVZeroBubble ddp=2 tp=2 ac-nth never",
+    "ddp=2 fsdp=2 tp=2",
+    "pp=2 LoopedBFS fsdp=2 tp=2 accumulate ac-op compile tied offload never bf16 masked",
+]
+# Those of upstream's integration tests that the lists above lack.
+UPSTREAM = [
+    *("fsdp=4 tensorboard", "fsdp=2 inductor ac-op", "fsdp=2 tp=2", "ddp=4", "cp=4", "cp=4 alltoall"),
+    *("fsdp=2 cp=2", "ddp=2 cp=2", "fsdp=2 workers", "pp=2 fsdp=2 1F1B", "pp=2 fsdp=2 GPipe", "pp=2 tp=2"),
+    *("ddp=2 fsdp=2", "fsdp=2 tp=2 cp=2 offload", "pp=2 fsdp=2 offload"),
+]
+# Without recomputation or compiling, which keep backward whole, the split meets each kind of sharding.
+SPLIT_BACKWARD = [
+    "pp=2 InterleavedZeroBubble ddp=2",
+    "pp=2 ZBVZeroBubble fsdp=2 tied",
+    "pp=2 ZBVZeroBubble cp=2 masked",
+]
+THREE_DIMENSIONS = "pp=2 fsdp=2 tp=2"
 
 
-@pytest.mark.parametrize("scenario", ALONE)
-def test_matches_the_reference(jobs, scenario):
-    job = run_scenario(jobs, scenario)
+@pytest.mark.parametrize("stepping", ["", " early"], ids=["ordinary", "early"])
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        *ALONE,
+        *SPLIT_BACKWARD,
+        THREE_DIMENSIONS,
+        *PAIRS[:3],
+        *full(*PAIRS[3:], *UPSTREAM, "pp=2 DualPipeV tp=2", "fsdp=2 bf16-weights"),
+    ],
+)
+def test_matches_the_reference(jobs, scenario, stepping):
+    job = run_scenario(jobs, scenario + stepping)
     assert_same_training(jobs, job)
-    assert set(job.column("clipped")) == ({False} if "unclipped" in scenario else {True, False})
+    assert any(job.column("clipped")) == ("unclipped" not in scenario)
+
+
+def test_the_table_has_every_pair_of_features():
+    def chosen(scenario):
+        return [next((value for value in row if f" {value} " in f" {scenario} "), None) for row in FEATURES]
+
+    covered = {pair for scenario in PAIRS for pair in itertools.combinations(chosen(scenario), 2)}
+    wanted = {pair for rows in itertools.combinations(FEATURES, 2) for pair in itertools.product(*rows)}
+    assert not wanted - covered

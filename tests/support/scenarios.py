@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from tests.support.jobs import SMALL
+from tests.support.jobs import ROOT, SMALL
 
 DEGREES = {
     "pp": "pipeline_parallel_degree",
@@ -38,6 +38,7 @@ WORDS = {
     "unbalanced": {"parallelism.context_parallel_load_balancer": "none"},
     "whole-logits": {"parallelism.disable_loss_parallel": True},
     "per-stage": {"parallelism.pipeline_parallel_layers_per_stage": 1, "model.n_layers": 4},
+    "csv": {"parallelism.pipeline_parallel_schedule_csv": ROOT / "tests/support/schedule.csv"},
     "points": {"parallelism.pipeline_parallel_split_points": ["layers.4"]},
     "lists": {
         "parallelism.module_fqns_per_model_part": [
@@ -79,7 +80,9 @@ def settings_of(scenario):
         if "=" not in word and word not in ("accumulate", "single"):
             changes |= WORDS[word]
     rows = SMALL["training.global_batch_size"] // (degrees.get("ddp", 1) * degrees.get("fsdp", 1))
-    if "accumulate" in words:
+    if "accumulate" in words and "DualPipeV" in words and rows < 8:
+        changes["training.global_batch_size"] = 48  # half of fewer rows would not fill its four stages
+    elif "accumulate" in words:
         rows //= 3 if rows % 2 else 2
     changes["training.local_batch_size"] = rows
     if "pp" in degrees:

@@ -126,8 +126,9 @@ class HostGroup:
     """All ranks, for Python objects. Each thread that communicates needs one of its own."""
 
     def __init__(self) -> None:
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self.group = dist.new_group(backend="gloo", timeout=_FILE_WORK_TIMEOUT)
+        is_alone = dist.get_backend() == "fake"  # a dry run has no peers
+        self.rank, self.size = (0, 1) if is_alone else (dist.get_rank(), dist.get_world_size())
+        self.group = None if is_alone else dist.new_group(backend="gloo", timeout=_FILE_WORK_TIMEOUT)
 
     def gather(self, value: T) -> list[T]:
         values: list[Any] = [value] * self.size

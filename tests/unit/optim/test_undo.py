@@ -32,7 +32,9 @@ def trained_weight(config, steps, scale, seed):
     torch.manual_seed(seed)
     parameter = torch.nn.Parameter(torch.randn(2000) * 0.02)
     options = {"lr": config.lr, "eps": config.eps, "weight_decay": config.weight_decay, "fused": True}
-    (group,) = getattr(torch.optim, config.name)([parameter], betas=(config.beta1, config.beta2), **options).param_groups
+    (group,) = getattr(torch.optim, config.name)(
+        [parameter], betas=(config.beta1, config.beta2), **options
+    ).param_groups
     state = {"step": torch.zeros(()), "exp_avg": torch.zeros(2000), "exp_avg_sq": torch.zeros(2000)}
     weight = Weight("w", parameter, group, state, 0)
     for _ in range(steps):

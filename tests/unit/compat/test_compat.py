@@ -1,0 +1,41 @@
+"""Private torch calls. Those that need several ranks are covered by the integration tests."""
+
+import torch
+import torch.nn.functional as F
+from torch.distributed.pipelining._backward import stage_backward_input
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tests.integration.test_parallel_faults import NormInPieces
+from torchtitan._compat import compiler
+from torchtitan._compat.pipelining import weight_backward
+
+
+def test_weight_backward_follows_each_output_of_a_node():
+    torch.manual_seed(0)
+    x, weight = torch.randn(2, 3, 32, requires_grad=True), torch.nn.Parameter(torch.randn(32))
+
+    def loss():
+        return torch.cat(NormInPieces.apply(x, weight)[1:], -1).sin().sum()
+
+    (expected,) = torch.autograd.grad(loss(), weight)
+    _, groups = stage_backward_input([loss()], None, [x], iter([weight]))
+    weight_backward(iter([weight]), groups)
+    torch.testing.assert_close(weight.grad, expected)
+
+
+def test_attention_and_products_are_recognized():
+    operations = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            operations.append(operation)
+            return operation(*args, **(kwargs or {}))
+
+    x = torch.randn(1, 2, 8, 8)
+    with Watch():
+        F.linear(F.scaled_dot_product_attention(x, x, x), x[0, 0])
+    assert sum(map(compiler.is_attention, operations)) == sum(map(compiler.is_matrix_product, operations)) == 1
+
+
+def test_backends_are_known_by_name():
+    assert compiler.is_backend("inductor") and compiler.is_backend("aot_eager") and not compiler.is_backend("x")
