@@ -1,6 +1,7 @@
 """The `torchtitan` command."""
 
 import importlib
+import os
 import sys
 
 from torchtitan.errors import JobError, UserError, did_you_mean
@@ -10,6 +11,8 @@ COMMANDS = {
     "train": "Train, alone or under torchrun.",
     "launch": "Train on NGPU ranks of this machine.",
     "config": "Print the resolved configuration as TOML.",
+    "export": "Write a Hugging Face model folder from a checkpoint.",
+    "generate": "Continue a prompt with a checkpoint or a Hugging Face model.",
 }
 
 
@@ -27,6 +30,8 @@ def main() -> None:
     except JobError as error:
         print_error(str(error))
         sys.exit(error.exit_status)
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt:
         sys.exit(130)
 

@@ -62,8 +62,8 @@ def build_trainer(config: Config) -> Iterator[Trainer]:
         loader = stack.enter_context(closing(build_loader(config, inputs, world)))
         log_start(config, inputs, plan, world.device, model.parameter_count(), loader.sources)
         identity = _identity(config, inputs, loader)
-        start = choose_start(config.checkpoint, checkpoints, world.host)
-        check_start(start, config, identity)
+        start = choose_start(config, checkpoints, world.host)
+        check_start(start, config, identity, None if inputs.only_tokens else inputs.tokenizer)
 
         executor = build_executor(config, plan, model, world, None if start.path else config.debug.seed)
         optimizers = OptimizerContainer(executor.parts, config.optimizer, config.training, plan.clipping, world)
@@ -86,7 +86,7 @@ def build_trainer(config: Config) -> Iterator[Trainer]:
         saver = Saver(
             config, identity, inputs.tokenizer, checkpoints, weights, states, world.device, start.damaged_steps
         )
-        stack.callback(saver.close)
+        stack.enter_context(saver)
 
         world.host.on_first(lambda: write_config(config, folder))
         steps = range(state.step + 1, config.training.steps + 1)
@@ -158,4 +158,6 @@ def _identity(config: Config, inputs: Inputs, loader: Loader) -> RunIdentity:
             "training.seq_len": config.training.seq_len,
             "debug.seed": config.debug.seed,
         },
+        layout=loader.layout.describe(),
+        global_batch_size=loader.layout.global_batch_size,
     )

@@ -22,6 +22,7 @@ class Inputs:
     shape: Shape
     tokenizer: Tokenizer | None
     datasets: list[Dataset]
+    only_tokens: bool  # no text is read
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ def find_inputs(config: Config) -> Inputs:
                 f"the tokenizer ({tokenizer.name}). Raise it, or use the model's own tokenizer."
             )
         tokenizer = None  # it cannot be the one that made the token files
-    return Inputs(shape, tokenizer, datasets)
+    return Inputs(shape, tokenizer, datasets, only_tokens)
 
 
 def make_plan(config: Config, shape: Shape, world_size: int) -> Plan:

@@ -50,7 +50,6 @@ def _train(config: Config, notices: list[str]) -> int:
             logger.warning(notice)
         if config.checkpoint.create_seed_checkpoint:
             trainer.saver.save(0)
-            trainer.saver.wait()
             return 0
         started, first_step = time.monotonic(), trainer.state.step
         trainer.run()

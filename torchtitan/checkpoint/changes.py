@@ -11,14 +11,12 @@ from torchtitan.config.settings import flatten
 # By the start of a key's name; the first that matches applies.
 _CONSEQUENCES = {
     "training.steps": "the run ends there; unless lr_scheduler.total_steps is set, the schedule is refitted",
-    "training.global_batch_size": "the data goes on from the same window, in steps of the new size",
-    "training.local_batch_size": "the data goes on from the same window; see the batch above for a step's size",
     "training.dtype": "weights and moments are converted",
     "training.max_norm": "applies from the next step",
     "optimizer.early_step": "the optimizer's state is the same in both modes",
     "optimizer.": "applies from the next step, with the saved moments",
     "lr_scheduler.": "the new schedule applies from the same step",
-    "parallelism.": "the state is resharded, and the training is the same",
+    "parallelism.": "",
     "training.": "",
     "model.": "",
     "debug.seed": "",
@@ -68,6 +66,13 @@ def notes(manifest: Manifest, job: Config, run: RunIdentity, *, weights_only: bo
             if manifest.run.shape[name] != run.shape[name]:
                 yield f"model.{name}: {manifest.run.shape[name]} → {run.shape[name]}; the weights must adapt to it"
         return
+    if manifest.run.layout != run.layout:
+        yield f"the layout: {manifest.run.layout} → {run.layout}; the state is resharded"
+    if manifest.run.global_batch_size != run.global_batch_size:
+        yield (
+            f"the global batch: {manifest.run.global_batch_size} → {run.global_batch_size} windows; the data goes on "
+            "from the same window, but the loss curve will differ (training.global_batch_size holds it fixed)"
+        )
     before, after = ({s.name: s.value for s in flatten(table, "")} for table in (manifest.config, to_table(job)))
     for name in dict.fromkeys([*after, *before]):
         consequence = next((text for start, text in _CONSEQUENCES.items() if name.startswith(start)), None)

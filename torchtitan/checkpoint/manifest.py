@@ -30,6 +30,8 @@ class RunIdentity:
     shape: dict[str, Any]
     tokenizer: dict[str, str] | None  # name and fingerprint
     data: dict[str, Any]  # by the key that sets it; names are for messages only
+    layout: str  # this and the batch may change, and the log then says so
+    global_batch_size: int
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,12 @@ import torch
 from torch.distributed.checkpoint.stateful import Stateful
 
 from torchtitan.checkpoint.changes import notes, refusals
+from torchtitan.checkpoint.hf_import import hf_refusals, load_hf_weights
+from torchtitan.data.tokenizers.base import Tokenizer
+from torchtitan.models.shape import Shape
 from torchtitan.checkpoint.manifest import RunIdentity
 from torchtitan.checkpoint.start import Start
-from torchtitan.checkpoint.state import ModelState, SavedTensors
+from torchtitan.checkpoint.state import ModelState, SavedTensors, size_problems
 from torchtitan.config.schema import Config
 from torchtitan.distributed.shards import local_piece
 from torchtitan.errors import UserError, refuse
@@ -18,7 +21,11 @@ from torchtitan.models.decoder import EMBEDDING_WEIGHT, OUTPUT_WEIGHT
 CLIPPING_ENTRY = "clipping."  # and the route's name
 
 
-def check_start(start: Start, job: Config, run: RunIdentity) -> None:
+def check_start(start: Start, job: Config, run: RunIdentity, text_tokenizer: Tokenizer | None) -> None:
+    if start.is_hugging_face and start.path:
+        refuse(hf_refusals(start.path, job, Shape(**run.shape), text_tokenizer))
+    if job.checkpoint.create_seed_checkpoint and (start.is_resume or not start.weights_only):
+        raise UserError(f"checkpoint.create_seed_checkpoint is for a new run, but this one goes on from {start.path}.")
     if start.manifest is None:
         return
     if start.is_resume and start.weights_only and start.manifest.step < job.training.steps:
@@ -42,6 +49,9 @@ def restore(
     """`sizes` are those of the whole model's weights."""
     if start.path is None:
         return
+    if start.is_hugging_face:
+        load_hf_weights(start.path, model, sizes)
+        return
     saved = SavedTensors(start.path)
     _restore_weights(saved, model, sizes, is_foreign=start.manifest is None)
     if start.weights_only:
@@ -58,7 +68,7 @@ def restore(
     logger.info(f"Resumed from {start.path}")
 
 
-def weight_prefix(saved: SavedTensors) -> str:
+def _weight_prefix(saved: SavedTensors) -> str:
     """Upstream's full checkpoints, before v0.2, keep their weights under one entry."""
     return "model." if f"model.{EMBEDDING_WEIGHT}" in saved.entries else ""
 
@@ -66,25 +76,15 @@ def weight_prefix(saved: SavedTensors) -> str:
 def _restore_weights(
     saved: SavedTensors, model: ModelState, sizes: Mapping[str, torch.Size], *, is_foreign: bool
 ) -> None:
-    prefix = weight_prefix(saved)
+    prefix = _weight_prefix(saved)
     found = {name.removeprefix(prefix): entry.size for name, entry in saved.entries.items()}
     found = {name: size for name, size in found.items() if name in sizes or name.startswith("layers.")}
     if problem := next(size_problems(found, sizes), None):
         raise UserError(f"{saved.folder} does not fit the configured model: {problem}.")
     template = model.state_dict()
-    output = template.pop(OUTPUT_WEIGHT, None) if model.is_tied else None
+    output = template.pop(OUTPUT_WEIGHT, None) if model.shape.tie_embeddings else None
     model.load_state_dict(saved.read(template, prefix))
     if is_foreign and output is not None and prefix + OUTPUT_WEIGHT in saved.entries:
         other = saved.read({OUTPUT_WEIGHT: torch.empty_like(output)}, prefix)[OUTPUT_WEIGHT]
         if not torch.equal(local_piece(other), local_piece(output)):
             raise UserError(f"{saved.folder} has an output weight of its own. Add --model.no-tie_embeddings.")
-
-
-def size_problems(found: Mapping[str, torch.Size], wanted: Mapping[str, torch.Size]) -> Iterator[str]:
-    for name in dict.fromkeys([*wanted, *found]):
-        if name not in found:
-            yield f"it has no {name}"
-        elif name not in wanted:
-            yield f"it has {name}, which the model lacks"
-        elif found[name] != wanted[name]:
-            yield f"its {name} is {list(found[name])}, and the model's is {list(wanted[name])}"

@@ -3,7 +3,7 @@
 import shutil
 import time
 from collections.abc import Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.distributed.checkpoint.stateful import Stateful
 
 from torchtitan.checkpoint.folder import CheckpointFolder
+from torchtitan.checkpoint.hf_export import export_model
 from torchtitan.checkpoint.manifest import CONFIG_FILE, TOKENIZER_FOLDER, Manifest, RunIdentity, size_and_crc
 from torchtitan.checkpoint.state import ModelState, as_tensor, write_tensors
 from torchtitan.config.render import to_table, to_toml
@@ -112,6 +113,9 @@ class Saver:
         if self.tokenizer:
             self.tokenizer.save(draft / TOKENIZER_FOLDER)
             flush_to_disk(draft / TOKENIZER_FOLDER)
+        if is_last and self.config.last_save_in_hf:
+            seq_len = self.job.training.seq_len
+            export_model(draft, draft, self.model.shape, self.tokenizer, seq_len, self.config.export_dtype)
         return sorted(str(path.relative_to(draft)) for path in draft.rglob("*") if path.is_file())
 
     def _commit(self, draft: Path, manifest: Manifest) -> None:
@@ -129,7 +133,15 @@ class Saver:
         if pending:
             pending.result()
 
-    def close(self) -> None:
+    def __enter__(self) -> "Saver":
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
+        if failure is None:
+            self.wait()
+        elif self._pending:
+            # The save is still worth having, but a peer that it needs may be what failed.
+            wait([self._pending], timeout=self.job.comm.train_timeout_seconds)
         self._thread.shutdown(wait=False)
 
 

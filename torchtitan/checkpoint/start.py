@@ -6,9 +6,11 @@ from pathlib import Path
 from torchtitan.checkpoint.folder import CheckpointFolder
 from torchtitan.checkpoint.manifest import DCP_METADATA_FILE, MANIFEST_FILE, Damaged, Manifest
 from torchtitan.checkpoint.state import SavedTensors
-from torchtitan.config.schema import CheckpointConfig
+from torchtitan.config.schema import CheckpointConfig, Config
 from torchtitan.distributed.world import HostGroup
 from torchtitan.errors import UserError
+from torchtitan.checkpoint.hf_import import HUB_FILES
+from torchtitan.hub import local_folder
 from torchtitan.log import logger
 
 
@@ -19,9 +21,11 @@ class Start:
     weights_only: bool = True
     is_resume: bool = False  # from the run's own folder
     damaged_steps: set[int] = field(default_factory=set)
+    is_hugging_face: bool = False
 
 
-def choose_start(config: CheckpointConfig, folder: CheckpointFolder, host: HostGroup) -> Start:
+def choose_start(job: Config, folder: CheckpointFolder, host: HostGroup) -> Start:
+    config = job.checkpoint
     steps = host.on_first(lambda: [step for step in folder.steps() if _was_finished(folder.of_step(step))])
     if not config.enable:
         if steps:
@@ -44,6 +48,10 @@ def choose_start(config: CheckpointConfig, folder: CheckpointFolder, host: HostG
         except Damaged as error:
             damaged[step] = error
             logger.warning(f"CHECKPOINT step-{step} IS DAMAGED and is passed over: {error}")
+    if config.initial_load_in_hf:
+        key = "checkpoint.initial_load_path" if config.initial_load_path else "model.hf_assets_path"
+        paths = host.on_all(lambda: local_folder(job.value_of(key), key, HUB_FILES))
+        return Start(paths[host.rank], damaged_steps=set(damaged), is_hugging_face=True)
     if config.initial_load_path:
         return _initial(Path(config.initial_load_path).expanduser(), config, host, set(damaged))
     if damaged:

@@ -22,13 +22,13 @@ class ModelState:
     """The weights of this rank's parts. A tied weight is saved under both names."""
 
     def __init__(self, parts: Sequence[Decoder]) -> None:
-        self.is_tied = parts[0].shape.tie_embeddings
+        self.shape = parts[0].shape
         # Collected once, while FSDP has its shards in place.
         self.weights = [pair for part in parts for pair in part.named_weights()]
 
     def state_dict(self) -> dict[str, Tensor]:
         state = {name: weight.detach() for name, weight in self.weights}
-        if self.is_tied and EMBEDDING_WEIGHT in state:
+        if self.shape.tie_embeddings and EMBEDDING_WEIGHT in state:
             state[OUTPUT_WEIGHT] = state[EMBEDDING_WEIGHT]
         return state
 
@@ -60,7 +60,7 @@ def _dcp_errors(action: str, kind: type[JobError]) -> Iterator[None]:
         raise kind(f"{action} failed on rank {rank}: {error}") from None
 
 
-def write_tensors(state: dict[str, Any], folder: Path, group: ProcessGroup) -> None:
+def write_tensors(state: dict[str, Any], folder: Path, group: ProcessGroup | None) -> None:
     with _dcp_errors("writing", JobError):
         dcp.save(state, storage_writer=dcp.FileSystemWriter(folder), process_group=group)
 
@@ -94,3 +94,13 @@ def _like(template: Any, saved: Tensor) -> Any:
     if isinstance(template, Tensor):
         return saved
     return json.loads(saved.numpy().tobytes()) if saved.dtype == torch.uint8 else saved.item()
+
+
+def size_problems(found: Mapping[str, torch.Size], wanted: Mapping[str, torch.Size]) -> Iterator[str]:
+    for name in dict.fromkeys([*wanted, *found]):
+        if name not in found:
+            yield f"it has no {name}"
+        elif name not in wanted:
+            yield f"it has {name}, which the model lacks"
+        elif found[name] != wanted[name]:
+            yield f"its {name} is {list(found[name])}, and the model's is {list(wanted[name])}"

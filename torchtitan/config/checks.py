@@ -11,6 +11,8 @@ RESTARTABLE_STATE = ("optimizer", "lr_scheduler", "dataloader", "train_state")
 def conflicts(config: Config) -> Iterator[str]:
     yield from _dataset_conflicts("training", config.training)
     yield from _checkpoint_conflicts(config)
+    if config.model.flavor == "auto" and not config.model.hf_assets_path:
+        yield 'model.flavor = "auto" takes the shape from config.json in model.hf_assets_path, which is not set.'
     for name in ("training.global_batch_size", "parallelism.data_parallel_shard_degree"):
         if config.value_of(name) == 0:
             yield f"{name} should be positive, or -1 to derive it, not 0."

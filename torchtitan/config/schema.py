@@ -22,7 +22,7 @@ class JobConfig(Section):
 
 class ModelConfig(Section):
     name: str = key("llama3", "The architecture.")
-    flavor: str = key("debugmodel", "The shape: debugmodel, 1B, 3B, 8B, 70B or 405B.")
+    flavor: str = key("debugmodel", "The shape: debugmodel, 1B, 3B, 8B, 70B, 405B, or auto for that of hf_assets_path.")
     tokenizer_path: str | None = key(None, "The tokenizer. Unset: that of hf_assets_path, or plain bytes.")
     hf_assets_path: str | None = key(None, "A Hugging Face model folder, for its tokenizer and config.json.")
     dim: Int | None = key(None, "Width. Like the keys below, it overrides the flavor's value.", gt=0)

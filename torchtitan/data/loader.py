@@ -1,7 +1,6 @@
 """Serves this rank's rows of each step. Step s takes the next global_batch_size windows, in any layout."""
 
 import copy
-import signal
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -19,7 +18,7 @@ from torchtitan.data.batches import Boundaries, make_batch, to_device
 from torchtitan.data.mixture import Mixture
 from torchtitan.data.source import Source
 from torchtitan.distributed.shards import chunk_of
-from torchtitan.distributed.signals import STOP_SIGNALS
+from torchtitan.distributed.signals import leave_signals_to_parent
 from torchtitan.errors import JobError
 
 
@@ -72,13 +71,6 @@ def _unchanged(item: Any) -> Any:
     return item
 
 
-def _ignore_stop_signals(worker_id: int) -> None:
-    """A signal to the whole process group must not kill a worker before the trainer has saved."""
-    for number in STOP_SIGNALS:
-        if number != signal.SIGTERM:  # the loader ends its workers with it
-            signal.signal(number, signal.SIG_IGN)
-
-
 class Loader:
     def __init__(
         self,
@@ -124,7 +116,7 @@ class Loader:
                 batch_size=None,
                 collate_fn=_unchanged,
                 num_workers=workers,
-                worker_init_fn=_ignore_stop_signals,
+                worker_init_fn=leave_signals_to_parent,
                 persistent_workers=self.config.persistent_workers and workers > 0,
                 prefetch_factor=self.config.prefetch_factor if workers else None,
                 pin_memory=self.config.pin_memory and self.device.type == "cuda",

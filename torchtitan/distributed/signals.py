@@ -1,5 +1,6 @@
 """Turns a signal into a request to stop at the next step boundary."""
 
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -27,3 +28,18 @@ class StopRequest:
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)
+
+
+def leave_signals_to_parent(worker_id: int) -> None:
+    """For a loader's worker. A signal to the whole job must not kill it before the trainer has saved."""
+
+    def end_when_parent_asks() -> None:
+        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    if hasattr(signal, "sigwaitinfo"):  # not on macOS
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        threading.Thread(target=end_when_parent_asks, daemon=True).start()

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 from torchtitan.config.schema import ModelConfig
 from torchtitan.errors import UserError, did_you_mean
 from torchtitan.models.llama.flavors import FLAVORS
+from torchtitan.hub import local_folder
+from torchtitan.models.llama.hugging_face import read_sizes
 from torchtitan.models.shape import Shape, complete_shape
 
 if TYPE_CHECKING:
@@ -37,7 +39,10 @@ def architecture(name: str) -> Architecture:
 
 def resolve_shape(model: ModelConfig, tokenizer_size: int | None) -> Shape:
     flavors = architecture(model.name).flavors
+    if model.flavor == "auto" and model.hf_assets_path:
+        folder = local_folder(model.hf_assets_path, "model.hf_assets_path", ["config.json"])
+        return complete_shape(read_sizes(folder), model, tokenizer_size)
     if model.flavor not in flavors:
         hint = did_you_mean(model.flavor, flavors)
-        raise UserError(f"model.flavor takes {', '.join(flavors)}, not {model.flavor!r}.{hint}")
+        raise UserError(f"model.flavor takes {', '.join(flavors)} or auto, not {model.flavor!r}.{hint}")
     return complete_shape(flavors[model.flavor], model, tokenizer_size)

@@ -1,6 +1,7 @@
 """What the trainer needs of a tokenizer, and how long text is cut for it."""
 
 import hashlib
+import itertools
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,6 +21,7 @@ class Tokenizer(ABC):
     vocab_size: int
     bos_id: int | None
     eos_id: int
+    starts_prompts = True  # with BOS
 
     @abstractmethod
     def encode_pieces(self, pieces: Sequence[str]) -> list[np.ndarray]:
@@ -51,6 +53,30 @@ class Tokenizer(ABC):
 
     def encode(self, text: str) -> list[int]:
         return [token for piece in self.encode_pieces(list(self.cut([text]))) for token in piece.tolist()]
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """As the start of a document."""
+        tokens = self.encode(text)
+        start = self.eos_id if self.bos_id is None else self.bos_id
+        return [start, *tokens] if self.starts_prompts or not tokens else tokens
+
+    def stream_text(self, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
+        """The text that follows the prompt, as it arrives, up to the end of the document."""
+        # Tokens are decoded after a few earlier ones, since a leading space can depend on them.
+        context, pending = prompt[-4:], []
+        for token in itertools.takewhile(lambda token: token != self.eos_id, tokens):
+            pending.append(token)
+            text = self.decode(context + pending)
+            if not text.endswith("\ufffd"):  # or the character's other bytes are still to come
+                yield text[len(self.decode(context)) :]
+                context, pending = (context + pending)[-4:], []
+        yield self.decode(pending)
+
+    def agrees_with(self, other: "Tokenizer") -> bool:
+        """Whether tokens mean the same to both, whatever their formats."""
+        sample = [*range(0, self.vocab_size, 1 + self.vocab_size // 2000)]
+        sizes = [(each.vocab_size, each.bos_id, each.eos_id) for each in (self, other)]
+        return sizes[0] == sizes[1] and self.decode(sample) == other.decode(sample)
 
     def cut(self, blocks: Iterable[str]) -> Iterator[str]:
         """A document in pieces that encode as the whole would, wherever its blocks end.

@@ -38,6 +38,7 @@ class HuggingFaceTokenizer(Tokenizer):
         if eos_id is None:
             raise UserError(f"{path} has no end-of-text token. Name one as eos_token in {CONFIG_FILE} beside it.")
         self.eos_id = eos_id
+        self.starts_prompts = self.backend.encode("").ids[:1] == [self.bos_id]  # as transformers would
 
     def _find_marker(self, role: str, sides: list[dict[str, Any]]) -> int | None:
         for side in sides:

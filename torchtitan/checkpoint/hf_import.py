@@ -1,0 +1,106 @@
+"""Loads weights from a Hugging Face folder. Each rank reads only its own share."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from torchtitan.checkpoint.state import ModelState, size_problems
+from torchtitan.config.schema import Config
+from torchtitan.data.tokenizers.base import Tokenizer
+from torchtitan.data.tokenizers.loading import find_tokenizer
+from torchtitan.distributed.shards import local_piece, local_ranges
+from torchtitan.errors import UserError
+from torchtitan.files import read_json_object, refuse_lfs_pointer
+from torchtitan.log import logger
+from torchtitan.models.decoder import EMBEDDING_WEIGHT, OUTPUT_WEIGHT
+from torchtitan.models.llama.hugging_face import is_rotated, read_sizes, their_name
+from torchtitan.models.shape import Shape
+
+INDEX_FILE, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
+HUB_FILES = ["*.json", "model*.safetensors"]
+_EMBEDDING, _HEAD = their_name(EMBEDDING_WEIGHT), their_name(OUTPUT_WEIGHT)
+
+
+def hf_refusals(folder: Path, config: Config, shape: Shape, tokenizer: Tokenizer | None) -> Iterator[str]:
+    """What the weights' sizes would not show: head counts, RoPE, and what the tokens mean."""
+    if config.model.name != "llama3":
+        yield f"{folder} holds a Llama, and model.name is {config.model.name}."
+    for name, theirs in read_sizes(folder).items():
+        ours = getattr(shape, name)
+        change = f"model.{name} is {ours}, but {theirs} in {folder / 'config.json'}"
+        can_differ = name in ("rope_theta", "rope_scaling", "norm_eps") or (name == "tie_embeddings" and theirs)
+        if ours != theirs and can_differ and getattr(config.model, name) is not None:
+            logger.warning(f"{change}; yours is used.")
+        elif ours != theirs:
+            yield f'{change}. Use model.flavor = "auto", with model.hf_assets_path at that folder.'
+    if tokenizer and not config.checkpoint.allow_tokenizer_change:
+        try:
+            own = find_tokenizer(str(folder), "checkpoint.initial_load_path")
+        except UserError:
+            own = None  # one that we cannot read is why the user named another
+        if own and not own.agrees_with(tokenizer):
+            yield (
+                f"{folder} has another tokenizer than this run ({tokenizer.name}). Point model.hf_assets_path "
+                "at it, or add --checkpoint.allow_tokenizer_change."
+            )
+
+
+@torch.no_grad()
+def load_hf_weights(folder: Path, model: ModelState, sizes: Mapping[str, torch.Size]) -> None:
+    shape = model.shape
+    with ExitStack() as files:
+        stored = _open_tensors(folder, files)
+        if shape.tie_embeddings:
+            head = stored.pop(_HEAD, None)  # some writers store a tied weight under both names, or the head's
+            if head is not None:
+                stored.setdefault(_EMBEDDING, head)
+        elif _EMBEDDING in stored and read_sizes(folder)["tie_embeddings"]:
+            stored.setdefault(_HEAD, stored[_EMBEDDING])
+        found = {name: torch.Size(tensor.get_shape()) for name, tensor in stored.items() if "rotary_emb" not in name}
+        if problem := next(size_problems(found, {their_name(name): size for name, size in sizes.items()}), None):
+            raise UserError(f"{folder} does not fit the configured model: {problem}.")
+        for name, weight in model.weights:
+            if local_piece(weight).numel():
+                piece = _read_piece(stored[their_name(name)], local_ranges(weight), is_rotated(name), shape.head_dim)
+                local_piece(weight).copy_(piece)
+    logger.info(f"Loaded the weights of {folder}")
+
+
+def _read_piece(stored: Any, ranges: list[range], rotated: bool, head_dim: int) -> Tensor:
+    rows, *others = (slice(span.start, span.stop) for span in ranges)
+    if not rotated:
+        return stored[(rows, *others)]
+    first, last = rows.start // head_dim * head_dim, -(-rows.stop // head_dim) * head_dim  # whole heads
+    heads = stored[(slice(first, last), *others)]
+    paired = heads.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
+    return paired[rows.start - first : rows.stop - first]
+
+
+def _open_tensors(folder: Path, files: ExitStack) -> dict[str, Any]:
+    if (folder / SINGLE_FILE).exists():
+        names = [SINGLE_FILE]
+    elif (folder / INDEX_FILE).exists():
+        listed = read_json_object(folder / INDEX_FILE).get("weight_map")
+        if not isinstance(listed, dict):
+            raise UserError(f"{folder / INDEX_FILE} has no weight_map.")
+        names = sorted({Path(str(name)).name for name in listed.values()})
+    else:
+        hint = " Its .bin files are pickles; save it again with transformers." if any(folder.glob("*.bin")) else ""
+        raise UserError(f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}.{hint}")
+    stored = {}
+    for name in names:
+        try:
+            refuse_lfs_pointer(folder / name)
+            file = files.enter_context(safe_open(folder / name, "pt"))
+        except (OSError, SafetensorError) as error:
+            raise UserError(f"Cannot read {folder / name}: {error}") from None
+        stored |= {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+    for key, tensor in stored.items():
+        if tensor.get_dtype() not in ("F64", "F32", "F16", "BF16"):
+            raise UserError(f"{folder}: {key} is quantized ({tensor.get_dtype()}), which cannot be trained.")
+    return stored

@@ -1,0 +1,43 @@
+"""Print a prompt and a model's continuation of it."""
+
+import itertools
+import sys
+from collections.abc import Sequence
+
+from torchtitan.commands.arguments import Parser, number
+from torchtitan.errors import UserError
+from torchtitan.log import printable
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = Parser("generate", __doc__)
+    parser.add_argument("folder", help="a step folder, a Hugging Face folder, or a hub name")
+    parser.option("prompt", required=True)
+    parser.option("max_new_tokens", type=number(int, 0), default=100, help="default: 100")
+    parser.option("temperature", type=number(float, 0), default=0.8, help="0 is greedy (default: 0.8)")
+    parser.option("top_k", type=number(int, 0), default=0, help="draw from this many tokens (default: all)")
+    parser.option("top_p", type=number(float, 1e-9, 1), default=1.0, help="draw from this much probability")
+    parser.option("seed", type=number(int, 0), default=0)
+    parser.option("dtype", choices=["float32", "bfloat16"], default="float32")
+    options = parser.parse_args(arguments)
+    if any("\ud800" <= character <= "\udfff" for character in options.prompt):
+        raise UserError("The prompt is not valid UTF-8.")
+
+    import torch
+
+    from torchtitan.checkpoint.standalone import load_model
+    from torchtitan.distributed.device import claim_device
+    from torchtitan.distributed.ranks import Ranks
+    from torchtitan.models.generation import Sampling, generate
+
+    model, tokenizer = load_model(options.folder, claim_device(Ranks()), getattr(torch, options.dtype))
+    if tokenizer is None:
+        raise UserError(f"{options.folder} has no tokenizer, so text cannot be turned into its tokens.")
+    prompt = tokenizer.encode_prompt(options.prompt)
+    if max(prompt) >= model.shape.vocab_size:
+        raise UserError(f"The tokenizer in {options.folder} has more tokens than the model's {model.shape.vocab_size}.")
+    tokens = generate(model, prompt, Sampling(options.temperature, options.top_k, options.top_p, options.seed))
+    continuation = tokenizer.stream_text(prompt, itertools.islice(tokens, options.max_new_tokens))
+    for text in itertools.chain([options.prompt], continuation, ["\n"]):
+        print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
+    return 0

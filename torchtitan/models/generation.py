@@ -1,0 +1,70 @@
+"""Sampling from a whole model on one device."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torchtitan.models.attention import attention
+from torchtitan.models.decoder import Decoder
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.8  # 0 is greedy
+    top_k: int = 0  # 0: no limit
+    top_p: float = 1.0
+    seed: int = 0
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        logits = logits.double()
+        if self.temperature == 0:
+            return torch.zeros_like(logits).index_fill_(0, logits.argmax(), 1)
+        ranked, tokens = ((logits - logits.max()) / self.temperature).sort(descending=True)
+        chances = ranked[: self.top_k or None].softmax(0)
+        chances = chances[chances.cumsum(0) - chances < self.top_p]  # the fewest tokens that reach top_p
+        return torch.zeros_like(logits).index_copy_(0, tokens[: len(chances)], chances / chances.sum())
+
+
+class KeyValueCache:
+    """Stands in for attention. The layers call it in order, once each in a forward pass."""
+
+    def __init__(self) -> None:
+        self.layers: list[Tensor] = []  # each [2, 1, capacity, heads, head_dim]
+
+    def start_pass(self, positions: Tensor, documents: Tensor | None) -> "KeyValueCache":
+        self.start, self.stop, self.layer = int(positions[0]), int(positions[-1]) + 1, 0
+        return self
+
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        new, layer = torch.stack([keys, values]), self.layer
+        self.layer += 1
+        if self.start == 0:
+            self.layers.append(new)
+            return attention(queries, keys, values, None)
+        if self.stop > self.layers[layer].shape[2]:
+            self.layers[layer] = self.layers[layer].repeat(1, 1, 2, 1, 1)  # doubling keeps the copying linear
+        self.layers[layer][:, :, self.start : self.stop] = new
+        keys, values = self.layers[layer][:, :, : self.stop]
+        return attention(queries, keys, values, queries.new_ones(1, self.stop, dtype=torch.bool))
+
+
+@torch.no_grad()
+def generate(model: Decoder, prompt: Sequence[int], sampling: Sampling) -> Iterator[int]:
+    """Yields tokens without end. The model is as it was between any two of them."""
+    head, usual_attention, cache = model.output, model.make_attention, KeyValueCache()
+    assert head is not None
+    generator = torch.Generator().manual_seed(sampling.seed)
+    device, tokens, start = head.weight.device, list(prompt), 0
+    while True:
+        positions = torch.arange(start, start + len(tokens), device=device)
+        # Without its head the model gives hidden states, so only the last position's logits are made.
+        model.output, model.make_attention = None, cache.start_pass
+        try:
+            hidden = model(torch.tensor([tokens], device=device), positions=positions[None])
+        finally:
+            model.output, model.make_attention = head, usual_attention
+        chances = sampling.probabilities(head(hidden[0, -1]).cpu())
+        start, tokens = start + len(tokens), [int(torch.multinomial(chances, 1, generator=generator))]
+        yield tokens[0]
