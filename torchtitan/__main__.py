@@ -11,6 +11,7 @@ COMMANDS = {
     "train": "Train, alone or under torchrun.",
     "launch": "Train on NGPU ranks of this machine.",
     "config": "Print the resolved configuration as TOML.",
+    "prepare": "Tokenize the configured data ahead of the run.",
     "export": "Write a Hugging Face model folder from a checkpoint.",
     "generate": "Continue a prompt with a checkpoint or a Hugging Face model.",
 }

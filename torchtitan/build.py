@@ -16,7 +16,9 @@ from torchtitan.checkpoint.start import choose_start
 from torchtitan.checkpoint.state import ModelState
 from torchtitan.config.schema import Config
 from torchtitan.data.batches import Boundaries
-from torchtitan.data.datasets import open_training_source, tokenizing
+from torchtitan.data.datasets import Data
+from torchtitan.data.validation import ValidationBatches
+from torchtitan.validator import Validator
 from torchtitan.data.loader import Loader
 from torchtitan.data.mixture import Mixture
 from torchtitan.distributed.device import compute_dtype, loss_chunk_tokens, set_determinism
@@ -59,8 +61,9 @@ def build_trainer(config: Config) -> Iterator[Trainer]:
         set_determinism(config.debug)
 
         model = build_model(config, inputs.shape, world.device)
-        loader = stack.enter_context(closing(build_loader(config, inputs, world)))
-        log_start(config, inputs, plan, world.device, model.parameter_count(), loader.sources)
+        data = inputs.open_data(config, plan.layout.global_batch_size)
+        loader = stack.enter_context(closing(build_loader(config, inputs, data, world)))
+        log_start(config, inputs, plan, world.device, model.parameter_count(), data)
         identity = _identity(config, inputs, loader)
         start = choose_start(config, checkpoints, world.host)
         check_start(start, config, identity, None if inputs.only_tokens else inputs.tokenizer)
@@ -95,7 +98,7 @@ def build_trainer(config: Config) -> Iterator[Trainer]:
         stack.enter_context(stop_request.listening())
         yield Trainer(
             config.training, config.debug.seed, world, executor, optimizers, schedulers, loader, state, saver,
-            reporter, stop_request,
+            reporter, build_validator(config, inputs, data, executor), stop_request,
         )  # fmt: skip
 
 
@@ -132,11 +135,32 @@ def build_executor(config: Config, plan: Plan, model: Decoder, world: World, see
     return PipelineExecutor(parts, world, split, plan.stages, whole_backward=obstacle is not None)
 
 
-def build_loader(config: Config, inputs: Inputs, world: World) -> Loader:
-    training, how = config.training, tokenizing(config, inputs.tokenizer, inputs.shape.vocab_size)
-    sources = [open_training_source(dataset, index, config, how) for index, dataset in enumerate(inputs.datasets)]
-    boundaries = Boundaries.of(how.need_tokenizer()) if training.mask_documents else None
-    return Loader(sources, Mixture([1]), world.layout, world.data_rank, world.device, training.dataloader, boundaries)
+def build_loader(config: Config, inputs: Inputs, data: Data, world: World) -> Loader:
+    training, boundaries = config.training, _boundaries(config, inputs)
+    mixture = Mixture([source.weight for source in training.sources] or [1])
+    return Loader(data.sources, mixture, world.layout, world.data_rank, world.device, training.dataloader, boundaries)
+
+
+def build_validator(config: Config, inputs: Inputs, data: Data, executor: Executor) -> Validator | None:
+    options, layout = config.validation, executor.world.layout
+    if not options.enable:
+        return None
+    batches = ValidationBatches(
+        data.validation,
+        seq_len=options.seq_len or layout.seq_len,
+        rows=options.local_batch_size or layout.local_batch_size,
+        max_windows=options.steps * layout.global_batch_size if options.steps > 0 else None,
+        data_rank=executor.world.data_rank,
+        data_ranks=layout.data,
+        boundaries=_boundaries(config, inputs),
+    )
+    # The default tokenizer says nothing about how much text the tokens of a token file stand for.
+    knows_text = not inputs.only_tokens or config.model.tokenizer_path or config.model.hf_assets_path
+    return Validator(options, batches, executor, inputs.tokenizer if knows_text else None)
+
+
+def _boundaries(config: Config, inputs: Inputs) -> Boundaries | None:
+    return Boundaries.of(inputs.tokenizer) if config.training.mask_documents and inputs.tokenizer else None
 
 
 def _claim_outputs(stack: ExitStack, config: Config, folder: Path, checkpoints: CheckpointFolder) -> None:
@@ -148,6 +172,8 @@ def _claim_outputs(stack: ExitStack, config: Config, folder: Path, checkpoints: 
 
 def _identity(config: Config, inputs: Inputs, loader: Loader) -> RunIdentity:
     tokenizer = inputs.tokenizer
+    is_streamed = any(data.is_streamed for data in config.training.datasets)
+    stream_keys = ("training.stream_lanes", "training.stream_shuffle_documents") if is_streamed else ()
     return RunIdentity(
         architecture=config.model.name,
         shape=asdict(inputs.shape),
@@ -157,6 +183,8 @@ def _identity(config: Config, inputs: Inputs, loader: Loader) -> RunIdentity:
             "content": [source.identity for source in loader.sources],
             "training.seq_len": config.training.seq_len,
             "debug.seed": config.debug.seed,
+            "training.sources' shares": loader.mixture.counts.tolist(),
+            **{name: config.value_of(name) for name in stream_keys},
         },
         layout=loader.layout.describe(),
         global_batch_size=loader.layout.global_batch_size,

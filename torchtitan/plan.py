@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 from torchtitan.config.layout import Layout, batch_problems, head_problems, resolve_layout, sequence_problems
 from torchtitan.config.schema import Config
-from torchtitan.data.datasets import Dataset, find_dataset
+from torchtitan.data.datasets import Data, Dataset, find_dataset, open_data
+from torchtitan.data.cache import cache_folder
+from torchtitan.data.local import Tokenizing
 from torchtitan.data.tokenizers.base import Tokenizer
 from torchtitan.data.tokenizers.loading import configured_tokenizer
 from torchtitan.errors import UserError, refuse
@@ -22,7 +24,13 @@ class Inputs:
     shape: Shape
     tokenizer: Tokenizer | None
     datasets: list[Dataset]
+    validation: Dataset | None  # None too where a share of the training data is held out
     only_tokens: bool  # no text is read
+
+    def open_data(self, config: Config, batch_size: int) -> Data:
+        cache, skip_bad = cache_folder(config.training.data_cache_path), config.training.skip_bad_documents
+        how = Tokenizing(self.tokenizer, self.shape.vocab_size, cache, skip_bad)
+        return open_data(config, self.datasets, self.validation, how, batch_size)
 
 
 @dataclass(frozen=True)
@@ -35,8 +43,10 @@ class Plan:
 
 
 def find_inputs(config: Config) -> Inputs:
-    datasets = [find_dataset(config.training, "training")]
-    only_tokens = all(dataset.is_tokens for dataset in datasets)
+    datasets = [find_dataset(data, "training") for data in config.training.datasets]
+    has_own_validation = config.validation.enable and not config.validation.held_out_share
+    validation = find_dataset(config.validation, "validation") if has_own_validation else None
+    only_tokens = all(dataset.is_tokens for dataset in (*datasets, validation) if dataset)
     tokenizer = configured_tokenizer(config.model)
     if tokenizer is None and (not only_tokens or config.training.mask_documents):
         raise UserError(
@@ -51,7 +61,7 @@ def find_inputs(config: Config) -> Inputs:
                 f"the tokenizer ({tokenizer.name}). Raise it, or use the model's own tokenizer."
             )
         tokenizer = None  # it cannot be the one that made the token files
-    return Inputs(shape, tokenizer, datasets, only_tokens)
+    return Inputs(shape, tokenizer, datasets, validation, only_tokens)
 
 
 def make_plan(config: Config, shape: Shape, world_size: int) -> Plan:
@@ -65,6 +75,8 @@ def _size_problems(config: Config, shape: Shape, layout: Layout) -> Iterator[str
     yield from shape.problems()
     yield from head_problems(config, layout, shape.n_heads, shape.n_kv_heads)
     yield from sequence_problems(config, layout, "training.seq_len", layout.seq_len)
+    if config.validation.enable and config.validation.seq_len:
+        yield from sequence_problems(config, layout, "validation.seq_len", config.validation.seq_len)
     yield from batch_problems(layout)
     for name in ("vocab_size", "ffn_hidden_dim"):
         size = getattr(shape, name)

@@ -1,7 +1,6 @@
 """What the log says before the first step and after the last."""
 
 import json
-from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -9,7 +8,7 @@ import torch
 from torchtitan.config.checks import idle_options
 from torchtitan.config.render import to_table, to_toml
 from torchtitan.config.schema import Config
-from torchtitan.data.source import Source
+from torchtitan.data.datasets import Data
 from torchtitan.distributed.device import compute_dtype, device_name
 from torchtitan.files import write_atomically
 from torchtitan.log import logger
@@ -18,13 +17,12 @@ from torchtitan.plan import Inputs, Plan
 from torchtitan.trainer import Trainer
 
 
-def log_start(
-    config: Config, inputs: Inputs, plan: Plan, device: torch.device, parameters: int, sources: Sequence[Source]
-) -> None:
+def log_start(config: Config, inputs: Inputs, plan: Plan, device: torch.device, parameters: int, data: Data) -> None:
     shape, layout, training = inputs.shape, plan.layout, config.training
     dtype = str(compute_dtype(training, device)).removeprefix("torch.")
     pipeline = f" ({plan.stages.describe()}; {layout.microbatches} microbatches)" if layout.pipeline > 1 else ""
     tokenizer = f"{inputs.tokenizer.name}, {inputs.tokenizer.vocab_size:,} tokens" if inputs.tokenizer else "none"
+    validation_name = inputs.validation.name if inputs.validation else "held out of the training data"
     lines = [
         f"Job: {config.job.description}",
         f"Model: {config.model.name} {config.model.flavor}, {parameters:,} parameters (dim {shape.dim}, "
@@ -35,7 +33,8 @@ def log_start(
         f"accumulated = {layout.global_batch_size} × {layout.seq_len} = {layout.tokens_per_step:,} tokens a "
         f"step, for {training.steps:,} steps",
         f"Tokenizer: {tokenizer}",
-        *(f"Data: {source.name}, {source.describe()}" for source in sources),
+        *(f"Data: {source.name}, {source.describe()}" for source in data.sources),
+        *(f"Validation: {validation_name}, {len(corpus):,} tokens" for corpus in data.validation),
         f"Outputs: {config.job.dump_folder}{'' if config.checkpoint.enable else ', without checkpoints'}",
     ]
     for line in lines:
@@ -65,7 +64,7 @@ def log_end(trainer: Trainer, steps_taken: int, seconds: float) -> None:
         for name in ("clipped", "replayed", "skipped")
     )
     logger.info(f"Took {steps_taken:,} steps in {seconds:,.1f} s. Of all {state.step:,} steps: {shares}")
-    for line in trainer.loader.progress():
+    for line in trainer.loader.progress(trainer.world.host):
         logger.info(f"Data used: {line}")
     if trainer.was_stopped and trainer.saver.last_saved:
         logger.info("Run the same command again to go on.")

@@ -3,7 +3,7 @@
 import signal
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ from torchtitan.metrics.reporter import Reporter
 from torchtitan.optim.container import OptimizerContainer
 from torchtitan.optim.schedule import SchedulerContainer
 from torchtitan.parallel.executor import Executor, OnFinal
+from torchtitan.validator import Validator
 
 
 @dataclass
@@ -36,6 +37,7 @@ class Trainer:
     state: TrainState
     saver: Saver
     reporter: Reporter
+    validator: Validator | None
     stop_request: StopRequest
     was_stopped: bool = False
 
@@ -54,6 +56,10 @@ class Trainer:
                 if is_last or self.was_stopped or is_overdue or self.saver.is_due(record.step):
                     self.saver.save(record.step, is_last=is_last)
                 self.saver.raise_if_failed()
+                if self.validator and not self.was_stopped and (is_last or self.validator.is_due(record.step)):
+                    validation = self.validator.run(record.step)
+                    self.reporter.validation(validation)
+                    record = replace(record, validation=validation)
                 if record.step == first_step:
                     self.world.shorten_timeouts()
                 collect_garbage(record.step)

@@ -1,11 +1,16 @@
-"""Argument parsing for the commands that take more than configuration flags."""
+"""Argument parsing for the commands."""
 
 import argparse
 import math
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+from torchtitan.config.manager import resolve
+from torchtitan.config.render import flags_help
+from torchtitan.config.schema import Config
 from torchtitan.errors import UserError
+from torchtitan.log import printable
 
 
 class Parser(argparse.ArgumentParser):
@@ -30,3 +35,14 @@ def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], An
 
     parse.__name__ = kind.__name__  # argparse names the type in its own message
     return parse
+
+
+def read_config(command: str, flags: Sequence[str], usage: str = "") -> Config:
+    """For commands that take configuration flags. Notices go to standard error, as the output may be piped."""
+    if {"-h", "--help"} & set(flags):
+        print(f"usage: torchtitan {command} {usage}[flags]\n\n{flags_help()}")
+        sys.exit(0)
+    config, notices = resolve(flags)
+    for notice in notices:
+        print(printable(notice), file=sys.stderr)
+    return config

@@ -6,16 +6,17 @@ from torchtitan.config.schema import KEYS, Config, DatasetConfig
 from torchtitan.errors import did_you_mean
 
 RESTARTABLE_STATE = ("optimizer", "lr_scheduler", "dataloader", "train_state")
+_VALIDATION_ONLY = ("data", "text", "freq", "steps", "seq", "local")  # a held-out share is kept out regardless
 
 
 def conflicts(config: Config) -> Iterator[str]:
-    yield from _dataset_conflicts("training", config.training)
+    yield from _data_conflicts(config)
     yield from _checkpoint_conflicts(config)
     if config.model.flavor == "auto" and not config.model.hf_assets_path:
         yield 'model.flavor = "auto" takes the shape from config.json in model.hf_assets_path, which is not set.'
-    for name in ("training.global_batch_size", "parallelism.data_parallel_shard_degree"):
+    for name in ("training.global_batch_size", "parallelism.data_parallel_shard_degree", "validation.steps"):
         if config.value_of(name) == 0:
-            yield f"{name} should be positive, or -1 to derive it, not 0."
+            yield f"{name} should be positive, or -1, not 0."
     yield from _unknown_items(config, "compile.components", ("model", "loss"))
     compiles_model = config.compile.enable and "model" in config.compile.components
     if config.activation_checkpoint.mode == "memory_budget" and not compiles_model:
@@ -32,7 +33,23 @@ def _unknown_items(config: Config, name: str, choices: tuple[str, ...]) -> Itera
             yield f"{name} takes {', '.join(choices)}, not {item!r}.{did_you_mean(item, choices)}"
 
 
+def _data_conflicts(config: Config) -> Iterator[str]:
+    training, validation = config.training, config.validation
+    yield from _dataset_conflicts("training", training)
+    yield from _dataset_conflicts("validation", validation)
+    for index, source in enumerate(training.sources):
+        yield from _dataset_conflicts(f"training.sources.{index}", source)
+    if training.sources and any(_changed(config, f"training.{name}") for name in DatasetConfig.model_fields):
+        yield "training.sources replaces training.dataset and its keys. Put them into a table of the sources."
+    if validation.held_out_share and validation.dataset != "builtin":
+        yield "Set validation.held_out_share or validation.dataset, not both."
+    if validation.held_out_share and any(data.is_streamed for data in training.datasets):
+        yield "A stream has no known end to hold out. Use validation.dataset in place of held_out_share."
+
+
 def _dataset_conflicts(section: str, data: DatasetConfig) -> Iterator[str]:
+    if (data.dataset_subset or data.dataset_split) and not data.is_streamed:
+        yield f"{section}.dataset_subset and dataset_split are for streamed datasets, not for {data.dataset}."
     if data.dataset == "local" and not data.dataset_path:
         yield f'{section}.dataset = "local" needs {section}.dataset_path: a file, folder or glob.'
     if data.dataset == "builtin" and data.dataset_path:
@@ -85,6 +102,8 @@ def idle_options(config: Config) -> Iterator[str]:
         (recompute.mode != "none", "activation checkpointing", ("activation_checkpoint.",)),
         (recompute.mode in ("none", "selective"), "mode selective", ("activation_checkpoint.selective",)),
         (recompute.mode in ("none", "memory_budget"), "mode memory_budget", ("activation_checkpoint.memory",)),
+        (config.validation.enable, "validation.enable", tuple(f"validation.{start}" for start in _VALIDATION_ONLY)),
+        (any(data.is_streamed for data in config.training.datasets), "a stream", ("training.stream_",)),
         (config.compile.enable, "compile.enable", ("compile.",)),
         (
             checkpoint.enable,

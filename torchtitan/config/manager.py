@@ -76,8 +76,6 @@ class _Resolver:
 
     def finish(self) -> tuple[Config, list[str]]:
         values = {name: setting.value for name, setting in self.settings.items()}
-        if values.get("training.dataset_path") and "training.dataset" not in values:
-            values["training.dataset"] = "local"
         try:
             config = Config.model_validate(_nested(values))
         except ValidationError as error:

@@ -1,7 +1,10 @@
 """Every key with its type, default and meaning. `--help` and the reference are made from this file."""
 
+from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any, Literal
+
+from pydantic import model_validator
 
 from torchtitan.config.fields import Float, Int, Section, key, keys_of
 
@@ -77,12 +80,33 @@ class DataLoaderConfig(Section):
 
 
 class DatasetConfig(Section):
-    dataset: str = key("builtin", "builtin, or local for what dataset_path names.")
-    dataset_path: str | None = key(None, "A file, folder or glob.", min_length=1)
+    dataset: str = key("builtin", "builtin, local, c4, c4_validation or hf:NAME. A path alone means local.")
+    dataset_path: str | None = key(None, "A file, folder or glob; for hf:NAME, its data files or URLs.", min_length=1)
+    dataset_subset: str | None = key(None, "A streamed dataset's configuration, such as en.")
+    dataset_split: str | None = key(None, "A streamed dataset's split. Unset: train, or validation.")
     text_field: str = key("text", "The field or column that holds a row's text.")
+
+    @property
+    def is_streamed(self) -> bool:
+        return self.dataset in ("c4", "c4_validation") or self.dataset.startswith("hf:")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _derive_dataset(cls, values: Any) -> Any:
+        """Upstream's c4_test is a folder of its checkout, so it means whatever data is at hand."""
+        if isinstance(values, dict) and values.get("dataset", "c4_test") in ("c4_test", "c4_mini"):
+            return {**values, "dataset": "local" if values.get("dataset_path") else "builtin"}
+        return values
+
+
+class SourceConfig(DatasetConfig):
+    weight: Float = key(1.0, "This source's share of the windows, relative to the others'.", gt=0)
 
 
 class TrainingConfig(DatasetConfig):
+    sources: list[SourceConfig] = key([], "Datasets to mix: tables of the keys above, each with a weight.")
+    stream_lanes: Int = key(16, "Independent readers of a stream. The order depends on it.", gt=0, le=2**16)
+    stream_shuffle_documents: Int = key(256, "Documents that a lane shuffles at once; 1 keeps their order.", gt=0)
     data_cache_path: str | None = key(None, "Where tokenized text is kept. Unset: ~/.cache/torchtitan.")
     skip_bad_documents: bool = key(False, "Count and skip broken rows in place of stopping at them.")
     mask_documents: bool = key(False, "Keep attention from crossing document boundaries.")
@@ -106,6 +130,22 @@ class TrainingConfig(DatasetConfig):
     )
     gc_freq: Int = key(50, "Steps between garbage collections, which all ranks then do together.", gt=0)
     gc_debug: bool = key(False, "Collect at every step, and warn of tensors in reference cycles.")
+    dataloader: DataLoaderConfig = DataLoaderConfig.model_construct()
+
+    @property
+    def datasets(self) -> Sequence[DatasetConfig]:
+        return self.sources or [self]
+
+
+class ValidationConfig(DatasetConfig):
+    enable: bool = key(False, "Validate at an interval, and after the last step.")
+    held_out_share: Float | None = key(
+        None, "Keep this last share of the training data out of training, and validate on it.", gt=0, lt=1
+    )
+    freq: Int = key(10, "Steps between validations.", gt=0)
+    steps: Int = key(-1, "How much to read, in multiples of the global batch. -1: all.", ge=-1)
+    seq_len: Int | None = key(None, "Unset: training.seq_len.", gt=0, le=2**24)
+    local_batch_size: Int | None = key(None, "Unset: training.local_batch_size.", gt=0, le=2**24)
     dataloader: DataLoaderConfig = DataLoaderConfig.model_construct()
 
 
@@ -208,6 +248,7 @@ class Config(Section):
     job: JobConfig = JobConfig.model_construct()
     model: ModelConfig = ModelConfig.model_construct()
     training: TrainingConfig = TrainingConfig.model_construct()
+    validation: ValidationConfig = ValidationConfig.model_construct()
     optimizer: OptimizerConfig = OptimizerConfig.model_construct()
     lr_scheduler: LRSchedulerConfig = LRSchedulerConfig.model_construct()
     parallelism: ParallelismConfig = ParallelismConfig.model_construct()

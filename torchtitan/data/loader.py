@@ -1,7 +1,6 @@
 """Serves this rank's rows of each step. Step s takes the next global_batch_size windows, in any layout."""
 
 import copy
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,16 +8,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
-from torchdata.stateful_dataloader import StatefulDataLoader
 
 from torchtitan.batch import Batch
 from torchtitan.config.layout import Layout
 from torchtitan.config.schema import DataLoaderConfig
 from torchtitan.data.batches import Boundaries, make_batch, to_device
 from torchtitan.data.mixture import Mixture
-from torchtitan.data.source import Source
+from torchtitan.data.source import Draw, Source
+from torchtitan.data.workers import Workers
+from torchtitan.distributed.world import HostGroup
 from torchtitan.distributed.shards import chunk_of
-from torchtitan.distributed.signals import leave_signals_to_parent
 from torchtitan.errors import JobError
 
 
@@ -53,22 +52,18 @@ class _RowReader(IterableDataset):
                 yield self._read(position, rows)
                 position += self.layout.global_batch_size
         except JobError as error:
-            yield error  # raised in a worker, it would reach the user wrapped in a traceback
+            yield error
 
-    def _read(self, position: int, rows: range) -> _Rows:
-        windows = np.empty((len(rows), self.layout.seq_len + 1), np.int64)
+    def _read(self, position: int, wanted: range) -> _Rows:
+        batch_size = self.layout.global_batch_size
+        owners, turns = self.mixture.locate(position + np.arange(batch_size))
+        windows = np.empty((len(wanted), self.layout.seq_len + 1), np.int64)
         for index, source in enumerate(self.sources):
-            followed = np.array(source.rows_to_follow(rows), np.int64)
-            owners, turns = self.mixture.locate(position + followed)
-            drawn = followed[owners == index]
-            for row, window in zip(drawn.tolist(), source.windows(turns[owners == index], drawn), strict=True):
-                if row in rows:
-                    windows[row - rows.start] = window
-        return _Rows(make_batch(windows, self.boundaries), [source.state(rows) for source in self.sources])
-
-
-def _unchanged(item: Any) -> Any:
-    return item
+            rows = np.flatnonzero(owners == index)
+            for row, window in source.windows(Draw(position, batch_size, rows, turns[rows], wanted)):
+                windows[row - wanted.start] = window
+        states = [source.state(wanted, batch_size) for source in self.sources]
+        return _Rows(make_batch(windows, self.boundaries), states)
 
 
 class Loader:
@@ -86,8 +81,8 @@ class Loader:
         self.device, self.config, self.boundaries = device, config, boundaries
         self.rows = chunk_of(range(layout.global_batch_size), layout.data, data_rank)
         self.position = 0  # windows that the whole job has taken
-        self.source_states = [source.state(self.rows) for source in sources]
-        self._readers: Iterator[_Rows | JobError] | None = None
+        self.source_states = [source.state(self.rows, layout.global_batch_size) for source in sources]
+        self._readers: Iterator[_Rows] | None = None
 
     def next_batch(self) -> Batch:
         if self._readers is None:
@@ -95,40 +90,25 @@ class Loader:
         batches = []
         for _ in range(max(1, self.config.num_workers)):
             rows = next(self._readers)
-            if isinstance(rows, JobError):
-                raise rows
             batches.append(to_device(rows.batch, self.device))
             for known, reported in zip(self.source_states, rows.states, strict=True):
                 known.update(reported)
         self.position += self.layout.global_batch_size
         return Batch.join(batches)
 
-    def _start_readers(self) -> Iterator[_Rows | JobError]:
+    def _start_readers(self) -> Iterator[_Rows]:
         sources = [copy.copy(source) for source in self.sources]
         for source, state in zip(sources, self.source_states, strict=True):
             source.restore(state)
         reader = _RowReader(sources, self.mixture, self.layout, self.rows, self.boundaries, self.position)
-        workers = self.config.num_workers
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*set_vital.*")  # torchdata's call, deprecated by torch
-            loader = StatefulDataLoader(
-                reader,
-                batch_size=None,
-                collate_fn=_unchanged,
-                num_workers=workers,
-                worker_init_fn=leave_signals_to_parent,
-                persistent_workers=self.config.persistent_workers and workers > 0,
-                prefetch_factor=self.config.prefetch_factor if workers else None,
-                pin_memory=self.config.pin_memory and self.device.type == "cuda",
-                snapshot_every_n_steps=None,  # its snapshots depend on the number of workers; ours do not
-                generator=torch.Generator(),
-            )
-            return iter(loader)
+        return iter(Workers(reader, self.config, self.device))
 
-    def progress(self) -> Iterator[str]:
-        taken = self.mixture.taken(self.position)
-        for source, turns, state in zip(self.sources, taken, self.source_states, strict=True):
-            yield f"{source.name}: {turns * self.layout.seq_len:,} tokens, {source.passes(turns, state.values())}"
+    def progress(self, host: HostGroup) -> Iterator[str]:
+        """A line for each source. Collective, as each rank knows only its own lanes."""
+        ranks = host.gather(self.source_states)
+        for index, (source, turns) in enumerate(zip(self.sources, self.mixture.taken(self.position), strict=True)):
+            states = {key: value for rank in ranks for key, value in rank[index].items()}
+            yield f"{source.name}: {turns * self.layout.seq_len:,} tokens, {source.passes(turns, states.values())}"
 
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = {"windows": self.position}

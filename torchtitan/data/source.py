@@ -1,7 +1,8 @@
 """A source of training windows."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,17 +11,24 @@ from torchtitan.data.order import shuffled
 from torchtitan.data.segments import Corpus
 
 
+@dataclass(frozen=True)
+class Draw:
+    """One source's part in one step."""
+
+    position: int  # windows that the job took before this step, from all sources
+    batch_size: int
+    rows: np.ndarray  # the rows of the global batch that this source fills
+    turns: np.ndarray  # for each, how many windows the source gave before it
+    wanted: range  # the rows that this reader is responsible for
+
+
 class Source(ABC):
     name: str
     identity: str  # changes with the content, and not with where it is stored
 
     @abstractmethod
-    def windows(self, turns: np.ndarray, rows: np.ndarray) -> Sequence[np.ndarray]:
-        """For each of this source's turns, and its row in the global batch, seq_len + 1 tokens."""
-
-    def rows_to_follow(self, rows: range) -> range:
-        """The rows that a reader must draw, in every step, to be able to draw these."""
-        return rows
+    def windows(self, draw: Draw) -> Iterator[tuple[int, np.ndarray]]:
+        """Each wanted row that this source fills, with its seq_len + 1 tokens."""
 
     @abstractmethod
     def describe(self) -> str: ...
@@ -29,8 +37,8 @@ class Source(ABC):
     def passes(self, turns: int, states: Iterable[Any]) -> str:
         """How far this many windows have taken the source, for the log."""
 
-    def state(self, rows: range) -> dict[str, Any]:
-        """JSON values for what the count of turns does not tell."""
+    def state(self, rows: range, batch_size: int) -> dict[str, Any]:
+        """JSON values for what a reader of these rows must know, beyond the count of turns."""
         return {}
 
     def restore(self, state: dict[str, Any]) -> None:  # noqa: B027
@@ -45,9 +53,11 @@ class ShuffledCorpus(Source):
         self.identity = corpus.digest
         self.count = (len(corpus) - 1) // seq_len
 
-    def windows(self, turns: np.ndarray, rows: np.ndarray) -> list[np.ndarray]:
-        indices = shuffled(turns, self.count, self.key).tolist()
-        return [self.corpus.window(index, self.seq_len) for index in indices]
+    def windows(self, draw: Draw) -> Iterator[tuple[int, np.ndarray]]:
+        is_wanted = (draw.rows >= draw.wanted.start) & (draw.rows < draw.wanted.stop)
+        indices = shuffled(draw.turns[is_wanted], self.count, self.key)
+        for row, index in zip(draw.rows[is_wanted].tolist(), indices.tolist(), strict=True):
+            yield row, self.corpus.window(index, self.seq_len)
 
     def describe(self) -> str:
         return f"{len(self.corpus):,} tokens in {self.count:,} windows"

@@ -102,12 +102,21 @@ class World:
         return group
 
     def _set_timeouts(self, seconds: int) -> None:
+        self._timeout = seconds
         for group in self._groups:
             set_timeout(group, seconds)
 
     def shorten_timeouts(self) -> None:
         """Compiling and connecting are over after the first step, so a long wait now means a hang."""
         self._set_timeouts(self.comm.train_timeout_seconds)
+
+    @contextmanager
+    def patiently(self) -> Iterator[None]:
+        """For work that may compile or connect anew."""
+        before = self._timeout
+        self._set_timeouts(max(before, self.comm.init_timeout_seconds))
+        yield
+        self._set_timeouts(before)
 
     def gather(self, values: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
         """Every rank's values, stacked. All ranks then reduce the same numbers in the same order."""

@@ -1,0 +1,101 @@
+"""How fast `torchtitan prepare` tokenizes, beside the tokenizer alone, and how fast the loader serves."""
+
+import argparse
+import itertools
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.harness import ROOT, judge
+
+from torchtitan.config.layout import resolve_layout
+from torchtitan.config.manager import load_config
+from torchtitan.data.tokenizers.hugging_face import HuggingFaceTokenizer
+from torchtitan.data.tokenizers.loading import find_tokenizer
+from torchtitan.distributed.ranks import usable_cores
+from torchtitan.plan import find_inputs
+
+DOCUMENT_CHARACTERS = 4000
+
+
+def documents(text: str, megabytes: int) -> Iterator[str]:
+    pieces = [text[start : start + DOCUMENT_CHARACTERS] for start in range(0, len(text), DOCUMENT_CHARACTERS)]
+    return itertools.islice(itertools.cycle(pieces), megabytes * 10**6 // DOCUMENT_CHARACTERS)
+
+
+def own_rate(location: str, text: str, megabytes: int) -> float:
+    """MB/s of the library's batch call on all cores, from memory, keeping nothing."""
+    tokenizer, texts = find_tokenizer(location, "--tokenizer"), list(documents(text, megabytes))
+    started = time.perf_counter()
+    for start in range(0, len(texts), 1000):
+        if isinstance(tokenizer, HuggingFaceTokenizer):
+            tokenizer.backend.encode_batch_fast(texts[start : start + 1000], add_special_tokens=False)
+        else:
+            tokenizer.encoding.encode_ordinary_batch(texts[start : start + 1000], num_threads=usable_cores())
+    return megabytes / (time.perf_counter() - started)
+
+
+def prepare(flags: list[str]) -> tuple[float, float]:
+    """Seconds of tokenizing, and peak MiB."""
+    # Through a small parent: a child's peak starts from its parent's, and ours holds the texts.
+    script = (
+        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    line = [sys.executable, "-c", script, sys.executable, "-m", "torchtitan", "prepare", *flags]
+    output = subprocess.check_output(line, text=True, env={**os.environ, "PYTHONPATH": str(ROOT)})
+    unit = 2**20 if sys.platform == "darwin" else 2**10
+    return float(re.findall(r"Ready after ([0-9.]+) s", output)[0]), int(output.split()[-1]) / unit
+
+
+def loader_rate(flags: list[str]) -> float:
+    import torch
+
+    from torchtitan.data.loader import Loader
+    from torchtitan.data.mixture import Mixture
+
+    config = load_config([*flags, "--training.seq_len=2048"])
+    layout, sources = resolve_layout(config, 1), find_inputs(config).open_data(config, 8).sources
+    loader = Loader(sources, Mixture([1]), layout, 0, torch.device("cpu"), config.training.dataloader)
+    started = time.perf_counter()
+    return sum(loader.next_batch().inputs.numel() for _ in range(2000)) / (time.perf_counter() - started)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", type=Path, help="a text file, which is repeated up to each size")
+    parser.add_argument("--tokenizer", required=True, help="as model.tokenizer_path")
+    parser.add_argument("--megabytes", type=int, nargs=2, default=[50, 500])
+    options = parser.parse_args()
+    text, verdicts = options.text.read_text(), []
+    for suffix in (".jsonl", ".txt"):
+        ratios, rates, peaks = [], [], []
+        for megabytes in options.megabytes:
+            with tempfile.TemporaryDirectory() as folder:
+                path = Path(folder, f"data{suffix}")
+                with path.open("w") as file:
+                    for document in documents(text, megabytes):
+                        file.write(document if suffix == ".txt" else json.dumps({"text": document}) + "\n")
+                flags = [f"--training.dataset_path={path}", f"--training.data_cache_path={folder}"]
+                flags.append(f"--model.tokenizer_path={options.tokenizer}")
+                alone, (seconds, peak) = own_rate(options.tokenizer, text, 20), prepare(flags)
+                print(f"{megabytes} MB {suffix}: {megabytes / seconds:.1f} MB/s against {alone:.1f}, {peak:.0f} MiB")
+                ratios.append(megabytes / seconds / alone), rates.append(megabytes / seconds), peaks.append(peak)
+                served = loader_rate(flags) / 1e6
+        verdicts += [
+            judge(f"{suffix}: rate against the tokenizer's own", [min(ratios)], at_least=0.8),
+            judge(f"{suffix}: time for each MB, large against small", [rates[0] / rates[1]], at_most=1.2),
+            judge(f"{suffix}: peak memory, large against small", [peaks[1] / peaks[0]], at_most=1.2),
+            judge(f"{suffix}: millions of tokens/s from the loader", [served], at_least=5),
+        ]
+    return 0 if all(verdicts) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

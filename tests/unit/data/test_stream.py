@@ -1,0 +1,154 @@
+import gzip
+import http.server
+import json
+import threading
+from collections import Counter
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+import torch
+
+from torchtitan.batch import Batch
+from torchtitan.config.layout import Layout
+from torchtitan.config.manager import load_config
+from torchtitan.data import remote, stream
+from torchtitan.data.loader import Loader
+from torchtitan.data.mixture import Mixture
+from torchtitan.errors import JobError, UserError
+from torchtitan.plan import find_inputs
+
+SEQ_LEN = 16
+
+
+def write_documents(folder, files, count=200, kind="jsonl", uneven=True):
+    for number in range(files):
+        rows = [
+            {"text": f"<{index:03}>" + "x" * (index * 7 % 23 if uneven else 9)} for index in range(number, count, files)
+        ]
+        if kind == "parquet":
+            pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), folder / f"{number}.parquet", row_group_size=7)
+        else:
+            (folder / f"{number}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return {"dataset": "hf:parquet" if kind == "parquet" else "hf:json", "dataset_path": f"{folder}/*.{kind}"}
+
+
+def loaders(settings, ranks=1, workers=0, batch=4, state=None):
+    defaults = {"seq_len": SEQ_LEN, "stream_lanes": 4, "stream_shuffle_documents": 8}
+    config = load_config(overrides={"training": defaults | settings | {"dataloader": {"num_workers": workers}}})
+    sources = find_inputs(config).open_data(config, batch).sources
+    layout = Layout(1, 1, ranks, 1, 1, SEQ_LEN, batch, batch // ranks, batch // ranks)
+    options = (torch.device("cpu"), config.training.dataloader)
+    made = [Loader(sources, Mixture([1]), layout, rank, *options) for rank in range(ranks)]
+    for loader in made if state else ():
+        loader.load_state_dict(json.loads(json.dumps(state)))
+    return made
+
+
+def take(loaders, steps):
+    return Batch.join([loader.next_batch() for _ in range(steps) for loader in loaders]).inputs
+
+
+def saved(loaders):
+    return {key: value for loader in loaders for key, value in loader.state_dict().items()}
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(("files", "kind", "batch"), [(1, "jsonl", 6), (4, "parquet", 12), (33, "jsonl", 6)])
+def test_resumes_at_other_ranks_go_on_exactly_through_several_passes(tmp_path, files, kind, batch, workers):
+    settings = write_documents(tmp_path, files, kind=kind)
+    expected = take(loaders(settings, batch=batch), 100)
+    seen, state = [], None
+    for ranks, steps in [(2, 2), (2, 2), (3, 1), (1, 4), (6, 36), (2, 55)]:
+        resumed = loaders(settings, ranks, workers, batch, state)
+        seen.append(take(resumed, steps))
+        state = saved(resumed)
+    assert torch.equal(torch.cat(seen), expected)
+
+
+def numbers(inputs):
+    """Of documents that each fill one window."""
+    return [int(bytes(row[2:5].tolist())) for row in inputs]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(("files", "batch"), [(1, 4), (2, 2), (4, 4), (40, 8)])
+def test_a_pass_gives_each_document_once_shuffled(tmp_path, files, batch, workers):
+    settings = write_documents(tmp_path, files, uneven=False)
+    order = numbers(take(loaders(settings, 2, workers, batch), 400 // batch))
+    assert sorted(order[:200]) == sorted(order[200:]) == list(range(200)) != order[:200] != order[200:]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_buffered_rows_survive_a_resume(tmp_path, workers):
+    settings = write_documents(tmp_path, 1, count=20, uneven=False) | {"stream_lanes": 1}
+    unbroken, first = numbers(take(loaders(settings, batch=1), 20)), loaders(settings, 1, workers, 1)
+    take(first, 5)
+    assert numbers(take(loaders(settings, 1, workers, 1, saved(first)), 15)) == unbroken[5:]
+    assert sorted(unbroken) == list(range(20)) != unbroken
+
+
+def test_a_rank_tokenizes_only_its_own_lanes(tmp_path, monkeypatch):
+    encoded, real = [], stream.encode_document
+    monkeypatch.setattr(stream, "encode_document", lambda *arguments: encoded.append(1) or real(*arguments))
+    take(loaders(write_documents(tmp_path, 1, uneven=False), ranks=4)[:1], 20)
+    assert len(encoded) == 21
+
+
+def test_bad_rows_and_missing_data_are_named(tmp_path):
+    settings = write_documents(tmp_path, 1)
+    with pytest.raises(UserError, match=r"row 1: no field 'body' \(it has text\)"):
+        take(loaders(settings | {"text_field": "body"}, workers=2), 1)
+    with pytest.raises(UserError, match="Cannot stream"):
+        loaders(settings | {"dataset_path": f"{tmp_path}/absent.jsonl"})
+    (tmp_path / "0.jsonl").write_text('{"text": null}\n')
+    with pytest.raises(UserError, match="no usable document"):
+        take(loaders(settings | {"skip_bad_documents": True}), 1)
+
+
+def test_c4_is_the_english_subset_of_a_folder_like_the_hubs(tmp_path):
+    files = {"train": "c4-train.json.gz", "validation": "c4-validation.json.gz"}
+    listed = "".join(f"  - split: {split}\n    path: {name}\n" for split, name in files.items())
+    (tmp_path / "README.md").write_text(f"---\nconfigs:\n- config_name: en\n  data_files:\n{listed}---\n")
+    for split, name in files.items():
+        (tmp_path / name).write_bytes(gzip.compress(json.dumps({"text": split, "url": ""}).encode()))
+    for dataset, text in {"c4": b"train", "c4_validation": b"validation"}.items():
+        row = take(loaders({"dataset": dataset, "dataset_path": str(tmp_path)}), 1)[0]
+        assert bytes(row[1 : 1 + len(text)].tolist()) == text
+
+
+@pytest.fixture
+def server(tmp_path):
+    """Serves tmp_path on loopback. Requests whose numbers are in `faults` get a 503 or a dropped connection."""
+
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def send_head(self):
+            state["requests"] += 1
+            if state["requests"] not in state["faults"]:
+                return super().send_head()
+            state["served"]["faults"] += 1
+            return self.send_error(503) if state["requests"] % 2 else None
+
+        def log_message(self, *arguments):
+            pass
+
+    state = {"requests": 0, "faults": (), "served": Counter()}
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), lambda *rest: Handler(*rest, directory=tmp_path)) as running:
+        threading.Thread(target=running.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{running.server_port}", state
+        running.shutdown()
+
+
+def test_network_faults_pass_without_changing_the_order(tmp_path, server, monkeypatch):
+    monkeypatch.setattr(remote, "RETRY_PAUSES", (0.01,) * 7)
+    (address, state), local = server, write_documents(tmp_path, 4)
+    expected = take(loaders(local), 80)
+    served = local | {"dataset_path": ",".join(f"{address}/{number}.jsonl" for number in range(4))}
+    assert torch.equal(take(loaders(served, workers=2), 80), expected)
+
+    flaky = loaders(served)
+    state["faults"] = [state["requests"] + later for later in (1, 2, 3, 8, 9, 15, 20, 21)]
+    assert torch.equal(take(flaky, 80), expected) and state["served"]["faults"] >= 5
+    state["faults"] = range(10**6)
+    with pytest.raises(JobError, match="after 8 tries"):
+        take(flaky, 400)

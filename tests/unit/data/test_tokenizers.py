@@ -1,0 +1,126 @@
+import base64
+import json
+import pickle
+
+import pytest
+import tiktoken
+from hypothesis import given
+from hypothesis import strategies as st
+from tiktoken import registry
+
+from tests.support import tokenizers as made
+from torchtitan.data.encoding import encode_documents
+from torchtitan.data.tokenizers import base
+from torchtitan.data.tokenizers.loading import find_tokenizer
+from torchtitan.data.tokenizers.ranks import byte_tokenizer
+from torchtitan.errors import UserError
+
+
+def load(path):
+    return find_tokenizer(str(path), "model.tokenizer_path")
+
+
+@pytest.fixture(scope="module")
+def kinds(tmp_path_factory):
+    found = {"bytes": byte_tokenizer(), "ranks": load(made.write_rank_file(tmp_path_factory.mktemp("t") / "ranks"))}
+    for name, tokenizer in {"byte-level": made.byte_level(), "sentencepiece": made.sentencepiece_style()}.items():
+        tokenizer.enable_truncation(8)  # as some published files have it
+        folder = tmp_path_factory.mktemp("t")
+        tokenizer.save(str(folder / "tokenizer.json"))
+        found[name] = load(folder)
+    return found
+
+
+KINDS = ["bytes", "ranks", "byte-level", "sentencepiece"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_text_that_spells_a_special_token_stays_text(kinds, kind):
+    text = "a <|begin_of_text|><|end_of_text|><|endoftext|> </s><s> b"
+    for tokenizer in (kinds[kind], pickle.loads(pickle.dumps(kinds[kind]))):
+        tokens = tokenizer.encode(text)
+        assert not {tokenizer.bos_id, tokenizer.eos_id} & set(tokens) and tokenizer.decode(tokens) == text
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@given(block=st.integers(1, 3000), start=st.integers(0, 200_000))
+def test_a_long_text_encodes_in_pieces_as_it_would_whole(kinds, monkeypatch, kind, block, start):
+    monkeypatch.setattr(base, "PIECE_CHARACTERS", 700)
+    tokenizer, text = kinds[kind], made.TEXT[start : start + 4000]
+    pieces = list(tokenizer.cut(text[at : at + block] for at in range(0, len(text), block)))
+    assert pieces == list(tokenizer.cut([text])) and max(map(len, pieces)) <= 700
+    assert tokenizer.encode(text) == tokenizer.encode_pieces([text])[0].tolist()
+
+
+@pytest.mark.parametrize("kind", KINDS[:3])
+@pytest.mark.parametrize("unit", ["e", " ", "\n", "日", "1"])
+def test_a_text_without_words_is_cut_too(kinds, kind, unit):
+    text = unit * 200_000
+    assert max(map(len, kinds[kind].cut([text]))) == base.PIECE_CHARACTERS
+    assert kinds[kind].decode(kinds[kind].encode(text)) == text
+
+
+@pytest.mark.parametrize("kind", KINDS[:3])
+def test_streamed_text_and_byte_counts_add_up(kinds, kind):
+    tokenizer = kinds[kind]
+    tokens = tokenizer.encode(made.AWKWARD)
+    assert tokenizer.token_bytes()[[*tokens, tokenizer.eos_id]].sum() == len(made.AWKWARD.encode())
+    assert "".join(tokenizer.stream_text([1], [*tokens, tokenizer.eos_id, *tokens])) == made.AWKWARD
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_saved_tokenizer_is_the_same_tokenizer(kinds, kind, tmp_path):
+    kinds[kind].save(tmp_path)
+    assert load(tmp_path).fingerprint == kinds[kind].fingerprint
+    assert len({tokenizer.fingerprint for tokenizer in kinds.values()}) == 4
+
+
+def test_the_byte_shortcut_is_tiktokens_encoding(kinds):
+    assert kinds["bytes"].encode(made.AWKWARD) == kinds["bytes"].encoding.encode_ordinary(made.AWKWARD)
+
+
+def test_a_rank_file_gets_llama_3s_special_tokens(kinds):
+    tokenizer = kinds["ranks"]
+    assert (tokenizer.vocab_size, tokenizer.bos_id, tokenizer.eos_id) == (856, 600, 601)
+    assert tokenizer.special["<|eot_id|>"] == 609
+
+
+def test_one_token_opens_and_closes_each_document(kinds):
+    tokenizer = kinds["byte-level"]
+    (tokens,) = encode_documents([["a"], ["b"]], tokenizer)
+    assert tokens.tolist() == [0, *tokenizer.encode("a"), 0, 0, *tokenizer.encode("b"), 0]
+
+
+def test_a_named_encoding_comes_from_tiktokens_registry(kinds, monkeypatch):
+    tiktoken.list_encoding_names()
+    source = kinds["ranks"]
+    found = {"pat_str": source.pattern, "mergeable_ranks": source.ranks, "special_tokens": {"<|endoftext|>": 605}}
+    monkeypatch.setitem(registry.ENCODING_CONSTRUCTORS, "cl100k_base", lambda: found)  # the real one downloads
+    tokenizer = load("cl100k_base")
+    assert (tokenizer.bos_id, tokenizer.eos_id, tokenizer.vocab_size) == (605, 605, 606)
+    assert tokenizer.encode(made.AWKWARD) == source.encode(made.AWKWARD)
+
+
+def test_the_configs_markers_win_over_the_usual_names(tmp_path):
+    made.byte_level(special=("<|endoftext|>", "<go>", "<stop>")).save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text(
+        json.dumps({"bos_token": {"content": "<go>"}, "eos_token": "<stop>"})
+    )
+    assert (load(tmp_path).bos_id, load(tmp_path).eos_id) == (1, 2)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"\n\x0e\n\x05<unk>\x15\x00\x00\x00\x00\x18\x02\n\x0c\n\x03<s>", "is a SentencePiece model"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\n", "is a Git LFS pointer"),
+        (base64.b64encode(b"a") + b" 0\n", "all 256 bytes"),
+        (b"<html>Not found</html>", "line 1"),
+        (b'{"a": 1}', "not a Hugging Face tokenizer.json"),
+        (b"", "all 256 bytes"),
+    ],
+)
+def test_a_wrong_file_is_named_for_what_it_is(tmp_path, content, message):
+    (tmp_path / "tokenizer.model").write_bytes(content)
+    with pytest.raises(UserError, match=message):
+        load(tmp_path)

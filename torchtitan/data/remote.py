@@ -1,0 +1,116 @@
+"""A dataset that the `datasets` library streams, read in blocks, with retries."""
+
+import hashlib
+import os
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from torchtitan.config.schema import DatasetConfig
+from torchtitan.data.documents import Document, DocumentReader
+from torchtitan.errors import JobError, UserError
+from torchtitan.log import logger
+
+T = TypeVar("T")
+
+# Seconds. Their sum stays under the default comm.train_timeout_seconds.
+RETRY_PAUSES = (0.5, 1, 2, 4, 8, 16, 30)
+_PAUSES_AT_START = 3
+_NETWORK_PACKAGES = ("aiohttp", "http", "requests", "urllib", "fsspec")
+
+
+@dataclass
+class Remote:
+    config: DatasetConfig
+    usual_split: str
+    _opened: dict[int, Any] = field(default_factory=dict)  # by process: connections do not survive a fork
+
+    @property
+    def name(self) -> str:
+        return " ".join(filter(None, [self.config.dataset, self.config.dataset_subset, self.config.dataset_path]))
+
+    def _arguments(self) -> dict[str, Any]:
+        config, location = self.config, self.config.dataset_path
+        if not config.dataset.startswith("hf:"):
+            split = config.dataset_split or ("train" if config.dataset == "c4" else "validation")
+            return {"path": location or "allenai/c4", "name": config.dataset_subset or "en", "split": split}
+        split = config.dataset_split or self.usual_split
+        files = location and {split: location.split(",") if "://" in location else os.path.expanduser(location)}  # noqa: PTH111
+        return {"path": config.dataset[3:], "name": config.dataset_subset, "data_files": files, "split": split}
+
+    def open(self) -> Any:
+        import datasets
+
+        def load() -> Any:
+            return datasets.load_dataset(**self._arguments(), streaming=True)
+
+        if os.getpid() not in self._opened:
+            datasets.disable_progress_bars()
+            self._opened = {os.getpid(): self.retrying(load, RETRY_PAUSES[:_PAUSES_AT_START])}
+        return self._opened[os.getpid()]
+
+    def identity(self) -> str:
+        """A stream cannot be read through to hash it, so its start and its number of files stand in."""
+        first = Blocks(self, 1, 0, 8, None).read()
+        if not first:
+            raise UserError(f"{self.name} is empty.")
+        texts = [row.get(self.config.text_field) for row in first]
+        return hashlib.sha256(repr((self.open().num_shards, texts)).encode()).hexdigest()[:32]
+
+    def documents(self, reader: DocumentReader) -> Iterator[Document]:
+        blocks = Blocks(self, 1, 0, 1000, None)
+        rows = (row for block in iter(blocks.read, []) for row in block)
+        return reader.documents(enumerate(rows, 1), f"{self.name}, row")
+
+    def retrying(self, work: Callable[[], T], pauses: tuple[float, ...]) -> T:
+        for pause in (*pauses, None):
+            try:
+                return work()
+            except JobError:
+                raise
+            except Exception as error:  # the library passes on those of all its back ends
+                reason = f"{type(error).__name__}: {str(error)[:300]}"
+                if not _may_pass(error):
+                    raise UserError(f"Cannot stream {self.name}: {reason}") from None
+                if pause is None:
+                    raise JobError(f"Cannot reach {self.name} after {len(pauses) + 1} tries: {reason}") from None
+                logger.warning(f"Reading {self.name} failed ({reason}). Trying again in {pause:g} s.")
+                time.sleep(pause)
+        raise AssertionError("the last try returns or raises")
+
+
+def _may_pass(error: BaseException | None) -> bool:
+    """Whether a network fault is behind the error. An answer such as 404 is final."""
+    while error is not None:
+        status = getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", None)
+        if isinstance(status, int):
+            return status >= 500 or status in (408, 429)
+        if isinstance(error, ConnectionError | TimeoutError) or type(error).__module__.startswith(_NETWORK_PACKAGES):
+            return True
+        error = error.__cause__ or error.__context__
+    return False
+
+
+class Blocks:
+    """Reads one share of a dataset's files. `state` is the place before the next block."""
+
+    def __init__(self, remote: Remote, shares: int, share: int, rows: int, state: Any) -> None:
+        self.remote, self.shares, self.share, self.rows, self.state = remote, shares, share, rows, state
+        self._batches: Iterator[dict[str, list[Any]]] | None = None
+
+    def read(self) -> list[dict[str, Any]]:
+        """The next rows, or none at the end."""
+        return self.remote.retrying(self._read, RETRY_PAUSES)
+
+    def _read(self) -> list[dict[str, Any]]:
+        batches, self._batches = self._batches, None  # after a fault, the next try opens the files again
+        if batches is None:
+            self._dataset = self.remote.open().shard(self.shares, self.share, contiguous=False)
+            if self.state is not None:
+                self._dataset.load_state_dict(self.state)
+            # Plain iteration would divide the files again among the loader's workers.
+            batches = self._dataset.iter(self.rows)
+        columns = next(batches, {})
+        self._batches, self.state = batches, self._dataset.state_dict()
+        return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]

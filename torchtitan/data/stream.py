@@ -1,0 +1,117 @@
+"""Streaming whose order does not depend on the layout.
+
+The data is dealt into a fixed number of lanes. Each has its own files and position and feeds fixed rows
+of the global batch, so a rank follows only the lanes of its rows, and any rank can take a lane over.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from torchtitan.config.schema import TrainingConfig
+from torchtitan.data.documents import Document, DocumentReader
+from torchtitan.data.encoding import encode_document
+from torchtitan.data.order import shuffled
+from torchtitan.data.remote import Blocks, Remote
+from torchtitan.data.source import Draw, Source
+from torchtitan.data.tokenizers.base import Tokenizer
+from torchtitan.errors import UserError
+
+_FILES_FOR_EVEN_LANES = 8  # with this many files for each lane, one file more or less hardly matters
+
+
+@dataclass(frozen=True)
+class _Place:
+    """The token at which a lane's next window starts."""
+
+    passes: int = 0
+    block: int = 0
+    before_block: Any = None  # the library's state; the shuffled block is read again from there
+    document: int = 0
+    offset: int = 0
+    skipped: int = 0  # bad rows before this block
+
+
+class Stream(Source):
+    def __init__(self, remote: Remote, tokenizer: Tokenizer, config: TrainingConfig, key: str) -> None:
+        self.remote, self.tokenizer, self.config, self.key = remote, tokenizer, config, key
+        self.name, self.identity, self.files = remote.name, remote.identity(), remote.open().num_shards
+        self.lanes = config.stream_lanes
+        # Where the files do not go round evenly, lanes share them and take documents in turn.
+        is_even = self.files >= _FILES_FOR_EVEN_LANES * self.lanes
+        self.file_groups = self.lanes if is_even else math.gcd(self.files, self.lanes)
+        self.restore({})
+
+    def _own_lanes(self, rows: range, batch_size: int) -> range:
+        if not rows:
+            return range(0)
+        return range(rows.start * self.lanes // batch_size, (rows.stop * self.lanes - 1) // batch_size + 1)
+
+    def windows(self, draw: Draw) -> Iterator[tuple[int, np.ndarray]]:
+        own = self._own_lanes(draw.wanted, draw.batch_size)
+        # The phase matters only where lanes do not divide the batch: then they take turns at a row.
+        phase = draw.position // draw.batch_size % self.lanes
+        for row in draw.rows.tolist():
+            lane = (row * self.lanes + phase) // draw.batch_size
+            if lane in own:
+                if lane not in self._readers:
+                    self._readers[lane] = self._windows_of(lane)
+                window, self._places[lane] = next(self._readers[lane])
+                if row in draw.wanted:
+                    yield row, window
+
+    def _windows_of(self, lane: int) -> Iterator[tuple[np.ndarray, _Place]]:
+        size, start = self.config.seq_len + 1, self._places.get(lane, _Place())
+        pieces: list[np.ndarray] = []
+        missing, offset = size, start.offset
+        for document, place in self._documents_of(lane, start):
+            tokens = encode_document(document, self.tokenizer)
+            while len(tokens) - offset >= missing:
+                pieces.append(tokens[offset : offset + missing])
+                offset += missing - 1  # its last token is the next window's first
+                yield np.concatenate(pieces), replace(place, offset=offset)
+                pieces, missing = [], size
+            pieces.append(tokens[offset:])
+            missing, offset = missing - len(pieces[-1]), 0
+
+    def _documents_of(self, lane: int, place: _Place) -> Iterator[tuple[Document, _Place]]:
+        reader = DocumentReader(self.remote.config.text_field, self.config.skip_bad_documents)
+        reader.skipped, stride, empty_passes = place.skipped, self.lanes // self.file_groups, 0
+        while empty_passes <= self.lanes:
+            # Each pass takes the next share, so that short shares are not repeated more than long ones.
+            turn, group = divmod((lane + place.passes) % self.lanes, self.file_groups)
+            size = self.config.stream_shuffle_documents * stride
+            blocks = Blocks(self.remote, self.file_groups, group, size, place.before_block)
+            empty_passes += 1
+            while rows := blocks.read():
+                numbered = list(enumerate(rows, place.block * size + 1))[turn::stride]
+                where = f"{self.name}, files {group + 1} of every {self.file_groups}, row"
+                documents = list(reader.documents(numbered, where))
+                key = f"{self.key}/{lane}/{place.passes}/{place.block}"
+                order = shuffled(np.arange(len(documents)), len(documents), key) if documents else []
+                for index in range(place.document, len(documents)):
+                    empty_passes = 0
+                    yield documents[order[index]], replace(place, document=index)
+                place = _Place(place.passes, place.block + 1, blocks.state, skipped=reader.skipped)
+            place = _Place(place.passes + 1, skipped=reader.skipped)
+        raise UserError(f"{self.name} has no usable document.")
+
+    def describe(self) -> str:
+        return f"streamed from {self.files:,} files in {self.lanes} lanes"
+
+    def passes(self, turns: int, states: Iterable[Any]) -> str:
+        places = [_Place(**state) for state in states]
+        done = [place.passes for place in places]
+        skipped = sum(place.skipped for place in places)
+        return f"{min(done)} to {max(done)} whole passes in its lanes" + f", {skipped:,} rows skipped" * bool(skipped)
+
+    def state(self, rows: range, batch_size: int) -> dict[str, Any]:
+        lanes = self._own_lanes(rows, batch_size)
+        return {f"lane.{lane}": vars(self._places.get(lane, _Place())) for lane in lanes}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._places = {int(key.removeprefix("lane.")): _Place(**place) for key, place in state.items()}
+        self._readers: dict[int, Iterator[tuple[np.ndarray, _Place]]] = {}

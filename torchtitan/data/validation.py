@@ -1,0 +1,50 @@
+"""This rank's batches of the validation data, in which every token after the first is a label once."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+from torch.utils.data import Dataset
+
+from torchtitan.batch import IGNORED_LABEL, Batch
+from torchtitan.data.batches import Boundaries, make_batch
+from torchtitan.data.segments import Corpus
+from torchtitan.errors import JobError
+
+
+class ValidationBatches(Dataset):
+    """Padding fills the last window and the last batches, so that all ranks have as many as one another."""
+
+    def __init__(
+        self,
+        corpora: Sequence[Corpus],
+        seq_len: int,
+        rows: int,
+        max_windows: int | None,
+        data_rank: int,
+        data_ranks: int,
+        boundaries: Boundaries | None,
+    ) -> None:
+        self.corpora, self.seq_len, self.rows = corpora, seq_len, rows
+        self.data_rank, self.data_ranks, self.boundaries = data_rank, data_ranks, boundaries
+        counts = [-(-(len(corpus) - 1) // seq_len) for corpus in corpora]
+        if max_windows is not None and sum(counts) > max_windows:
+            # Each corpus keeps its share of the limit.
+            ends = [0, *(end * max_windows // sum(counts) for end in itertools.accumulate(counts))]
+            counts = np.diff(ends).tolist()
+        self.starts = [0, *itertools.accumulate(counts)]
+
+    def __len__(self) -> int:
+        return -(-self.starts[-1] // (self.rows * self.data_ranks))
+
+    def __getitem__(self, index: int) -> Batch | JobError:
+        windows = np.full((self.rows, self.seq_len + 1), IGNORED_LABEL, np.int64)
+        first = (index * self.data_ranks + self.data_rank) * self.rows
+        for row, number in enumerate(range(first, min(first + self.rows, self.starts[-1]))):
+            which = int(np.searchsorted(self.starts, number, side="right")) - 1
+            try:
+                tokens = self.corpora[which].window(number - self.starts[which], self.seq_len)
+            except JobError as error:
+                return error
+            windows[row, : len(tokens)] = tokens
+        return make_batch(windows, self.boundaries)

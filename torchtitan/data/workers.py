@@ -1,0 +1,44 @@
+"""Runs a dataset in the loader's worker processes, or in this one."""
+
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import Dataset
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from torchtitan.config.schema import DataLoaderConfig
+from torchtitan.distributed.signals import leave_signals_to_parent
+from torchtitan.errors import JobError
+
+
+class Workers:
+    """The dataset returns a JobError in place of raising it, which would wrap it in a traceback."""
+
+    def __init__(self, dataset: Dataset, config: DataLoaderConfig, device: torch.device) -> None:
+        count = config.num_workers
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*set_vital.*")  # torchdata's call, deprecated by torch
+            self.loader = StatefulDataLoader(
+                dataset,
+                batch_size=None,
+                collate_fn=_unchanged,
+                num_workers=count,
+                worker_init_fn=leave_signals_to_parent,
+                persistent_workers=config.persistent_workers and count > 0,
+                prefetch_factor=config.prefetch_factor if count else None,
+                pin_memory=config.pin_memory and device.type == "cuda",
+                snapshot_every_n_steps=None,  # its snapshots depend on the number of workers; ours do not
+                generator=torch.Generator(),
+            )
+
+    def __iter__(self) -> Iterator[Any]:
+        for item in self.loader:
+            if isinstance(item, JobError):
+                raise item
+            yield item
+
+
+def _unchanged(item: Any) -> Any:
+    return item
