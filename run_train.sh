@@ -3,6 +3,7 @@
 #   CONFIG_FILE  the TOML file (default: train_configs/debug_model.toml)
 #   NGPU         ranks to start (default: the visible GPUs, or 1; CPU ranks where there is no GPU)
 #   LOG_RANK     ranks whose log is shown, joined by commas (default: 0)
+#   COMM_MODE    fake_backend makes a dry run of one of NGPU ranks
 set -euo pipefail
 # shellcheck source=scripts/environment.sh
 source "$(dirname "${BASH_SOURCE[0]}")/scripts/environment.sh"
@@ -11,4 +12,4 @@ find_python
 if [[ " $* " != *" --job.config"[_-]file[\ =]* ]]; then
     set -- --job.config_file "${CONFIG_FILE:-$ROOT/train_configs/debug_model.toml}" "$@"
 fi
-exec "$PYTHON" -m torchtitan launch "$@"
+exec "$PYTHON" -m torchtitan launch ${COMM_MODE:+"--comm.mode=$COMM_MODE"} "$@"

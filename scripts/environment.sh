@@ -35,7 +35,7 @@ find_python() {
     fi
     touch "$unfinished"
     local log="$venv/install.log"
-    if ! "$PYTHON" -m pip install --constraint "$ROOT/constraints.txt" --editable "$ROOT${extra:+[$extra]}" >"$log" 2>&1; then
+    if ! "$PYTHON" -m pip install --constraint "$ROOT/constraints.txt" --editable "${ROOT}[${extra:-plot}]" >"$log" 2>&1; then
         tail -n 20 "$log" >&2
         echo "error: The install failed; see $log. Run the same command to try again." >&2
         exit 1

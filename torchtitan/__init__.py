@@ -1,1 +1,25 @@
-"""Llama pretraining from a TOML file."""
+"""Llama pretraining from a TOML file. These names are the Python API; each is imported on first use."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torchtitan.build import build_trainer as build_trainer
+    from torchtitan.config.manager import load_config as load_config
+    from torchtitan.data.datasets import register_dataset as register_dataset
+    from torchtitan.models.registry import register_model as register_model
+    from torchtitan.optim.early_step.routes import register_route as register_route
+
+_MODULES = {
+    "build_trainer": "build",
+    "load_config": "config.manager",
+    "register_dataset": "data.datasets",
+    "register_model": "models.registry",
+    "register_route": "optim.early_step.routes",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'torchtitan' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"torchtitan.{_MODULES[name]}"), name)

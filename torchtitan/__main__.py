@@ -11,9 +11,11 @@ COMMANDS = {
     "train": "Train, alone or under torchrun.",
     "launch": "Train on NGPU ranks of this machine.",
     "config": "Print the resolved configuration as TOML.",
+    "estimate": "Predict a run's memory and duration, without the hardware.",
     "prepare": "Tokenize the configured data ahead of the run.",
     "export": "Write a Hugging Face model folder from a checkpoint.",
     "generate": "Continue a prompt with a checkpoint or a Hugging Face model.",
+    "compare": "Lay runs side by side, and find where they part.",
 }
 
 

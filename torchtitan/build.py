@@ -3,31 +3,26 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict
-from pathlib import Path
 
 import torch
 from torch.distributed.checkpoint.stateful import Stateful
 
-from torchtitan.checkpoint.folder import CheckpointFolder
+from torchtitan.checkpoint.manager import CheckpointManager
 from torchtitan.checkpoint.manifest import RunIdentity
-from torchtitan.checkpoint.restore import CLIPPING_ENTRY, check_start, restore
-from torchtitan.checkpoint.saver import Saver
-from torchtitan.checkpoint.start import choose_start
-from torchtitan.checkpoint.state import ModelState
+from torchtitan.checkpoint.restore import CLIPPING_ENTRY
 from torchtitan.config.schema import Config
 from torchtitan.data.batches import Boundaries
 from torchtitan.data.datasets import Data
-from torchtitan.data.validation import ValidationBatches
-from torchtitan.validator import Validator
 from torchtitan.data.loader import Loader
 from torchtitan.data.mixture import Mixture
-from torchtitan.distributed.device import compute_dtype, loss_chunk_tokens, set_determinism
+from torchtitan.data.validation import ValidationBatches
+from torchtitan.distributed.device import set_determinism
 from torchtitan.distributed.ranks import Ranks
-from torchtitan.distributed.signals import StopRequest
+from torchtitan.distributed.signals import listening_for_stop
 from torchtitan.distributed.world import World, process_group
 from torchtitan.errors import refuse
-from torchtitan.files import owning
-from torchtitan.log import log_to_file, logger
+from torchtitan.log import logger
+from torchtitan.metrics.profiling import profiling
 from torchtitan.metrics.record import TrainState
 from torchtitan.metrics.reporter import Reporter
 from torchtitan.models.decoder import Decoder
@@ -36,70 +31,73 @@ from torchtitan.models.shape import Shape
 from torchtitan.optim.container import OptimizerContainer
 from torchtitan.optim.groups import empty_group_problems
 from torchtitan.optim.schedule import Schedule, SchedulerContainer
+from torchtitan.outputs import claim_outputs, write_config
 from torchtitan.parallel.compile import apply_checkpointing_and_compile
 from torchtitan.parallel.context import SequenceSplit
 from torchtitan.parallel.executor import Executor, LocalExecutor
-from torchtitan.parallel.fsdp import apply_fsdp, needs_fsdp
-from torchtitan.parallel.pipeline import PipelineExecutor, split_into_parts, why_backward_stays_whole
+from torchtitan.parallel.float8 import apply_float8
+from torchtitan.parallel.fsdp import apply_fsdp
+from torchtitan.parallel.pipeline import PipelineExecutor, split_into_parts
 from torchtitan.parallel.tensor import apply_tensor_parallel
 from torchtitan.plan import Inputs, Plan, find_inputs, make_plan
-from torchtitan.summary import log_start, write_config
+from torchtitan.summary import log_start
 from torchtitan.trainer import Trainer
+from torchtitan.validator import Validator
 
 
 @contextmanager
 def build_trainer(config: Config) -> Iterator[Trainer]:
     """A trainer at the step that it starts or resumes from. Every rank of the job must call this."""
-    ranks, folder = Ranks.from_environment(), Path(config.job.dump_folder).expanduser()
+    ranks = Ranks.from_environment()
     inputs = find_inputs(config)
     plan = make_plan(config, inputs.shape, ranks.world_size)
+    set_determinism(config.debug)
+
     with ExitStack() as stack:
-        stop_request = StopRequest()
-        world = World(plan.layout, stack.enter_context(process_group(ranks, config.comm)), config.comm)
-        checkpoints = CheckpointFolder(folder / config.checkpoint.folder)
-        world.host.on_first(lambda: _claim_outputs(stack, config, folder, checkpoints))
-        set_determinism(config.debug)
+        hold = stack.enter_context
+        device = hold(process_group(ranks, config.comm, config.job.folder))
+        world = World(plan.layout, device, config.comm)
+        world.host.on_first(lambda: hold(claim_outputs(config)))
 
-        model = build_model(config, inputs.shape, world.device)
+        model = build_model(config, inputs.shape, device)
         data = inputs.open_data(config, plan.layout.global_batch_size)
-        loader = stack.enter_context(closing(build_loader(config, inputs, data, world)))
-        log_start(config, inputs, plan, world.device, model.parameter_count(), data)
-        identity = _identity(config, inputs, loader)
-        start = choose_start(config, checkpoints, world.host)
-        check_start(start, config, identity, None if inputs.only_tokens else inputs.tokenizer)
+        loader = hold(closing(build_loader(config, inputs, data, world)))
+        log_start(config, inputs, plan, device, model.parameter_count(), data)
+        checkpoints = CheckpointManager(config, describe_run(config, inputs, loader), inputs.tokenizer, world)
 
-        executor = build_executor(config, plan, model, world, None if start.path else config.debug.seed)
+        executor = build_executor(config, plan, model, world, checkpoints.seed)
         optimizers = OptimizerContainer(executor.parts, config.optimizer, config.training, plan.clipping, world)
-        stack.callback(optimizers.close)
+        hold(closing(optimizers))
         schedule = Schedule(config.lr_scheduler, config.training.steps)
         schedulers = SchedulerContainer(optimizers.optimizers, schedule, config.optimizer.lr)
 
-        weights, state = ModelState(executor.parts), TrainState()
-        states: dict[str, Stateful] = {
+        state = TrainState()
+        saved_beside_weights: dict[str, Stateful] = {
             "optimizer": optimizers,
             CLIPPING_ENTRY + plan.clipping.route: optimizers.route,
             "lr_scheduler": schedulers,
             "dataloader": loader,
             "train_state": state,
         }
-        sizes = {name: weight.shape for name, weight in model.named_weights()}
-        world.host.on_all(lambda: restore(start, weights, sizes, states, config.checkpoint.exclude_from_loading))
-        if start.is_resume and start.weights_only and start.manifest:
-            state.step = start.manifest.step  # a finished run, whose last save holds only weights
-        saver = Saver(
-            config, identity, inputs.tokenizer, checkpoints, weights, states, world.device, start.damaged_steps
-        )
-        stack.enter_context(saver)
+        saver = hold(checkpoints.restore(model, executor.parts, saved_beside_weights))
+        world.host.on_first(lambda: write_config(config))
 
-        world.host.on_first(lambda: write_config(config, folder))
-        steps = range(state.step + 1, config.training.steps + 1)
-        reporter = Reporter(config.metrics, folder, world, steps, model.flops_per_token(plan.layout.seq_len))
-        stack.callback(reporter.close)
-        stack.enter_context(stop_request.listening())
+        flops_per_token = inputs.shape.flops_per_token(model.parameter_count(), plan.layout.seq_len)
         yield Trainer(
-            config.training, config.debug.seed, world, executor, optimizers, schedulers, loader, state, saver,
-            reporter, build_validator(config, inputs, data, executor), stop_request,
-        )  # fmt: skip
+            config=config.training,
+            seed=config.debug.seed,
+            world=world,
+            executor=executor,
+            optimizers=optimizers,
+            schedulers=schedulers,
+            loader=loader,
+            state=state,
+            saver=saver,
+            reporter=hold(closing(Reporter(config, world, state.step, flops_per_token))),
+            validator=build_validator(config, inputs, data, executor),
+            profile_step=hold(profiling(config.profiling, config.job.folder, world, state.step)),
+            stop_request=hold(listening_for_stop()),
+        )
 
 
 def build_model(config: Config, shape: Shape, device: torch.device) -> Decoder:
@@ -107,9 +105,13 @@ def build_model(config: Config, shape: Shape, device: torch.device) -> Decoder:
     with torch.device("meta"):
         model = architecture(config.model.name).build(shape).to(getattr(torch, config.training.dtype))
     model.tie_weights()
-    model.compute_dtype = compute_dtype(config.training, device)
+    model.compute_dtype = getattr(torch, config.training.compute_dtype(device.type))
     if model.output is not None:
-        model.output.chunk_tokens = loss_chunk_tokens(config.training, device.type)
+        model.output.chunk_tokens = config.training.chunk_tokens(device.type)
+    if config.model.converters:
+        apply_float8(model, config, device)
+    if config.model.print_after_conversion:
+        logger.info(str(model))
     refuse(empty_group_problems([name for name, _ in model.named_weights()], config.optimizer))
     return model
 
@@ -122,14 +124,14 @@ def build_executor(config: Config, plan: Plan, model: Decoder, world: World, see
     for part in parts:
         part.make_attention = split.make_attention
         if plan.layout.tensor > 1:
-            apply_tensor_parallel(part, world.mesh["tensor"], loss_parallel=not parallelism.disable_loss_parallel)
+            apply_tensor_parallel(part, world.mesh["tensor"], parallelism)
         apply_checkpointing_and_compile(part, config)
-        if needs_fsdp(plan.layout, training, part.compute_dtype):
+        if plan.layout.needs_fsdp(training, world.device.type):
             apply_fsdp(part, world, training, parallelism.fsdp_reshard_after_forward)
         part.materialize(torch.device("cpu") if training.enable_cpu_offload else world.device, seed)
     if plan.layout.pipeline == 1:
         return LocalExecutor(parts[0], world, split, in_backward=plan.clipping.in_backward)
-    obstacle = why_backward_stays_whole(config) if plan.stages.splits_backward else None
+    obstacle = plan.stages.why_backward_stays_whole(config) if plan.stages.splits_backward else None
     if obstacle:
         logger.warning(f"{plan.stages.schedule} keeps its order but does not split backward, as {obstacle}.")
     return PipelineExecutor(parts, world, split, plan.stages, whole_backward=obstacle is not None)
@@ -163,14 +165,7 @@ def _boundaries(config: Config, inputs: Inputs) -> Boundaries | None:
     return Boundaries.of(inputs.tokenizer) if config.training.mask_documents and inputs.tokenizer else None
 
 
-def _claim_outputs(stack: ExitStack, config: Config, folder: Path, checkpoints: CheckpointFolder) -> None:
-    stack.enter_context(owning(folder, "job.dump_folder"))
-    if config.checkpoint.enable and not config.checkpoint.load_only:
-        stack.enter_context(owning(checkpoints.path, "checkpoint.folder"))
-    stack.enter_context(log_to_file(folder / "train.log"))
-
-
-def _identity(config: Config, inputs: Inputs, loader: Loader) -> RunIdentity:
+def describe_run(config: Config, inputs: Inputs, loader: Loader) -> RunIdentity:
     tokenizer = inputs.tokenizer
     is_streamed = any(data.is_streamed for data in config.training.datasets)
     stream_keys = ("training.stream_lanes", "training.stream_shuffle_documents") if is_streamed else ()
@@ -180,6 +175,7 @@ def _identity(config: Config, inputs: Inputs, loader: Loader) -> RunIdentity:
         tokenizer={"name": tokenizer.name, "fingerprint": tokenizer.fingerprint} if tokenizer else None,
         data={
             "names": [source.name for source in loader.sources],
+            "has_text": not inputs.only_tokens,
             "content": [source.identity for source in loader.sources],
             "training.seq_len": config.training.seq_len,
             "debug.seed": config.debug.seed,

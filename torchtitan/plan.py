@@ -3,15 +3,17 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from torchtitan.config.checks import unknown_route
 from torchtitan.config.layout import Layout, batch_problems, head_problems, resolve_layout, sequence_problems
 from torchtitan.config.schema import Config
-from torchtitan.data.datasets import Data, Dataset, find_dataset, open_data
 from torchtitan.data.cache import cache_folder
+from torchtitan.data.datasets import Data, Dataset, find_dataset, open_data
 from torchtitan.data.local import Tokenizing
 from torchtitan.data.tokenizers.base import Tokenizer
 from torchtitan.data.tokenizers.loading import configured_tokenizer
 from torchtitan.errors import UserError, refuse
-from torchtitan.models.registry import resolve_shape
+from torchtitan.extensions import import_custom
+from torchtitan.models.registry import architecture, resolve_shape
 from torchtitan.models.shape import Shape
 from torchtitan.optim.guard import Clipping, decide_clipping
 from torchtitan.parallel.stages import Stages, plan_stages
@@ -43,6 +45,7 @@ class Plan:
 
 
 def find_inputs(config: Config) -> Inputs:
+    import_custom(config.experimental.custom_import)
     datasets = [find_dataset(data, "training") for data in config.training.datasets]
     has_own_validation = config.validation.enable and not config.validation.held_out_share
     validation = find_dataset(config.validation, "validation") if has_own_validation else None
@@ -64,9 +67,19 @@ def find_inputs(config: Config) -> Inputs:
     return Inputs(shape, tokenizer, datasets, validation, only_tokens)
 
 
+def find_shape(config: Config) -> Shape:
+    """For predictions, which open the tokenizer only if nothing else gives the vocabulary."""
+    import_custom(config.experimental.custom_import)
+    model = config.model
+    flavor = architecture(model.name).flavors.get(model.flavor)
+    needs_tokenizer = flavor is not None and "vocab_size" not in flavor and not model.vocab_size
+    tokenizer = configured_tokenizer(model) if needs_tokenizer else None
+    return resolve_shape(model, tokenizer.vocab_size if tokenizer else None)
+
+
 def make_plan(config: Config, shape: Shape, world_size: int) -> Plan:
     layout = resolve_layout(config, world_size)
-    refuse(_size_problems(config, shape, layout))
+    refuse([*unknown_route(config), *_size_problems(config, shape, layout)])
     stages = plan_stages(config.parallelism, layout, shape)
     return Plan(layout, stages, decide_clipping(config.optimizer, config.training, layout))
 

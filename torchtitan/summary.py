@@ -1,25 +1,32 @@
 """What the log says before the first step and after the last."""
 
-import json
+import itertools
+import shlex
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
 
 from torchtitan.config.checks import idle_options
-from torchtitan.config.render import to_table, to_toml
+from torchtitan.config.render import to_toml
 from torchtitan.config.schema import Config
 from torchtitan.data.datasets import Data
-from torchtitan.distributed.device import compute_dtype, device_name
-from torchtitan.files import write_atomically
+from torchtitan.distributed.device import device_name
 from torchtitan.log import logger
+from torchtitan.models.generation import Sampling, generate
 from torchtitan.optim.schedule import Schedule
 from torchtitan.plan import Inputs, Plan
 from torchtitan.trainer import Trainer
 
+_PROMPT, _SAMPLE_TOKENS = "The", 120
+
 
 def log_start(config: Config, inputs: Inputs, plan: Plan, device: torch.device, parameters: int, data: Data) -> None:
     shape, layout, training = inputs.shape, plan.layout, config.training
-    dtype = str(compute_dtype(training, device)).removeprefix("torch.")
+    dtype = training.compute_dtype(device.type)
     pipeline = f" ({plan.stages.describe()}; {layout.microbatches} microbatches)" if layout.pipeline > 1 else ""
     tokenizer = f"{inputs.tokenizer.name}, {inputs.tokenizer.vocab_size:,} tokens" if inputs.tokenizer else "none"
     validation_name = inputs.validation.name if inputs.validation else "held out of the training data"
@@ -46,15 +53,7 @@ def log_start(config: Config, inputs: Inputs, plan: Plan, device: torch.device, 
         logger.info(f"Configuration:\n{to_toml(config)}")
 
 
-def write_config(config: Config, folder: Path) -> None:
-    write_atomically(folder / "config.toml", to_toml(config).encode())
-    if config.job.save_config_file:
-        path = folder / config.job.save_config_file
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(to_table(config), indent=2) + "\n")
-
-
-def log_end(trainer: Trainer, steps_taken: int, seconds: float) -> None:
+def log_end(config: Config, trainer: Trainer, steps_taken: int, seconds: float) -> None:
     state = trainer.state
     if not steps_taken:
         logger.info(f"Nothing to train: the run is at step {state.step}. Raise training.steps to go on.")
@@ -66,5 +65,37 @@ def log_end(trainer: Trainer, steps_taken: int, seconds: float) -> None:
     logger.info(f"Took {steps_taken:,} steps in {seconds:,.1f} s. Of all {state.step:,} steps: {shares}")
     for line in trainer.loader.progress(trainer.world.host):
         logger.info(f"Data used: {line}")
-    if trainer.was_stopped and trainer.saver.last_saved:
-        logger.info("Run the same command again to go on.")
+    if trainer.was_stopped:
+        saved = trainer.saver.last_saved
+        logger.warning("Run the same command to go on." if saved else "Nothing was saved: see checkpoint.enable.")
+    else:
+        _log_sample(config, trainer)
+        logger.info("Next:" + "".join(f"\n  {command}" for command in _next_commands(config, trainer)))
+
+
+def _log_sample(config: Config, trainer: Trainer) -> None:
+    model, tokenizer, asked = trainer.executor.parts[0], trainer.saver.tokenizer, config.job.sample_tokens
+    is_plain = trainer.world.size == 1 and not (config.training.enable_cpu_offload or config.model.converters)
+    if asked and not (is_plain and tokenizer):
+        logger.warning("job.sample_tokens needs a tokenizer and a plain model on one process; use torchtitan generate.")
+    elif is_plain and tokenizer:
+        is_debug_run = config.model.flavor == "debugmodel" and model.shape.vocab_size == tokenizer.vocab_size
+        length = _SAMPLE_TOKENS * is_debug_run if asked is None else asked
+        prompt = tokenizer.encode_prompt(_PROMPT)
+        if length:
+            with torch.compiler.set_stance("force_eager") if config.compile.enable else nullcontext():
+                tokens = itertools.islice(generate(model.eval(), prompt, Sampling(seed=config.debug.seed)), length)
+                logger.info(f"Sample: {_PROMPT + ''.join(tokenizer.stream_text(prompt, tokens))!r}")
+
+
+def _next_commands(config: Config, trainer: Trainer) -> Iterator[str]:
+    # The script's environment may not be the active one.
+    is_on_path = Path(shutil.which("torchtitan") or "").parent == Path(sys.executable).parent
+    program = ["torchtitan"] if is_on_path else [sys.executable, "-m", "torchtitan"]
+    folder, saved = config.job.folder, trainer.saver.last_saved
+    yield shlex.join([*program, "compare", str(folder), "--plot", str(folder / "loss.png")])
+    if saved and config.model.name == "llama3":
+        yield shlex.join([*program, "generate", str(saved), "--prompt", _PROMPT])
+        yield shlex.join([*program, "export", str(saved), str(folder / "exported")])
+    elif not config.checkpoint.enable:
+        yield "Train again with --checkpoint.enable to keep the model, or --training.dataset_path for your own text."

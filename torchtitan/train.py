@@ -11,9 +11,10 @@ from torchtitan.config.manager import resolve
 from torchtitan.config.render import flags_help
 from torchtitan.config.schema import Config
 from torchtitan.distributed.launcher import end_with_launcher, exit_now, report_failure
-from torchtitan.distributed.ranks import Ranks, logging_ranks
+from torchtitan.distributed.ranks import Ranks, logging_ranks, simulated_place
 from torchtitan.errors import JobError
 from torchtitan.log import log_to_console, logger
+from torchtitan.out_of_memory import explaining_out_of_memory
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -26,7 +27,15 @@ def main(arguments: Sequence[str]) -> int:
         ranks = Ranks.from_environment()
         log_to_console(shown=ranks.rank in logging_ranks(), rank=ranks.rank)
         config, notices = resolve(arguments)
-        return _train(config, notices)
+        for notice in notices:
+            logger.warning(notice)
+        if config.comm.mode == "fake_backend":
+            from torchtitan.dry_run import dry_run
+
+            dry_run(config, *simulated_place())
+            return 0
+        with explaining_out_of_memory(config):
+            return _train(config)
     except JobError as error:
         message, status = str(error), error.exit_status
     except KeyboardInterrupt:
@@ -39,23 +48,20 @@ def main(arguments: Sequence[str]) -> int:
     return status
 
 
-def _train(config: Config, notices: list[str]) -> int:
+def _train(config: Config) -> int:
     os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     # Imported late: torch takes seconds to load, and a fault in the flags should not wait for it.
     from torchtitan.build import build_trainer
     from torchtitan.summary import log_end
 
     with build_trainer(config) as trainer:
-        for notice in notices:
-            logger.warning(notice)
         if config.checkpoint.create_seed_checkpoint:
             trainer.saver.save(0)
             return 0
         started, first_step = time.monotonic(), trainer.state.step
         trainer.run()
-        log_end(trainer, trainer.state.step - first_step, time.monotonic() - started)
+        log_end(config, trainer, trainer.state.step - first_step, time.monotonic() - started)
         if trainer.was_stopped and not trainer.saver.last_saved:
-            logger.warning("Nothing was saved. With --checkpoint.enable, a stopped run can go on.")
             return 128 + max(trainer.world.host.gather(trainer.stop_request.signal_number))
     return 0
 

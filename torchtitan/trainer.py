@@ -2,7 +2,7 @@
 
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -38,6 +38,7 @@ class Trainer:
     saver: Saver
     reporter: Reporter
     validator: Validator | None
+    profile_step: Callable[[int], None]
     stop_request: StopRequest
     was_stopped: bool = False
 
@@ -63,6 +64,7 @@ class Trainer:
                 if record.step == first_step:
                     self.world.shorten_timeouts()
                 collect_garbage(record.step)
+                self.profile_step(record.step)
                 yield record
         self.saver.wait()
 

@@ -38,3 +38,16 @@ LARGE_GRADIENTS: dict[str, Any] = {
     "training.seq_len": 128,
     "training.steps": 10,
 }
+EARLY_8B: dict[str, Any] = {
+    "model.flavor": "8B",
+    "model.vocab_size": 128_256,
+    "training.local_batch_size": 1,
+    "training.seq_len": 8192,
+    "training.loss_chunk_tokens": 2048,
+    "training.steps": 5,
+    "activation_checkpoint.mode": "full",
+    "optimizer.early_step_in_backward": True,
+    "compile.enable": True,
+}
+# So small that anything the trainer piles up, step by step, would show.
+TINY: dict[str, Any] = {"model.dim": 64, "model.n_layers": 2, "model.n_heads": 4, "training.seq_len": 32}

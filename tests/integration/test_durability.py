@@ -134,7 +134,7 @@ def test_kills_at_random_moments_end_in_the_unbroken_run(jobs, kills):
     for kill in range(kills):
         mode = {"checkpoint.async_mode": ("disabled", "async")[kill % 2], "job.dump_folder": dump}
         job = jobs.start(settings | mode, ranks)
-        wait_until(lambda job=job: " loss " in job.output or any(job.statuses))
+        wait_until(lambda job=job: "Saved" in job.output or any(job.statuses))
         time.sleep(chance.uniform(0, 0.8))
         if kill % 4 < 2:
             wait_until(lambda: any(dump.glob("checkpoint/.step-*")))

@@ -57,6 +57,8 @@ PAIRS = [
     "ddp=2 fsdp=2 tp=2",
     "pp=2 LoopedBFS fsdp=2 tp=2 accumulate ac-op compile tied offload never bf16 masked",
 ]
+# bfloat16's tolerance could hide a fault, so those scenarios also run in float32.
+PAIRS_IN_FLOAT32 = [scenario.replace(" bf16", "") for scenario in PAIRS if "bf16" in scenario]
 # Those of upstream's integration tests that the lists above lack.
 UPSTREAM = [
     *("fsdp=4 tensorboard", "fsdp=2 inductor ac-op", "fsdp=2 tp=2", "ddp=4", "cp=4", "cp=4 alltoall"),
@@ -80,7 +82,7 @@ THREE_DIMENSIONS = "pp=2 fsdp=2 tp=2"
         *SPLIT_BACKWARD,
         THREE_DIMENSIONS,
         *PAIRS[:3],
-        *full(*PAIRS[3:], *UPSTREAM, "pp=2 DualPipeV tp=2", "fsdp=2 bf16-weights"),
+        *full(*PAIRS[3:], *PAIRS_IN_FLOAT32, *UPSTREAM, "pp=2 DualPipeV tp=2", "fsdp=2 bf16-weights"),
     ],
 )
 def test_matches_the_reference(jobs, scenario, stepping):

@@ -36,13 +36,23 @@ def test_a_chain_of_resumes_through_layouts_follows_the_reference(jobs, chain):
         job = run_scenario(jobs, scenario, settings | {"training.steps": steps})
         if earlier:
             assert_identical(job.whole("initial"), earlier.whole("weights"))
-            assert "the state is resharded" in job.output
+            assert "Changed since the checkpoint" in job.output
         earlier = job
     oracle, lines = jobs.baseline(job.values)[1], read_metrics(job.dump)
     assert [line["step"] for line in lines] == list(range(1, 21))
     assert [line["loss"] for line in lines] == pytest.approx(oracle.losses, rel=0, abs=1e-4)
     assert [line["grad_norm"] for line in lines] == pytest.approx(oracle.norms, rel=1e-3)
     assert set(map(int, job.whole("step").values())) == {20}
+
+
+def test_pieces_that_do_not_divide_are_saved_and_loaded_where_they_lie(jobs):
+    settings, earlier = SAVING | {"job.dump_folder": jobs.new_folder("dump"), "model.ffn_hidden_dim": 7}, None
+    for steps, scenario in enumerate(("fsdp=3 tp=2", "single", "fsdp=3 tp=2"), 1):
+        job = run_scenario(jobs, scenario, settings | {"training.steps": steps})
+        if earlier:
+            assert_identical(job.whole("initial"), earlier.whole("weights"))
+            assert "the state is resharded" in job.output
+        earlier = job
 
 
 def test_a_checkpoint_has_upstreams_names_and_no_pickled_state(jobs):

@@ -38,14 +38,26 @@ def plan(ranks, settings):
         (4, "fsdp=2", "exactly 2 ranks, but the world size (NGPU) is 4"),
         (3, "tp=3 training.seq_len=96", "16 heads and 16 KV heads. Nearest that work: 2 or 4."),
         (3, "cp=3 rotate=alltoall training.seq_len=96", "a rank's 16 heads. Nearest that work: 2 or 4."),
-        (8, "cp=2 tp=4 training.seq_len=100", "multiple of 8 to split evenly under CP=2 × TP=4. Nearest that work: 96 or 104."),
-        (2, "training.global_batch_size=24", "Nearest that work: 16 or 32. To keep it, set training.local_batch_size = 6."),
+        (
+            8,
+            "cp=2 tp=4 training.seq_len=100",
+            "multiple of 8 to split evenly under CP=2 × TP=4. Nearest that work: 96 or 104.",
+        ),
+        (
+            2,
+            "training.global_batch_size=24",
+            "Nearest that work: 16 or 32. To keep it, set training.local_batch_size = 6.",
+        ),
         (2, "pp=2 microbatch=3", "local_batch_size = 8. Nearest that work: 2 or 4."),
-        (4, "pp=4 microbatch=4", "cannot run 2 microbatches of 4. Change training.local_batch_size = 8. Nearest that work: 16."),
+        (
+            4,
+            "pp=4 microbatch=4",
+            "cannot run 2 microbatches of 4. Change training.local_batch_size = 8. Nearest that work: 16.",
+        ),
         (2, "pp=2 schedule=Interleaved1F1B training.local_batch_size=5", "Nearest that work: 4 or 6."),
         (2, "pp=2 schedule=DualPipeV training.local_batch_size=3", "Nearest that work: 4."),
         (8, "pp=8 schedule=LoopedBFS", "16 stages, which need at least 14 layers; the model has 6."),
-        (2, "pp=2 per_stage=3", "gives 3 stages for 6 layers and the two ends, but 1F1B on 2 ranks needs 2. Nearest that work: 4."),
+        (2, "pp=2 per_stage=3", "but 1F1B on 2 ranks needs 2. Nearest that work: 4."),
         (2, "pp=2 points=layers.2,layers.4", "gives 3 stages, but 1F1B on 2 ranks needs 2"),
         (2, "pp=2 points=layer.2", "Did you mean layers.2?"),
         (2, "pp=2 parallelism.module_fqns_per_model_part=tok_embeddings,norm", "each module once"),
@@ -53,7 +65,7 @@ def plan(ranks, settings):
         (1, "model.vocab_size=100", "smaller than the 258 tokens"),
         (1, "model.flavor=8b", "Did you mean 8B?"),
     ],
-)  # fmt: skip
+)
 def test_refusals(ranks, settings, message):
     with pytest.raises(UserError) as error:
         plan(ranks, settings)

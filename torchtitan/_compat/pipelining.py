@@ -23,6 +23,12 @@ class ReportingStage(PipelineStage):
         super().perform_reduce_grad(*args, **kwargs)
         self.on_backward_done()
 
+    def _warmup_backward_result(self, received_result: Tensor | None = None) -> Tensor:
+        """From 2.12, stages vote on whether all know their shapes. Ours do, but fake peers cannot say so."""
+        if torch.distributed.get_backend(self.group) == "fake":
+            return torch.tensor(1)
+        return super()._warmup_backward_result(received_result)
+
 
 def named_schedule(name: str, stages: list[ReportingStage], microbatches: int, **options: Any) -> Any:
     schedule: Any = schedules.get_schedule_class(name)

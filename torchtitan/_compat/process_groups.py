@@ -1,5 +1,6 @@
 """Process groups."""
 
+from contextlib import AbstractContextManager
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -17,3 +18,10 @@ def start_fake_group(rank: int, world_size: int) -> None:
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world_size)
+
+
+def fake_tensors() -> AbstractContextManager[object]:
+    """Tensors made inside have shapes and no memory."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode(allow_non_fake_inputs=True)

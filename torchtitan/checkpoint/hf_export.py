@@ -36,7 +36,7 @@ def export_model(
         names.remove(OUTPUT_WEIGHT)
     sizes = {name: math.prod(saved.entries[name].size) * dtype.itemsize for name in names}
     shards = _shards(sizes, shard_bytes)
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file_name = SINGLE_FILE if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
         _write_shard(saved, shard, dtype, shape.head_dim, out / file_name)

@@ -92,7 +92,7 @@ def _open_tensors(folder: Path, files: ExitStack) -> dict[str, Any]:
     else:
         hint = " Its .bin files are pickles; save it again with transformers." if any(folder.glob("*.bin")) else ""
         raise UserError(f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}.{hint}")
-    stored = {}
+    stored: dict[str, Any] = {}
     for name in names:
         try:
             refuse_lfs_pointer(folder / name)

@@ -1,22 +1,22 @@
 """Loads what a run starts from into the live state, whatever layout it was saved in."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import torch
 from torch.distributed.checkpoint.stateful import Stateful
 
 from torchtitan.checkpoint.changes import notes, refusals
 from torchtitan.checkpoint.hf_import import hf_refusals, load_hf_weights
-from torchtitan.data.tokenizers.base import Tokenizer
-from torchtitan.models.shape import Shape
 from torchtitan.checkpoint.manifest import RunIdentity
 from torchtitan.checkpoint.start import Start
 from torchtitan.checkpoint.state import ModelState, SavedTensors, size_problems
 from torchtitan.config.schema import Config
+from torchtitan.data.tokenizers.base import Tokenizer
 from torchtitan.distributed.shards import local_piece
 from torchtitan.errors import UserError, refuse
 from torchtitan.log import logger
 from torchtitan.models.decoder import EMBEDDING_WEIGHT, OUTPUT_WEIGHT
+from torchtitan.models.shape import Shape
 
 CLIPPING_ENTRY = "clipping."  # and the route's name
 
@@ -55,6 +55,8 @@ def restore(
     saved = SavedTensors(start.path)
     _restore_weights(saved, model, sizes, is_foreign=start.manifest is None)
     if start.weights_only:
+        if start.is_resume and start.manifest:  # a finished run, whose last save holds no counters
+            states["train_state"].load_state_dict({"step": start.manifest.step})
         logger.info(f"Loaded the weights of {start.path}")
         return
     for entry, owner in states.items():

@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.distributed.checkpoint.stateful import Stateful
 
 from torchtitan.checkpoint.folder import CheckpointFolder
 from torchtitan.checkpoint.hf_export import export_model
 from torchtitan.checkpoint.manifest import CONFIG_FILE, TOKENIZER_FOLDER, Manifest, RunIdentity, size_and_crc
-from torchtitan.checkpoint.state import ModelState, as_tensor, write_tensors
+from torchtitan.checkpoint.state import ModelState, as_tensor, map_tensors, write_tensors
 from torchtitan.config.render import to_table, to_toml
 from torchtitan.config.schema import Config
 from torchtitan.data.tokenizers.base import Tokenizer
@@ -77,13 +76,7 @@ class Saver:
     def _staged(self, state: dict[str, Any]) -> dict[str, Any]:
         # A copy that does not block goes to pinned memory, which torch keeps for the next save.
         pinned = self.config.async_mode == "async_with_pinned_mem"
-
-        def copy(value: Tensor | dict[str, Tensor]) -> Any:
-            if isinstance(value, dict):
-                return {key: copy(item) for key, item in value.items()}
-            return value.to("cpu", non_blocking=pinned, copy=True)
-
-        staged = copy(state)
+        staged = map_tensors(lambda tensor: tensor.to("cpu", non_blocking=pinned, copy=True), state)
         mark_queued_work(self.device)()
         return staged
 

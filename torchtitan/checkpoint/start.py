@@ -4,12 +4,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from torchtitan.checkpoint.folder import CheckpointFolder
+from torchtitan.checkpoint.hf_import import HUB_FILES
 from torchtitan.checkpoint.manifest import DCP_METADATA_FILE, MANIFEST_FILE, Damaged, Manifest
 from torchtitan.checkpoint.state import SavedTensors
 from torchtitan.config.schema import CheckpointConfig, Config
 from torchtitan.distributed.world import HostGroup
 from torchtitan.errors import UserError
-from torchtitan.checkpoint.hf_import import HUB_FILES
 from torchtitan.hub import local_folder
 from torchtitan.log import logger
 

@@ -2,7 +2,7 @@
 
 import json
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
-from torchtitan.distributed.shards import local_piece
+from torchtitan._compat.checkpoint import placed_at
+from torchtitan.distributed.shards import local_piece, local_ranges
 from torchtitan.errors import JobError, UserError
 from torchtitan.models.decoder import EMBEDDING_WEIGHT, OUTPUT_WEIGHT, Decoder
 
@@ -47,6 +48,14 @@ def as_tensor(value: Any) -> Tensor:
     return torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
 
 
+def map_tensors(change: Callable[[Tensor], Tensor], state: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: change(item) if isinstance(item, Tensor) else map_tensors(change, item) for key, item in state.items()}
+
+
+def _placed(tensor: Tensor) -> Tensor:
+    return placed_at(tensor, local_ranges(tensor))
+
+
 @contextmanager
 def _dcp_errors(action: str, kind: type[JobError]) -> Iterator[None]:
     try:
@@ -62,7 +71,7 @@ def _dcp_errors(action: str, kind: type[JobError]) -> Iterator[None]:
 
 def write_tensors(state: dict[str, Any], folder: Path, group: ProcessGroup | None) -> None:
     with _dcp_errors("writing", JobError):
-        dcp.save(state, storage_writer=dcp.FileSystemWriter(folder), process_group=group)
+        dcp.save(map_tensors(_placed, state), storage_writer=dcp.FileSystemWriter(folder), process_group=group)
 
 
 class SavedTensors:
@@ -86,7 +95,7 @@ class SavedTensors:
             for key, value in template.items()
         }
         with _dcp_errors(f"Reading {self.folder}", UserError):
-            dcp.load(targets, storage_reader=dcp.FileSystemReader(self.folder), no_dist=True)
+            dcp.load(map_tensors(_placed, targets), storage_reader=dcp.FileSystemReader(self.folder), no_dist=True)
         return {key: _like(value, targets[prefix + key]) for key, value in template.items()}
 
 

@@ -3,9 +3,16 @@
 from collections.abc import Sequence
 
 from torchtitan.commands.arguments import read_config
-from torchtitan.config.render import to_toml
+from torchtitan.config.render import json_schema, reference, to_toml
+from torchtitan.errors import UserError
 
 
 def main(arguments: Sequence[str]) -> int:
-    print(to_toml(read_config("config", arguments)), end="")
+    for flag, describe in (("--schema", json_schema), ("--reference", reference)):
+        if flag in arguments:
+            if len(arguments) > 1:
+                raise UserError(f"{flag} describes all keys, and takes no other flag.")
+            print(describe(), end="")
+            return 0
+    print(to_toml(read_config("config", arguments, "[--schema | --reference] ")), end="")
     return 0

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from torchtitan.commands.arguments import Parser, number
 from torchtitan.errors import UserError
+from torchtitan.extensions import import_custom
 from torchtitan.log import printable
 
 
@@ -19,7 +20,9 @@ def main(arguments: Sequence[str]) -> int:
     parser.option("top_p", type=number(float, 1e-9, 1), default=1.0, help="draw from this much probability")
     parser.option("seed", type=number(int, 0), default=0)
     parser.option("dtype", choices=["float32", "bfloat16"], default="float32")
+    parser.option("custom_import", default="", help="the module that registers the model, if it is your own")
     options = parser.parse_args(arguments)
+    import_custom(options.custom_import)
     if any("\ud800" <= character <= "\udfff" for character in options.prompt):
         raise UserError("The prompt is not valid UTF-8.")
 

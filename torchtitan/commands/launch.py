@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from torchtitan import train
 from torchtitan.config.manager import load_config
 from torchtitan.distributed.launcher import launch
-from torchtitan.distributed.ranks import logging_ranks
+from torchtitan.distributed.ranks import logging_ranks, whole_number_from
 from torchtitan.errors import UserError
 from torchtitan.plan import find_inputs, make_plan
 
@@ -18,7 +18,7 @@ def main(arguments: Sequence[str]) -> int:
     if {"-h", "--help"} & set(arguments):
         return train.main(arguments)
     config = load_config(arguments)
-    world_size = _world_size()
+    world_size = 1 if config.comm.mode == "fake_backend" else _world_size()
     if world_size == 1:
         return train.main(arguments)
     logging_ranks()
@@ -27,11 +27,11 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _world_size() -> int:
-    asked = os.environ.get("NGPU", "").strip()
-    if not asked:
+    if not os.environ.get("NGPU"):
         import torch
 
         return max(1, torch.cuda.device_count())
-    if not asked.isdecimal() or not 1 <= int(asked) <= MAX_LOCAL_RANKS:
-        raise UserError(f"NGPU is the number of ranks on this machine, from 1 to {MAX_LOCAL_RANKS}, not {asked!r}.")
-    return int(asked)
+    asked = whole_number_from("NGPU", 1)
+    if not 1 <= asked <= MAX_LOCAL_RANKS:
+        raise UserError(f"NGPU is the number of ranks on this machine, from 1 to {MAX_LOCAL_RANKS}, not {asked}.")
+    return asked

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from torchtitan.config.schema import KEYS, Config, DatasetConfig
+from torchtitan.config.schema import CLIPPING_ROUTES, KEYS, Config, DatasetConfig
 from torchtitan.errors import did_you_mean
 
 RESTARTABLE_STATE = ("optimizer", "lr_scheduler", "dataloader", "train_state")
@@ -12,19 +12,32 @@ _VALIDATION_ONLY = ("data", "text", "freq", "steps", "seq", "local")  # a held-o
 def conflicts(config: Config) -> Iterator[str]:
     yield from _data_conflicts(config)
     yield from _checkpoint_conflicts(config)
+    if not config.experimental.custom_import:  # which may register more
+        yield from unknown_route(config)
     if config.model.flavor == "auto" and not config.model.hf_assets_path:
         yield 'model.flavor = "auto" takes the shape from config.json in model.hf_assets_path, which is not set.'
     for name in ("training.global_batch_size", "parallelism.data_parallel_shard_degree", "validation.steps"):
         if config.value_of(name) == 0:
             yield f"{name} should be positive, or -1, not 0."
     yield from _unknown_items(config, "compile.components", ("model", "loss"))
-    compiles_model = config.compile.enable and "model" in config.compile.components
+    yield from _unknown_items(config, "model.converters", ("quantize.linear.float8",))
+    profiling, compiles_model = config.profiling, config.compile.compiles("model")
+    if profiling.enable_profiling and profiling.profile_freq < profiling.profiler_active + profiling.profiler_warmup:
+        yield "profiling.profile_freq must be at least profiler_warmup + profiler_active."
+    if config.parallelism.enable_async_tensor_parallel and not compiles_model:
+        yield "parallelism.enable_async_tensor_parallel is the compiler's work: add --compile.enable."
     if config.activation_checkpoint.mode == "memory_budget" and not compiles_model:
         yield 'activation_checkpoint.mode = "memory_budget" is the compiler\'s work: add --compile.enable.'
     for name in KEYS:
         value = config.value_of(name)
         if isinstance(value, str) and any(char == "\0" or "\ud800" <= char <= "\udfff" for char in value):
             yield f"{name} holds a NUL or bytes that are not UTF-8: {value!r}."
+
+
+def unknown_route(config: Config) -> Iterator[str]:
+    if (route := config.optimizer.early_step_clipping) not in CLIPPING_ROUTES:
+        hint = did_you_mean(route, CLIPPING_ROUTES)
+        yield f"optimizer.early_step_clipping takes {', '.join(CLIPPING_ROUTES)}, not {route!r}.{hint}"
 
 
 def _unknown_items(config: Config, name: str, choices: tuple[str, ...]) -> Iterator[str]:
@@ -65,6 +78,8 @@ def _checkpoint_conflicts(config: Config) -> Iterator[str]:
         yield "checkpoint.initial_load_in_hf needs checkpoint.initial_load_path or model.hf_assets_path."
     if checkpoint.initial_load_in_hf and not checkpoint.initial_load_model_only:
         yield "A Hugging Face folder holds only weights: leave checkpoint.initial_load_model_only on."
+    if checkpoint.last_save_in_hf and config.model.name != "llama3":
+        yield f"checkpoint.last_save_in_hf can write only a Llama, not {config.model.name}."
     if checkpoint.create_seed_checkpoint and checkpoint.load_only:
         yield "checkpoint.create_seed_checkpoint saves, and checkpoint.load_only forbids that. Drop one."
     for name in ("load_step", "load_only", "create_seed_checkpoint", "last_save_in_hf"):
@@ -82,6 +97,7 @@ def idle_options(config: Config) -> Iterator[str]:
     route = optimizer.early_step_clipping if optimizer.early_step_in_backward else None
     recompute = config.activation_checkpoint
     # What must hold, its description, and the starts of the names of the keys that depend on it.
+    # A name that ends in a space stands for that key alone.
     switches: list[tuple[object, str, tuple[str, ...]]] = [
         (route, "optimizer.early_step_in_backward", ("optimizer.early_step_clipping",)),
         (route == "value", "the clipping route value", ("optimizer.clip_value",)),
@@ -92,18 +108,29 @@ def idle_options(config: Config) -> Iterator[str]:
             "a pipeline",
             ("parallelism.pipeline_parallel_", "parallelism.module_fqns"),
         ),
+        (
+            not parallelism.pipeline_parallel_schedule_csv,
+            "an empty pipeline_parallel_schedule_csv",
+            ("parallelism.pipeline_parallel_schedule ",),
+        ),
         (parallelism.context_parallel_degree > 1, "context parallelism", ("parallelism.context_parallel_",)),
         (
             parallelism.context_parallel_rotate_method == "allgather",
             "allgather, as alltoall is always balanced",
             ("parallelism.context_parallel_load",),
         ),
-        (parallelism.tensor_parallel_degree > 1, "tensor parallelism", ("parallelism.disable_loss",)),
+        (
+            parallelism.tensor_parallel_degree > 1,
+            "tensor parallelism",
+            ("parallelism.disable_loss", "parallelism.enable_async"),
+        ),
         (recompute.mode != "none", "activation checkpointing", ("activation_checkpoint.",)),
         (recompute.mode in ("none", "selective"), "mode selective", ("activation_checkpoint.selective",)),
         (recompute.mode in ("none", "memory_budget"), "mode memory_budget", ("activation_checkpoint.memory",)),
         (config.validation.enable, "validation.enable", tuple(f"validation.{start}" for start in _VALIDATION_ONLY)),
         (any(data.is_streamed for data in config.training.datasets), "a stream", ("training.stream_",)),
+        (config.model.converters, "model.converters", ("quantize.",)),
+        (config.profiling.enable_profiling, "profiling.enable_profiling", ("profiling.profiler", "profiling.save_t")),
         (config.compile.enable, "compile.enable", ("compile.",)),
         (
             checkpoint.enable,
@@ -124,6 +151,6 @@ def idle_options(config: Config) -> Iterator[str]:
         ),
     ]
     for is_on, switch, starts in switches:
-        idle = [name for name in KEYS if not is_on and name.startswith(starts) and _changed(config, name)]
+        idle = [name for name in KEYS if not is_on and f"{name} ".startswith(starts) and _changed(config, name)]
         if idle:
             yield f"No effect without {switch}: {', '.join(idle)}."

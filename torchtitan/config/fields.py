@@ -17,7 +17,7 @@ def _whole_number(value: Any) -> Any:
 
 
 # 1e4 is a float in TOML, but a fine way to write a count.
-Int = Annotated[int, BeforeValidator(_whole_number), Field(lt=2**63)]
+Int = Annotated[int, Field(lt=2**63), BeforeValidator(_whole_number)]
 Float = Annotated[float, Field(allow_inf_nan=False)]
 
 

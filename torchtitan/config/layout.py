@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from torchtitan.config.schema import Config
+from torchtitan.config.schema import Config, TrainingConfig
 from torchtitan.errors import refuse
 
 
@@ -48,6 +48,14 @@ class Layout:
     @property
     def tokens_per_step(self) -> int:
         return self.global_batch_size * self.seq_len
+
+    def needs_fsdp(self, training: TrainingConfig, device_type: str) -> bool:
+        # In a pipeline, FSDP lets all microbatches in flight share one cast copy of the weights.
+        shares_casts = self.pipeline > 1 and training.compute_dtype(device_type) != training.dtype
+        return self.replicate * self.weight_shards > 1 or training.enable_cpu_offload or shares_casts
+
+    def reshards_after_forward(self, policy: str) -> bool:
+        return policy == "always" or (policy == "default" and self.pipeline == 1)
 
     def describe(self) -> str:
         names = ("PP", "replicate", "FSDP", "CP", "TP")

@@ -3,21 +3,22 @@
 import re
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from torchtitan.config.checks import conflicts
 from torchtitan.config.fields import keys_of
-from torchtitan.config.older_names import RENAMED
+from torchtitan.config.older_names import OLDER_KEYS, RENAMED
 from torchtitan.config.schema import KEYS, Config
 from torchtitan.config.settings import Setting, Words, flatten, read_files, read_flags
-from torchtitan.config.values import typed_value
+from torchtitan.config.shipped import find_config
+from torchtitan.config.translation import Translator, find_key, without_negation
 from torchtitan.errors import UserError, did_you_mean, refuse
 
-_SECTIONS = {name.rpartition(".")[0] for name in KEYS}
+_SECTIONS = {name.rpartition(".")[0] for name in (*KEYS, *OLDER_KEYS, *RENAMED)} | {"quantize", "quantize.linear"}
 _MAX_SUGGESTIONS = 50  # each one costs a search, and a wrong file can have thousands of keys
 
 
@@ -42,39 +43,43 @@ def _config_files(given: list[list[Setting]]) -> list[list[Setting]]:
     paths = list(dict.fromkeys(value[0] if isinstance(value, Words) else value for value in values if value))
     if len(paths) > 1:
         raise UserError(f"Two config files were given, {paths[0]} and {paths[1]}. Let one extend the other.")
-    return read_files(Path(paths[0]).expanduser()) if paths else []
+    return read_files(find_config(str(paths[0]))) if paths else []
 
 
 class _Resolver:
     def __init__(self) -> None:
         self.settings: dict[str, Setting] = {}
         self.problems: list[str] = []
-        self.renamed: dict[str, str] = {}
+        self.translator = Translator()
+
+    @contextmanager
+    def _noting_problems(self, setting: Setting) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            self.problems.append(f"{_place(setting)} {error}" + "." * (str(error)[-1] not in ".?"))
 
     def add(self, layer: list[Setting], *, last_repeat_wins: bool) -> None:
         """Lay one file, or the flags, over what came before."""
         own: dict[str, Setting] = {}
-        for setting in layer:
-            try:
-                for name, value in self._translate(_without_negation(setting)):
-                    if not last_repeat_wins and name in own and own[name].value != value:
-                        raise ValueError(f"disagrees with {own[name].name}; both mean {name}, so keep one")
-                    own[name] = replace(setting, value=value)
-            except ValueError as error:
-                self.problems.append(f"{_place(setting)} {error}".rstrip(".") + "." * (str(error)[-1] != "?"))
-        self.settings.update(own)
-
-    def _translate(self, setting: Setting) -> Iterator[tuple[str, Any]]:
-        name = RENAMED.get(setting.name, setting.name)
-        if name != setting.name:
-            self.renamed[setting.name] = name
-        if name in KEYS:
-            yield name, typed_value(KEYS[name], setting.value)
-        elif not (name in _SECTIONS and setting.value == {}):
-            hint = _nearest_key(name) if len(self.problems) < _MAX_SUGGESTIONS else ""
-            raise ValueError(f"is not a known key.{hint}")
+        for setting in map(without_negation, layer):
+            if setting.name in _SECTIONS and setting.value == {}:
+                continue
+            with self._noting_problems(setting):
+                key = find_key(setting.name)
+                if key is None:
+                    hint = _nearest_key(setting.name) if len(self.problems) < _MAX_SUGGESTIONS else ""
+                    raise ValueError(f"is not a known key.{hint}")
+                name, value = self.translator.translate(setting, key)
+                if not last_repeat_wins and name in own and own[name].value != value:
+                    raise ValueError(f"disagrees with {own[name].name}; both mean {name}, so keep one")
+                self.settings.pop(name, None)  # so that the dictionary stays in the order of precedence
+                self.settings[name] = own[name] = replace(setting, value=value)
 
     def finish(self) -> tuple[Config, list[str]]:
+        for name, setting in list(self.settings.items()):
+            with self._noting_problems(setting):
+                self.translator.settle(name, self.settings)
         values = {name: setting.value for name, setting in self.settings.items()}
         try:
             config = Config.model_validate(_nested(values))
@@ -83,8 +88,7 @@ class _Resolver:
         else:
             self.problems += conflicts(config)
         refuse(self.problems)
-        translated = ", ".join(f"{old} → {new}" for old, new in self.renamed.items())
-        return config, [f"Older names were translated: {translated}."] if translated else []
+        return config, self.translator.notices()
 
     def _explain(self, detail: Any) -> str:
         path = ".".join(map(str, detail["loc"]))
@@ -104,23 +108,14 @@ def _place(setting: Setting) -> str:
     return setting.origin if setting.origin.startswith("--") else f"{setting.origin}: {setting.name}"
 
 
-def _without_negation(setting: Setting) -> Setting:
-    """--section.no-key and --no-section.key are --section.key false."""
-    name = re.sub(r"(^|\.)no_", r"\1", setting.name, count=1)
-    key = KEYS.get(RENAMED.get(name, name))
-    if name != setting.name and setting.value == Words() and key and key.kind is bool:
-        return replace(setting, name=name, value=Words(["false"]))
-    return setting
-
-
 def _nearest_key(name: str) -> str:
     if name in _SECTIONS:
-        return f" It is a section, with keys such as {next(key for key in KEYS if key.startswith(name))}."
+        return " It is a section; `torchtitan config --help` lists the keys."
     leaf = name.rpartition(".")[2]
     in_another_section = [key for key in KEYS if key.endswith(f".{leaf}")]
     if len(in_another_section) == 1:
         return f" Did you mean {in_another_section[0]}?"
-    return did_you_mean(name, in_another_section) or did_you_mean(name, [*KEYS, *_SECTIONS])
+    return did_you_mean(name, in_another_section) or did_you_mean(name, [*KEYS, *RENAMED, *_SECTIONS])
 
 
 def _nested(values: dict[str, Any]) -> dict[str, Any]:

@@ -1,12 +1,16 @@
 """The configuration and its schema as text."""
 
+import itertools
 import json
 import textwrap
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import tomli_w
+from pydantic_core import PydanticUndefined
 
-from torchtitan.config.fields import Key
+from torchtitan.config.fields import Key, keys_of
+from torchtitan.config.older_names import CONVERTED, RENAMED, UNSUPPORTED
 from torchtitan.config.schema import KEYS, Config
 
 
@@ -20,7 +24,14 @@ def to_toml(config: Config) -> str:
 
 
 def _default(key: Key) -> str:
+    if key.default is PydanticUndefined:
+        return "required"
     return "unset" if key.default is None else json.dumps(key.default)
+
+
+def _by_section() -> Iterator[tuple[str, list[Key]]]:
+    for section, keys in itertools.groupby(KEYS.values(), lambda key: key.name.rpartition(".")[0]):
+        yield section, list(keys)
 
 
 def flags_help() -> str:
@@ -28,11 +39,45 @@ def flags_help() -> str:
         "Flags are --section.key value, --section.key=value or a bare boolean (--section.no-key turns",
         "it off). They override the file of --job.config_file, which overrides the defaults.",
     ]
-    section = ""
-    for name, key in KEYS.items():
-        if name.rpartition(".")[0] != section:
-            section = name.rpartition(".")[0]
-            lines.append(f"\n[{section}]")
-        lines.append(f"  --{name} <{key.type_name}>  (default: {_default(key)})")
-        lines.append(textwrap.indent(textwrap.fill(key.description, 94), " " * 6))
+    for section, keys in _by_section():
+        lines.append(f"\n[{section}]")
+        for key in keys:
+            lines.append(f"  --{key.name} <{key.type_name}>  (default: {_default(key)})")
+            lines.append(textwrap.indent(textwrap.fill(key.description, 94), " " * 6))
     return "\n".join(lines)
+
+
+def json_schema() -> str:
+    schema = Config.model_json_schema()
+    schema["properties"]["extends"] = {"type": "string", "description": "A file whose values this one overrides."}
+    return json.dumps({"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}, indent=2) + "\n"
+
+
+def reference() -> str:
+    """The text of docs/reference.md."""
+
+    def row(*cells: str) -> str:
+        return "| " + " | ".join(cell.replace("|", "/").replace("*", r"\*") for cell in cells) + " |"
+
+    def key_rows(keys: Iterable[Key]) -> Iterator[str]:
+        for key in keys:
+            yield row(f"`{key.name.rpartition('.')[2]}`", key.type_name, _default(key), key.description)
+
+    head = [row("key", "type", "default", "meaning"), "|---|---|---|---|"]
+    lines = ["# Reference of all keys", "", "Made by `torchtitan config --reference`."]
+    for section, keys in _by_section():
+        lines += ["", f"## [{section}]", "", *head, *key_rows(keys)]
+        for key in filter(lambda key: key.holds_tables, keys):
+            lines += ["", f"### [[{key.name}]]", "", *head, *key_rows(keys_of(key.item_kind))]
+    renamed = {**RENAMED, **{old: new for old, (new, _) in CONVERTED.items()}}
+    lines += ["", "## Older names", "", row("upstream's name", "today's"), "|---|---|"]
+    lines += [row(f"`{old}`", f"`{new}`") for old, new in sorted(renamed.items())]
+    lines += [
+        "",
+        "## Keys accepted only where they do nothing",
+        "",
+        row("key", "values", "no support for"),
+        "|---|---|---|",
+    ]
+    lines += [row(f"`{name}`", ", ".join(map(json.dumps, idle)), lack) for name, (lack, idle) in UNSUPPORTED.items()]
+    return "\n".join(lines) + "\n"

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from operator import attrgetter
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import model_validator
@@ -9,18 +10,26 @@ from pydantic import model_validator
 from torchtitan.config.fields import Float, Int, Section, key, keys_of
 
 DType = Literal["float32", "bfloat16"]
-ClippingRoute = Literal["exact", "deferred", "value", "running", "median", "adaptive", "off"]
+# register_route adds to these.
+CLIPPING_ROUTES = ["exact", "deferred", "value", "running", "median", "adaptive", "off"]
 Schedule = Literal[
     "1F1B", "GPipe", "Interleaved1F1B", "LoopedBFS", "InterleavedZeroBubble", "ZBVZeroBubble", "DualPipeV"
 ]
 
 
 class JobConfig(Section):
-    config_file: str | None = key(None, "The TOML file to read. Flags override it.")
+    config_file: str | None = key(None, "The TOML file to read, or the name of a shipped one. Flags override it.")
     dump_folder: str = key("./outputs", "Where logs, metrics and checkpoints go.", min_length=1)
     description: str = key("default job", "A note for the log.")
     print_config: bool = key(False, "Log the resolved configuration.")
     save_config_file: str | None = key(None, "Also write the configuration as JSON, under the dump folder.")
+    sample_tokens: Int | None = key(
+        None, "The length of the text sample after the last step. Unset: 120 for debugmodel on one process.", ge=0
+    )
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.dump_folder).expanduser()
 
 
 class ModelConfig(Section):
@@ -38,6 +47,8 @@ class ModelConfig(Section):
     rope_theta: Float | None = key(None, "The base of RoPE's wavelengths.", gt=0)
     rope_scaling: Float | None = key(None, "Llama 3.1's scaling factor; 1 turns it off.", ge=1)
     tie_embeddings: bool | None = key(None, "Share one weight between the embedding and the output.")
+    converters: list[str] = key([], "quantize.linear.float8 turns on float8, which needs the float8 extra.")
+    print_after_conversion: bool = key(False, "Log the model's modules.")
 
 
 class ParamGroupConfig(Section):
@@ -58,7 +69,7 @@ class OptimizerConfig(Section):
         [], "Tables of pattern, lr and weight_decay. A parameter joins the first that matches its name."
     )
     early_step_in_backward: bool = key(False, "Step each weight as soon as its gradient is final.")
-    early_step_clipping: ClippingRoute = key("exact", "What clipping becomes when stepping in backward.")
+    early_step_clipping: str = key("exact", f"What clipping then becomes: {', '.join(CLIPPING_ROUTES)}.")
     clip_value: Float = key(0.01, "Route value: the largest size of a gradient's element.", gt=0)
     clip_window: Int = key(100, "Route median: how many past norms count.", gt=0)
     clip_warmup: Int = key(100, "Route adaptive: steps of exact clipping that set the limits.", gt=0)
@@ -81,7 +92,7 @@ class DataLoaderConfig(Section):
 
 class DatasetConfig(Section):
     dataset: str = key("builtin", "builtin, local, c4, c4_validation or hf:NAME. A path alone means local.")
-    dataset_path: str | None = key(None, "A file, folder or glob; for hf:NAME, its data files or URLs.", min_length=1)
+    dataset_path: str | None = key(None, "A file, folder or glob; for hf:NAME, its data files or URLs.")
     dataset_subset: str | None = key(None, "A streamed dataset's configuration, such as en.")
     dataset_split: str | None = key(None, "A streamed dataset's split. Unset: train, or validation.")
     text_field: str = key("text", "The field or column that holds a row's text.")
@@ -94,7 +105,7 @@ class DatasetConfig(Section):
     @classmethod
     def _derive_dataset(cls, values: Any) -> Any:
         """Upstream's c4_test is a folder of its checkout, so it means whatever data is at hand."""
-        if isinstance(values, dict) and values.get("dataset", "c4_test") in ("c4_test", "c4_mini"):
+        if isinstance(values, dict) and values.get("dataset", "c4_test") == "c4_test":
             return {**values, "dataset": "local" if values.get("dataset_path") else "builtin"}
         return values
 
@@ -136,6 +147,14 @@ class TrainingConfig(DatasetConfig):
     def datasets(self) -> Sequence[DatasetConfig]:
         return self.sources or [self]
 
+    def compute_dtype(self, device_type: str) -> str:
+        usual = "bfloat16" if device_type == "cuda" else "float32"
+        return usual if self.mixed_precision_param == "auto" else self.mixed_precision_param
+
+    def chunk_tokens(self, device_type: str) -> int:
+        """Small chunks suit a CPU's caches, but leave a GPU idle."""
+        return self.loss_chunk_tokens or (4096 if device_type == "cuda" else 256)
+
 
 class ValidationConfig(DatasetConfig):
     enable: bool = key(False, "Validate at an interval, and after the last step.")
@@ -157,6 +176,7 @@ class ParallelismConfig(Section):
     )
     tensor_parallel_degree: Int = key(1, "Tensor parallelism, with sequence and loss parallel.", gt=0)
     disable_loss_parallel: bool = key(False, "Gather the output weight in place of splitting the logits.")
+    enable_async_tensor_parallel: bool = key(False, "Overlap its collectives with products. Needs compile and GPUs.")
     context_parallel_degree: Int = key(1, "Ranks that share each window's positions.", gt=0)
     context_parallel_rotate_method: Literal["allgather", "alltoall"] = key(
         "allgather", "Gather keys and values, or trade positions for heads."
@@ -191,11 +211,49 @@ class ActivationCheckpointConfig(Section):
     determinism_check: Literal["default", "none"] = key("default", "Compare recomputed shapes and types.")
     debug: bool = key(False, "Trace the operations, to explain a mismatch.")
 
+    @property
+    def by_operation(self) -> bool:
+        return self.mode == "selective" and self.selective_ac_option == "op"
+
+    def covers(self, layer: int) -> bool:
+        if self.mode == "selective" and not self.by_operation:
+            return (layer + 1) % int(self.selective_ac_option) == 0
+        return self.mode in ("full", "selective")
+
 
 class CompileConfig(Section):
     enable: bool = key(False, "Use torch.compile.")
     components: list[str] = key(["model", "loss"], "model compiles each block; loss, each chunk's softmax.")
     backend: str = key("inductor", "The backend of torch.compile.")
+
+    def compiles(self, component: str) -> bool:
+        return self.enable and component in self.components
+
+
+class Float8Config(Section):
+    recipe_name: Literal["tensorwise", "rowwise", "rowwise_with_gw_hp"] | None = key(None, "Unset: tensorwise.")
+    filter_fqns: list[str] = key([], "Linear layers whose names contain one of these stay as they are.")
+    emulate: bool = key(False, "Round as float8 does, on any hardware. Slow; for tests.")
+    enable_fsdp_float8_all_gather: bool = key(False, "Accepted with a notice: weights are cast after the gather.")
+    precompute_float8_dynamic_scale_for_fsdp: bool = key(False, "Accepted with the same notice.")
+
+
+class QuantizeLinearConfig(Section):
+    float8: Float8Config = Float8Config.model_construct()
+
+
+class QuantizeConfig(Section):
+    linear: QuantizeLinearConfig = QuantizeLinearConfig.model_construct()
+
+
+class ProfilingConfig(Section):
+    enable_profiling: bool = key(False, "Write a Chrome trace for each rank.")
+    save_traces_folder: str = key("profile_traces", "Under the dump folder.")
+    profile_freq: Int = key(10, "Steps between traces, and between snapshots.", gt=0)
+    profiler_active: Int = key(1, "Steps in a trace.", gt=0)
+    profiler_warmup: Int = key(3, "Steps that the profiler runs before a trace.", ge=0)
+    enable_memory_snapshot: bool = key(False, "Write CUDA memory snapshots, and one on a failure.")
+    save_memory_snapshot_folder: str = key("memory_snapshot", "Under the dump folder.")
 
 
 class CheckpointConfig(Section):
@@ -228,6 +286,7 @@ class CheckpointConfig(Section):
 class MetricsConfig(Section):
     log_freq: Int = key(10, "Steps between records. First, last and skipped steps always have one.", gt=0)
     enable_tensorboard: bool = key(False, "Write TensorBoard events.")
+    enable_wandb: bool = key(False, "Log to Weights & Biases, which needs the wandb extra.")
     save_tb_folder: str = key("tb", "Under the dump folder.")
     save_for_all_ranks: bool = key(False, "Every rank writes its own TensorBoard events.")
     disable_color_printing: bool = key(False, "No colour on the terminal, as with NO_COLOR.")
@@ -236,12 +295,20 @@ class MetricsConfig(Section):
 class CommConfig(Section):
     init_timeout_seconds: Int = key(300, "How long a rank waits for others until the first step ends.", gt=0)
     train_timeout_seconds: Int = key(100, "How long it waits after that.", gt=0)
+    trace_buf_size: Int = key(20_000, "Collectives that NCCL's flight recorder keeps; 0 turns it off.", ge=0)
+    save_traces_folder: str = key("comm_traces", "Where it writes them on a timeout, under the dump folder.")
+    save_traces_file_prefix: str = key("rank_", "The start of those files' names.")
+    mode: Literal["default", "fake_backend"] = key("default", "fake_backend: a dry run of one of NGPU ranks.")
 
 
 class DebugConfig(Section):
     seed: Int = key(0, "Sets the initial weights and the order of the data.", ge=0)
     deterministic: bool = key(False, "Use only deterministic kernels; a GPU needs this to repeat bit for bit.")
     deterministic_warn_only: bool = key(False, "Warn in place of failing where there is no such kernel.")
+
+
+class ExperimentalConfig(Section):
+    custom_import: str = key("", "A module or .py file that registers models, datasets or clipping routes.")
 
 
 class Config(Section):
@@ -254,10 +321,13 @@ class Config(Section):
     parallelism: ParallelismConfig = ParallelismConfig.model_construct()
     activation_checkpoint: ActivationCheckpointConfig = ActivationCheckpointConfig.model_construct()
     compile: CompileConfig = CompileConfig.model_construct()
+    quantize: QuantizeConfig = QuantizeConfig.model_construct()
     checkpoint: CheckpointConfig = CheckpointConfig.model_construct()
     metrics: MetricsConfig = MetricsConfig.model_construct()
+    profiling: ProfilingConfig = ProfilingConfig.model_construct()
     comm: CommConfig = CommConfig.model_construct()
     debug: DebugConfig = DebugConfig.model_construct()
+    experimental: ExperimentalConfig = ExperimentalConfig.model_construct()
 
     def value_of(self, name: str) -> Any:
         """The value of a key, by its dotted name."""

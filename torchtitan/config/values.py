@@ -30,8 +30,8 @@ def _from_words(key: Key, words: Words) -> Any:
         if key.kind is bool:
             return True
         raise ValueError("needs a value")
-    if key.optional and words in (("None",), ("none",)):
-        return None
+    if (words == ("None",) and "none" not in key.choices) or (words == ("none",) and key.optional):
+        return key.default
     if get_origin(key.item_kind) is list:
         return [_comma_list(word) for word in words]
     if len(words) > 1:

@@ -91,7 +91,7 @@ class Stream(Source):
                 where = f"{self.name}, files {group + 1} of every {self.file_groups}, row"
                 documents = list(reader.documents(numbered, where))
                 key = f"{self.key}/{lane}/{place.passes}/{place.block}"
-                order = shuffled(np.arange(len(documents)), len(documents), key) if documents else []
+                order = shuffled(np.arange(len(documents)), max(1, len(documents)), key)
                 for index in range(place.document, len(documents)):
                     empty_passes = 0
                     yield documents[order[index]], replace(place, document=index)

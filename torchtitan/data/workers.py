@@ -17,24 +17,29 @@ class Workers:
     """The dataset returns a JobError in place of raising it, which would wrap it in a traceback."""
 
     def __init__(self, dataset: Dataset, config: DataLoaderConfig, device: torch.device) -> None:
-        count = config.num_workers
+        self.dataset, self.config, self.device = dataset, config, device
+        self._kept = self._make_loader() if config.persistent_workers else None
+
+    def _make_loader(self) -> StatefulDataLoader:
+        config, count = self.config, self.config.num_workers
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*set_vital.*")  # torchdata's call, deprecated by torch
-            self.loader = StatefulDataLoader(
-                dataset,
+            return StatefulDataLoader(
+                self.dataset,
                 batch_size=None,
                 collate_fn=_unchanged,
                 num_workers=count,
                 worker_init_fn=leave_signals_to_parent,
                 persistent_workers=config.persistent_workers and count > 0,
                 prefetch_factor=config.prefetch_factor if count else None,
-                pin_memory=config.pin_memory and device.type == "cuda",
+                pin_memory=config.pin_memory and self.device.type == "cuda",
                 snapshot_every_n_steps=None,  # its snapshots depend on the number of workers; ours do not
                 generator=torch.Generator(),
             )
 
     def __iter__(self) -> Iterator[Any]:
-        for item in self.loader:
+        # No variable holds a passing loader, so that its workers end with this loop, even on an error.
+        for item in self._make_loader() if self._kept is None else self._kept:
             if isinstance(item, JobError):
                 raise item
             yield item

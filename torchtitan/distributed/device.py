@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from torchtitan.config.schema import DebugConfig, TrainingConfig
+from torchtitan.config.schema import DebugConfig
 from torchtitan.distributed.ranks import Ranks
 from torchtitan.log import logger
 
@@ -53,17 +53,6 @@ def device_name(device: torch.device) -> str:
     return f"CPU, {torch.get_num_threads()} threads"
 
 
-def compute_dtype(training: TrainingConfig, device: torch.device) -> torch.dtype:
-    if training.mixed_precision_param == "auto":
-        return torch.bfloat16 if device.type == "cuda" else torch.float32
-    return getattr(torch, training.mixed_precision_param)
-
-
-def loss_chunk_tokens(training: TrainingConfig, device_type: str) -> int:
-    """Small chunks suit a CPU's caches, but leave a GPU idle."""
-    return training.loss_chunk_tokens or (4096 if device_type == "cuda" else 256)
-
-
 def fastest_attention(device: torch.device) -> AbstractContextManager[object]:
     if device.type != "cuda" or torch.are_deterministic_algorithms_enabled():
         return nullcontext()
@@ -95,3 +84,15 @@ def peak_memory_gib(device: torch.device) -> float:
         return torch.cuda.max_memory_allocated(device) / GIB
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / GIB
+
+
+def allocator_figures(device: torch.device) -> dict[str, float]:
+    """This rank's CUDA allocator, under upstream's tag names."""
+    if device.type != "cuda":
+        return {}
+    stats, capacity = torch.cuda.memory_stats(device), torch.cuda.get_device_properties(device).total_memory
+    figures = {"memory/num_alloc_retries": stats["num_alloc_retries"], "memory/num_ooms": stats["num_ooms"]}
+    for kind in ("active", "reserved"):
+        peak = stats[f"{kind}_bytes.all.peak"]
+        figures |= {f"memory/max_{kind}(GiB)": peak / GIB, f"memory/max_{kind}(%)": 100 * peak / capacity}
+    return figures

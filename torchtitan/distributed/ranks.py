@@ -28,6 +28,18 @@ class Ranks:
         return Ranks(*map(int, values))
 
 
+def whole_number_from(variable: str, default: int) -> int:
+    text = os.environ.get(variable, "").strip()
+    if text and not (text.isdecimal() and len(text) < 8):
+        raise UserError(f"{variable} must be a whole number, not {text!r}.")
+    return int(text) if text else default
+
+
+def simulated_place() -> tuple[int, int]:
+    """The rank that a dry run plays, and the size of its world."""
+    return whole_number_from("RANK", 0), whole_number_from("NGPU", whole_number_from("WORLD_SIZE", 1))
+
+
 def logging_ranks() -> set[int]:
     """The ranks whose log reaches the terminal."""
     text = os.environ.get("LOG_RANK") or "0"

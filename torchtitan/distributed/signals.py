@@ -14,20 +14,21 @@ class StopRequest:
     def __init__(self) -> None:
         self.signal_number = 0
 
-    def _note(self, number: int, frame: FrameType | None) -> None:
+    def note(self, number: int, frame: FrameType | None) -> None:
         if number == self.signal_number == signal.SIGINT:
             raise KeyboardInterrupt  # a second Ctrl-C does not wait
         self.signal_number = number
 
-    @contextmanager
-    def listening(self) -> Iterator[None]:
-        on_main_thread = threading.current_thread() is threading.main_thread()
-        before = {number: signal.signal(number, self._note) for number in STOP_SIGNALS if on_main_thread}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
+
+@contextmanager
+def listening_for_stop() -> Iterator[StopRequest]:
+    request, on_main_thread = StopRequest(), threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, request.note) for number in STOP_SIGNALS if on_main_thread}
+    try:
+        yield request
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 def leave_signals_to_parent(worker_id: int) -> None:

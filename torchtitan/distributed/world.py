@@ -2,17 +2,19 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from torchtitan._compat.cuda import flight_recorder_environment
 from torchtitan._compat.process_groups import set_timeout
 from torchtitan.config.layout import Layout
 from torchtitan.config.schema import CommConfig
@@ -27,12 +29,14 @@ _FILE_WORK_TIMEOUT = timedelta(hours=2)
 
 
 @contextmanager
-def process_group(ranks: Ranks, comm: CommConfig) -> Iterator[torch.device]:
+def process_group(ranks: Ranks, comm: CommConfig, dump_folder: Path) -> Iterator[torch.device]:
     """Join the job's default group, unless the caller has already, and yield this rank's device."""
     device = claim_device(ranks)
     if dist.is_initialized():
         yield device
         return
+    if device.type == "cuda" and ranks.world_size > 1:
+        _arm_flight_recorder(comm, dump_folder / comm.save_traces_folder)
     dist.init_process_group(
         collective_backend(device),
         store=_store(ranks, comm),
@@ -48,6 +52,13 @@ def process_group(ranks: Ranks, comm: CommConfig) -> Iterator[torch.device]:
             dist.destroy_process_group()
         raise
     dist.destroy_process_group()
+
+
+def _arm_flight_recorder(comm: CommConfig, folder: Path) -> None:
+    with suppress(OSError):  # an unwritable dump folder is reported when the outputs are claimed
+        folder.mkdir(parents=True, exist_ok=True)
+    for name, value in flight_recorder_environment(comm.trace_buf_size, folder / comm.save_traces_file_prefix).items():
+        os.environ.setdefault(name, value)
 
 
 def _store(ranks: Ranks, comm: CommConfig) -> dist.Store:
@@ -74,13 +85,13 @@ class World:
         )
         self._groups = [dist.group.WORLD, *self.mesh.get_all_groups()]
         self._set_timeouts(comm.init_timeout_seconds)
-        self._grid = torch.arange(self.size).view(layout.pipeline, -1)
+        self._grid = np.arange(self.size).reshape(layout.pipeline, -1)
         self.pipeline_rank = self.rank // self._grid.shape[1]
         self.data_rank = self.rank // (layout.context * layout.tensor) % layout.data
         self.host = HostGroup()
+        self.context_mesh = self._make_context_mesh() if layout.context > 1 else None
 
-    @cached_property
-    def context_mesh(self) -> DeviceMesh:
+    def _make_context_mesh(self) -> DeviceMesh:
         shape = (self.layout.pipeline * self.layout.data, self.layout.context, self.layout.tensor)
         mesh = init_device_mesh(self.device.type, shape, mesh_dim_names=("rows", "context", "heads"))
         self._adopt(mesh.get_group("context"))

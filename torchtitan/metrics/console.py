@@ -10,10 +10,9 @@ class LogSink(Sink):
     def step(self, record: StepRecord, pace: Pace) -> None:
         line = (
             f"step {record.step:>4}  loss {record.loss:7.4f}  grad_norm {record.grad_norm:7.4f}  "
-            f"lr {record.lr:.2e}  {pace.tokens_per_second:,.0f} tokens/s  {pace.peak_memory_gib:.2f} GiB"
+            f"lr {record.lr:.2e}  {pace.tokens_per_second:,.0f} tokens/s  "
+            f"MFU {pace.mfu:.0%}  {pace.peak_memory_gib:.2f} GiB"
         )
-        if pace.mfu is not None:
-            line += f"  MFU {pace.mfu:.0%}"
         if record.partial:
             logger.warning(f"{line}  partial step: the tensors whose gradient is not finite were skipped")
         elif record.skipped:

@@ -46,7 +46,8 @@ class Pace:
     peak_memory_gib: float
     largest_rank_loss: float
     tflops_per_rank: float
-    mfu: float | None
+    mfu: float
+    allocator: dict[str, float]
 
 
 @dataclass

@@ -1,31 +1,37 @@
 """Chooses the steps to log, measures their pace, and hands them to the sinks."""
 
-from pathlib import Path
-
 import torch
 from torch import Tensor
 
-from torchtitan.config.schema import MetricsConfig
-from torchtitan.distributed.device import peak_memory_gib
+from torchtitan.config.render import to_table
+from torchtitan.config.schema import Config
+from torchtitan.distributed.device import allocator_figures, peak_memory_gib
 from torchtitan.distributed.world import World
+from torchtitan.log import logger
 from torchtitan.metrics.console import LogSink, ProgressBar
 from torchtitan.metrics.jsonl import JsonLinesSink
+from torchtitan.metrics.peak_rate import peak_rate
 from torchtitan.metrics.record import Pace, Sink, StepRecord, ValidationRecord
-from torchtitan.metrics.tags import TensorBoardSink
+from torchtitan.metrics.tags import TensorBoardSink, WandbSink
 
 
 class Reporter:
-    def __init__(self, config: MetricsConfig, folder: Path, world: World, steps: range, flops_per_token: int) -> None:
-        """`steps` are those that this job will take."""
-        self.config, self.world, self.steps, self.flops_per_token = config, world, steps, flops_per_token
-        resumed_step = steps.start - 1
+    def __init__(self, job: Config, world: World, resumed_step: int, flops_per_token: int) -> None:
+        self.config = config = job.metrics
+        folder = job.job.folder
+        self.world, self.flops_per_token = world, flops_per_token
+        dtype = getattr(torch, job.training.compute_dtype(world.device.type))
+        self.peak_flops, source = peak_rate(world.device, dtype)
+        logger.info(f"MFU is a share of {self.peak_flops / 1e12:.3g} TFLOP/s for each rank, {source}")
         self.sinks: list[Sink] = [LogSink()]
         if world.rank == 0:
             self.sinks.append(JsonLinesSink(folder, resumed_step))
         if config.enable_tensorboard and (world.rank == 0 or config.save_for_all_ranks):
             rank = world.rank if config.save_for_all_ranks else None
             self.sinks.append(TensorBoardSink(folder / config.save_tb_folder, rank, world.size, resumed_step))
-        self.bar = ProgressBar(resumed_step, steps.stop - 1, color=not config.disable_color_printing)
+        if config.enable_wandb and world.rank == 0:
+            self.sinks.append(WandbSink(folder, to_table(job), world.size))
+        self.bar = ProgressBar(resumed_step, job.training.steps, color=not config.disable_color_printing)
         self._unlogged, self._seconds, self._data_seconds = 0, 0.0, 0.0
 
     def step(self, record: StepRecord, loss_share: Tensor, *, is_last: bool) -> None:
@@ -54,7 +60,8 @@ class Reporter:
             peak_memory_gib=memories.max().item(),
             largest_rank_loss=rank_losses.max().item(),
             tflops_per_rank=flops / 1e12,
-            mfu=None,
+            mfu=flops / self.peak_flops,
+            allocator=allocator_figures(self.world.device),
         )
 
     def validation(self, record: ValidationRecord) -> None:

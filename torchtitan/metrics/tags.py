@@ -1,8 +1,11 @@
-"""Records under upstream's tag names, and the sink that writes them for TensorBoard."""
+"""Records under upstream's tag names, and the sinks that write them."""
 
+import os
 import time
 from pathlib import Path
+from typing import Any
 
+from torchtitan.errors import UserError
 from torchtitan.metrics.record import Pace, Sink, StepRecord, ValidationRecord
 
 
@@ -23,6 +26,7 @@ class TaggedSink(Sink):
             "lr": record.lr,
             "n_tokens_seen": record.tokens_seen,
             "throughput(tps)": pace.tokens_per_second / self.world_size,
+            "mfu(%)": 100 * pace.mfu,
             "tflops": pace.tflops_per_rank,
             "time_metrics/end_to_end(s)": pace.seconds_per_step,
             "time_metrics/data_loading(s)": pace.data_seconds_per_step,
@@ -30,9 +34,7 @@ class TaggedSink(Sink):
             "memory/max_active(GiB)": pace.peak_memory_gib,
             **{f"clipping/{name}": float(getattr(record, name)) for name in ("clipped", "replayed", "skipped")},
         }
-        if pace.mfu is not None:
-            values["mfu(%)"] = 100 * pace.mfu
-        self.write(record.step, values)
+        self.write(record.step, values | pace.allocator)
 
     def validation(self, record: ValidationRecord) -> None:
         values = {
@@ -62,3 +64,26 @@ class TensorBoardSink(TaggedSink):
 
     def close(self) -> None:
         self.writer.close()
+
+
+class WandbSink(TaggedSink):
+    """The WANDB_* variables choose the project, the run and offline mode."""
+
+    def __init__(self, folder: Path, config: dict[str, Any], world_size: int) -> None:
+        super().__init__(world_size)
+        try:
+            import wandb
+        except ImportError:
+            raise UserError("metrics.enable_wandb needs Weights & Biases: pip install wandb") from None
+        try:
+            project, entity = os.environ.get("WANDB_PROJECT", "torchtitan"), os.environ.get("WANDB_TEAM")
+            name = os.environ.get("WANDB_RUN_NAME")
+            self.run = wandb.init(project=project, entity=entity, name=name, dir=str(folder), config=config)
+        except wandb.Error as error:
+            raise UserError(f"Weights & Biases did not start: {error} Log in, or set WANDB_MODE=offline.") from None
+
+    def write(self, step: int, values: dict[str, float]) -> None:
+        self.run.log(values, step=step)
+
+    def close(self) -> None:
+        self.run.finish()

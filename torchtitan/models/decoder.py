@@ -106,9 +106,3 @@ class Decoder(nn.Module):
 
     def parameter_count(self) -> int:
         return sum(weight.numel() for weight in self.parameters())
-
-    def flops_per_token(self, seq_len: int) -> int:
-        """Forward and backward, by the usual convention: no credit for causality or recomputation."""
-        shape = self.shape
-        looked_up = 0 if shape.tie_embeddings else shape.vocab_size * shape.dim
-        return 6 * (self.parameter_count() - looked_up) + 12 * shape.n_layers * shape.dim * seq_len

@@ -13,6 +13,8 @@ from torchtitan.models.layers import Linear
 # Returns the summed loss and the logits' gradient.
 Softmax = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
+_BAND_ROWS = 16_384  # of the weight's gradient; bounds the low-precision product that is added to it
+
 
 class OutputHead(Linear):
     """Gives the logits, or with labels the loss summed over tokens."""
@@ -75,7 +77,8 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     if left.dtype == total.dtype:
         total.addmm_(left, right)
     else:
-        total += left @ right
+        for band, left_band in zip(total.split(_BAND_ROWS), left.split(_BAND_ROWS), strict=True):
+            band += left_band @ right
 
 
 class _KnownGradient(torch.autograd.Function):

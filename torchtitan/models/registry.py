@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from torchtitan.config.schema import ModelConfig
 from torchtitan.errors import UserError, did_you_mean
-from torchtitan.models.llama.flavors import FLAVORS
 from torchtitan.hub import local_folder
+from torchtitan.models.llama.flavors import FLAVORS
 from torchtitan.models.llama.hugging_face import read_sizes
 from torchtitan.models.shape import Shape, complete_shape
 
@@ -28,6 +28,13 @@ def _build_llama(shape: Shape) -> "Decoder":
 
 
 _ARCHITECTURES = {"llama3": Architecture(_build_llama, FLAVORS)}
+
+
+def register_model(name: str, build: Callable[[Shape], "Decoder"], flavors: Mapping[str, Mapping[str, Any]]) -> None:
+    """A flavor gives dim, n_layers and n_heads, and any other field of a Shape."""
+    if name in _ARCHITECTURES:
+        raise UserError(f"There is a model named {name} already.")
+    _ARCHITECTURES[name] = Architecture(build, flavors)
 
 
 def architecture(name: str) -> Architecture:

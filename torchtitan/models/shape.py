@@ -30,6 +30,11 @@ class Shape:
         """The top-level modules in the order that they run: what a pipeline can divide."""
         return ["tok_embeddings", *(f"layers.{index}" for index in range(self.n_layers)), "norm", "output"]
 
+    def flops_per_token(self, parameters: int, seq_len: int) -> int:
+        """Forward and backward, by the usual convention: no credit for causality or recomputation."""
+        looked_up = 0 if self.tie_embeddings else self.vocab_size * self.dim
+        return 6 * (parameters - looked_up) + 12 * self.n_layers * self.dim * seq_len
+
     def problems(self) -> Iterator[str]:
         if self.dim % (2 * self.n_heads):
             yield (

@@ -10,8 +10,6 @@ MIN_BETA = 0.1
 MAX_BETA_RATIO = 0.995
 MAX_DECAY_PER_STEP = 0.5
 
-_APPROXIMATE = ("value", "running", "median", "adaptive")
-
 
 @dataclass(frozen=True)
 class Clipping:
@@ -48,10 +46,10 @@ def decide_clipping(optimizer: OptimizerConfig, training: TrainingConfig, layout
     if not optimizer.early_step_in_backward:
         return Clipping("deferred", optimizer.implementation, False, False, False, f"{by_norm}, after backward")
 
-    route: str = optimizer.early_step_clipping
+    route = optimizer.early_step_clipping
     obstacle = why_not_invertible(optimizer, training.dtype)
     changes = []
-    if route in _APPROXIMATE and not training.max_norm:
+    if route not in ("exact", "deferred", "off") and not training.max_norm:
         changes.append(f"rerouted from {route}, because training.max_norm = 0 turns clipping off")
         route = "off"
     elif route == "exact" and obstacle:

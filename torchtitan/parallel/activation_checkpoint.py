@@ -15,19 +15,15 @@ from torchtitan.models.decoder import Decoder
 def apply_activation_checkpointing(part: Decoder, config: ActivationCheckpointConfig) -> None:
     if config.mode == "memory_budget":
         set_activation_budget(config.memory_budget)
-    if config.mode not in ("full", "selective"):
-        return
     options: dict[str, Any] = {
         "use_reentrant": False,
         **config.model_dump(include={"early_stop", "preserve_rng_state", "determinism_check", "debug"}),
     }
-    by_operation = config.mode == "selective" and config.selective_ac_option == "op"
-    every = 1 if config.mode == "full" or by_operation else int(config.selective_ac_option)
     for index, block in part.layers.items():
-        if by_operation:
+        if config.by_operation:
             forced = _weight_shapes(block, config.per_op_sac_force_recompute_mm_shapes_by_fqns)
             options["context_fn"] = partial(create_selective_checkpoint_contexts, _policy(forced))
-        if (int(index) + 1) % every == 0:
+        if config.covers(int(index)):
             block.forward = _recomputed(block.forward, dict(options))
 
 

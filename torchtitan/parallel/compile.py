@@ -13,9 +13,9 @@ from torchtitan.parallel.activation_checkpoint import apply_activation_checkpoin
 def apply_checkpointing_and_compile(part: Decoder, config: Config) -> None:
     """Where it can, the compiler sees the checkpoints, and plans the recomputation itself."""
     recompute = config.activation_checkpoint
-    compiles_blocks = config.compile.enable and "model" in config.compile.components
-    if compiles_blocks and config.parallelism.tensor_parallel_degree > 1 and not can_compile_checkpointed_dtensors():
-        if recompute.mode == "selective" and recompute.selective_ac_option == "op":
+    compiles_dtensors = config.compile.compiles("model") and config.parallelism.tensor_parallel_degree > 1
+    if compiles_dtensors and not can_compile_checkpointed_dtensors():
+        if recompute.by_operation:
             logger.warning(
                 f"torch {torch.__version__} cannot compile checkpointing by operation under tensor "
                 "parallelism, so whole blocks are recomputed. Other releases can."

@@ -33,7 +33,7 @@ class SequenceSplit:
 
     def __init__(self, world: World, parallelism: ParallelismConfig) -> None:
         self.device, self.ranks = world.device, world.layout.context
-        self.mesh = world.context_mesh if self.ranks > 1 else None
+        self.mesh = world.context_mesh
         self.trades_heads = parallelism.context_parallel_rotate_method == "alltoall"
         # With heads traded, every rank attends over whole windows, which is balanced as it is.
         self.balancer = "none" if self.trades_heads else parallelism.context_parallel_load_balancer

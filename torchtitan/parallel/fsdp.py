@@ -6,20 +6,9 @@ from typing import Any
 import torch
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 
-from torchtitan.config.layout import Layout
 from torchtitan.config.schema import TrainingConfig
 from torchtitan.distributed.world import World
 from torchtitan.models.decoder import Decoder
-
-
-def needs_fsdp(layout: Layout, training: TrainingConfig, compute_dtype: torch.dtype) -> bool:
-    # In a pipeline, FSDP lets all microbatches in flight share one cast copy of the weights.
-    shares_casts = layout.pipeline > 1 and compute_dtype != getattr(torch, training.dtype)
-    return layout.replicate * layout.weight_shards > 1 or training.enable_cpu_offload or shares_casts
-
-
-def reshards_after_forward(policy: str, layout: Layout) -> bool:
-    return policy == "always" or (policy == "default" and layout.pipeline == 1)
 
 
 def apply_fsdp(part: Decoder, world: World, training: TrainingConfig, policy: str) -> None:
@@ -31,7 +20,7 @@ def apply_fsdp(part: Decoder, world: World, training: TrainingConfig, policy: st
     }
     if training.enable_cpu_offload:
         options["offload_policy"] = CPUOffloadPolicy(pin_memory=world.device.type == "cuda")
-    reshard = reshards_after_forward(policy, world.layout)
+    reshard = world.layout.reshards_after_forward(policy)
 
     # A weight that both ends use has to be in one group, the root's.
     ends_share = part.shape.tie_embeddings and part.tok_embeddings is not None and part.output is not None

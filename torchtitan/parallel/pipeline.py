@@ -11,7 +11,6 @@ from torch import Tensor
 
 from torchtitan._compat import pipelining
 from torchtitan.batch import Batch
-from torchtitan.config.schema import Config
 from torchtitan.distributed.shards import local_piece
 from torchtitan.distributed.world import World
 from torchtitan.models.decoder import EMBEDDING_WEIGHT, Decoder
@@ -28,17 +27,6 @@ def split_into_parts(model: Decoder, stages: Stages, pipeline_rank: int) -> list
         parts.append(copy.deepcopy(model))
         parts[-1].keep_only(stages.modules[index])
     return parts
-
-
-def why_backward_stays_whole(config: Config) -> str | None:
-    """The weights' half of a split backward is one pass for each weight, through a graph that was kept."""
-    if config.activation_checkpoint.mode != "none":
-        return "activation checkpointing would recompute a block for each of its weights"
-    if config.compile.enable and "model" in config.compile.components:
-        return "a compiled block's backward is one piece"
-    if config.parallelism.fsdp_reshard_after_forward == "always":
-        return "its second half cannot find weights that FSDP has resharded"
-    return None
 
 
 class PipelineExecutor(Executor):

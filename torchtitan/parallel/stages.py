@@ -6,7 +6,7 @@ from itertools import accumulate, chain, pairwise
 from pathlib import Path
 
 from torchtitan.config.layout import Layout, nearest_values
-from torchtitan.config.schema import ParallelismConfig
+from torchtitan.config.schema import Config, ParallelismConfig
 from torchtitan.errors import UserError, did_you_mean, refuse
 from torchtitan.models.shape import Shape
 from torchtitan.parallel.schedule_file import ScheduleFile, read_schedule
@@ -31,6 +31,17 @@ class Stages:
         if isinstance(self.schedule, ScheduleFile):
             return self.schedule.splits_backward
         return self.schedule in SPLIT_BACKWARD
+
+    @staticmethod
+    def why_backward_stays_whole(config: Config) -> str | None:
+        """The weights' half of a split backward is one pass for each weight, through a graph that was kept."""
+        if config.activation_checkpoint.mode != "none":
+            return "activation checkpointing would recompute a block for each of its weights"
+        if config.compile.compiles("model"):
+            return "a compiled block's backward is one piece"
+        if config.parallelism.fsdp_reshard_after_forward == "always":
+            return "its second half cannot find weights that FSDP has resharded"
+        return None
 
     def describe(self) -> str:
         layers = [sum(name.startswith("layers.") for name in stage) for stage in self.modules]

@@ -10,13 +10,21 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import SequenceParallel, parallelize_module
 
+from torchtitan._compat.cuda import enable_async_tensor_parallel
+from torchtitan.config.schema import ParallelismConfig
 from torchtitan.distributed.shards import local_ranges
 from torchtitan.errors import UserError
+from torchtitan.log import logger
 from torchtitan.models.decoder import Decoder
 from torchtitan.models.loss import OutputHead, chunked_loss, loss_and_gradient
 
 
-def apply_tensor_parallel(part: Decoder, mesh: DeviceMesh, *, loss_parallel: bool) -> None:
+def apply_tensor_parallel(part: Decoder, mesh: DeviceMesh, config: ParallelismConfig) -> None:
+    loss_parallel = not config.disable_loss_parallel
+    if config.enable_async_tensor_parallel and mesh.device_type == "cuda":
+        enable_async_tensor_parallel(mesh.get_group())
+    elif config.enable_async_tensor_parallel:
+        logger.warning("Async tensor parallelism needs GPUs, so the plain kind runs.")
     for block in part.layers.values():
         parallelize_module(block, mesh, part.block_tensor_plan(), src_data_rank=None)
     if part.norm is not None:

@@ -11,12 +11,18 @@ from torchtitan.data.tokenizers.ranks import RANK_FILE, byte_tokenizer, from_enc
 from torchtitan.errors import UserError
 from torchtitan.files import refuse_lfs_pointer, text_encoding
 from torchtitan.hub import local_folder
+from torchtitan.log import logger
 
+_UPSTREAMS_TEST_TOKENIZERS = (Path("tests/assets/tokenizer"), Path("tests/assets/test_tiktoken.model"))
 _FILE_NAMES = (TOKENIZER_FILE, RANK_FILE, f"original/{RANK_FILE}")
 
 
 def configured_tokenizer(model: ModelConfig) -> Tokenizer | None:
     """None where model.hf_assets_path holds no tokenizer, which only token files can do without."""
+    location = Path(model.tokenizer_path or model.hf_assets_path or "")
+    if location in _UPSTREAMS_TEST_TOKENIZERS and not location.exists():
+        logger.warning(f"{location} is a test tokenizer of upstream's checkout, so plain bytes stand in for it.")
+        return byte_tokenizer()
     if model.tokenizer_path:
         tokenizer = find_tokenizer(model.tokenizer_path, "model.tokenizer_path")
         if tokenizer is None:

@@ -52,9 +52,9 @@ def read_sizes(folder: Path) -> dict[str, Any]:
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}  # transformers 5, then 4
     if not isinstance(rope, dict):
         raise UserError(f"{path}: rope_scaling must be an object.")
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    counts = {theirs: config.get(theirs) for theirs in _SIZES.values()}
-    numbers = {
+    kind: Any = rope.get("rope_type", rope.get("type", "default"))
+    counts: dict[str, Any] = {theirs: config.get(theirs) for theirs in _SIZES.values()}
+    numbers: dict[str, Any] = {
         "norm_eps": config.get("rms_norm_eps", 1e-6),
         "rope_theta": rope.get("rope_theta", config.get("rope_theta", 10_000.0)),
         "rope_scaling": rope.get("factor") if kind == "llama3" else 1.0,

@@ -1,0 +1,41 @@
+"""A second architecture: LayerNorm, with attention and a GELU feed-forward side by side, as in GPT-J.
+
+torchtitan train --experimental.custom_import examples/parallel_gpt.py --model.name parallel_gpt
+"""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from torchtitan import register_model
+from torchtitan.models.attention import Attend
+from torchtitan.models.decoder import Decoder
+from torchtitan.models.init import Normal
+from torchtitan.models.layers import Linear
+from torchtitan.models.rope import rotate
+from torchtitan.models.shape import Shape
+
+
+class Block(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.heads, self.head_dim = [shape.n_heads, shape.n_kv_heads, shape.n_kv_heads], shape.head_dim
+        self.norm = nn.LayerNorm(shape.dim, eps=shape.norm_eps)
+        self.qkv, self.out = Linear(shape.dim, sum(self.heads) * shape.head_dim), Linear(shape.dim, shape.dim)
+        self.up, self.down = Linear(shape.dim, shape.ffn_hidden_dim), Linear(shape.ffn_hidden_dim, shape.dim)
+
+    def forward(self, x: Tensor, rotations: Tensor, attend: Attend) -> Tensor:
+        normed = self.norm(x.to(self.norm.weight.dtype)).to(x.dtype)  # x is in the compute type
+        q, k, v = self.qkv(normed).unflatten(-1, (-1, self.head_dim)).split(self.heads, dim=2)
+        attended = attend(rotate(q, rotations), rotate(k, rotations), v).flatten(2)
+        return x + self.out(attended) + self.down(F.gelu(self.up(normed)))
+
+
+class ParallelGPT(Decoder):
+    def make_block(self) -> nn.Module:
+        return Block(self.shape)
+
+    def block_init(self, layer: int, name: str) -> Normal | float:
+        return {"norm.weight": 1.0, "norm.bias": 0.0}.get(name, Normal(0.02))
+
+
+register_model("parallel_gpt", ParallelGPT, {"debugmodel": {"dim": 256, "n_layers": 4, "n_heads": 8}})

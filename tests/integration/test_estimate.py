@@ -1,0 +1,155 @@
+"""Predictions: the estimate against tracked memory and measured peaks, and the dry run."""
+
+import json
+import re
+import weakref
+
+import pytest
+import torch
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from tests.support.jobs import ROOT, as_flags, command
+from tests.support.scenarios import full, settings_of
+from torchtitan.commands import estimate as estimate_command
+from torchtitan.trainer import Trainer
+
+SHIPPED = {"llama3_1b_1gpu": 1, "llama3_1b": 8, "llama3_8b": 8, "llama3_70b": 64, "llama3_405b": 512}
+
+
+@pytest.fixture
+def estimate(capsys):
+    def estimate(*flags):
+        capsys.readouterr()
+        estimate_command.main(["--json", *map(str, flags)])
+        return json.loads(capsys.readouterr().out)
+
+    return estimate
+
+
+class LiveTensors(TorchDispatchMode):
+    """The peak of all live storages, sampled after every operation. FSDP resizes some, so sizes are re-read."""
+
+    def __init__(self, existing):
+        super().__init__()
+        self.storages, self.peak = weakref.WeakValueDictionary(), 0
+        self.add(existing)
+
+    def add(self, tensors):
+        for tensor in tensors:
+            if type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta:
+                self.storages[id(tensor.untyped_storage())] = tensor.untyped_storage()
+        self.peak = max(self.peak, sum(storage.nbytes() for storage in self.storages.values()))
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if any(issubclass(kind, DTensor) for kind in types):
+            return NotImplemented  # it comes back as operations on local tensors
+        result = operation(*args, **(kwargs or {}))
+        self.add(tree_leaves((args, result)))
+        return result
+
+
+def track_the_second_step():
+    def run(trainer):
+        # The probe's copies of gradients are not the trainer's.
+        trainer.executor.forward_backward = type(trainer.executor).forward_backward.__get__(trainer.executor)
+        steps = trainer.steps()
+        next(steps)
+        with torch.no_grad():
+            weights = trainer.optimizers.weights.values()
+            state = [tensor for weight in weights for tensor in (weight.values.data, weight.exp_avg, weight.exp_avg_sq)]
+        with LiveTensors(state) as live:
+            list(steps)
+        print(f"tracked {live.peak}")
+
+    Trainer.run = run
+
+
+SMALL_RUN = {
+    **{"model.dim": 256, "model.n_layers": 4, "model.ffn_hidden_dim": 768, "model.vocab_size": 4000},
+    **{"training.steps": 2, "training.seq_len": 32, "training.loss_chunk_tokens": 256},
+}
+FEW_TOKENS = {"training.seq_len": 4}
+
+
+@pytest.mark.skipif(
+    torch.cuda.is_available(), reason="the tracker sees only one thread, and CUDA's backward has its own"
+)
+@pytest.mark.parametrize(
+    ("scenario", "sizes"),
+    [
+        *((scenario, FEW_TOKENS) for scenario in ("single", "early", "tied")),
+        *((scenario, {}) for scenario in ("single", "ac", "ac-nth accumulate", "fsdp=2", "fsdp=2 ac early", "tp=2")),
+        *((scenario, {}) for scenario in ("cp=2", "pp=2", "pp=2 GPipe", "pp=2 Interleaved1F1B fsdp=2")),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "few tokens" * bool(value),
+)
+def test_the_estimate_is_within_a_tenth_of_tracked_memory(jobs, estimate, scenario, sizes):
+    changes, ranks = settings_of(scenario)
+    job = jobs.run(SMALL_RUN | changes | sizes, ranks, prepare=track_the_second_step)
+    tracked = max(map(int, re.findall(r"tracked (\d+)", job.output))) / 2**30
+    figures = estimate("--world_size", ranks, "--device", "cpu", *as_flags(job.values))
+    print(f"RATIO {scenario} {sizes}: {figures['peak_memory_gib'] / tracked:.3f}", tracked, figures["memory_gib"])
+    assert figures["peak_memory_gib"] == pytest.approx(tracked, rel=0.1)
+    assert figures["parameters"] == sum(weight.numel() for weight in job.whole("weights").values())
+
+
+def test_the_estimate_is_within_a_tenth_of_peaks_measured_on_an_h200(estimate):
+    flags = "--model.flavor 8B --training.seq_len 8192 --training.local_batch_size 1 --compile.enable"
+    flags += " --training.loss_chunk_tokens 2048 --activation_checkpoint.mode full"
+    ordinary, early = estimate(*flags.split()), estimate(*flags.split(), "--optimizer.early_step_in_backward")
+    assert ordinary["peak_memory_gib"] == pytest.approx(120.0, rel=0.1)
+    assert early["peak_memory_gib"] == pytest.approx(96.1, rel=0.1)
+    assert ordinary["early_step_saving_gib"] == pytest.approx(ordinary["peak_memory_gib"] - early["peak_memory_gib"])
+
+
+def test_bubble_traffic_checkpoint_and_duration_by_hand(estimate):
+    flags = "--model.flavor 8B --training.seq_len 8192 --training.local_batch_size 12 --mfu 0.5 --peak_tflops 1000"
+    pipelined = estimate(*flags.split(), "--world_size", 4, "--parallelism.pipeline_parallel_degree", 4)
+    assert pipelined["pipeline_bubble"] == pytest.approx(3 / 15)
+    sharded, count = estimate(*flags.split(), "--world_size", 8), 8_030_261_248
+    assert sharded["traffic_gib_per_step"] == pytest.approx({"fsdp": count * 7 / 8 * (2 + 2 + 4) / 2**30})
+    assert sharded["checkpoint_gib"] == pytest.approx(12 * count / 2**30)
+    flops = (6 * (count - 128_256 * 4096) + 12 * 32 * 4096 * 8192) * 12 * 8192
+    assert sharded["run_hours"] == pytest.approx(100 * flops / 500e12 / 3600)
+
+
+def test_listed_layouts_are_flags_that_fit(estimate):
+    job = ["--world_size", 64, "--job.config_file", ROOT / "train_configs/llama3_70b.toml"]
+    layouts = estimate(*job, "--memory_gib", 80)["layouts"]
+    assert len(layouts) == 5 and layouts == sorted(layouts, key=lambda layout: layout["modelled_step_seconds"])
+    for layout in layouts:
+        assert estimate(*job, *layout["flags"].split())["peak_memory_gib"] == layout["peak_memory_gib"] <= 72
+    assert estimate(*job, "--memory_gib", 8)["layouts"] == []
+    assert "The ranking is a model" in command("estimate", *job, "--memory_gib", 80).stdout
+
+
+@pytest.mark.parametrize("name", SHIPPED)
+def test_a_shipped_config_is_estimated_to_fit_80_gb(estimate, name):
+    figures = estimate("--world_size", SHIPPED[name], "--job.config_file", ROOT / f"train_configs/{name}.toml")
+    assert figures["peak_memory_gib"] < 0.9 * 80e9 / 2**30
+
+
+def dry_run(flags, ranks, rank=0):
+    environment = {"NGPU": str(ranks), "RANK": str(rank)}
+    result = command("launch", "--comm.mode", "fake_backend", *flags, environment=environment, timeout=800)
+    assert (result.returncode, result.stderr) == (0, "")
+    own, whole = re.search(r"passed: this rank stepped ([\d,]+) of ([\d,]+)", result.stdout).groups()
+    return int(whole.replace(",", "")) / int(own.replace(",", ""))
+
+
+@pytest.mark.parametrize("name", ["llama3_1b", *full(*sorted(SHIPPED.keys() - {"llama3_1b"}))])
+def test_a_shipped_config_passes_the_dry_run(name):
+    flags = ["--job.config_file", ROOT / f"train_configs/{name}.toml"]
+    assert dry_run(flags, SHIPPED[name]) == pytest.approx(SHIPPED[name], rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("scenario", "rank"), [("pp=2 fsdp=2 tp=2 cp=2 tied early masked", 13), ("pp=2 ZBVZeroBubble offload early", 0)]
+)
+def test_the_dry_run_plays_any_rank_of_any_layout(jobs, scenario, rank):
+    changes, ranks = settings_of(scenario)
+    values = jobs.values(changes)
+    assert ranks / 2 < dry_run(as_flags(values), ranks, rank) < ranks * 2
+    assert not any(values["job.dump_folder"].iterdir())

@@ -1,0 +1,60 @@
+"""The Python API, and a user's own model, dataset and clipping route."""
+
+import importlib
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import torchtitan
+from tests.support.jobs import ROOT, read_metrics
+from tests.support.scenarios import run_scenario
+from torchtitan.errors import UserError
+from torchtitan.extensions import import_custom
+from torchtitan.models.shape import Shape
+
+GPT = {"experimental.custom_import": ROOT / "examples/parallel_gpt.py", "model.name": "parallel_gpt"}
+
+
+def test_a_trainer_yields_each_steps_record(tmp_path):
+    values = {"job.dump_folder": str(tmp_path), "model.n_layers": 1, "training.steps": 4, "metrics.log_freq": 2}
+    values |= {"validation.enable": True, "validation.steps": 1}
+    with torchtitan.build_trainer(torchtitan.load_config(overrides=values)) as trainer:
+        records = list(trainer.steps())
+    assert [record.step for record in records] == [1, 2, 3, 4]
+    assert [line["loss"] for line in read_metrics(tmp_path)] == [records[index].loss for index in (0, 1, 3)]
+    assert records[0].validation is None and records[3].validation.tokens == 8 * 128
+
+
+def test_a_second_architecture_gets_pipelines_fsdp_checkpoints_and_early_stepping(jobs):
+    settings = GPT | {"checkpoint.enable": True, "lr_scheduler.total_steps": 10, "lr_scheduler.warmup_steps": 10}
+    first = run_scenario(jobs, "pp=2 ZBVZeroBubble fsdp=2 early", settings | {"training.steps": 5})
+    second = run_scenario(jobs, "ac early", settings | {"training.steps": 10, "job.dump_folder": first.dump})
+
+    import_custom(str(GPT["experimental.custom_import"]))
+    model = importlib.import_module("parallel_gpt").ParallelGPT(Shape(64, 5, 4, 2, 67, 259))
+    model.load_state_dict(first.whole("initial"))
+    optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), weight_decay=0.1)
+    for line, (inputs, labels) in zip(read_metrics(first.dump), first.batches + second.batches, strict=True):
+        loss = F.cross_entropy(model(inputs).flatten(0, 1), labels.flatten())
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), first.values["training.max_norm"])
+        assert (line["loss"], line["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=1e-5)
+        optimizer.param_groups[0]["lr"] = 2e-3 * line["step"] / 10
+        optimizer.step()
+        optimizer.zero_grad()
+    assert "no tensor-parallel plan" in run_scenario(jobs, "tp=2", GPT, status=2).output
+
+
+def test_a_dataset_and_a_route_of_ones_own(jobs):
+    settings = {"experimental.custom_import": "examples.sums_and_halving", "training.steps": 1}
+    settings |= {"training.dataset": "sums", "training.dataset_path": None, "optimizer.early_step_clipping": "halving"}
+    job = run_scenario(jobs, "fsdp=2 early", settings)
+    assert set(job.batches[0][0].unique().tolist()) <= {*b"0123456789 +=", 256, 257}
+    assert max(moment.norm() for moment in job.whole("exp_avg").values()) == pytest.approx(0.1 * 0.78 / 2, rel=1e-5)
+
+
+@pytest.mark.parametrize("location", ["absent.py", "absent.module", "not a name"])
+def test_a_module_that_is_not_there_is_a_users_error(location):
+    with pytest.raises(UserError, match="custom_import"):
+        import_custom(location)

@@ -1,0 +1,90 @@
+"""What exists for GPUs, as far as a CPU can check it. The rest is skipped without one."""
+
+import json
+import pickle
+
+import pytest
+import torch
+
+from tests.support.jobs import read_metrics
+from tests.support.scenarios import assert_same_training, full, run_scenario
+from torchtitan._compat import cuda
+from torchtitan.metrics.peak_rate import known_rate
+from torchtitan.models.layers import Linear
+
+ON_GPU = torch.cuda.is_available()
+FLOAT8 = {"model.converters": ["quantize.linear.float8"], "model.ffn_hidden_dim": 64, "training.steps": 8}
+EMULATED = FLOAT8 | {"quantize.linear.float8.emulate": True}
+
+
+@pytest.mark.parametrize(
+    ("scenario", "recipe"),
+    [("single", "tensorwise"), ("fsdp=2 early bf16", "rowwise"), ("bf16", "tensorwise"), ("tp=2", "tensorwise")],
+)
+def test_float8_rounds_but_trains_alike(jobs, scenario, recipe):
+    job = run_scenario(jobs, scenario, EMULATED | {"quantize.linear.float8.recipe_name": recipe})
+    oracle = jobs.baseline({name: value for name, value in job.values.items() if name != "model.converters"})[1]
+    name = "layers.2.feed_forward.w1.weight"
+    error = (job.whole("gradients")[name] - oracle.gradients[name]).norm() / oracle.gradients[name].norm()
+    assert 0.02 < error < 0.2  # two or three bits of mantissa
+    assert job.column("loss") == pytest.approx(oracle.losses, rel=0, abs=2.4e-2)
+    assert "float8: 35 linear layers" in job.output
+
+
+@pytest.mark.skipif(ON_GPU, reason="is about machines without a GPU")
+def test_without_a_gpu_each_feature_says_so(jobs):
+    assert "--quantize.linear.float8.emulate" in jobs.run(FLOAT8, status=2).output
+    settings = {"profiling.enable_memory_snapshot": True, "parallelism.enable_async_tensor_parallel": True}
+    output = run_scenario(jobs, "tp=2 compile", settings | {"training.steps": 1}).output
+    assert "no effect on a CPU" in output and "needs GPUs, so the plain kind runs" in output
+
+
+def test_traces_are_written_for_each_rank_at_the_interval(jobs):
+    job = run_scenario(
+        jobs, "fsdp=2", {"profiling.enable_profiling": True, "profiling.profile_freq": 4, "training.steps": 9}
+    )
+    traces = sorted(job.dump.glob("profile_traces/*/*"))
+    names = [f"iteration_{step}/rank{rank}_trace.json" for step in (4, 8) for rank in (0, 1)]
+    assert [f"{path.parent.name}/{path.name}" for path in traces] == names
+    assert "aten::mm" in {event["name"] for event in json.loads(traces[0].read_text())["traceEvents"]}
+    assert all(0 < line["mfu"] < 1.5 for line in read_metrics(job.dump))
+
+
+def ask_for_a_petabyte():
+    Linear.forward = lambda self, x: x.new_empty(2**48)
+
+
+@pytest.mark.parametrize("scenario", ["single", "pp=2"])
+def test_out_of_memory_says_what_to_change(jobs, scenario):
+    output = run_scenario(jobs, scenario, prepare=ask_for_a_petabyte, status=1).output
+    assert "Out of memory" in output and "--activation_checkpoint.mode full" in output
+
+
+def test_cards_are_known_by_name():
+    cards = {"NVIDIA H100 80GB HBM3": 989, "NVIDIA H100 PCIe": 756, "NVIDIA H200": 989, "NVIDIA H20": 148}
+    assert {card: known_rate(card) / 1e12 for card in cards} == cards and known_rate("GeForce") is None
+
+
+def test_the_private_names_behind_gpu_features_exist(tmp_path):
+    from torch._inductor import config
+
+    assert config._micro_pipeline_tp is False
+    assert callable(torch.cuda.memory._record_memory_history) and callable(torch.cuda.memory._dump_snapshot)
+    header = (torch.__path__[0] + "/include/torch/csrc/distributed/c10d/{}.hpp").format
+    with open(header("FlightRecorder")) as recorder, open(header("ProcessGroupNCCL")) as nccl:  # noqa: PTH123
+        source = recorder.read() + nccl.read()
+    assert all(f'"{name}"' in source for name in cuda.flight_recorder_environment(1, tmp_path) if "FILE" not in name)
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+def test_memory_snapshots(jobs):
+    job = jobs.run({"profiling.enable_memory_snapshot": True, "training.steps": 10})
+    assert pickle.loads((job.dump / "memory_snapshot/iteration_10/rank0_memory_snapshot.pickle").read_bytes())[
+        "segments"
+    ]
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("scenario", full("tp=2 inductor"))
+def test_async_tensor_parallelism(jobs, scenario):
+    assert_same_training(jobs, run_scenario(jobs, scenario, {"parallelism.enable_async_tensor_parallel": True}))

@@ -1,0 +1,43 @@
+import json
+
+import pytest
+
+from torchtitan.commands import compare
+from torchtitan.errors import UserError
+from torchtitan.metrics.jsonl import JsonLinesSink
+
+
+def write_run(folder, changes=(), steps=range(1, 201), end="\n"):
+    lines = [{"step": step, "loss": 9 / step, "grad_norm": 1.0, **dict(changes).get(step, {})} for step in steps]
+    folder.mkdir()
+    (folder / "metrics.jsonl").write_text("\n".join(map(json.dumps, [*lines, {"step": 9, "validation_loss": 2}])) + end)
+    return str(folder)
+
+
+def test_the_first_step_where_runs_part_is_named(tmp_path, capsys):
+    runs = [
+        write_run(tmp_path / "a $x^$ [b]"),
+        write_run(tmp_path / "same", {5: {"loss": 1.80005}}, range(5, 100, 5), end='\n{"step": 1'),
+        write_run(tmp_path / "loss", {77: {"loss": 0.2}, 90: {"loss": 5}}),
+        write_run(tmp_path / "skipped", {13: {"grad_norm": None}}),
+        write_run(tmp_path / "later", steps=[300]),
+    ]
+    compare.main([*runs, "--plot", str(tmp_path / "plot.PNG")])
+    output = capsys.readouterr().out
+    for verdict in ("2 agree on all 19", "3 part at step 77: loss", "4 part at step 13: grad_norm", "5 have no logged"):
+        assert f"Runs 1 and {verdict}" in output
+    assert "0.20000" in output and (tmp_path / "plot.PNG").read_bytes().startswith(b"\x89PNG")
+
+
+def test_what_is_no_run_is_refused(tmp_path):
+    with pytest.raises(UserError, match="Cannot read"):
+        compare.main([str(tmp_path)])
+    with pytest.raises(UserError, match="line 202"):
+        compare.main([write_run(tmp_path / "a", end="\n[1]\n")])
+
+
+def test_a_resume_drops_later_and_torn_lines_and_a_new_run_keeps_the_old_file(tmp_path):
+    write_run(tmp_path / "a", end='\n{"step": 1')
+    JsonLinesSink(tmp_path / "a", resumed_step=3).close()
+    JsonLinesSink(tmp_path / "a", resumed_step=0).close()
+    assert [json.loads(line)["step"] for line in (tmp_path / "a/metrics.jsonl.1").read_text().splitlines()] == [1, 2, 3]

@@ -1,0 +1,51 @@
+"""One step of one rank's real code on fake tensors, which checks a large job on a small machine."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from torchtitan._compat.process_groups import fake_tensors, start_fake_group
+from torchtitan.batch import Batch
+from torchtitan.build import build_executor, build_model
+from torchtitan.config.schema import Config
+from torchtitan.distributed.device import claim_device
+from torchtitan.distributed.ranks import Ranks
+from torchtitan.distributed.world import World
+from torchtitan.errors import UserError
+from torchtitan.log import logger
+from torchtitan.optim.container import OptimizerContainer
+from torchtitan.plan import find_shape, make_plan
+
+
+def dry_run(config: Config, rank: int, world_size: int) -> None:
+    if not 0 <= rank < world_size:
+        raise UserError(f"RANK is {rank}, but the world size (NGPU) is {world_size}.")
+    shape = find_shape(config)
+    plan, device = make_plan(config, shape, world_size), claim_device(Ranks())
+    logger.info(f"Dry run of rank {rank} of {world_size}: {plan.layout.describe()}. No data or checkpoint is opened.")
+    logger.info(f"Clipping: {plan.clipping.description}")
+    if config.compile.enable:
+        logger.info("Fake tensors cannot run compiled code, so the dry run leaves out compile.enable.")
+        config = config.model_copy(update={"compile": config.compile.model_copy(update={"enable": False})})
+    start_fake_group(rank, world_size)
+    try:
+        world = World(plan.layout, device, config.comm)
+        with fake_tensors():
+            model = build_model(config, shape, device)
+            executor = build_executor(config, plan, model, world, seed=None)
+            optimizers = OptimizerContainer(executor.parts, config.optimizer, config.training, plan.clipping, world)
+            optimizers.route.norm.total = _nothing_to_read  # type: ignore[method-assign]
+            rows = plan.layout.local_batch_size * min(2, plan.layout.accumulation_steps)
+            tokens = torch.zeros(rows, plan.layout.seq_len, dtype=torch.long, device=device)
+            batch = Batch(tokens, tokens, tokens if config.training.mask_documents else None)
+            optimizers.step(lambda on_final: executor.forward_backward(batch, on_final))
+            optimizers.close()
+    finally:
+        dist.destroy_process_group()
+    own = sum(weight.exp_avg.numel() for weight in optimizers.weights.values())
+    logger.info(f"The dry run passed: this rank stepped {own:,} of {model.parameter_count():,} parameters.")
+
+
+def _nothing_to_read(*shares: Tensor) -> tuple[float, list[float]]:
+    """Fake tensors have no values, so the step counts as one that does not clip."""
+    return 0.0, [0.0] * sum(share.numel() for share in shares)

@@ -1,0 +1,1 @@
+"""Predicts a run from its configuration, by arithmetic. Imports no torch."""

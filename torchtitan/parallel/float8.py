@@ -1,0 +1,43 @@
+"""float8 matrix products in the blocks, through torchao."""
+
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from torchtitan.config.schema import Config
+from torchtitan.errors import UserError
+from torchtitan.log import logger
+from torchtitan.models.decoder import Decoder
+
+
+def apply_float8(model: Decoder, config: Config, device: torch.device) -> None:
+    options = config.quantize.linear.float8
+    try:
+        from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+    except ImportError:
+        raise UserError('float8 needs torchao. In the checkout, run: pip install ".[float8]"') from None
+    has_hardware = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+    is_dry_run = config.comm.mode == "fake_backend"
+    if not (has_hardware or options.emulate or is_dry_run):
+        raise UserError("float8 needs an H100-class GPU. To try it here, add --quantize.linear.float8.emulate.")
+    if options.enable_fsdp_float8_all_gather or options.precompute_float8_dynamic_scale_for_fsdp:
+        logger.warning("FSDP gathers weights in the compute type, not in float8; they are cast after the gather.")
+
+    unit, converted = 16 * config.parallelism.tensor_parallel_degree, []
+
+    def converts(module: nn.Module, name: str) -> bool:
+        # The head is left out: its product is part of the chunked loss.
+        if not name.startswith("layers.") or any(pattern in name for pattern in options.filter_fqns):
+            return False
+        if isinstance(module, nn.Linear) and module.in_features % unit == module.out_features % unit == 0:
+            converted.append(name)
+        return name in converted[-1:]
+
+    recipe = Float8LinearConfig.from_recipe_name(options.recipe_name or "tensorwise")
+    convert_to_float8_training(
+        model, module_filter_fn=converts, config=replace(recipe, emulate=not has_hardware or options.emulate)
+    )
+    if not converted:
+        raise UserError(f"float8 found no linear layer outside filter_fqns whose sizes are multiples of {unit}.")
+    logger.info(f"float8: {len(converted)} linear layers, those whose sizes are multiples of {unit}")
