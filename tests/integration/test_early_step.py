@@ -70,6 +70,12 @@ def test_each_weight_moves_once_by_a_clipped_gradient(jobs, scenario):
     torch.testing.assert_close(job.whole("exp_avg"), expected, rtol=1e-4, atol=1e-9)
 
 
+def test_where_most_steps_replay_the_user_is_told_once(jobs):
+    job = run_scenario(jobs, "early", {"training.max_norm": 0.01, "training.steps": 25})
+    assert job.output.count("20 of the last 20 steps clipped") == 1
+    assert "steps clipped, and" not in run_scenario(jobs, "early").output
+
+
 def reference_rule(name, max_norm):
     """The route's rule in plain terms. It returns the names of the tensors to leave out."""
     history, averages = [], {}

@@ -1,6 +1,7 @@
 """Exact clipping inside backward: speculate that the step will not clip, validate, and repair if it does."""
 
 import math
+from collections import deque
 from dataclasses import replace
 
 import torch
@@ -10,6 +11,9 @@ from torchtitan.optim.early_step.undo import restore_moments, restore_values
 from torchtitan.optim.norm import clip_factor, combine
 from torchtitan.optim.route import Backward, Route, RouteSetup, StepOutcome
 from torchtitan.optim.weight import Weight, update
+from torchtitan.log import logger
+
+_WATCHED_STEPS = 20
 
 
 class Exact(Route):
@@ -19,8 +23,25 @@ class Exact(Route):
         # Copies of one weight that decided differently would round differently and drift apart,
         # so those that cannot decide alike wait for the verdict.
         self.speculating = [weight for weight in setup.weights if not weight.has_unlike_twin]
+        self.recent_replays: deque[bool] | None = deque(maxlen=_WATCHED_STEPS)
 
     def step(self, backward: Backward) -> StepOutcome:
+        outcome = self._speculate_and_validate(backward)
+        self._warn_once_of_many(outcome.replayed)
+        return outcome
+
+    def _warn_once_of_many(self, replayed: bool) -> None:
+        if self.recent_replays is not None:
+            self.recent_replays.append(replayed)
+            if len(self.recent_replays) == _WATCHED_STEPS and sum(self.recent_replays) > _WATCHED_STEPS / 2:
+                logger.warning(
+                    f"{sum(self.recent_replays)} of the last {_WATCHED_STEPS} steps clipped, and each ran twice. "
+                    "Raise training.max_norm, or change optimizer.early_step_clipping: deferred never replays but "
+                    "saves no memory; running and adaptive save it in one pass but change the update."
+                )
+                self.recent_replays = None
+
+    def _speculate_and_validate(self, backward: Backward) -> StepOutcome:
         running = self.norm.pieces.new_zeros(())
         stepped = torch.zeros_like(self.norm.pieces, dtype=torch.bool)
         kept: dict[Weight, Tensor] = {}
