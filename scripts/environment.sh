@@ -14,6 +14,10 @@ find_python() {
     # pip can be killed between two files of a package, so only this mark says that an install ended.
     local unfinished="$venv/.installing"
     export PYTHONPATH="$ROOT${PYTHONPATH:+:$PYTHONPATH}"
+    while [[ -s "$unfinished" && "$(<"$unfinished")" != "$$" ]] && kill -0 "$(<"$unfinished")" 2>/dev/null; do
+        echo "Waiting for process $(<"$unfinished"), which is installing into $venv" >&2
+        sleep 10
+    done
     for PYTHON in "$active" "$venv/bin/python"; do
         [[ "$PYTHON" == "$venv"/* && -e "$unfinished" ]] && continue
         [[ -x "$PYTHON" ]] && has_requirements "$PYTHON" "$extra" && return
@@ -28,12 +32,16 @@ find_python() {
         exit 2
     fi
     echo "Installing into $venv (once; it takes a few minutes)" >&2
-    if [[ -e "$unfinished" ]] || ! "$PYTHON" -m pip --version >/dev/null 2>&1; then
+    # Only an environment that this script made is ever removed.
+    if [[ ! -e "$venv" || (-e "$unfinished" && -e "$venv/.made-by-torchtitan") ]]; then
         rm -rf "$venv"
-        mkdir -p "$venv" && touch "$unfinished"
+        mkdir "$venv" && touch "$venv/.made-by-torchtitan" && echo $$ >"$unfinished"
         "$base" -m venv "$venv"
+    elif ! "$PYTHON" -m pip --version >/dev/null 2>&1 && ! "$PYTHON" -m ensurepip >/dev/null; then
+        echo "error: $venv has no working Python with pip. Remove it, or activate another environment." >&2
+        exit 2
     fi
-    touch "$unfinished"
+    echo $$ >"$unfinished"
     local log="$venv/install.log"
     if ! "$PYTHON" -m pip install --constraint "$ROOT/constraints.txt" --editable "${ROOT}[${extra:-plot}]" >"$log" 2>&1; then
         tail -n 20 "$log" >&2

@@ -33,6 +33,9 @@ def main() -> None:
     except JobError as error:
         print_error(str(error))
         sys.exit(error.exit_status)
+    except PermissionError as error:
+        print_error(f"Permission denied: {error.filename}.")
+        sys.exit(UserError.exit_status)
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt:

@@ -65,8 +65,9 @@ def build_trainer(config: Config) -> Iterator[Trainer]:
         log_start(config, inputs, plan, device, model.parameter_count(), data)
         checkpoints = CheckpointManager(config, describe_run(config, inputs, loader), inputs.tokenizer, world)
 
-        executor = build_executor(config, plan, model, world, checkpoints.seed)
-        optimizers = OptimizerContainer(executor.parts, config.optimizer, config.training, plan.clipping, world)
+        parts = build_parts(config, plan, model, world)
+        executor = build_executor(config, plan, parts, world, checkpoints.seed)
+        optimizers = OptimizerContainer(parts, config.optimizer, config.training, plan.clipping, world)
         hold(closing(optimizers))
         schedule = Schedule(config.lr_scheduler, config.training.steps)
         schedulers = SchedulerContainer(optimizers.optimizers, schedule, config.optimizer.lr)
@@ -79,7 +80,7 @@ def build_trainer(config: Config) -> Iterator[Trainer]:
             "dataloader": loader,
             "train_state": state,
         }
-        saver = hold(checkpoints.restore(model, executor.parts, saved_beside_weights))
+        saver = hold(checkpoints.restore(model, parts, saved_beside_weights))
         world.host.on_first(lambda: write_config(config))
 
         flops_per_token = inputs.shape.flops_per_token(model.parameter_count(), plan.layout.seq_len)
@@ -116,19 +117,24 @@ def build_model(config: Config, shape: Shape, device: torch.device) -> Decoder:
     return model
 
 
-def build_executor(config: Config, plan: Plan, model: Decoder, world: World, seed: int | None) -> Executor:
-    """Cut this rank's parts from the model, apply each kind of parallelism, and give them weights."""
-    parallelism, training = config.parallelism, config.training
+def build_parts(config: Config, plan: Plan, model: Decoder, world: World) -> list[Decoder]:
+    """This rank's stages, with each kind of parallelism applied, still on the meta device."""
     parts = split_into_parts(model, plan.stages, world.pipeline_rank)
-    split = SequenceSplit(world, parallelism)
+    for part in parts:
+        if plan.layout.tensor > 1:
+            apply_tensor_parallel(part, world.mesh["tensor"], config.parallelism)
+        apply_checkpointing_and_compile(part, config)
+        if plan.layout.needs_fsdp(config.training, world.device.type):
+            apply_fsdp(part, world, config.training, config.parallelism.fsdp_reshard_after_forward)
+    return parts
+
+
+def build_executor(config: Config, plan: Plan, parts: list[Decoder], world: World, seed: int | None) -> Executor:
+    """Gives the parts their weights, and the means to run a step."""
+    split = SequenceSplit(world, config.parallelism)
     for part in parts:
         part.make_attention = split.make_attention
-        if plan.layout.tensor > 1:
-            apply_tensor_parallel(part, world.mesh["tensor"], parallelism)
-        apply_checkpointing_and_compile(part, config)
-        if plan.layout.needs_fsdp(training, world.device.type):
-            apply_fsdp(part, world, training, parallelism.fsdp_reshard_after_forward)
-        part.materialize(torch.device("cpu") if training.enable_cpu_offload else world.device, seed)
+        part.materialize(torch.device("cpu") if config.training.enable_cpu_offload else world.device, seed)
     if plan.layout.pipeline == 1:
         return LocalExecutor(parts[0], world, split, in_backward=plan.clipping.in_backward)
     obstacle = plan.stages.why_backward_stays_whole(config) if plan.stages.splits_backward else None

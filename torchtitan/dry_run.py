@@ -6,10 +6,8 @@ from torch import Tensor
 
 from torchtitan._compat.process_groups import fake_tensors, start_fake_group
 from torchtitan.batch import Batch
-from torchtitan.build import build_executor, build_model
+from torchtitan.build import build_executor, build_model, build_parts
 from torchtitan.config.schema import Config
-from torchtitan.distributed.device import claim_device
-from torchtitan.distributed.ranks import Ranks
 from torchtitan.distributed.world import World
 from torchtitan.errors import UserError
 from torchtitan.log import logger
@@ -20,20 +18,25 @@ from torchtitan.plan import find_shape, make_plan
 def dry_run(config: Config, rank: int, world_size: int) -> None:
     if not 0 <= rank < world_size:
         raise UserError(f"RANK is {rank}, but the world size (NGPU) is {world_size}.")
+    # On the CPU even where there is a GPU, whose attention kernels cannot take fake tensors; but sized as for one.
+    training = config.training
+    as_on_a_gpu = {"training.mixed_precision_param": training.compute_dtype("cuda")}
+    config = config.with_values(as_on_a_gpu | {"training.loss_chunk_tokens": training.chunk_tokens("cuda")})
     shape = find_shape(config)
-    plan, device = make_plan(config, shape, world_size), claim_device(Ranks())
+    plan, device = make_plan(config, shape, world_size), torch.device("cpu")
     logger.info(f"Dry run of rank {rank} of {world_size}: {plan.layout.describe()}. No data or checkpoint is opened.")
     logger.info(f"Clipping: {plan.clipping.description}")
     if config.compile.enable:
         logger.info("Fake tensors cannot run compiled code, so the dry run leaves out compile.enable.")
-        config = config.model_copy(update={"compile": config.compile.model_copy(update={"enable": False})})
+        config = config.with_values({"compile.enable": False})
     start_fake_group(rank, world_size)
     try:
         world = World(plan.layout, device, config.comm)
+        model = build_model(config, shape, device)
+        parts = build_parts(config, plan, model, world)
         with fake_tensors():
-            model = build_model(config, shape, device)
-            executor = build_executor(config, plan, model, world, seed=None)
-            optimizers = OptimizerContainer(executor.parts, config.optimizer, config.training, plan.clipping, world)
+            executor = build_executor(config, plan, parts, world, seed=None)
+            optimizers = OptimizerContainer(parts, config.optimizer, config.training, plan.clipping, world)
             optimizers.route.norm.total = _nothing_to_read  # type: ignore[method-assign]
             rows = plan.layout.local_batch_size * min(2, plan.layout.accumulation_steps)
             tokens = torch.zeros(rows, plan.layout.seq_len, dtype=torch.long, device=device)

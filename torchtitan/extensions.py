@@ -5,13 +5,14 @@ import sys
 from pathlib import Path
 
 from torchtitan.errors import UserError
+from torchtitan.files import user_path
 
 
 def import_custom(location: str) -> None:
     """A module's name or a Python file. Errors inside it keep their traceback, as it is code to debug."""
     if not location:
         return
-    path = Path(location).expanduser().resolve()
+    path = user_path(location).resolve()
     is_file = location.endswith(".py")
     name = path.stem if is_file else location
     if is_file and not path.is_file():

@@ -3,6 +3,7 @@
 import codecs
 import errno
 import fcntl
+import itertools
 import json
 import os
 from collections.abc import Iterator
@@ -14,6 +15,11 @@ from torchtitan.errors import UserError
 from torchtitan.log import logger
 
 MEBIBYTE = 1 << 20
+
+
+def user_path(text: str | Path) -> Path:
+    """Unlike Path.expanduser, leaves a ~name that is no user's as it is."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
 def text_encoding(head: bytes) -> str:
@@ -101,3 +107,9 @@ def refuse_lfs_pointer(path: Path) -> None:
     with path.open("rb") as file:
         if file.read(24) == b"version https://git-lfs.":
             raise UserError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` there.")
+
+
+def unused_name(path: Path) -> Path:
+    """The path with the first free number appended."""
+    names = (path.with_name(f"{path.name}.{number}") for number in itertools.count(1))
+    return next(name for name in names if not name.exists())

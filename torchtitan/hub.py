@@ -4,11 +4,12 @@ import re
 from pathlib import Path
 
 from torchtitan.errors import UserError
+from torchtitan.files import user_path
 
 
 def local_folder(location: str, key: str, patterns: list[str]) -> Path:
     """The folder itself or, for a hub name such as owner/model, a copy of the files that match."""
-    path = Path(location).expanduser()
+    path = user_path(location)
     if path.is_dir():
         return path
     if path.exists():

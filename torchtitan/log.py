@@ -1,12 +1,13 @@
 """The product's logger, which prints users' text as text."""
 
 import logging
+import os
 import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TextIO
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -35,7 +36,16 @@ class _Formatter(logging.Formatter):
 class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # Looked up each time: a progress bar replaces the stream while it is shown.
-        print(self.format(record), file=sys.stdout, flush=True)
+        _print(self.format(record), sys.stdout)
+
+
+def _print(text: str, stream: TextIO) -> None:
+    try:
+        print(text, file=stream, flush=True)
+    except OSError:
+        # Ctrl-C on `train | tee` ends the reader first. The run must still get to save.
+        with open(os.devnull, "w") as nowhere:  # noqa: PTH123
+            os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def log_to_console(*, shown: bool = True, rank: int = 0) -> None:
@@ -75,4 +85,4 @@ def log_to_file(path: Path) -> Iterator[None]:
 
 
 def print_error(message: str) -> None:
-    print(f"error: {printable(message)}", file=sys.stderr, flush=True)
+    _print(f"error: {printable(message)}", sys.stderr)

@@ -7,7 +7,10 @@ from contextlib import ExitStack, contextmanager
 from torchtitan.config.render import to_table, to_toml
 from torchtitan.config.schema import Config
 from torchtitan.files import owning, write_atomically
-from torchtitan.log import log_to_file
+from torchtitan.log import log_to_file, logger
+
+_HEADER = b"# The resolved configuration. Each start of a run in this folder writes it anew.\n"
+_BESIDE_THE_USERS = "config.resolved.toml"
 
 
 @contextmanager
@@ -21,7 +24,11 @@ def claim_outputs(config: Config) -> Iterator[None]:
 
 
 def write_config(config: Config) -> None:
-    write_atomically(config.job.folder / "config.toml", to_toml(config).encode())
+    path = config.job.folder / "config.toml"
+    if path.exists() and not path.read_bytes().startswith(_HEADER):
+        logger.warning(f"{path} was not written by a run, so it is left alone; this run's is {_BESIDE_THE_USERS}.")
+        path = path.with_name(_BESIDE_THE_USERS)
+    write_atomically(path, _HEADER + to_toml(config).encode())
     if config.job.save_config_file:
         path = config.job.folder / config.job.save_config_file
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -13,6 +13,7 @@ from torchtitan.data.tokenizers.base import Tokenizer
 from torchtitan.data.tokenizers.loading import configured_tokenizer
 from torchtitan.errors import UserError, refuse
 from torchtitan.extensions import import_custom
+from torchtitan.log import logger
 from torchtitan.models.registry import architecture, resolve_shape
 from torchtitan.models.shape import Shape
 from torchtitan.optim.guard import Clipping, decide_clipping
@@ -64,6 +65,11 @@ def find_inputs(config: Config) -> Inputs:
                 f"the tokenizer ({tokenizer.name}). Raise it, or use the model's own tokenizer."
             )
         tokenizer = None  # it cannot be the one that made the token files
+    if only_tokens and tokenizer and tokenizer.name == "bytes" and shape.vocab_size > tokenizer.vocab_size:
+        logger.warning(
+            "No tokenizer is set, so document masks, checkpoints and exports take these token files for bytes. "
+            "If they are not, set model.tokenizer_path."
+        )
     return Inputs(shape, tokenizer, datasets, validation, only_tokens)
 
 

@@ -67,7 +67,11 @@ def log_end(config: Config, trainer: Trainer, steps_taken: int, seconds: float) 
         logger.info(f"Data used: {line}")
     if trainer.was_stopped:
         saved = trainer.saver.last_saved
-        logger.warning("Run the same command to go on." if saved else "Nothing was saved: see checkpoint.enable.")
+        once = config.checkpoint.load_step >= 0 or config.checkpoint.exclude_from_loading
+        without = ", without checkpoint.load_step and exclude_from_loading," if once else ""
+        logger.warning(
+            f"Run the same command{without} to go on." if saved else "Nothing was saved: see checkpoint.enable."
+        )
     else:
         _log_sample(config, trainer)
         logger.info("Next:" + "".join(f"\n  {command}" for command in _next_commands(config, trainer)))

@@ -12,7 +12,7 @@ from torchtitan.config.render import flags_help
 from torchtitan.config.schema import Config
 from torchtitan.distributed.launcher import end_with_launcher, exit_now, report_failure
 from torchtitan.distributed.ranks import Ranks, logging_ranks, simulated_place
-from torchtitan.errors import JobError
+from torchtitan.errors import JobError, UserError
 from torchtitan.log import log_to_console, logger
 from torchtitan.out_of_memory import explaining_out_of_memory
 
@@ -38,6 +38,8 @@ def main(arguments: Sequence[str]) -> int:
             return _train(config)
     except JobError as error:
         message, status = str(error), error.exit_status
+    except PermissionError as error:
+        message, status = f"Permission denied: {error.filename}.", UserError.exit_status
     except KeyboardInterrupt:
         message, status = "Interrupted.", 128 + signal.SIGINT
     except Exception:

@@ -57,7 +57,7 @@ class Trainer:
                 if is_last or self.was_stopped or is_overdue or self.saver.is_due(record.step):
                     self.saver.save(record.step, is_last=is_last)
                 self.saver.raise_if_failed()
-                if self.validator and not self.was_stopped and (is_last or self.validator.is_due(record.step)):
+                if self.validator and (is_last or self.validator.is_due(record.step)):
                     validation = self.validator.run(record.step)
                     self.reporter.validation(validation)
                     record = replace(record, validation=validation)

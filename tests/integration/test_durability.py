@@ -180,6 +180,29 @@ def test_a_signal_to_the_launchers_group_saves_and_exits(jobs, number, ranks):
     assert_saved_where_it_stopped(values["job.dump_folder"])
 
 
+def test_ctrl_c_saves_even_when_the_reader_of_the_output_has_died(jobs):
+    values = jobs.values(ENDLESS)
+    line = [sys.executable, "-m", "torchtitan", "train", *as_flags(values)]
+    job = subprocess.Popen(line, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    wait_until(lambda: logged_steps(values["job.dump_folder"]))
+    job.stdout.close()
+    job.send_signal(signal.SIGINT)
+    assert job.wait(60) == 0
+    assert_saved_where_it_stopped(values["job.dump_folder"])
+
+
+def test_after_going_back_the_new_branch_is_resumed_and_the_old_one_kept(jobs, unbroken, tmp_path):
+    dump = Path(shutil.copytree(unbroken.dump, tmp_path / "dump"))
+    (dump / "config.toml").write_text("# my own")
+    settings = SAVING | {"job.dump_folder": dump, "optimizer.lr": 1e-5}
+    jobs.run(settings | {"checkpoint.load_step": 2, "training.steps": 3})
+    assert jobs.run(settings | {"training.steps": 5}).column("step") == [4, 5]
+    assert (dump / "checkpoint/set-aside/step-4.1/.metadata").exists() and (
+        dump / "config.toml"
+    ).read_text() == "# my own"
+    assert (dump / "metrics.jsonl.1").read_text() == (unbroken.dump / "metrics.jsonl").read_text()
+
+
 def test_saves_by_the_clock_and_a_second_job_is_kept_out(jobs):
     changes, ranks = settings_of("fsdp=2")
     job = jobs.start(changes | ENDLESS | {"checkpoint.interval_seconds": 0.5, "checkpoint.interval": 10**6}, ranks)

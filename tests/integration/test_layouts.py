@@ -71,6 +71,7 @@ SPLIT_BACKWARD = [
     "pp=2 ZBVZeroBubble fsdp=2 tied",
     "pp=2 ZBVZeroBubble cp=2 masked",
 ]
+USUAL_KERNELS = ["fastest bf16 ac-op", "fastest bf16 compile", "fastest bf16 pp=2 DualPipeV masked"]
 THREE_DIMENSIONS = "pp=2 fsdp=2 tp=2"
 
 
@@ -82,7 +83,7 @@ THREE_DIMENSIONS = "pp=2 fsdp=2 tp=2"
         *SPLIT_BACKWARD,
         THREE_DIMENSIONS,
         *PAIRS[:3],
-        *full(*PAIRS[3:], *PAIRS_IN_FLOAT32, *UPSTREAM, "pp=2 DualPipeV tp=2", "fsdp=2 bf16-weights"),
+        *full(*PAIRS[3:], *PAIRS_IN_FLOAT32, *UPSTREAM, *USUAL_KERNELS, "pp=2 DualPipeV tp=2", "fsdp=2 bf16-weights"),
     ],
 )
 def test_matches_the_reference(jobs, scenario, stepping):

@@ -92,6 +92,8 @@ def _observe(trainer, spikes):
 
         def on_gradient(parameter):
             name = trainer.optimizers.weights[parameter].name
+            if (spikes or passes == 1) and trainer.world.device.type == "cuda" and not parameter.is_cuda:
+                torch.cuda.current_stream().synchronize()  # an offloaded gradient may still be on its way
             for spike in spikes:
                 if (spike.step, spike.name) == (trainer.state.step + 1, name):
                     _local(parameter.grad)[_indices(parameter)[0] >= spike.first_row] *= spike.factor

@@ -59,6 +59,7 @@ WORDS = {
     "1-norm": {"training.norm_type": 1, "training.max_norm": 80},
     "3-norm": {"training.norm_type": 3, "training.max_norm": 0.3},
     "unclipped": {"training.max_norm": 0},
+    "fastest": {"debug.deterministic": False},  # a GPU then picks its usual kernels
     "workers": {"training.dataloader.num_workers": 2},
     "tensorboard": {"metrics.enable_tensorboard": True},
 }

@@ -22,6 +22,13 @@ def set_activation_budget(share: float) -> None:
         config.unsafe_treat_script_objects_as_zero_size = True  # our only such objects are device meshes
 
 
+def allow_backward_twice() -> None:
+    """A split backward goes through a compiled node twice, so that node must not reuse its saved tensors' memory."""
+    from torch._functorch import config
+
+    config.donated_buffer = False
+
+
 def is_attention(operation: Any) -> bool:
     return operation.name().startswith(("aten::_scaled_dot_product_", "flex_attention"))
 

@@ -4,7 +4,6 @@ A save is written under a draft's name and renamed when whole. Only files that a
 own drafts, are ever deleted.
 """
 
-import itertools
 import re
 import shutil
 from contextlib import suppress
@@ -12,7 +11,7 @@ from pathlib import Path
 
 from torchtitan.checkpoint.manifest import MANIFEST_FILE, TOKENIZER_FOLDER, Manifest
 from torchtitan.errors import UserError
-from torchtitan.files import flush_to_disk
+from torchtitan.files import flush_to_disk, unused_name
 from torchtitan.log import logger
 
 
@@ -41,15 +40,23 @@ class CheckpointFolder:
         flush_to_disk(draft)
         target = self.of_step(step)
         if target.exists() and not self._delete(target):
-            names = (target.with_name(f"{target.name}.replaced-{number}") for number in itertools.count(1))
-            aside = target.rename(next(name for name in names if not name.exists()))
-            logger.warning(f"{target} held files that are not known to be ours; they are now in {aside}.")
+            self._set_aside(target, "holds files that are not known to be ours")
         draft.rename(target)
+        # After going back, the next resume must find this save, and not the branch that was left.
+        for later in (self.of_step(other) for other in self.steps() if other > step):
+            if (later / MANIFEST_FILE).exists():
+                self._set_aside(later, f"is from before the run went back to step {step}")
         flush_to_disk(self.path)
 
-    def prune(self, keep: int, newest: int, damaged: set[int]) -> None:
-        """Damaged saves do not count as kept. Later steps, left by a run that went back, are not touched."""
-        ours = [step for step in self.steps() if step <= newest and (self.of_step(step) / MANIFEST_FILE).exists()]
+    def _set_aside(self, folder: Path, reason: str) -> None:
+        (self.path / "set-aside").mkdir(exist_ok=True)
+        logger.warning(
+            f"{folder} {reason}; it is now {folder.rename(unused_name(self.path / 'set-aside' / folder.name))}."
+        )
+
+    def prune(self, keep: int, damaged: set[int]) -> None:
+        """Damaged saves do not count as kept."""
+        ours = [step for step in self.steps() if (self.of_step(step) / MANIFEST_FILE).exists()]
         good = [step for step in ours if step not in damaged]
         if 0 < keep <= len(good):
             for step in ours[ours.index(good[keep - 1]) + 1 :]:

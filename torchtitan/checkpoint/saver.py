@@ -115,7 +115,7 @@ class Saver:
         manifest.write(draft)
         self.folder.commit(draft, manifest.step)
         self.damaged_steps.discard(manifest.step)
-        self.folder.prune(self.config.keep_latest_k, manifest.step, self.damaged_steps)
+        self.folder.prune(self.config.keep_latest_k, self.damaged_steps)
 
     def raise_if_failed(self) -> None:
         if self._pending and self._pending.done():

@@ -10,6 +10,7 @@ from torchtitan.checkpoint.state import SavedTensors
 from torchtitan.config.schema import CheckpointConfig, Config
 from torchtitan.distributed.world import HostGroup
 from torchtitan.errors import UserError
+from torchtitan.files import user_path
 from torchtitan.hub import local_folder
 from torchtitan.log import logger
 
@@ -38,7 +39,7 @@ def choose_start(job: Config, folder: CheckpointFolder, host: HostGroup) -> Star
                 f"checkpoint.load_step: {folder.path} has no checkpoint of step {config.load_step}. {held}."
             )
         if steps[0] > config.load_step:
-            logger.warning(f"Saves after step {config.load_step} stay until this run replaces them.")
+            logger.warning(f"Saves after step {config.load_step} will be set aside as this run saves.")
         return _resume(folder, config.load_step, host, set())
 
     damaged: dict[int, Damaged] = {}
@@ -53,7 +54,7 @@ def choose_start(job: Config, folder: CheckpointFolder, host: HostGroup) -> Star
         paths = host.on_all(lambda: local_folder(job.value_of(key), key, HUB_FILES))
         return Start(paths[host.rank], damaged_steps=set(damaged), is_hugging_face=True)
     if config.initial_load_path:
-        return _initial(Path(config.initial_load_path).expanduser(), config, host, set(damaged))
+        return _initial(user_path(config.initial_load_path), config, host, set(damaged))
     if damaged:
         raise UserError(
             f"Every checkpoint in {folder.path} is damaged: {damaged[steps[0]]} Restore one, or move the "

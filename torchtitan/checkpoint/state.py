@@ -70,8 +70,10 @@ def _dcp_errors(action: str, kind: type[JobError]) -> Iterator[None]:
 
 
 def write_tensors(state: dict[str, Any], folder: Path, group: ProcessGroup | None) -> None:
+    # Copying ahead would use CUDA from the saving thread, which puts a context on GPU 0 from every rank.
+    writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
     with _dcp_errors("writing", JobError):
-        dcp.save(map_tensors(_placed, state), storage_writer=dcp.FileSystemWriter(folder), process_group=group)
+        dcp.save(map_tensors(_placed, state), storage_writer=writer, process_group=group)
 
 
 class SavedTensors:

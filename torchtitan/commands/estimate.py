@@ -9,7 +9,7 @@ from torchtitan.commands.arguments import Parser, number, read_config
 from torchtitan.errors import UserError
 from torchtitan.estimate.job import Job
 from torchtitan.estimate.memory import fullest_rank
-from torchtitan.estimate.search import HEADROOM, fitting_layouts, with_settings
+from torchtitan.estimate.search import HEADROOM, fitting_layouts
 from torchtitan.estimate.speed import Hardware, pipeline_bubble, step_seconds, traffic
 from torchtitan.plan import find_shape, make_plan
 
@@ -44,7 +44,7 @@ def main(arguments: Sequence[str]) -> int:
 
 def estimate(job: Job, hardware: Hardware) -> dict[str, Any]:
     def peak(early: bool) -> float:
-        config = with_settings(job.config, {"optimizer.early_step_in_backward": early})
+        config = job.config.with_values({"optimizer.early_step_in_backward": early})
         plan = make_plan(config, job.shape, job.layout.world_size)
         return fullest_rank(replace(job, config=config, plan=plan)).total
 

@@ -5,19 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 
 class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", strict=True, defer_build=True)
 
 
-def _whole_number(value: Any) -> Any:
-    return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
-# 1e4 is a float in TOML, but a fine way to write a count.
-Int = Annotated[int, Field(lt=2**63), BeforeValidator(_whole_number)]
+Int = Annotated[int, Field(lt=2**63)]
 Float = Annotated[float, Field(allow_inf_nan=False)]
 
 

@@ -84,15 +84,17 @@ class _Resolver:
         try:
             config = Config.model_validate(_nested(values))
         except ValidationError as error:
-            self.problems += [self._explain(detail) for detail in error.errors()]
-        else:
-            self.problems += conflicts(config)
+            for detail in error.errors():
+                path = ".".join(map(str, detail["loc"]))
+                name = next(name for name in self.settings if f"{path}.".startswith(f"{name}."))
+                self.problems.append(self._explain(name, path, detail))
+                values.pop(name, None)
+            config = Config.model_validate(_nested(values))  # the rest, so that its conflicts are listed too
+        self.problems += conflicts(config)
         refuse(self.problems)
         return config, self.translator.notices()
 
-    def _explain(self, detail: Any) -> str:
-        path = ".".join(map(str, detail["loc"]))
-        name = next(name for name in self.settings if f"{path}.".startswith(f"{name}."))
+    def _explain(self, name: str, path: str, detail: Any) -> str:
         key, place = KEYS[name], _place(self.settings[name]) + path.removeprefix(name)
         if detail["type"] == "extra_forbidden":
             fields = (field.name for field in keys_of(key.item_kind))

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from pydantic import model_validator
 
 from torchtitan.config.fields import Float, Int, Section, key, keys_of
+from torchtitan.files import user_path
 
 DType = Literal["float32", "bfloat16"]
 # register_route adds to these.
@@ -29,7 +30,7 @@ class JobConfig(Section):
 
     @property
     def folder(self) -> Path:
-        return Path(self.dump_folder).expanduser()
+        return user_path(self.dump_folder)
 
 
 class ModelConfig(Section):
@@ -332,6 +333,14 @@ class Config(Section):
     def value_of(self, name: str) -> Any:
         """The value of a key, by its dotted name."""
         return attrgetter(name)(self)
+
+    def with_values(self, values: dict[str, Any]) -> "Config":
+        """A copy with these section.key values, which are not checked."""
+        config = self
+        for name, value in values.items():
+            section, leaf = name.split(".")
+            config = config.model_copy(update={section: getattr(config, section).model_copy(update={leaf: value})})
+        return config
 
 
 KEYS = {key.name: key for key in keys_of(Config)}

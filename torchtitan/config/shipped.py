@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from torchtitan.errors import UserError, did_you_mean
+from torchtitan.files import user_path
 
 _PACKAGE = Path(__file__).parents[1]
 # Inside the package when installed from a wheel, and beside it in a checkout.
@@ -11,7 +12,7 @@ _FOLDER = (_PACKAGE if (_PACKAGE / "train_configs").is_dir() else _PACKAGE.paren
 
 def find_config(name: str, folder: Path = Path()) -> Path:
     """A file of that name, seen from the folder, wins over a shipped one."""
-    path = folder / Path(name).expanduser()
+    path = folder / user_path(name)
     if path.exists():
         return path
     shipped = {file.stem: file for file in sorted(_FOLDER.glob("*.toml"))}

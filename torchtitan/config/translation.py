@@ -64,8 +64,11 @@ class Translator:
             self.translated[f"{setting.name} {value}"] = " and ".join(f"{key} {new}" for key, new in changes.items())
             settings.update({key: replace(setting, value=new) for key, new in changes.items()})
 
-        position = list(settings).index
-        is_overridden = _MICROBATCH_SIZE in settings and position(_MICROBATCH_SIZE) > position(name)
+        # What a later file or a flag set wins over what this setting implies.
+        later = list(settings)[list(settings).index(name) :]
+        overridden = {
+            other: current(other) for other in later if other in KEYS and settings[other].origin != setting.origin
+        }
         if name not in KEYS:
             del settings[name]
         if name in older.UNSUPPORTED and value not in older.UNSUPPORTED[name][1]:
@@ -74,7 +77,7 @@ class Translator:
         if name == older.MICROBATCH_COUNT and value is not None:
             rows, size = current("training.local_batch_size"), settings.get(_MICROBATCH_SIZE)
             in_one_file = size is not None and size.origin == setting.origin
-            if is_overridden and not in_one_file:
+            if _MICROBATCH_SIZE in overridden:
                 return
             if type(value) is not int or value < 1 or not isinstance(rows, int | float) or rows % value:
                 raise ValueError(f"should divide training.local_batch_size = {rows}, and {value!r} does not")
@@ -82,11 +85,17 @@ class Translator:
                 raise ValueError(f"disagrees with {_MICROBATCH_SIZE}, so keep one")
             becomes({_MICROBATCH_SIZE: rows // value})
         elif name == older.INTERVAL_TYPE and value == "seconds":
-            becomes({"checkpoint.interval_seconds": current("checkpoint.interval"), "checkpoint.interval": _NEVER})
+            seconds = overridden.get("checkpoint.interval_seconds", current("checkpoint.interval"))
+            becomes({"checkpoint.interval_seconds": seconds, "checkpoint.interval": _NEVER})
         elif name == older.INTERVAL_TYPE and value != "steps":
             raise ValueError(f"should be 'steps' or 'seconds', not {value!r}")
         elif name == "model.flavor" and isinstance(value, str) and value in older.MASKED_FLAVORS:
-            becomes({name: older.MASKED_FLAVORS[value], "training.mask_documents": True})
+            becomes(
+                {
+                    name: older.MASKED_FLAVORS[value],
+                    "training.mask_documents": overridden.get("training.mask_documents", True),
+                }
+            )
         elif name == _SCHEDULE and value in older.SCHEDULES_FOR_FILES and current(f"{_SCHEDULE}_csv"):
             del settings[name]  # the file is the schedule
 

@@ -20,6 +20,8 @@ def typed_value(key: Key, value: Any) -> Any:
         if key.name == "training.norm_type" and value == "inf":
             return float("inf")
         return next((choice for choice in key.choices if choice.lower() == value.lower()), value)
+    if key.kind is int and isinstance(value, float) and value.is_integer():
+        return int(value)  # 1e4 is a float in TOML, but a fine way to write a count
     if key.name == "activation_checkpoint.selective_ac_option" and type(value) is int:
         return str(value)
     return value
@@ -38,6 +40,8 @@ def _from_words(key: Key, words: Words) -> Any:
         fix = "join a list with commas" if key.item_kind else "quote a value that has spaces"
         raise ValueError(f"takes one value but got {len(words)} ({' '.join(words)}); {fix}")
     (word,) = words
+    if not word and key.name.endswith("_path"):
+        raise ValueError("is empty, as from a shell variable that is not set; write None to unset it")
     if key.holds_tables:
         try:
             return tomli.loads(f"value = {word}")["value"]

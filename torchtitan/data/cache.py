@@ -1,6 +1,6 @@
 """The token cache: text is tokenized once, into files that are then memory-mapped.
 
-An entry is KEY.tokens, the raw little-endian tokens, and KEY.json, which is written last and so marks
+An entry is KEY.tokens, the raw little-endian tokens, and KEY.tokens.json, which is written last and so marks
 the entry as whole. KEY is a hash of the format's version, the tokenizer and the source.
 """
 
@@ -18,14 +18,14 @@ from torchtitan.data.encoding import encode_documents, token_dtype
 from torchtitan.data.segments import Segment
 from torchtitan.data.tokenizers.base import Tokenizer
 from torchtitan.errors import UserError
-from torchtitan.files import flush_to_disk, write_atomically
+from torchtitan.files import flush_to_disk, user_path, write_atomically
 
 FORMAT_VERSION = 1
 
 
 def cache_folder(configured: str | None) -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "torchtitan")
-    return Path(configured or default).expanduser()
+    return user_path(configured or default)
 
 
 class CacheEntry:
@@ -45,7 +45,7 @@ class CacheEntry:
 
     def find(self) -> Segment | None:
         try:
-            record = json.loads(self.path.with_suffix(".json").read_bytes())
+            record = json.loads(self.path.with_suffix(".tokens.json").read_bytes())
             segment = Segment(self.path, **record["segment"])
             return segment if self.path.stat().st_size == segment.size_in_bytes else None
         except (OSError, ValueError, KeyError, TypeError):
@@ -91,5 +91,5 @@ class CacheEntry:
             "skipped": self.reader.skipped - skipped_before,
         }
         record = {"format_version": FORMAT_VERSION, "segment": segment}
-        write_atomically(self.path.with_suffix(".json"), json.dumps(record).encode())
+        write_atomically(self.path.with_suffix(".tokens.json"), json.dumps(record).encode())
         return self.find()

@@ -53,6 +53,10 @@ def _find_header(top: list[str], field: str, usual: str) -> tuple[int, str, list
             bare = [name.strip(' "\xa0') for name in names]
             exact = [index for index, name in enumerate(bare) if name == field]
             loose = [index for index, name in enumerate(bare) if name.lower() == field.lower()]
-            if len(exact or loose) == 1:
+            # A title has fewer cells. Under a line with as many, this one is data that happens to hold the name.
+            above = (next(csv.reader([text.rstrip("\n")], delimiter=delimiter), []) for text in top[: number - 1])
+            if len(exact or loose) == 1 and all(
+                sum(map(bool, cells)) < max(2, sum(map(bool, bare))) for cells in above
+            ):
                 return number, delimiter, names, (exact or loose)[0]
     return None

@@ -59,7 +59,8 @@ class Dataset:
         reader = DocumentReader(config.text_field, how.skip_bad)
         if config.is_streamed:
             remote = self.remote()
-            source = [remote.name, config.dataset_split, remote.identity()]
+            changed = [file.st_ctime_ns for file in remote.local_files()]
+            source = [remote.name, config.dataset_split, remote.identity(), changed]
             entry = CacheEntry(how.cache, how.need_tokenizer(), reader, source, remote.documents, max_tokens)
         else:
             source = [config.dataset, config.dataset_path, _REGISTERED[config.dataset][1]]

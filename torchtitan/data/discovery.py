@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from torchtitan.errors import UserError
-from torchtitan.files import read_json_object
+from torchtitan.files import read_json_object, user_path
 
 FORMATS = {
     **dict.fromkeys((".txt", ".text", ".md"), "text"),
@@ -21,7 +21,7 @@ FORMATS = {
     ".npy": "tokens",
 }
 _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
-_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\..*)?", re.IGNORECASE)
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?|[0-9a-f]{32}\.tokens)(\..*)?", re.IGNORECASE)
 _SPLITS = {"training": ("train",), "validation": ("validation", "valid", "dev", "test")}
 
 
@@ -53,7 +53,7 @@ def format_of(path: Path) -> str | None:
 
 def find_files(location: str, section: str) -> DataFiles:
     """In the order of their paths. `section` is training or validation."""
-    path = Path(location).expanduser()
+    path = user_path(location)
     if path.is_file():
         found = DataFiles([path], []) if format_of(path) else DataFiles([], [path])
     else:
@@ -75,7 +75,7 @@ def _portable_order(path: Path) -> list[str]:
 
 def _is_data(path: Path) -> bool:
     hidden = path.name.startswith((".", "~$"))
-    return format_of(path) is not None and not hidden and not _ABOUT_THE_DATA.fullmatch(path.name)
+    return format_of(path) is not None and not hidden and not path.is_dir() and not _ABOUT_THE_DATA.fullmatch(path.name)
 
 
 def _walk(path: Path, section: str, above: tuple[Path, ...]) -> Iterator[Path]:
@@ -92,6 +92,9 @@ def _walk(path: Path, section: str, above: tuple[Path, ...]) -> Iterator[Path]:
     elif path.resolve() not in above:  # a link may lead back up
         for entry in os.scandir(path):
             child = Path(entry.path)
-            is_aside = entry.name.startswith((".", "__MACOSX")) or (child / "train.log").exists()
-            if not (entry.is_dir() and is_aside):
+            if entry.is_dir() and entry.name.startswith((".", "__MACOSX", "lost+found")):
+                continue
+            if entry.is_dir() and (child / ".lock").exists():
+                yield child  # a run's dump folder, which the log lists as not data
+            else:
                 yield from _walk(child, section, (*above, path.resolve()))

@@ -1,15 +1,19 @@
 """A dataset that the `datasets` library streams, read in blocks, with retries."""
 
+import glob
 import hashlib
 import os
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypeVar
 
 from torchtitan.config.schema import DatasetConfig
+from torchtitan.data.discovery import format_of
 from torchtitan.data.documents import Document, DocumentReader
 from torchtitan.errors import JobError, UserError
+from torchtitan.files import user_path
 from torchtitan.log import logger
 
 T = TypeVar("T")
@@ -36,7 +40,7 @@ class Remote:
             split = config.dataset_split or ("train" if config.dataset == "c4" else "validation")
             return {"path": location or "allenai/c4", "name": config.dataset_subset or "en", "split": split}
         split = config.dataset_split or self.usual_split
-        files = location and {split: location.split(",") if "://" in location else os.path.expanduser(location)}  # noqa: PTH111
+        files = location and {split: location.split(",") if "://" in location else str(user_path(location))}
         return {"path": config.dataset[3:], "name": config.dataset_subset, "data_files": files, "split": split}
 
     def open(self) -> Any:
@@ -50,13 +54,22 @@ class Remote:
             self._opened = {os.getpid(): self.retrying(load, RETRY_PAUSES[:_PAUSES_AT_START])}
         return self._opened[os.getpid()]
 
+    def local_files(self) -> list[os.stat_result]:
+        """Empty for a dataset on the hub or at URLs."""
+        places = filter(None, [self.config.dataset_path, self.config.dataset.partition("hf:")[2]])
+        found = [Path(path) for place in places for path in glob.glob(str(user_path(place)), recursive=True)]  # noqa: PTH207
+        files = {file for path in found for file in (path, *path.rglob("*")) if format_of(file) and file.is_file()}
+        return [file.stat() for file in sorted(files) if file.suffix != ".md"]
+
     def identity(self) -> str:
-        """A stream cannot be read through to hash it, so its start and its number of files stand in."""
-        first = Blocks(self, 1, 0, 8, None).read()
+        """A stream cannot be read through to hash it, so its start and its files stand in."""
+        first, name = Blocks(self, 1, 0, 8, None).read(), self.config.text_field
         if not first:
             raise UserError(f"{self.name} is empty.")
-        texts = [row.get(self.config.text_field) for row in first]
-        return hashlib.sha256(repr((self.open().num_shards, texts)).encode()).hexdigest()[:32]
+        if name not in first[0]:
+            raise UserError(f"{self.name} has no field {name!r}, only {', '.join(first[0])}. Name one with text_field.")
+        signs = (self.open().num_shards, [row[name] for row in first], [file.st_size for file in self.local_files()])
+        return hashlib.sha256(repr(signs).encode()).hexdigest()[:32]
 
     def documents(self, reader: DocumentReader) -> Iterator[Document]:
         blocks = Blocks(self, 1, 0, 1000, None)

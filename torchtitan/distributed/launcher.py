@@ -110,6 +110,6 @@ def end_with_launcher() -> None:
 
 def exit_now(status: int) -> None:
     """Skip the interpreter's clean-up, which would wait for collectives that can never finish."""
-    sys.stdout.flush()
-    sys.stderr.flush()
+    with suppress(OSError):
+        sys.stdout.flush()
     os._exit(status)

@@ -62,6 +62,8 @@ class _Rank:
         has_head = self.last_stage in self.stages
         fixed = gathered + self._transfer_buffers()
         kept = self._kept_activations()
+        if job.plan.stages.schedule in ("GPipe", "LoopedBFS") and layout.accumulation_steps == 1:
+            kept -= min(resident, kept / layout.microbatches)  # the first backward frees one as it makes the other
 
         def moment(gradients: float, activations: float, buffers: float) -> Memory:
             return Memory(weights, resident + gradients, 2 * weights, activations, fixed + buffers)

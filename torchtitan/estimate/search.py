@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from torchtitan.config.schema import Config
 from torchtitan.errors import UserError
 from torchtitan.estimate.job import Job
 from torchtitan.estimate.memory import fullest_rank
@@ -26,13 +25,6 @@ class Candidate:
     @property
     def flags(self) -> str:
         return " ".join(f"--{name} {value}" for name, value in self.settings.items())
-
-
-def with_settings(config: Config, settings: dict[str, Any]) -> Config:
-    for name, value in settings.items():
-        section, key = name.split(".")
-        config = config.model_copy(update={section: getattr(config, section).model_copy(update={key: value})})
-    return config
 
 
 def fitting_layouts(job: Job, memory_bytes: float, hardware: Hardware) -> list[Candidate]:
@@ -71,7 +63,7 @@ def _candidates(job: Job, degrees: dict[str, Any], data_ranks: int, hardware: Ha
     for rows, mode in itertools.product(sizes[-1:] if is_pipelined else sizes, _RECOMPUTATIONS):
         settings = {**degrees, "training.global_batch_size": batch_size, "training.local_batch_size": rows}
         settings["activation_checkpoint.mode"] = mode
-        config = with_settings(job.config, settings)
+        config = job.config.with_values(settings)
         try:
             other = replace(job, config=config, plan=make_plan(config, job.shape, job.layout.world_size))
         except UserError:

@@ -1,12 +1,12 @@
 """metrics.jsonl: one JSON object a line, and each step once however often the run resumes."""
 
-import itertools
 import json
 import math
+import shutil
 from pathlib import Path
 from typing import Any
 
-from torchtitan.files import write_atomically
+from torchtitan.files import unused_name, write_atomically
 from torchtitan.log import logger
 from torchtitan.metrics.record import Pace, Sink, StepRecord, ValidationRecord
 
@@ -15,15 +15,14 @@ _STEP_FIELDS = ("step", "loss", "grad_norm", "lr", "tokens_seen", "clipped", "re
 
 
 class JsonLinesSink(Sink):
-    def __init__(self, folder: Path, resumed_step: int) -> None:
+    def __init__(self, folder: Path, resumed_step: int, *, goes_back: bool = False) -> None:
+        """`goes_back` says that steps after the resumed one are history, not work that a crash undid."""
         path = folder / FILE_NAME
-        if path.exists() and resumed_step:
-            lines = path.read_bytes().splitlines()
-            write_atomically(path, b"".join(line + b"\n" for line in lines if _step_of(line) <= resumed_step))
-        elif path.exists() and path.stat().st_size:
-            names = (folder / f"{FILE_NAME}.{number}" for number in itertools.count(1))
-            earlier = path.rename(next(name for name in names if not name.exists()))
-            logger.info(f"An earlier run's metrics are now in {earlier}")
+        lines = path.read_bytes().splitlines() if path.exists() else []
+        kept = [line for line in lines if _step_of(line) <= resumed_step]
+        if len(kept) < len(lines) and (goes_back or not resumed_step):
+            logger.info(f"The earlier metrics are kept in {shutil.copy(path, unused_name(path))}")
+        write_atomically(path, b"".join(line + b"\n" for line in kept))
         self.file = path.open("a", buffering=1)
 
     def step(self, record: StepRecord, pace: Pace) -> None:

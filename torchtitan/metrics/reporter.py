@@ -25,7 +25,7 @@ class Reporter:
         logger.info(f"MFU is a share of {self.peak_flops / 1e12:.3g} TFLOP/s for each rank, {source}")
         self.sinks: list[Sink] = [LogSink()]
         if world.rank == 0:
-            self.sinks.append(JsonLinesSink(folder, resumed_step))
+            self.sinks.append(JsonLinesSink(folder, resumed_step, goes_back=job.checkpoint.load_step >= 0))
         if config.enable_tensorboard and (world.rank == 0 or config.save_for_all_ranks):
             rank = world.rank if config.save_for_all_ranks else None
             self.sinks.append(TensorBoardSink(folder / config.save_tb_folder, rank, world.size, resumed_step))

@@ -13,7 +13,7 @@ from torchtitan.models.layers import Linear
 # Returns the summed loss and the logits' gradient.
 Softmax = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
-_BAND_ROWS = 16_384  # of the weight's gradient; bounds the low-precision product that is added to it
+_BAND_ROWS = 16_384  # of a gradient; bounds the temporaries where two precisions meet
 
 
 class OutputHead(Linear):
@@ -94,4 +94,8 @@ class _KnownGradient(torch.autograd.Function):
         # Giving up our reference lets autograd adopt the tensor without a copy.
         gradient = ctx.gradient
         del ctx.gradient
-        return gradient.mul_(scale), None
+        if gradient.dtype == scale.dtype:
+            return gradient.mul_(scale), None
+        for band in gradient.split(_BAND_ROWS):
+            band.copy_(band.float().mul_(scale))  # a GPU would round the scale first, and so bias every gradient
+        return gradient, None

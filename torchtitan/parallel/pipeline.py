@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torchtitan._compat import pipelining
+from torchtitan._compat import compiler, pipelining
 from torchtitan.batch import Batch
 from torchtitan.distributed.shards import local_piece
 from torchtitan.distributed.world import World
@@ -48,7 +48,9 @@ class PipelineExecutor(Executor):
         ends = stages.ranks[0], stages.ranks[-1]
         self.ends_group = world.pair_group(*ends) if tied and ends[0] != ends[1] else None
 
-        pipelining.repair_weight_backward()
+        if stages.splits_backward and not whole_backward:
+            pipelining.repair_weight_backward()
+            compiler.allow_backward_twice()  # a GPU's masked attention is compiled in any case
         self.schedule = self._make_schedule(whole_backward)
 
     def _make_schedule(self, whole_backward: bool) -> Any:

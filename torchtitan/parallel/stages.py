@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate, chain, pairwise
-from pathlib import Path
 
 from torchtitan.config.layout import Layout, nearest_values
 from torchtitan.config.schema import Config, ParallelismConfig
 from torchtitan.errors import UserError, did_you_mean, refuse
+from torchtitan.files import user_path
 from torchtitan.models.shape import Shape
 from torchtitan.parallel.schedule_file import ScheduleFile, read_schedule
 
@@ -53,7 +53,7 @@ def plan_stages(parallelism: ParallelismConfig, layout: Layout, shape: Shape) ->
     if degree == 1:
         return Stages([shape.module_names()], [0])
     if parallelism.pipeline_parallel_schedule_csv:
-        path = Path(parallelism.pipeline_parallel_schedule_csv).expanduser()
+        path = user_path(parallelism.pipeline_parallel_schedule_csv)
         custom = read_schedule(path, degree, layout.microbatches)
         modules = _split(parallelism, shape, len(custom.ranks), [len(custom.ranks)], str(path))
         return Stages(modules, custom.ranks, custom)

@@ -60,9 +60,9 @@ def test_a_bad_file_is_refused_with_its_cause(load, text, message):
 
 def test_all_errors_come_at_once_with_their_origins(load):
     with pytest.raises(
-        UserError, match=r"(?s)3 problems.*job.toml: job.x.*--model.dim needs a value.*--training.steps"
+        UserError, match=r"(?s)4 problems.*job.toml: job.x.*--model.dim needs a value.*--training.steps.*keep"
     ):
-        load("[job]\nx = 1", "--model.dim", "--training.steps", "0")
+        load("[job]\nx = 1", "--model.dim", "--training.steps", "0", "--checkpoint.keep_latest_k=1")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])

@@ -38,6 +38,8 @@ def test_every_key_of_a_version_loads_from_a_file_and_from_flags(tmp_path, versi
         ),
         ("--checkpoint.interval_type seconds --checkpoint.interval 90", "checkpoint.interval_seconds", 90),
         ("--model.flavor 8B_flex", "training.mask_documents", True),
+        ("--model.flavor 8B_flex --training.no-mask_documents", "training.mask_documents", False),
+        ("--checkpoint.interval_type seconds --checkpoint.interval_seconds 6", "checkpoint.interval_seconds", 6),
         ("--training.dataset c4_test --training.dataset_path x", "training.dataset", "local"),
         ("--parallelism.context-parallel-load-balancer None", "parallelism.context_parallel_load_balancer", "none"),
         ("--training.seed 5 --debug.seed None", "debug.seed", 0),

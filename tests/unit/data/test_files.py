@@ -123,6 +123,7 @@ REFUSED = {
     "cut.jsonl.zst": (zstd(LINES * 99)[:-9], "Cannot read"),
     "cut.parquet": (SAME_DOCUMENTS["table.parquet"][:-9], "not a valid Parquet"),
     "no-column.csv": ("a,b\n1,2", "no single column 'text'"),
+    "name-as-value.csv": ("id,type,body\n1,text,a\n2,code,b", "no single column 'text'"),
     "open-quote.csv": ('id,text\n1,"a\n2,b', "line 2: not valid CSV"),
     "pointer.txt": ("version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
     "beyond.npy": (as_npy(np.array([1, 2, 300], np.uint16)), "index 2: token 300 is outside the vocabulary"),

@@ -97,8 +97,14 @@ def test_a_rank_tokenizes_only_its_own_lanes(tmp_path, monkeypatch):
 
 def test_bad_rows_and_missing_data_are_named(tmp_path):
     settings = write_documents(tmp_path, 1)
-    with pytest.raises(UserError, match=r"row 1: no field 'body' \(it has text\)"):
-        take(loaders(settings | {"text_field": "body"}, workers=2), 1)
+    with pytest.raises(UserError, match="no field 'body', only text"):
+        loaders(settings | {"text_field": "body"})
+    identity = loaders(settings)[0].sources[0].identity
+    with (tmp_path / "0.jsonl").open("a") as file:
+        file.write('{"text": null}\n')
+    assert loaders(settings)[0].sources[0].identity != identity
+    with pytest.raises(UserError, match="row 201: 'text' should be text, not null"):
+        take(loaders(settings, workers=2), 100)
     with pytest.raises(UserError, match="Cannot stream"):
         loaders(settings | {"dataset_path": f"{tmp_path}/absent.jsonl"})
     (tmp_path / "0.jsonl").write_text('{"text": null}\n')

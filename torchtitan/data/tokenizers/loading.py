@@ -9,7 +9,7 @@ from torchtitan.data.tokenizers.base import Tokenizer
 from torchtitan.data.tokenizers.hugging_face import SIDE_FILES, TOKENIZER_FILE, HuggingFaceTokenizer
 from torchtitan.data.tokenizers.ranks import RANK_FILE, byte_tokenizer, from_encoding_name, from_rank_file
 from torchtitan.errors import UserError
-from torchtitan.files import refuse_lfs_pointer, text_encoding
+from torchtitan.files import refuse_lfs_pointer, text_encoding, user_path
 from torchtitan.hub import local_folder
 from torchtitan.log import logger
 
@@ -34,7 +34,7 @@ def configured_tokenizer(model: ModelConfig) -> Tokenizer | None:
 
 
 def find_tokenizer(location: str, key: str) -> Tokenizer | None:
-    path = Path(location).expanduser()
+    path = user_path(location)
     if path.is_file():
         return _from_file(path, location)
     if not path.exists() and location in tiktoken.list_encoding_names():

@@ -7,11 +7,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from torchtitan.log import logger
 from torchtitan.optim.early_step.undo import restore_moments, restore_values
 from torchtitan.optim.norm import clip_factor, combine
 from torchtitan.optim.route import Backward, Route, RouteSetup, StepOutcome
 from torchtitan.optim.weight import Weight, update
-from torchtitan.log import logger
 
 _WATCHED_STEPS = 20
 
