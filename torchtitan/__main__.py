@@ -5,7 +5,7 @@ import os
 import sys
 
 from torchtitan.errors import JobError, UserError, did_you_mean
-from torchtitan.log import print_error
+from torchtitan.log import allow_any_text, print_error
 
 COMMANDS = {
     "train": "Train, alone or under torchrun.",
@@ -20,6 +20,7 @@ COMMANDS = {
 
 
 def main() -> None:
+    allow_any_text()
     name, *arguments = sys.argv[1:] or ["--help"]
     if name in ("-h", "--help"):
         print("usage: torchtitan COMMAND [--help]\n")

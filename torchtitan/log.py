@@ -1,5 +1,6 @@
 """The product's logger, which prints users' text as text."""
 
+import io
 import logging
 import os
 import re
@@ -21,6 +22,13 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 def printable(text: str) -> str:
     """Spell out control characters, so that a file name or a sample cannot drive the terminal."""
     return _UNPRINTABLE.sub(lambda match: ascii(match.group())[1:-1], text)
+
+
+def allow_any_text() -> None:
+    """Under an ASCII locale, as in many containers, printing a name with an accent would raise."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8" if stream.encoding == "ascii" else None, errors="backslashreplace")
 
 
 class _Formatter(logging.Formatter):

@@ -13,11 +13,12 @@ from torchtitan.config.schema import Config
 from torchtitan.distributed.launcher import end_with_launcher, exit_now, report_failure
 from torchtitan.distributed.ranks import Ranks, logging_ranks, simulated_place
 from torchtitan.errors import JobError, UserError
-from torchtitan.log import log_to_console, logger
+from torchtitan.log import allow_any_text, log_to_console, logger
 from torchtitan.out_of_memory import explaining_out_of_memory
 
 
 def main(arguments: Sequence[str]) -> int:
+    allow_any_text()
     if {"-h", "--help"} & set(arguments):
         print(f"usage: torchtitan train [flags]\n\n{flags_help()}")
         return 0

@@ -58,8 +58,14 @@ DAMAGE = {
 }
 
 
-@pytest.mark.parametrize("damage", DAMAGE)
-@pytest.mark.parametrize("file", [".metadata", "__0_0.distcp", "manifest.json"])
+@pytest.mark.parametrize(
+    ("file", "damage"),
+    [
+        pytest.param(file, damage, marks=() if row == column else pytest.mark.full)
+        for row, file in enumerate([".metadata", "manifest.json", "__0_0.distcp"])
+        for column, damage in enumerate(DAMAGE)
+    ],
+)
 def test_a_damaged_save_is_passed_over_loudly_and_fails_when_asked_for(jobs, unbroken, tmp_path, file, damage):
     dump = Path(shutil.copytree(unbroken.dump, tmp_path / "dump"))
     DAMAGE[damage](dump / "checkpoint/step-4" / file)
@@ -83,7 +89,7 @@ def slow_down_rank_0():
     CheckpointFolder.new_draft = lambda *arguments: time.sleep(0.4) or new_draft(*arguments)
 
 
-@pytest.mark.parametrize("mode", ["disabled", "async", "async_with_pinned_mem"])
+@pytest.mark.parametrize("mode", ["async", *full("disabled", "async_with_pinned_mem")])
 def test_slow_saves_hold_their_own_step_are_pruned_and_end_before_exit(jobs, mode):
     settings = SAVING | {"checkpoint.keep_latest_k": 2, "checkpoint.async_mode": mode, "training.steps": 7}
     job = run_scenario(jobs, "fsdp=2 early", settings, prepare=slow_down_rank_0)
@@ -155,7 +161,7 @@ def assert_saved_where_it_stopped(dump):
     assert saves(dump) == [f"step-{read_metrics(dump)[-1]['step']}"]
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGUSR1, *full(signal.SIGTERM, signal.SIGINT)])
 def test_a_signal_to_one_rank_saves_on_all(jobs, number):
     changes, ranks = settings_of("pp=2")
     job = jobs.start(changes | ENDLESS | {"checkpoint.async_mode": "async", "metrics.log_freq": 1000}, ranks)
@@ -165,7 +171,10 @@ def test_a_signal_to_one_rank_saves_on_all(jobs, number):
     assert_saved_where_it_stopped(job.dump)
 
 
-@pytest.mark.parametrize(("number", "ranks"), [(signal.SIGINT, 2), (signal.SIGTERM, 1), (signal.SIGUSR1, 2)])
+@pytest.mark.parametrize(
+    ("number", "ranks"),
+    [(signal.SIGINT, 2), (signal.SIGTERM, 1), pytest.param(signal.SIGUSR1, 2, marks=pytest.mark.full)],
+)
 def test_a_signal_to_the_launchers_group_saves_and_exits(jobs, number, ranks):
     values = jobs.values(ENDLESS | {"training.local_batch_size": 12, "training.dataloader.num_workers": 1})
     line = [sys.executable, "-m", "torchtitan", "launch", *as_flags(values)]
@@ -224,6 +233,7 @@ def children_of(pid):
     return [int(child) for path in Path(f"/proc/{pid}/task").glob("*/children") for child in path.read_text().split()]
 
 
+@pytest.mark.full
 @pytest.mark.skipif(sys.platform != "linux", reason="finds the rank through /proc")
 def test_two_torchrun_agents_restart_after_a_rank_is_killed(jobs):
     changes = {"training.local_batch_size": 12, "training.steps": 20, "checkpoint.interval": 3}

@@ -42,8 +42,9 @@ def test_with_nothing_clipped_exact_is_ordinary_training_bit_for_bit(jobs, scena
 @pytest.mark.parametrize(
     "scenario",
     [
-        *("single", "fsdp=2", "ddp=2 fsdp=2", "tp=2", *(f"pp=2 {schedule}" for schedule in SCHEDULES)),
-        *("adam groups", "inf-norm ac", "offload", "fsdp=2 accumulate"),
+        *("single", "fsdp=2", "pp=2 1F1B", "pp=2 ZBVZeroBubble", "adam groups", "offload"),
+        *full(*(f"pp=2 {schedule}" for schedule in SCHEDULES if schedule not in ("1F1B", "ZBVZeroBubble"))),
+        *full("ddp=2 fsdp=2", "tp=2", "inf-norm ac", "fsdp=2 accumulate"),
         *full("pp=2 fsdp=2 tp=2", "fsdp=2 tp=2 compile", "ddp=2 offload", "cp=2 3-norm"),
     ],
 )
@@ -104,7 +105,7 @@ def reference_rule(name, max_norm):
 ROUTE_SPIKES = (Spike(5, MIDDLE, 30), Spike(7, MIDDLE, math.nan, 60), Spike(9, LAST, math.inf))
 
 
-@pytest.mark.parametrize("scenario", ["single", "pp=2 fsdp=2", *full("ddp=2 tp=2", "fsdp=2 offload")])
+@pytest.mark.parametrize("scenario", ["fsdp=2", *full("single", "pp=2 fsdp=2", "ddp=2 tp=2", "fsdp=2 offload")])
 @pytest.mark.parametrize("name", ["value", "median", "adaptive", "off"])
 def test_a_one_pass_route_follows_its_rule_in_every_layout(jobs, name, scenario):
     job = run_scenario(jobs, scenario, route(name) | {"training.steps": 12}, spikes=ROUTE_SPIKES)
@@ -129,7 +130,7 @@ def test_running_scales_by_the_norm_so_far(jobs):
     assert job.column("clipped") == [True]
 
 
-@pytest.mark.parametrize("scenario", ["pp=2 tied", "ddp=2 tp=2"])
+@pytest.mark.parametrize("scenario", ["pp=2 tied", *full("ddp=2 tp=2")])
 def test_running_keeps_replicas_alike_and_nan_out(jobs, scenario):
     limits = {"training.steps": 10, "training.max_norm": 0.5}
     job = run_scenario(jobs, scenario, route("running") | limits, spikes=ROUTE_SPIKES)

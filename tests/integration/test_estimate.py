@@ -81,7 +81,10 @@ FEW_TOKENS = {"training.seq_len": 4}
     [
         *((scenario, FEW_TOKENS) for scenario in ("single", "early", "tied")),
         *((scenario, {}) for scenario in ("single", "ac", "ac-nth accumulate", "fsdp=2", "fsdp=2 ac early", "tp=2")),
-        *((scenario, {}) for scenario in ("cp=2", "pp=2", "pp=2 GPipe", "pp=2 Interleaved1F1B fsdp=2")),
+        *(
+            pytest.param(scenario, {}, marks=pytest.mark.full)
+            for scenario in ("cp=2", "pp=2 LoopedBFS", "pp=2", "pp=2 GPipe", "pp=2 Interleaved1F1B fsdp=2")
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "few tokens" * bool(value),
 )
@@ -90,7 +93,7 @@ def test_the_estimate_is_within_a_tenth_of_tracked_memory(jobs, estimate, scenar
     job = jobs.run(SMALL_RUN | changes | sizes, ranks, prepare=track_the_second_step)
     tracked = max(map(int, re.findall(r"tracked (\d+)", job.output))) / 2**30
     figures = estimate("--world_size", ranks, "--device", "cpu", *as_flags(job.values))
-    print(f"RATIO {scenario} {sizes}: {figures['peak_memory_gib'] / tracked:.3f}", tracked, figures["memory_gib"])
+    print(f"estimated over tracked: {figures['peak_memory_gib'] / tracked:.3f}")
     assert figures["peak_memory_gib"] == pytest.approx(tracked, rel=0.1)
     assert figures["parameters"] == sum(weight.numel() for weight in job.whole("weights").values())
 
@@ -139,7 +142,7 @@ def dry_run(flags, ranks, rank=0):
     return int(whole.replace(",", "")) / int(own.replace(",", ""))
 
 
-@pytest.mark.parametrize("name", ["llama3_1b", *full(*sorted(SHIPPED.keys() - {"llama3_1b"}))])
+@pytest.mark.parametrize("name", full(*SHIPPED))
 def test_a_shipped_config_passes_the_dry_run(name):
     flags = ["--job.config_file", ROOT / f"train_configs/{name}.toml"]
     assert dry_run(flags, SHIPPED[name]) == pytest.approx(SHIPPED[name], rel=0.01)

@@ -75,19 +75,24 @@ USUAL_KERNELS = ["fastest bf16 ac-op", "fastest bf16 compile", "fastest bf16 pp=
 THREE_DIMENSIONS = "pp=2 fsdp=2 tp=2"
 
 
-@pytest.mark.parametrize("stepping", ["", " early"], ids=["ordinary", "early"])
-@pytest.mark.parametrize(
-    "scenario",
-    [
-        *ALONE,
-        *SPLIT_BACKWARD,
-        THREE_DIMENSIONS,
-        *PAIRS[:3],
-        *full(*PAIRS[3:], *PAIRS_IN_FLOAT32, *UPSTREAM, *USUAL_KERNELS, "pp=2 DualPipeV tp=2", "fsdp=2 bf16-weights"),
-    ],
-)
-def test_matches_the_reference(jobs, scenario, stepping):
-    job = run_scenario(jobs, scenario + stepping)
+QUICK = [*ALONE, *SPLIT_BACKWARD]
+SLOW = [
+    THREE_DIMENSIONS,
+    *PAIRS,
+    *PAIRS_IN_FLOAT32,
+    *UPSTREAM,
+    *USUAL_KERNELS,
+    "pp=2 DualPipeV tp=2",
+    "fsdp=2 bf16-weights",
+]
+BOTH_WAYS = [f"{scenario}{stepping}" for scenario in (*QUICK, *SLOW) for stepping in ("", " early")]
+# The default suite runs each quick scenario one way, in turn.
+DEFAULT = [f"{scenario}{' early' * (index % 2)}" for index, scenario in enumerate(QUICK)] + [THREE_DIMENSIONS]
+
+
+@pytest.mark.parametrize("scenario", [*DEFAULT, *full(*(case for case in BOTH_WAYS if case not in DEFAULT))])
+def test_matches_the_reference(jobs, scenario):
+    job = run_scenario(jobs, scenario)
     assert_same_training(jobs, job)
     assert any(job.column("clipped")) == ("unclipped" not in scenario)
 

@@ -22,7 +22,7 @@ SHORT = {"training.steps": 3}
     "scenario",
     [
         *("pp=2 unclipped", "ddp=4", "fsdp=4", "ddp=2 fsdp=2", "tp=2", "fsdp=2 offload"),
-        *("pp=2 ddp=2 ZBVZeroBubble", "fsdp=3 tp=2"),
+        *full("pp=2 ddp=2 ZBVZeroBubble", "fsdp=3 tp=2"),
     ],
 )
 def test_initial_weights_gradients_norms_and_replicas_are_right(jobs, scenario):
@@ -41,7 +41,7 @@ def test_stages_clip_by_the_whole_models_norm(jobs, scenario):
     torch.testing.assert_close(clipped, expected, rtol=1e-4, atol=1e-8)
 
 
-@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("schedule", [*SCHEDULES[-2:], *full(*SCHEDULES[:-2])])
 def test_four_pipeline_ranks_do_not_stall(jobs, schedule):
     assert_same_training(jobs, run_scenario(jobs, f"pp=4 {schedule}", SHORT | {"model.n_layers": 7}))
 

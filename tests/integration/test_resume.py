@@ -22,13 +22,13 @@ def assert_identical(actual, expected):
 @pytest.mark.parametrize(
     "chain",
     [
-        ("single", "fsdp=4 early", "pp=2 Interleaved1F1B tp=2", "pp=2 ZBVZeroBubble cp=2 early", "fsdp=2", "early"),
         ("fsdp=2 tied", "pp=2 DualPipeV tied early", "pp=2 tied offload", "tp=2 tied", "pp=3 LoopedBFS tied", "tied"),
         *full(
-            ("pp=2 fsdp=2 tp=2 compile", "fsdp=3 tp=2 early", "ddp=2 fsdp=2", "fsdp=2 tp=2 workers", "foreach", "cp=2")
+            ("single", "fsdp=4 early", "pp=2 Interleaved1F1B tp=2", "pp=2 ZBVZeroBubble cp=2 early", "fsdp=2", "early"),
+            ("pp=2 fsdp=2 tp=2 compile", "fsdp=3 tp=2 early", "ddp=2 fsdp=2", "fsdp=2 tp=2 workers", "foreach", "cp=2"),
         ),
     ],
-    ids=["untied", "tied", "large"],
+    ids=["tied", "untied", "large"],
 )
 def test_a_chain_of_resumes_through_layouts_follows_the_reference(jobs, chain):
     settings, earlier = SAVING | {"job.dump_folder": jobs.new_folder("dump")}, None

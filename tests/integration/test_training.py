@@ -131,3 +131,9 @@ def test_config_prints_what_loads_back_and_imports_no_torch(tmp_path):
     (tmp_path / "a.toml").write_text(printed.stdout)
     assert command("config", "--job.config_file", tmp_path / "a.toml").stdout == printed.stdout
     assert "norm_type = inf" in printed.stdout
+
+
+def test_an_ascii_locale_changes_nothing(tmp_path):
+    (tmp_path / "a.toml").write_text('[job]\ndescription = "Zoë"', encoding="utf-8")
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert "Zoë" in command("config", "--job.config_file", tmp_path / "a.toml", environment=ascii_only).stdout

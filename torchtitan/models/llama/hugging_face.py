@@ -60,7 +60,7 @@ def read_sizes(folder: Path) -> dict[str, Any]:
         "rope_scaling": rope.get("factor") if kind == "llama3" else 1.0,
     }
     refuse(
-        f"{path}: {key} must be a positive number, not {value!r}."
+        f"{path}: {key} must be a positive {'integer' if key in counts else 'number'}, not {value!r}."
         for key, value in (counts | numbers).items()
         if type(value) not in ((int,) if key in counts else (int, float)) or not value > 0
     )
