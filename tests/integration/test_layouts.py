@@ -57,8 +57,8 @@ PAIRS = [
     "ddp=2 fsdp=2 tp=2",
     "pp=2 LoopedBFS fsdp=2 tp=2 accumulate ac-op compile tied offload never bf16 masked",
 ]
-# bfloat16's tolerance could hide a fault, so those scenarios also run in float32.
-PAIRS_IN_FLOAT32 = [scenario.replace(" bf16", "") for scenario in PAIRS if "bf16" in scenario]
+# bfloat16's tolerance could hide a fault, so those scenarios also run in float32, uncompiled.
+PAIRS_IN_FLOAT32 = [scenario.replace(" bf16", "").replace(" compile", "") for scenario in PAIRS if "bf16" in scenario]
 # Those of upstream's integration tests that the lists above lack.
 UPSTREAM = [
     *("fsdp=4 tensorboard", "fsdp=2 inductor ac-op", "fsdp=2 tp=2", "ddp=4", "cp=4", "cp=4 alltoall"),

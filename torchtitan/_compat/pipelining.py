@@ -17,10 +17,15 @@ class ReportingStage(PipelineStage):
     Gradient hooks cannot tell. They fire for each microbatch, and a split backward bypasses them.
     """
 
-    on_backward_done: Callable[[], None]
+    on_backward_done: Callable[[], None]  # may be called twice for one backward
 
     def perform_reduce_grad(self, *args: Any, **kwargs: Any) -> None:
         super().perform_reduce_grad(*args, **kwargs)
+        self.on_backward_done()
+
+    def wait_for_gradient_reduction(self, *args: Any, **kwargs: Any) -> None:
+        """By torch 2.16, schedules with several stages on a rank end FSDP's reduction here instead."""
+        super().wait_for_gradient_reduction(*args, **kwargs)  # type: ignore[misc]
         self.on_backward_done()
 
     def _warmup_backward_result(self, received_result: Tensor | None = None) -> Tensor:
