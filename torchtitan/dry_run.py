@@ -36,7 +36,8 @@ def dry_run(config: Config, rank: int, world_size: int) -> None:
         parts = build_parts(config, plan, model, world)
         with fake_tensors():
             executor = build_executor(config, plan, parts, world, seed=None)
-            optimizers = OptimizerContainer(parts, config.optimizer, config.training, plan.clipping, world)
+            on_one_thread = config.with_values({"training.enable_cpu_offload": False}).training  # as fake tensors need
+            optimizers = OptimizerContainer(parts, config.optimizer, on_one_thread, plan.clipping, world)
             optimizers.route.norm.total = _nothing_to_read  # type: ignore[method-assign]
             rows = plan.layout.local_batch_size * min(2, plan.layout.accumulation_steps)
             tokens = torch.zeros(rows, plan.layout.seq_len, dtype=torch.long, device=device)

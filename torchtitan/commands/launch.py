@@ -9,6 +9,7 @@ from torchtitan.config.manager import load_config
 from torchtitan.distributed.launcher import launch
 from torchtitan.distributed.ranks import logging_ranks, whole_number_from
 from torchtitan.errors import UserError
+from torchtitan.log import log_to_console
 from torchtitan.plan import find_inputs, make_plan
 
 MAX_LOCAL_RANKS = 256
@@ -22,6 +23,7 @@ def main(arguments: Sequence[str]) -> int:
     if world_size == 1:
         return train.main(arguments)
     logging_ranks()
+    log_to_console(shown=False)  # the ranks will say it all again
     make_plan(config, find_inputs(config).shape, world_size)
     return launch([sys.executable, "-m", "torchtitan.train", *arguments], world_size)
 
