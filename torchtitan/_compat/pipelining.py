@@ -28,6 +28,10 @@ class ReportingStage(PipelineStage):
         super().wait_for_gradient_reduction(*args, **kwargs)  # type: ignore[misc]
         self.on_backward_done()
 
+    def _get_init_p2p_neighbors_ops(self) -> list[Any]:
+        """At the tip of a V a stage's neighbour is on its own rank. torch 2.11 greets it, which gloo cannot."""
+        return [op for op in super()._get_init_p2p_neighbors_ops() if op.group_peer != self.group_rank]
+
     def _warmup_backward_result(self, received_result: Tensor | None = None) -> Tensor:
         """From 2.12, stages vote on whether all know their shapes. Ours do, but fake peers cannot say so."""
         if torch.distributed.get_backend(self.group) == "fake":
