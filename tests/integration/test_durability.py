@@ -196,6 +196,8 @@ def test_ctrl_c_saves_even_when_the_reader_of_the_output_has_died(jobs):
     wait_until(lambda: logged_steps(values["job.dump_folder"]))
     job.stdout.close()
     job.send_signal(signal.SIGINT)
+    time.sleep(0.02)
+    job.send_signal(signal.SIGINT)  # as from a wrapper that passes it on
     assert job.wait(60) == 0
     assert_saved_where_it_stopped(values["job.dump_folder"])
 

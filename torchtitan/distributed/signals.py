@@ -3,21 +3,24 @@
 import os
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+_ECHO_SECONDS = 1.0  # wrappers such as `timeout` deliver one signal twice
 
 
 class StopRequest:
     def __init__(self) -> None:
-        self.signal_number = 0
+        self.signal_number, self._since = 0, 0.0
 
     def note(self, number: int, frame: FrameType | None) -> None:
-        if number == self.signal_number == signal.SIGINT:
+        if number != self.signal_number:
+            self.signal_number, self._since = number, time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() - self._since > _ECHO_SECONDS:
             raise KeyboardInterrupt  # a second Ctrl-C does not wait
-        self.signal_number = number
 
 
 @contextmanager
