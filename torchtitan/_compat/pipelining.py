@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.distributed.pipelining import PipelineStage, schedules, stage
+from torch.distributed.pipelining._backward import stage_backward_input
 
 
 class ReportingStage(PipelineStage):
@@ -56,6 +57,13 @@ def custom_schedule(
     return schedule
 
 
+def input_backward(outputs: list[Tensor], *rest: Any) -> tuple[Any, list[dict[str, Any]]]:
+    """The first half of a split backward. It detaches the outputs, and a custom function's node would die then."""
+    graph = [output.view_as(output).grad_fn for output in outputs]
+    gradients, param_groups = stage_backward_input(outputs, *rest)
+    return gradients, [{**group, "graph": graph} for group in param_groups]
+
+
 def weight_backward(
     weights: Iterator[nn.Parameter], param_groups: list[dict[str, Any]], retain_graph: bool = False
 ) -> None:
@@ -78,4 +86,4 @@ def weight_backward(
 def repair_weight_backward() -> None:
     """Before 2.13, torch adds up the gradients of all of a node's outputs and feeds them to the first."""
     if torch.__version__ < "2.13":
-        setattr(stage, "stage_backward_weight", weight_backward)  # noqa: B010
+        vars(stage).update(stage_backward_input=input_backward, stage_backward_weight=weight_backward)

@@ -2,12 +2,11 @@
 
 import torch
 import torch.nn.functional as F
-from torch.distributed.pipelining._backward import stage_backward_input
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.integration.test_parallel_faults import NormInPieces
 from torchtitan._compat import compiler
-from torchtitan._compat.pipelining import weight_backward
+from torchtitan._compat.pipelining import input_backward, weight_backward
 
 
 def test_weight_backward_follows_each_output_of_a_node():
@@ -18,7 +17,7 @@ def test_weight_backward_follows_each_output_of_a_node():
         return torch.cat(NormInPieces.apply(x, weight)[1:], -1).sin().sum()
 
     (expected,) = torch.autograd.grad(loss(), weight)
-    _, groups = stage_backward_input([loss()], None, [x], iter([weight]))
+    _, groups = input_backward([loss()], None, [x], iter([weight]))
     weight_backward(iter([weight]), groups)
     torch.testing.assert_close(weight.grad, expected)
 
