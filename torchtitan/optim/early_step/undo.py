@@ -16,9 +16,11 @@ def _chunks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
     return zip(*(tensor.view(-1).split(_CHUNK) for tensor in tensors), strict=True)
 
 
-def moment_bound(beta1: float, beta2: float) -> float:
-    """True moments always have |m| ≤ this × √v, by the Cauchy-Schwarz inequality."""
-    return (1 - beta1) / math.sqrt((1 - beta2) * (1 - beta1**2 / beta2))
+def moment_bound(beta1: float, beta2: float, steps: float = math.inf) -> float:
+    """After this many steps, true moments have |m| ≤ this × √v, by the Cauchy-Schwarz inequality."""
+    ratio = beta1**2 / beta2
+    young = min(1, 1.5 * (1 - ratio**steps))  # after one step they lie on the exact bound, so leave room to round
+    return (1 - beta1) * math.sqrt(young / ((1 - beta2) * (1 - ratio)))
 
 
 @torch.no_grad()
@@ -50,5 +52,5 @@ def restore_moments(weight: Weight, gradient: Tensor, step: int) -> None:
         v.addcmul_(g, g, value=beta2 - 1)
         v.masked_fill_(v <= noise, 0).div_(beta2)  # a moment that was zero comes back as zero
         # A replayed gradient differs a little from the first, so v can vanish where m does not.
-        bound = torch.sqrt(v, out=noise).mul_(moment_bound(beta1, beta2))
+        bound = torch.sqrt(v, out=noise).mul_(moment_bound(beta1, beta2, step - 1))
         m.sub_(g, alpha=1 - beta1).div_(beta1).clamp_(-bound, bound)
