@@ -4,7 +4,7 @@ import importlib
 import os
 import sys
 
-from torchtitan.errors import JobError, UserError, did_you_mean
+from torchtitan.errors import UserError, did_you_mean, explain
 from torchtitan.log import allow_any_text, print_error
 
 COMMANDS = {
@@ -31,16 +31,14 @@ def main() -> None:
             raise UserError(f"The commands are {', '.join(COMMANDS)}, not {name!r}.{did_you_mean(name, COMMANDS)}")
         module = importlib.import_module("torchtitan.train" if name == "train" else f"torchtitan.commands.{name}")
         sys.exit(module.main(arguments))
-    except JobError as error:
-        print_error(str(error))
-        sys.exit(error.exit_status)
-    except PermissionError as error:
-        print_error(f"Permission denied: {error.filename}.")
-        sys.exit(UserError.exit_status)
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except KeyboardInterrupt:
-        sys.exit(130)
+    except (Exception, KeyboardInterrupt) as error:
+        if (explained := explain(error)) is None:
+            raise
+        message, status = explained
+        print_error(message)
+        sys.exit(status)
 
 
 if __name__ == "__main__":

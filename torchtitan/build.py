@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import asdict
 
 import torch
 from torch.distributed.checkpoint.stateful import Stateful
 
+from torchtitan.checkpoint.identity import describe_run
 from torchtitan.checkpoint.manager import CheckpointManager
-from torchtitan.checkpoint.manifest import RunIdentity
 from torchtitan.checkpoint.restore import CLIPPING_ENTRY
 from torchtitan.config.schema import Config
 from torchtitan.data.batches import Boundaries
@@ -17,9 +16,10 @@ from torchtitan.data.loader import Loader
 from torchtitan.data.mixture import Mixture
 from torchtitan.data.validation import ValidationBatches
 from torchtitan.distributed.device import set_determinism
+from torchtitan.distributed.joining import process_group
 from torchtitan.distributed.ranks import Ranks
 from torchtitan.distributed.signals import listening_for_stop
-from torchtitan.distributed.world import World, process_group
+from torchtitan.distributed.world import World
 from torchtitan.errors import refuse
 from torchtitan.log import logger
 from torchtitan.metrics.profiling import profiling
@@ -54,21 +54,24 @@ def build_trainer(config: Config) -> Iterator[Trainer]:
     set_determinism(config.debug)
 
     with ExitStack() as stack:
-        hold = stack.enter_context
+        hold = stack.enter_context  # until the run ends
+
         device = hold(process_group(ranks, config.comm, config.job.folder))
         world = World(plan.layout, device, config.comm)
         world.host.on_first(lambda: hold(claim_outputs(config)))
 
+        # All that could still refuse the run comes before any weight takes memory.
         model = build_model(config, inputs.shape, device)
         data = inputs.open_data(config, plan.layout.global_batch_size)
         loader = hold(closing(build_loader(config, inputs, data, world)))
         log_start(config, inputs, plan, device, model.parameter_count(), data)
-        checkpoints = CheckpointManager(config, describe_run(config, inputs, loader), inputs.tokenizer, world)
+        run = describe_run(config, inputs.shape, inputs.tokenizer, loader, has_text=not inputs.only_tokens)
+        checkpoints = CheckpointManager(config, run, inputs.tokenizer, world)
 
         parts = build_parts(config, plan, model, world)
-        executor = build_executor(config, plan, parts, world, checkpoints.seed)
-        optimizers = OptimizerContainer(parts, config.optimizer, config.training, plan.clipping, world)
-        hold(closing(optimizers))
+        materialize(parts, config, device, checkpoints.seed)
+        executor = build_executor(config, plan, parts, world)
+        optimizers = hold(closing(OptimizerContainer(parts, config.optimizer, config.training, plan.clipping, world)))
         schedule = Schedule(config.lr_scheduler, config.training.steps)
         schedulers = SchedulerContainer(optimizers.optimizers, schedule, config.optimizer.lr)
 
@@ -84,6 +87,7 @@ def build_trainer(config: Config) -> Iterator[Trainer]:
         world.host.on_first(lambda: write_config(config))
 
         flops_per_token = inputs.shape.flops_per_token(model.parameter_count(), plan.layout.seq_len)
+        reporter = Reporter(config, world, state.step, flops_per_token, is_guest=checkpoints.start.is_guest)
         yield Trainer(
             config=config.training,
             seed=config.debug.seed,
@@ -94,7 +98,7 @@ def build_trainer(config: Config) -> Iterator[Trainer]:
             loader=loader,
             state=state,
             saver=saver,
-            reporter=hold(closing(Reporter(config, world, state.step, flops_per_token))),
+            reporter=hold(closing(reporter)),
             validator=build_validator(config, inputs, data, executor),
             profile_step=hold(profiling(config.profiling, config.job.folder, world, state.step)),
             stop_request=hold(listening_for_stop()),
@@ -129,18 +133,17 @@ def build_parts(config: Config, plan: Plan, model: Decoder, world: World) -> lis
     return parts
 
 
-def build_executor(config: Config, plan: Plan, parts: list[Decoder], world: World, seed: int | None) -> Executor:
-    """Gives the parts their weights, and the means to run a step."""
-    split = SequenceSplit(world, config.parallelism)
+def materialize(parts: list[Decoder], config: Config, device: torch.device, seed: int | None) -> None:
+    """Gives this rank's pieces memory, and with a seed their initial values."""
     for part in parts:
-        part.make_attention = split.make_attention
-        part.materialize(torch.device("cpu") if config.training.enable_cpu_offload else world.device, seed)
-    if plan.layout.pipeline == 1:
-        return LocalExecutor(parts[0], world, split, in_backward=plan.clipping.in_backward)
-    obstacle = plan.stages.why_backward_stays_whole(config) if plan.stages.splits_backward else None
-    if obstacle:
-        logger.warning(f"{plan.stages.schedule} keeps its order but does not split backward, as {obstacle}.")
-    return PipelineExecutor(parts, world, split, plan.stages, whole_backward=obstacle is not None)
+        part.materialize(torch.device("cpu") if config.training.enable_cpu_offload else device, seed)
+
+
+def build_executor(config: Config, plan: Plan, parts: list[Decoder], world: World) -> Executor:
+    split = SequenceSplit(world, config.parallelism)
+    if plan.layout.pipeline > 1:
+        return PipelineExecutor(parts, world, split, plan.stages)
+    return LocalExecutor(parts[0], world, split, in_backward=plan.clipping.in_backward)
 
 
 def build_loader(config: Config, inputs: Inputs, data: Data, world: World) -> Loader:
@@ -169,25 +172,3 @@ def build_validator(config: Config, inputs: Inputs, data: Data, executor: Execut
 
 def _boundaries(config: Config, inputs: Inputs) -> Boundaries | None:
     return Boundaries.of(inputs.tokenizer) if config.training.mask_documents and inputs.tokenizer else None
-
-
-def describe_run(config: Config, inputs: Inputs, loader: Loader) -> RunIdentity:
-    tokenizer = inputs.tokenizer
-    is_streamed = any(data.is_streamed for data in config.training.datasets)
-    stream_keys = ("training.stream_lanes", "training.stream_shuffle_documents") if is_streamed else ()
-    return RunIdentity(
-        architecture=config.model.name,
-        shape=asdict(inputs.shape),
-        tokenizer={"name": tokenizer.name, "fingerprint": tokenizer.fingerprint} if tokenizer else None,
-        data={
-            "names": [source.name for source in loader.sources],
-            "has_text": not inputs.only_tokens,
-            "content": [source.identity for source in loader.sources],
-            "training.seq_len": config.training.seq_len,
-            "debug.seed": config.debug.seed,
-            "training.sources' shares": loader.mixture.counts.tolist(),
-            **{name: config.value_of(name) for name in stream_keys},
-        },
-        layout=loader.layout.describe(),
-        global_batch_size=loader.layout.global_batch_size,
-    )

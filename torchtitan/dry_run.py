@@ -6,13 +6,19 @@ from torch import Tensor
 
 from torchtitan._compat.process_groups import fake_tensors, start_fake_group
 from torchtitan.batch import Batch
-from torchtitan.build import build_executor, build_model, build_parts
+from torchtitan.build import build_executor, build_model, build_parts, materialize
 from torchtitan.config.schema import Config
 from torchtitan.distributed.world import World
 from torchtitan.errors import UserError
 from torchtitan.log import logger
 from torchtitan.optim.container import OptimizerContainer
 from torchtitan.plan import find_shape, make_plan
+
+
+class _FakeWorld(World):
+    def read(self, values: Tensor) -> list[float]:
+        """With a norm of zero, the step counts as one that does not clip."""
+        return [0.0] * len(values)
 
 
 def dry_run(config: Config, rank: int, world_size: int) -> None:
@@ -26,19 +32,21 @@ def dry_run(config: Config, rank: int, world_size: int) -> None:
     plan, device = make_plan(config, shape, world_size), torch.device("cpu")
     logger.info(f"Dry run of rank {rank} of {world_size}: {plan.layout.describe()}. No data or checkpoint is opened.")
     logger.info(f"Clipping: {plan.clipping.description}")
+    for notice in plan.stages.notices():
+        logger.warning(notice)
     if config.compile.enable:
         logger.info("Fake tensors cannot run compiled code, so the dry run leaves out compile.enable.")
         config = config.with_values({"compile.enable": False})
     start_fake_group(rank, world_size)
     try:
-        world = World(plan.layout, device, config.comm)
+        world = _FakeWorld(plan.layout, device, config.comm)
         model = build_model(config, shape, device)
         parts = build_parts(config, plan, model, world)
         with fake_tensors():
-            executor = build_executor(config, plan, parts, world, seed=None)
+            materialize(parts, config, device, seed=None)
+            executor = build_executor(config, plan, parts, world)
             on_one_thread = config.with_values({"training.enable_cpu_offload": False}).training  # as fake tensors need
             optimizers = OptimizerContainer(parts, config.optimizer, on_one_thread, plan.clipping, world)
-            optimizers.route.norm.total = _nothing_to_read  # type: ignore[method-assign]
             rows = plan.layout.local_batch_size * min(2, plan.layout.accumulation_steps)
             tokens = torch.zeros(rows, plan.layout.seq_len, dtype=torch.long, device=device)
             batch = Batch(tokens, tokens, tokens if config.training.mask_documents else None)
@@ -48,8 +56,3 @@ def dry_run(config: Config, rank: int, world_size: int) -> None:
         dist.destroy_process_group()
     own = sum(weight.exp_avg.numel() for weight in optimizers.weights.values())
     logger.info(f"The dry run passed: this rank stepped {own:,} of {model.parameter_count():,} parameters.")
-
-
-def _nothing_to_read(*shares: Tensor) -> tuple[float, list[float]]:
-    """Fake tensors have no values, so the step counts as one that does not clip."""
-    return 0.0, [0.0] * sum(share.numel() for share in shares)

@@ -6,6 +6,7 @@ import fcntl
 import itertools
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,12 +15,18 @@ from typing import Any
 from torchtitan.errors import UserError
 from torchtitan.log import logger
 
-MEBIBYTE = 1 << 20
+MEBIBYTE, GIB = 1 << 20, 1 << 30
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def user_path(text: str | Path) -> Path:
     """Unlike Path.expanduser, leaves a ~name that is no user's as it is."""
     return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
+def is_unicode(text: str) -> bool:
+    """Bytes that did not decode are left as lone surrogates, which no valid text holds."""
+    return text.isascii() or not _SURROGATE.search(text)
 
 
 def text_encoding(head: bytes) -> str:

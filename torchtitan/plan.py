@@ -86,7 +86,7 @@ def find_shape(config: Config) -> Shape:
 def make_plan(config: Config, shape: Shape, world_size: int) -> Plan:
     layout = resolve_layout(config, world_size)
     refuse([*unknown_route(config), *_size_problems(config, shape, layout)])
-    stages = plan_stages(config.parallelism, layout, shape)
+    stages = plan_stages(config, layout, shape)
     return Plan(layout, stages, decide_clipping(config.optimizer, config.training, layout))
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from torchtitan.config.checks import idle_options
+from torchtitan.config.idle import idle_options
 from torchtitan.config.render import to_toml
 from torchtitan.config.schema import Config
 from torchtitan.data.datasets import Data
@@ -47,7 +47,8 @@ def log_start(config: Config, inputs: Inputs, plan: Plan, device: torch.device, 
     for line in lines:
         logger.info(line)
     (logger.warning if plan.clipping.is_warning else logger.info)(f"Clipping: {plan.clipping.description}")
-    for notice in (*Schedule(config.lr_scheduler, training.steps).notices(), *idle_options(config)):
+    schedule = Schedule(config.lr_scheduler, training.steps)
+    for notice in (*plan.stages.notices(), *schedule.notices(), *idle_options(config, layout, device.type)):
         logger.warning(notice)
     if config.job.print_config:
         logger.info(f"Configuration:\n{to_toml(config)}")

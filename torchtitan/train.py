@@ -1,27 +1,24 @@
 """The entry point of a rank: `python -m torchtitan.train [flags]`, alone or under torchrun."""
 
 import os
-import signal
 import sys
 import time
 import traceback
 from collections.abc import Sequence
 
 from torchtitan.config.manager import resolve
-from torchtitan.config.render import flags_help
+from torchtitan.config.render import exit_on_help
 from torchtitan.config.schema import Config
 from torchtitan.distributed.launcher import end_with_launcher, exit_now, report_failure
 from torchtitan.distributed.ranks import Ranks, logging_ranks, simulated_place
-from torchtitan.errors import JobError, UserError
+from torchtitan.errors import explain
 from torchtitan.log import allow_any_text, log_to_console, logger
 from torchtitan.out_of_memory import explaining_out_of_memory
 
 
 def main(arguments: Sequence[str]) -> int:
     allow_any_text()
-    if {"-h", "--help"} & set(arguments):
-        print(f"usage: torchtitan train [flags]\n\n{flags_help()}")
-        return 0
+    exit_on_help("train", arguments)
     end_with_launcher()
     ranks = Ranks()
     try:
@@ -37,14 +34,8 @@ def main(arguments: Sequence[str]) -> int:
             return 0
         with explaining_out_of_memory(config):
             return _train(config)
-    except JobError as error:
-        message, status = str(error), error.exit_status
-    except PermissionError as error:
-        message, status = f"Permission denied: {error.filename}.", UserError.exit_status
-    except KeyboardInterrupt:
-        message, status = "Interrupted.", 128 + signal.SIGINT
-    except Exception:
-        message, status = f"Rank {ranks.rank} failed.\n{traceback.format_exc()}", 1
+    except (Exception, KeyboardInterrupt) as error:
+        message, status = explain(error) or (f"Rank {ranks.rank} failed.\n{traceback.format_exc()}", 1)
     report_failure(message, ranks.rank, status)
     if ranks.world_size > 1:
         exit_now(status)

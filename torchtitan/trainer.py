@@ -1,6 +1,5 @@
 """The training loop."""
 
-import signal
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -17,7 +16,7 @@ from torchtitan.distributed.signals import StopRequest
 from torchtitan.distributed.world import World
 from torchtitan.errors import JobError
 from torchtitan.log import logger
-from torchtitan.metrics.record import StepRecord, TrainState
+from torchtitan.metrics.record import StepRecord, TrainState, ValidationRecord
 from torchtitan.metrics.reporter import Reporter
 from torchtitan.optim.container import OptimizerContainer
 from torchtitan.optim.schedule import SchedulerContainer
@@ -40,7 +39,9 @@ class Trainer:
     validator: Validator | None
     profile_step: Callable[[int], None]
     stop_request: StopRequest
+    # All ranks agree on these two, so that they stop or save at the same step.
     was_stopped: bool = False
+    save_is_overdue: bool = False
 
     def run(self) -> None:
         for _ in self.steps():
@@ -48,43 +49,37 @@ class Trainer:
 
     def steps(self) -> Iterator[StepRecord]:
         """Train to the last step, or until a signal asks to stop, and yield each step's record."""
-        first_step = self.state.step + 1
         with collecting_every(self.config.gc_freq, debug=self.config.gc_debug) as collect_garbage:
-            while self.state.step < self.config.steps and not self.was_stopped:
-                record, is_overdue = self._train_step()
-                is_last = record.step == self.config.steps
+            while not (self.is_finished or self.was_stopped):
+                record = self._train_step()
                 self._stop_if_diverged()
-                if is_last or self.was_stopped or is_overdue or self.saver.is_due(record.step):
-                    self.saver.save(record.step, is_last=is_last)
-                self.saver.raise_if_failed()
-                if self.validator and (is_last or self.validator.is_due(record.step)):
-                    validation = self.validator.run(record.step)
-                    self.reporter.validation(validation)
-                    record = replace(record, validation=validation)
-                if record.step == first_step:
-                    self.world.shorten_timeouts()
+                self._save_if_due()
+                validation = self._validate_if_due()
+                self.world.shorten_timeouts()
                 collect_garbage(record.step)
                 self.profile_step(record.step)
-                yield record
+                yield replace(record, validation=validation)
         self.saver.wait()
 
-    def _train_step(self) -> tuple[StepRecord, bool]:
-        """Returns the record, and whether any rank's clock asks for a save."""
+    @property
+    def is_finished(self) -> bool:
+        return self.state.step >= self.config.steps
+
+    def _train_step(self) -> StepRecord:
         started, step = time.perf_counter(), self.state.step + 1
         batch = self.loader.next_batch()
         data_seconds = time.perf_counter() - started
         loss_share = torch.zeros(())
 
-        def run(on_final: OnFinal) -> Tensor:
+        def forward_backward(on_final: OnFinal) -> Tensor:
             nonlocal loss_share
             # For models that draw, as with dropout: a replay and a resume then draw the same.
             seed_generators(self.world.device, hash((self.seed, step, self.world.rank)))
             loss_share = self.executor.forward_backward(batch, on_final)
             # The votes travel with the loss, so that agreeing on them takes no collective of its own.
-            votes = (self.stop_request.signal_number != 0, self.saver.is_overdue())
-            return torch.stack([loss_share, *(torch.full_like(loss_share, vote) for vote in votes)])
+            return torch.stack([loss_share, *(torch.full_like(loss_share, vote) for vote in self._votes())])
 
-        outcome = self.optimizers.step(run)
+        outcome = self.optimizers.step(forward_backward)
         loss, stop_votes, save_votes = outcome.sums
         record = StepRecord(
             step=step,
@@ -101,12 +96,13 @@ class Trainer:
         )
         self.schedulers.step()
         self.state.count(record)
-        self.was_stopped = stop_votes > 0 and step < self.config.steps
-        self.reporter.step(record, loss_share, is_last=self.was_stopped or step == self.config.steps)
-        if self.was_stopped:
-            number = self.stop_request.signal_number
-            logger.warning(f"Stopping after step {step} on {signal.Signals(number).name if number else 'a signal'}.")
-        return record, save_votes > 0
+        self.was_stopped, self.save_is_overdue = stop_votes > 0 and not self.is_finished, save_votes > 0
+        self.reporter.step(record, loss_share, is_last=self.is_finished or self.was_stopped)
+        return record
+
+    def _votes(self) -> tuple[bool, bool]:
+        """Whether this rank has had a signal to stop, and whether its clock asks for a save."""
+        return self.stop_request.signal_number != 0, self.saver.is_overdue()
 
     def _stop_if_diverged(self) -> None:
         if self.state.skipped_in_a_row >= self.config.max_skipped_steps:
@@ -116,3 +112,18 @@ class Trainer:
                 f"{self.state.step}, so they were skipped and the run has stopped. Lower optimizer.lr, or "
                 "check the data and the loaded weights. training.max_skipped_steps sets the limit."
             )
+
+    def _save_if_due(self) -> None:
+        step = self.state.step
+        if self.was_stopped:
+            logger.warning(f"Stopping after step {step} on {self.stop_request.cause}.")
+        if self.is_finished or self.was_stopped or self.save_is_overdue or self.saver.is_due(step):
+            self.saver.save(step, is_last=self.is_finished)
+        self.saver.raise_if_failed()
+
+    def _validate_if_due(self) -> ValidationRecord | None:
+        if self.validator is None or not (self.is_finished or self.validator.is_due(self.state.step)):
+            return None
+        validation = self.validator.run(self.state.step)
+        self.reporter.validation(validation)
+        return validation

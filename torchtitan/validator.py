@@ -37,8 +37,7 @@ class Validator:
                 loss += loss_share(to_device(batch, world.device))
                 labels = batch.labels[batch.labels != IGNORED_LABEL]
                 tokens, text_bytes = tokens + len(labels), text_bytes + int(self.token_bytes[labels].sum())
-            sums = world.sum(torch.cat([loss[None], loss.new_tensor([tokens, text_bytes])])).tolist()
-        ranks_with_same_rows = world.size // world.layout.data
-        total, (tokens, text_bytes) = sums[0], (round(count) // ranks_with_same_rows for count in sums[1:])
+            total, *counts = world.sum(torch.cat([loss[None], loss.new_tensor([tokens, text_bytes])])).tolist()
+        tokens, text_bytes = (round(count) // world.layout.ranks_with_same_rows for count in counts)
         bits_per_byte = total / math.log(2) / text_bytes if text_bytes else None
         return ValidationRecord(step, total / tokens, tokens, time.perf_counter() - started, bits_per_byte)

@@ -1,6 +1,7 @@
 """What exists for GPUs, as far as a CPU can check it. The rest is skipped without one."""
 
 import json
+import os
 import pickle
 from pathlib import Path
 
@@ -10,6 +11,8 @@ import torch
 from tests.support.jobs import read_metrics
 from tests.support.scenarios import assert_same_training, full, run_scenario
 from torchtitan._compat import cuda
+from torchtitan.config.manager import load_config
+from torchtitan.distributed.joining import arm_flight_recorder
 from torchtitan.metrics.peak_rate import known_rate
 from torchtitan.models.layers import Linear
 
@@ -32,12 +35,22 @@ def test_float8_rounds_but_trains_alike(jobs, scenario, recipe):
     assert "float8: 35 linear layers" in job.output
 
 
+def test_float8_leaves_filtered_layers_alone_and_says_how_weights_are_gathered(jobs):
+    section = "quantize.linear.float8"
+    settings = {f"{section}.filter_fqns": ["attention", "layers.0"], f"{section}.enable_fsdp_float8_all_gather": True}
+    output = jobs.run(EMULATED | settings | {"training.steps": 1, "model.print_after_conversion": True}).output
+    assert "float8: 12 linear layers" in output and "(w1): Float8Linear" in output and "(wq): Linear" in output
+    assert "cast after the gather" in output
+
+
 @pytest.mark.skipif(ON_GPU, reason="is about machines without a GPU")
 def test_without_a_gpu_each_feature_says_so(jobs):
     assert "--quantize.linear.float8.emulate" in jobs.run(FLOAT8, status=2).output
     settings = {"profiling.enable_memory_snapshot": True, "parallelism.enable_async_tensor_parallel": True}
     output = run_scenario(jobs, "tp=2 compile", settings | {"training.steps": 1}).output
-    assert "no effect on a CPU" in output and "needs GPUs, so the plain kind runs" in output
+    assert (
+        "without a GPU: profiling.enable_memory_snapshot" in output and "needs GPUs, so the plain kind runs" in output
+    )
 
 
 def test_traces_are_written_for_each_rank_at_the_interval(jobs):
@@ -49,6 +62,21 @@ def test_traces_are_written_for_each_rank_at_the_interval(jobs):
     assert [f"{path.parent.name}/{path.name}" for path in traces] == names
     assert "aten::mm" in {event["name"] for event in json.loads(traces[0].read_text())["traceEvents"]}
     assert all(0 < line["mfu"] < 1.5 for line in read_metrics(job.dump))
+
+
+def test_a_trace_holds_the_active_steps_in_the_chosen_folder(jobs):
+    options = {"enable_profiling": True, "profile_freq": 3, "profiler_active": 2, "profiler_warmup": 1}
+    settings = {f"profiling.{name}": value for name, value in (options | {"save_traces_folder": "t"}).items()}
+    (trace,) = jobs.run(settings | {"training.steps": 3}).dump.glob("t/iteration_3/*")
+    names = {event["name"] for event in json.loads(trace.read_text())["traceEvents"]}
+    assert {name for name in names if name.startswith("ProfilerStep")} == {"ProfilerStep#1", "ProfilerStep#2"}
+
+
+def test_the_flight_recorder_is_set_from_the_comm_keys(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    flags = "--comm.trace_buf_size 7 --comm.save_traces_folder hangs --comm.save_traces_file_prefix r"
+    arm_flight_recorder(load_config(flags.split()).comm, tmp_path)
+    assert set(os.environ.values()) == {"7", "1", f"{tmp_path}/hangs/r"} and (tmp_path / "hangs").is_dir()
 
 
 def ask_for_a_petabyte():
@@ -77,10 +105,8 @@ def test_the_private_names_behind_gpu_features_exist(tmp_path):
 
 @pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 def test_memory_snapshots(jobs):
-    job = jobs.run({"profiling.enable_memory_snapshot": True, "training.steps": 10})
-    assert pickle.loads((job.dump / "memory_snapshot/iteration_10/rank0_memory_snapshot.pickle").read_bytes())[
-        "segments"
-    ]
+    job = jobs.run({"profiling.enable_memory_snapshot": True, "profiling.save_memory_snapshot_folder": "m"})
+    assert pickle.loads((job.dump / "m/iteration_10/rank0_memory_snapshot.pickle").read_bytes())["segments"]
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

@@ -13,6 +13,7 @@ ALONE = [
     *("accumulate", "tied", "offload", "masked", "bf16", "bf16-weights", "fsdp=2 always", "fsdp=2 never"),
     *("ac", "ac-nth", "ac-op", "compile", "compile ac-budget"),
     *("adam", "groups", "foreach", "for-loop", "unclipped", "pp=2 inf-norm", "fsdp=2 1-norm", "tp=2 3-norm"),
+    "constants",
 ]
 # A scenario takes at most one value from each row.
 FEATURES = [

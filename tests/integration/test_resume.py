@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
 from tests.support.jobs import read_metrics
@@ -185,3 +186,17 @@ def test_weights_that_were_asked_for_are_never_replaced_by_random_ones(jobs, sav
     ]:
         job = jobs.run(SAVING | changes, status=2)
         assert message in job.output and not (job.dump / "metrics.jsonl").exists()
+
+
+def test_runs_without_checkpoints_in_the_same_folder_leave_the_history_whole(jobs):
+    same_folder = {"job.dump_folder": jobs.new_folder("dump"), "metrics.enable_tensorboard": True}
+    first = jobs.run(SAVING | same_folder | {"training.steps": 2})
+    for seed in (1, 2):
+        guest = jobs.run(same_folder | {"training.steps": 3, "debug.seed": seed})
+        assert [line["loss"] for line in read_metrics(guest.dump)] == guest.column("loss")
+    resumed = jobs.run(SAVING | same_folder | {"training.steps": 4})
+    losses = first.column("loss") + resumed.column("loss")
+    assert [line["loss"] for line in read_metrics(resumed.dump)] == losses
+    assert sorted(path.name for path in resumed.dump.glob("metrics*"))[1:] == ["metrics.jsonl.1", "metrics.jsonl.2"]
+    events = EventAccumulator(str(min((resumed.dump / "tb").iterdir()))).Reload()
+    assert [scalar.value for scalar in events.Scalars("loss_metrics/global_avg_loss")] == pytest.approx(losses)

@@ -3,6 +3,7 @@
 import math
 import os
 import pty
+import re
 import subprocess
 import sys
 
@@ -13,7 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tests.support.jobs import ROOT, as_flags, command, read_metrics
 from tests.support.probe import Spike
-from tests.support.scenarios import assert_same_training, run_scenario
+from tests.support.scenarios import assert_same_training, full, run_scenario
 
 
 def run_train(*flags, **environment):
@@ -81,8 +82,11 @@ def test_torchrun_starts_the_same_training(jobs):
     assert losses == pytest.approx(jobs.baseline(values)[1].losses, abs=1e-4)
 
 
-def test_a_terminal_gets_a_progress_bar_and_user_text_stays_text(jobs):
+@pytest.mark.parametrize("how", ["colour", "flag", *full("NO_COLOR")])
+def test_a_terminal_gets_a_progress_bar_and_user_text_stays_text(jobs, monkeypatch, how):
     values = jobs.values({"job.description": "[bold]x[/oops] \x1b[2J", "training.steps": 3})
+    values["metrics.disable_color_printing"] = how == "flag"
+    monkeypatch.setenv("NO_COLOR", "1" if how == "NO_COLOR" else "")
     reader, terminal = pty.openpty()
     line = [sys.executable, "-m", "torchtitan.train", *as_flags(values)]
     process = subprocess.Popen(line, cwd=ROOT, stdout=terminal, env={**os.environ, "TERM": "xterm"})
@@ -94,6 +98,7 @@ def test_a_terminal_gets_a_progress_bar_and_user_text_stays_text(jobs):
     assert process.wait() == 0
     assert b"tokens/s  left" in shown and b"3/3" in shown
     assert rb"[bold]x[/oops] \x1b[2J" in shown
+    assert bool(re.search(rb"\x1b\[[39]\d(;\d+)*m", shown)) == (how == "colour")
 
 
 @pytest.mark.parametrize("scenario", ["single", "foreach", "pp=2", "fsdp=2 inf-norm"])

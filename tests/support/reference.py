@@ -22,9 +22,9 @@ def rope_angles(length, head_dim, theta, scaling):
     return torch.outer(torch.arange(length).float(), torch.tensor(frequencies))
 
 
-def llama_logits(weights, tokens, n_heads, theta=500_000.0, scaling=8.0, end_token=None):
+def llama_logits(weights, tokens, n_heads, theta=500_000.0, scaling=8.0, eps=1e-5, end_token=None):
     def norm(x, name):
-        return x * (x.pow(2).mean(-1, keepdim=True) + 1e-5).rsqrt() * weights[f"{name}.weight"]
+        return x * (x.pow(2).mean(-1, keepdim=True) + eps).rsqrt() * weights[f"{name}.weight"]
 
     def linear(x, name):
         return x @ weights[f"{name}.weight"].T
@@ -73,7 +73,11 @@ def train(initial, batches, values, spikes=(), end_token=None, clip=None):
         own = [group for group in values.get("optimizer.param_groups", []) if fnmatch.fnmatch(name, group["pattern"])]
         groups.append({"params": [weight], **(own[0] if own else {})})
     kind = getattr(torch.optim, values.get("optimizer.name", "AdamW"))
-    optimizer = kind(groups, lr=values["optimizer.lr"], betas=(0.9, 0.95), weight_decay=0.1, foreach=False)
+    betas = values.get("optimizer.beta1", 0.9), values.get("optimizer.beta2", 0.95)
+    eps, decay = values.get("optimizer.eps", 1e-8), values.get("optimizer.weight_decay", 0.1)
+    optimizer = kind(groups, lr=values["optimizer.lr"], betas=betas, eps=eps, weight_decay=decay, foreach=False)
+    names = {"model.rope_theta": "theta", "model.rope_scaling": "scaling", "model.norm_eps": "eps"}
+    constants = {name: values[key] for key, name in names.items() if key in values}
     steps, warmup = values["training.steps"], values["lr_scheduler.warmup_steps"]
     scheduler = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda done: (done + 1) / warmup if done < warmup else (steps - done) / max(1, steps - warmup)
@@ -81,7 +85,7 @@ def train(initial, batches, values, spikes=(), end_token=None, clip=None):
     result = Training()
     for step, (inputs, labels) in enumerate(batches, 1):
         optimizer.zero_grad()
-        logits = llama_logits(weights, inputs, values["model.n_heads"], end_token=end_token)
+        logits = llama_logits(weights, inputs, values["model.n_heads"], end_token=end_token, **constants)
         loss = F.cross_entropy(logits.flatten(0, 1), labels.flatten())
         loss.backward()
         for spike in spikes:

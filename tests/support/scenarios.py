@@ -47,6 +47,10 @@ WORDS = {
         ]
     },
     "adam": {"optimizer.name": "Adam"},
+    "constants": {
+        **{"optimizer.beta1": 0.8, "optimizer.beta2": 0.99, "optimizer.eps": 1e-4, "optimizer.weight_decay": 0.5},
+        **{"model.norm_eps": 0.1, "model.rope_theta": 100, "model.rope_scaling": 1},
+    },
     "foreach": {"optimizer.implementation": "foreach"},
     "for-loop": {"optimizer.implementation": "for-loop"},
     "groups": {

@@ -72,6 +72,12 @@ def test_refusals(ranks, settings, message):
     assert message in str(error.value)
 
 
+def test_the_ends_count_as_the_layers_that_the_user_says():
+    ends = " ".join(f"parallelism.pipeline_parallel_{end}_stage_less_layers={{}}" for end in ("first", "last"))
+    assert plan(2, "pp=2 " + ends.format(0, 4)).stages.describe().endswith("5, 1 layers")
+    assert plan(2, "pp=2 " + ends.format(3, 1)).stages.describe().endswith("2, 4 layers")
+
+
 def test_stages_are_balanced_and_placed():
     stages = plan(16, "pp=16 model.flavor=405B training.local_batch_size=16").stages
     assert stages.describe() == "1F1B, 16 stages of 7, " + "8, " * 14 + "7 layers"

@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
-from torchtitan.checkpoint.manifest import Manifest, RunIdentity
+from torchtitan.checkpoint.identity import RunIdentity
+from torchtitan.checkpoint.manifest import Manifest
 from torchtitan.config.render import to_table
 from torchtitan.config.schema import CheckpointConfig, Config
 from torchtitan.config.settings import flatten
+from torchtitan.models.shape import ADJUSTABLE
 
 # By the start of a key's name; the first that matches applies.
 _CONSEQUENCES = {
@@ -21,7 +23,6 @@ _CONSEQUENCES = {
     "model.": "",
     "debug.seed": "",
 }
-_FREE_TO_CHANGE_WITH_WEIGHTS = ("rope_theta", "rope_scaling", "norm_eps")
 
 
 def refusals(saved: RunIdentity, now: RunIdentity, config: CheckpointConfig, *, weights_only: bool) -> Iterator[str]:
@@ -31,7 +32,7 @@ def refusals(saved: RunIdentity, now: RunIdentity, config: CheckpointConfig, *, 
         change = f"model.{name} was {before} and is now {now.shape[name]}."
         if before == now.shape[name]:
             continue
-        if name not in _FREE_TO_CHANGE_WITH_WEIGHTS:
+        if name not in ADJUSTABLE:
             yield f"{change} Set it back, or train the new shape in another job.dump_folder."
         elif not weights_only:
             yield f"{change} To change it, start a new run from these weights with checkpoint.initial_load_path."
@@ -62,7 +63,7 @@ def _data_changes(saved: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
 
 def notes(manifest: Manifest, job: Config, run: RunIdentity, *, weights_only: bool) -> Iterator[str]:
     if weights_only:
-        for name in _FREE_TO_CHANGE_WITH_WEIGHTS:
+        for name in ADJUSTABLE:
             if manifest.run.shape[name] != run.shape[name]:
                 yield f"model.{name}: {manifest.run.shape[name]} → {run.shape[name]}; the weights must adapt to it"
         return

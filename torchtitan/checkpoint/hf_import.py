@@ -19,7 +19,7 @@ from torchtitan.files import read_json_object, refuse_lfs_pointer
 from torchtitan.log import logger
 from torchtitan.models.decoder import EMBEDDING_WEIGHT, OUTPUT_WEIGHT
 from torchtitan.models.llama.hugging_face import is_rotated, read_sizes, their_name
-from torchtitan.models.shape import Shape
+from torchtitan.models.shape import ADJUSTABLE, Shape
 
 INDEX_FILE, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
 HUB_FILES = ["*.json", "model*.safetensors"]
@@ -33,7 +33,7 @@ def hf_refusals(folder: Path, config: Config, shape: Shape, tokenizer: Tokenizer
     for name, theirs in read_sizes(folder).items():
         ours = getattr(shape, name)
         change = f"model.{name} is {ours}, but {theirs} in {folder / 'config.json'}"
-        can_differ = name in ("rope_theta", "rope_scaling", "norm_eps") or (name == "tie_embeddings" and theirs)
+        can_differ = name in ADJUSTABLE or (name == "tie_embeddings" and theirs)
         if ours != theirs and can_differ and getattr(config.model, name) is not None:
             logger.warning(f"{change}; yours is used.")
         elif ours != theirs:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from torch.distributed.checkpoint.stateful import Stateful
 
 from torchtitan.checkpoint.folder import CheckpointFolder
-from torchtitan.checkpoint.manifest import RunIdentity
+from torchtitan.checkpoint.identity import RunIdentity
 from torchtitan.checkpoint.restore import check_start, restore
 from torchtitan.checkpoint.saver import Saver
 from torchtitan.checkpoint.start import choose_start

@@ -6,32 +6,17 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from torchtitan.checkpoint.identity import RunIdentity
 from torchtitan.errors import UserError
 from torchtitan.files import write_atomically
 
 FORMAT_VERSION = 1
-MANIFEST_FILE, DCP_METADATA_FILE, CONFIG_FILE, TOKENIZER_FOLDER = (
-    "manifest.json",
-    ".metadata",
-    "config.toml",
-    "tokenizer",
-)
+MANIFEST_FILE, DCP_METADATA_FILE = "manifest.json", ".metadata"
+CONFIG_FILE, TOKENIZER_FOLDER = "config.toml", "tokenizer"
 
 
 class Damaged(UserError):
     """A checkpoint is not as it was written."""
-
-
-@dataclass(frozen=True)
-class RunIdentity:
-    """What must stay the same for saved state to mean the same."""
-
-    architecture: str
-    shape: dict[str, Any]
-    tokenizer: dict[str, str] | None  # name and fingerprint
-    data: dict[str, Any]  # by the key that sets it; names are for messages only
-    layout: str  # this and the batch may change, and the log then says so
-    global_batch_size: int
 
 
 @dataclass(frozen=True)

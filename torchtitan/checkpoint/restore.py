@@ -7,7 +7,7 @@ from torch.distributed.checkpoint.stateful import Stateful
 
 from torchtitan.checkpoint.changes import notes, refusals
 from torchtitan.checkpoint.hf_import import hf_refusals, load_hf_weights
-from torchtitan.checkpoint.manifest import RunIdentity
+from torchtitan.checkpoint.identity import RunIdentity
 from torchtitan.checkpoint.start import Start
 from torchtitan.checkpoint.state import ModelState, SavedTensors, size_problems
 from torchtitan.config.schema import Config

@@ -12,13 +12,14 @@ from torch.distributed.checkpoint.stateful import Stateful
 
 from torchtitan.checkpoint.folder import CheckpointFolder
 from torchtitan.checkpoint.hf_export import export_model
-from torchtitan.checkpoint.manifest import CONFIG_FILE, TOKENIZER_FOLDER, Manifest, RunIdentity, size_and_crc
+from torchtitan.checkpoint.identity import RunIdentity
+from torchtitan.checkpoint.manifest import CONFIG_FILE, TOKENIZER_FOLDER, Manifest, size_and_crc
 from torchtitan.checkpoint.state import ModelState, as_tensor, map_tensors, write_tensors
 from torchtitan.config.render import to_table, to_toml
 from torchtitan.config.schema import Config
 from torchtitan.data.tokenizers.base import Tokenizer
 from torchtitan.distributed.device import mark_queued_work
-from torchtitan.distributed.world import HostGroup
+from torchtitan.distributed.host import HostGroup
 from torchtitan.errors import JobError
 from torchtitan.files import flush_to_disk
 from torchtitan.log import logger

@@ -1,14 +1,14 @@
 """Decides what a run starts from. It never falls back to random weights where some were meant to load."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from torchtitan.checkpoint.folder import CheckpointFolder
 from torchtitan.checkpoint.hf_import import HUB_FILES
-from torchtitan.checkpoint.manifest import DCP_METADATA_FILE, MANIFEST_FILE, Damaged, Manifest
+from torchtitan.checkpoint.manifest import CONFIG_FILE, DCP_METADATA_FILE, MANIFEST_FILE, Damaged, Manifest
 from torchtitan.checkpoint.state import SavedTensors
 from torchtitan.config.schema import CheckpointConfig, Config
-from torchtitan.distributed.world import HostGroup
+from torchtitan.distributed.host import HostGroup
 from torchtitan.errors import UserError
 from torchtitan.files import user_path
 from torchtitan.hub import local_folder
@@ -23,15 +23,15 @@ class Start:
     is_resume: bool = False  # from the run's own folder
     damaged_steps: set[int] = field(default_factory=set)
     is_hugging_face: bool = False
+    is_guest: bool = False  # saves nothing, in the folder of a run that may yet resume
 
 
 def choose_start(job: Config, folder: CheckpointFolder, host: HostGroup) -> Start:
     config = job.checkpoint
     steps = host.on_first(lambda: [step for step in folder.steps() if _was_finished(folder.of_step(step))])
-    if not config.enable:
-        if steps:
-            logger.warning(f"{folder.path} holds checkpoints, but checkpoint.enable is off: not resuming.")
-        steps = []
+    if steps and not config.enable:
+        logger.warning(f"{folder.path} holds checkpoints, but checkpoint.enable is off: not resuming.")
+        return replace(_first_start(job, folder, host, {}), is_guest=True)
     if config.load_step >= 0:
         if config.load_step not in steps:
             held = f"It has steps {', '.join(map(str, sorted(steps)))}" if steps else "It has none"
@@ -49,6 +49,12 @@ def choose_start(job: Config, folder: CheckpointFolder, host: HostGroup) -> Star
         except Damaged as error:
             damaged[step] = error
             logger.warning(f"CHECKPOINT step-{step} IS DAMAGED and is passed over: {error}")
+    return _first_start(job, folder, host, damaged)
+
+
+def _first_start(job: Config, folder: CheckpointFolder, host: HostGroup, damaged: dict[int, Damaged]) -> Start:
+    """Where there is nothing to resume."""
+    config = job.checkpoint
     if config.initial_load_in_hf:
         key = "checkpoint.initial_load_path" if config.initial_load_path else "model.hf_assets_path"
         paths = host.on_all(lambda: local_folder(job.value_of(key), key, HUB_FILES))
@@ -57,7 +63,7 @@ def choose_start(job: Config, folder: CheckpointFolder, host: HostGroup) -> Star
         return _initial(user_path(config.initial_load_path), config, host, set(damaged))
     if damaged:
         raise UserError(
-            f"Every checkpoint in {folder.path} is damaged: {damaged[steps[0]]} Restore one, or move the "
+            f"Every checkpoint in {folder.path} is damaged: {damaged[max(damaged)]} Restore one, or move the "
             "folder away to start from random weights."
         )
     if config.load_only:
@@ -80,7 +86,7 @@ def _verified(path: Path, host: HostGroup) -> Manifest | None:
 
 
 def _is_ours(path: Path) -> bool:
-    if (path / MANIFEST_FILE).exists() or (path / "config.toml").exists():
+    if (path / MANIFEST_FILE).exists() or (path / CONFIG_FILE).exists():
         return True
     try:
         SavedTensors(path)

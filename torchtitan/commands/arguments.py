@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from torchtitan.config.manager import resolve
-from torchtitan.config.render import flags_help
+from torchtitan.config.render import exit_on_help
 from torchtitan.config.schema import Config
 from torchtitan.errors import UserError
 from torchtitan.log import printable
@@ -37,11 +37,9 @@ def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], An
     return parse
 
 
-def read_config(command: str, flags: Sequence[str], usage: str = "") -> Config:
+def read_config(usage: str, flags: Sequence[str]) -> Config:
     """For commands that take configuration flags. Notices go to standard error, as the output may be piped."""
-    if {"-h", "--help"} & set(flags):
-        print(f"usage: torchtitan {command} {usage}[flags]\n\n{flags_help()}")
-        sys.exit(0)
+    exit_on_help(usage, flags)
     config, notices = resolve(flags)
     for notice in notices:
         print(printable(notice), file=sys.stderr)

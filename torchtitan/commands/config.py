@@ -14,5 +14,5 @@ def main(arguments: Sequence[str]) -> int:
                 raise UserError(f"{flag} describes all keys, and takes no other flag.")
             print(describe(), end="")
             return 0
-    print(to_toml(read_config("config", arguments, "[--schema | --reference] ")), end="")
+    print(to_toml(read_config("config [--schema | --reference]", arguments)), end="")
     return 0

@@ -11,9 +11,9 @@ from torchtitan.estimate.job import Job
 from torchtitan.estimate.memory import fullest_rank
 from torchtitan.estimate.search import HEADROOM, fitting_layouts
 from torchtitan.estimate.speed import Hardware, pipeline_bubble, step_seconds, traffic
+from torchtitan.files import GIB
 from torchtitan.plan import find_shape, make_plan
 
-GIB = 2**30
 _LISTED_LAYOUTS = 5
 
 

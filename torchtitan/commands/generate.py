@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from torchtitan.commands.arguments import Parser, number
 from torchtitan.errors import UserError
 from torchtitan.extensions import import_custom
+from torchtitan.files import is_unicode
 from torchtitan.log import printable
 
 
@@ -23,7 +24,7 @@ def main(arguments: Sequence[str]) -> int:
     parser.option("custom_import", default="", help="the module that registers the model, if it is your own")
     options = parser.parse_args(arguments)
     import_custom(options.custom_import)
-    if any("\ud800" <= character <= "\udfff" for character in options.prompt):
+    if not is_unicode(options.prompt):
         raise UserError("The prompt is not valid UTF-8.")
 
     import torch

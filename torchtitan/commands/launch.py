@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from torchtitan import train
 from torchtitan.config.manager import load_config
+from torchtitan.config.render import exit_on_help
 from torchtitan.distributed.launcher import launch
 from torchtitan.distributed.ranks import logging_ranks, whole_number_from
 from torchtitan.errors import UserError
@@ -16,8 +17,7 @@ MAX_LOCAL_RANKS = 256
 
 
 def main(arguments: Sequence[str]) -> int:
-    if {"-h", "--help"} & set(arguments):
-        return train.main(arguments)
+    exit_on_help("launch", arguments)
     config = load_config(arguments)
     world_size = 1 if config.comm.mode == "fake_backend" else _world_size()
     if world_size == 1:

@@ -1,12 +1,12 @@
-"""Combinations of keys that cannot work, and keys that have no effect where they stand."""
+"""Combinations of keys that cannot work."""
 
 from collections.abc import Iterator
 
 from torchtitan.config.schema import CLIPPING_ROUTES, KEYS, Config, DatasetConfig
 from torchtitan.errors import did_you_mean
+from torchtitan.files import is_unicode
 
 RESTARTABLE_STATE = ("optimizer", "lr_scheduler", "dataloader", "train_state")
-_VALIDATION_ONLY = ("data", "text", "freq", "steps", "seq", "local")  # a held-out share is kept out regardless
 
 
 def conflicts(config: Config) -> Iterator[str]:
@@ -30,7 +30,7 @@ def conflicts(config: Config) -> Iterator[str]:
         yield 'activation_checkpoint.mode = "memory_budget" is the compiler\'s work: add --compile.enable.'
     for name in KEYS:
         value = config.value_of(name)
-        if isinstance(value, str) and any(char == "\0" or "\ud800" <= char <= "\udfff" for char in value):
+        if isinstance(value, str) and ("\0" in value or not is_unicode(value)):
             yield f"{name} holds a NUL or bytes that are not UTF-8: {value!r}."
 
 
@@ -52,11 +52,11 @@ def _data_conflicts(config: Config) -> Iterator[str]:
     yield from _dataset_conflicts("validation", validation)
     for index, source in enumerate(training.sources):
         yield from _dataset_conflicts(f"training.sources.{index}", source)
-    if training.sources and any(_changed(config, f"training.{name}") for name in DatasetConfig.model_fields):
+    if training.sources and any(config.sets(f"training.{name}") for name in DatasetConfig.model_fields):
         yield "training.sources replaces training.dataset and its keys. Put them into a table of the sources."
     if validation.held_out_share and validation.dataset != "builtin":
         yield "Set validation.held_out_share or validation.dataset, not both."
-    if validation.held_out_share and any(data.is_streamed for data in training.datasets):
+    if validation.held_out_share and training.has_stream:
         yield "A stream has no known end to hold out. Use validation.dataset in place of held_out_share."
 
 
@@ -83,74 +83,5 @@ def _checkpoint_conflicts(config: Config) -> Iterator[str]:
     if checkpoint.create_seed_checkpoint and checkpoint.load_only:
         yield "checkpoint.create_seed_checkpoint saves, and checkpoint.load_only forbids that. Drop one."
     for name in ("load_step", "load_only", "create_seed_checkpoint", "last_save_in_hf"):
-        if not checkpoint.enable and _changed(config, f"checkpoint.{name}"):
+        if not checkpoint.enable and config.sets(f"checkpoint.{name}"):
             yield f"checkpoint.{name} needs --checkpoint.enable."
-
-
-def _changed(config: Config, name: str) -> bool:
-    return bool(config.value_of(name) != KEYS[name].default)
-
-
-def idle_options(config: Config) -> Iterator[str]:
-    """One line for each group of keys that the user set, but that another key leaves without effect."""
-    optimizer, parallelism, checkpoint = config.optimizer, config.parallelism, config.checkpoint
-    route = optimizer.early_step_clipping if optimizer.early_step_in_backward else None
-    recompute = config.activation_checkpoint
-    # What must hold, its description, and the starts of the names of the keys that depend on it.
-    # A name that ends in a space stands for that key alone.
-    switches: list[tuple[object, str, tuple[str, ...]]] = [
-        (route, "optimizer.early_step_in_backward", ("optimizer.early_step_clipping",)),
-        (route == "value", "the clipping route value", ("optimizer.clip_value",)),
-        (route == "median", "the clipping route median", ("optimizer.clip_window",)),
-        (route == "adaptive", "the clipping route adaptive", ("optimizer.clip_warmup",)),
-        (
-            parallelism.pipeline_parallel_degree > 1,
-            "a pipeline",
-            ("parallelism.pipeline_parallel_", "parallelism.module_fqns"),
-        ),
-        (
-            not parallelism.pipeline_parallel_schedule_csv,
-            "an empty pipeline_parallel_schedule_csv",
-            ("parallelism.pipeline_parallel_schedule ",),
-        ),
-        (parallelism.context_parallel_degree > 1, "context parallelism", ("parallelism.context_parallel_",)),
-        (
-            parallelism.context_parallel_rotate_method == "allgather",
-            "allgather, as alltoall is always balanced",
-            ("parallelism.context_parallel_load",),
-        ),
-        (
-            parallelism.tensor_parallel_degree > 1,
-            "tensor parallelism",
-            ("parallelism.disable_loss", "parallelism.enable_async"),
-        ),
-        (recompute.mode != "none", "activation checkpointing", ("activation_checkpoint.",)),
-        (recompute.mode in ("none", "selective"), "mode selective", ("activation_checkpoint.selective",)),
-        (recompute.mode in ("none", "memory_budget"), "mode memory_budget", ("activation_checkpoint.memory",)),
-        (config.validation.enable, "validation.enable", tuple(f"validation.{start}" for start in _VALIDATION_ONLY)),
-        (any(data.is_streamed for data in config.training.datasets), "a stream", ("training.stream_",)),
-        (config.model.converters, "model.converters", ("quantize.",)),
-        (config.profiling.enable_profiling, "profiling.enable_profiling", ("profiling.profiler", "profiling.save_t")),
-        (config.compile.enable, "compile.enable", ("compile.",)),
-        (
-            checkpoint.enable,
-            "checkpoint.enable",
-            tuple(f"checkpoint.{start}" for start in ("folder", "interval", "keep", "async", "enable_", "last")),
-        ),
-        (
-            checkpoint.last_save_model_only or checkpoint.last_save_in_hf,
-            "checkpoint.last_save_model_only or last_save_in_hf",
-            ("checkpoint.export_dtype",),
-        ),
-        (config.metrics.enable_tensorboard, "metrics.enable_tensorboard", ("metrics.save_",)),
-        (config.debug.deterministic, "debug.deterministic", ("debug.deterministic_warn",)),
-        (
-            config.training.dataloader.num_workers,
-            "loader workers",
-            ("training.dataloader.persistent", "training.dataloader.prefetch"),
-        ),
-    ]
-    for is_on, switch, starts in switches:
-        idle = [name for name in KEYS if not is_on and f"{name} ".startswith(starts) and _changed(config, name)]
-        if idle:
-            yield f"No effect without {switch}: {', '.join(idle)}."

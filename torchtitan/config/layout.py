@@ -1,11 +1,11 @@
 """How a job's ranks and batch are divided. A layout that cannot work is refused here."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torchtitan.config.schema import Config, TrainingConfig
-from torchtitan.errors import refuse
+from torchtitan.errors import nearest_multiples, nearest_values, refuse
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,10 @@ class Layout:
     def data(self) -> int:
         """Ranks that read different rows."""
         return self.replicate * self.shard
+
+    @property
+    def ranks_with_same_rows(self) -> int:
+        return self.world_size // self.data
 
     @property
     def weight_shards(self) -> int:
@@ -62,20 +66,6 @@ class Layout:
         degrees = (self.pipeline, self.replicate, self.shard, self.context, self.tensor)
         used = [f"{name}={degree}" for name, degree in zip(names, degrees, strict=True) if degree > 1]
         return " × ".join(used) or "one process"
-
-
-def nearest_values(value: int, works: Callable[[int], bool]) -> str:
-    """A sentence that offers the closest working values below and above."""
-    reach = 100_000
-    below = next((n for n in range(value - 1, max(0, value - reach), -1) if works(n)), None)
-    above = next((n for n in range(value + 1, value + reach) if works(n)), None)
-    found = [str(n) for n in (below, above) if n is not None]
-    return f"Nearest that work: {' or '.join(found)}." if found else "No value near it works."
-
-
-def nearest_multiples(value: int, unit: int) -> str:
-    below = value // unit * unit
-    return f"Nearest that work: {f'{below} or ' if below else ''}{below + unit}."
 
 
 def resolve_layout(config: Config, world_size: int) -> Layout:

@@ -2,8 +2,9 @@
 
 import itertools
 import json
+import sys
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import tomli_w
@@ -45,6 +46,12 @@ def flags_help() -> str:
             lines.append(f"  --{key.name} <{key.type_name}>  (default: {_default(key)})")
             lines.append(textwrap.indent(textwrap.fill(key.description, 94), " " * 6))
     return "\n".join(lines)
+
+
+def exit_on_help(usage: str, arguments: Sequence[str]) -> None:
+    if {"-h", "--help"} & set(arguments):
+        print(f"usage: torchtitan {usage} [flags]\n\n{flags_help()}")
+        sys.exit(0)
 
 
 def json_schema() -> str:

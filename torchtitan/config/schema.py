@@ -13,7 +13,7 @@ from torchtitan.files import user_path
 DType = Literal["float32", "bfloat16"]
 # register_route adds to these.
 CLIPPING_ROUTES = ["exact", "deferred", "value", "running", "median", "adaptive", "off"]
-Schedule = Literal[
+PipelineSchedule = Literal[
     "1F1B", "GPipe", "Interleaved1F1B", "LoopedBFS", "InterleavedZeroBubble", "ZBVZeroBubble", "DualPipeV"
 ]
 
@@ -148,6 +148,10 @@ class TrainingConfig(DatasetConfig):
     def datasets(self) -> Sequence[DatasetConfig]:
         return self.sources or [self]
 
+    @property
+    def has_stream(self) -> bool:
+        return any(data.is_streamed for data in self.datasets)
+
     def compute_dtype(self, device_type: str) -> str:
         usual = "bfloat16" if device_type == "cuda" else "float32"
         return usual if self.mixed_precision_param == "auto" else self.mixed_precision_param
@@ -186,7 +190,7 @@ class ParallelismConfig(Section):
         "headtail", "A rank's positions: one early and one late run, runs dealt in turn, or one run."
     )
     pipeline_parallel_degree: Int = key(1, "Ranks along the pipeline.", gt=0)
-    pipeline_parallel_schedule: Schedule = key("1F1B", "The order of the stages' work.")
+    pipeline_parallel_schedule: PipelineSchedule = key("1F1B", "The order of the stages' work.")
     pipeline_parallel_schedule_csv: str = key("", "A schedule of your own: one row of actions for each rank.")
     pipeline_parallel_microbatch_size: Int = key(1, "Windows in a microbatch.", gt=0)
     pipeline_parallel_layers_per_stage: Int | None = key(None, "Sets the number of stages.", gt=0)
@@ -333,6 +337,10 @@ class Config(Section):
     def value_of(self, name: str) -> Any:
         """The value of a key, by its dotted name."""
         return attrgetter(name)(self)
+
+    def sets(self, name: str) -> bool:
+        """Whether a key differs from its default."""
+        return bool(self.value_of(name) != KEYS[name].default)
 
     def with_values(self, values: dict[str, Any]) -> "Config":
         """A copy with these section.key values, which are not checked."""

@@ -7,8 +7,9 @@ from typing import IO, Any
 from torchtitan.data.csv_rows import csv_rows
 from torchtitan.data.discovery import format_of
 from torchtitan.data.json_rows import Broken, json_lines, json_values
-from torchtitan.data.opening import READ_ERRORS, UNDECODABLE, OnRead, open_bytes, open_text
+from torchtitan.data.opening import READ_ERRORS, OnRead, open_bytes, open_text
 from torchtitan.errors import UserError
+from torchtitan.files import is_unicode
 
 Document = Iterable[str]  # its text in blocks, as a text file may not fit in memory
 
@@ -55,7 +56,7 @@ class DocumentReader:
             return row
         if not isinstance(row, str):
             return Broken(f"{self.text_field!r} should be text, not {'null' if row is None else type(row).__name__}")
-        return row if _is_valid(row) else _UNDECODABLE
+        return row if is_unicode(row) else _UNDECODABLE
 
     def _reject(self, broken: Broken, place: str) -> None:
         if broken.ends_file:
@@ -68,7 +69,7 @@ class DocumentReader:
         line = 1
         try:
             while block := file.read(_BLOCK) + file.readline(_BLOCK):
-                if _is_valid(block):
+                if is_unicode(block):
                     yield block
                 else:
                     yield from self._valid_lines(path, block, line)
@@ -79,7 +80,7 @@ class DocumentReader:
     def _valid_lines(self, path: Path, block: str, first_line: int) -> Iterator[str]:
         lines = block.split("\n")
         for index, text in enumerate(lines):
-            if _is_valid(text):
+            if is_unicode(text):
                 yield text + "\n" * (index < len(lines) - 1)
             else:
                 self._reject(_UNDECODABLE, f"{path}, line {first_line + index}")
@@ -107,7 +108,3 @@ class DocumentReader:
             yield from enumerate(values, 1)
         except (pyarrow.ArrowException, UnicodeDecodeError) as error:
             raise UserError(f"{path} is not a valid {kind.capitalize()} file: {error}") from None
-
-
-def _is_valid(text: str) -> bool:
-    return text.isascii() or not UNDECODABLE.search(text)

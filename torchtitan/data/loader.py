@@ -16,8 +16,8 @@ from torchtitan.data.batches import Boundaries, make_batch, to_device
 from torchtitan.data.mixture import Mixture
 from torchtitan.data.source import Draw, Source
 from torchtitan.data.workers import Workers
+from torchtitan.distributed.host import HostGroup
 from torchtitan.distributed.shards import chunk_of
-from torchtitan.distributed.world import HostGroup
 from torchtitan.errors import JobError
 
 

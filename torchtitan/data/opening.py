@@ -3,7 +3,6 @@
 import codecs
 import gzip
 import io
-import re
 import shutil
 import tempfile
 import zlib
@@ -15,8 +14,7 @@ from typing import IO, Any
 from torchtitan.errors import UserError
 from torchtitan.files import refuse_lfs_pointer, text_encoding
 
-# Bytes that do not decode become a lone surrogate, which no valid text holds, so their line can be named.
-UNDECODABLE = re.compile("[\ud800-\udfff]")
+# Bytes that do not decode are marked and not refused, so that their line can be named later.
 codecs.register_error("torchtitan.mark", lambda error: ("\udcff", getattr(error, "end")))  # noqa: B009
 
 READ_ERRORS = (OSError, EOFError, zlib.error)

@@ -14,9 +14,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torchtitan.config.schema import DebugConfig
 from torchtitan.distributed.ranks import Ranks
+from torchtitan.files import GIB
 from torchtitan.log import logger
-
-GIB = 1 << 30
 
 
 def claim_device(ranks: Ranks) -> torch.device:

@@ -16,6 +16,10 @@ class StopRequest:
     def __init__(self) -> None:
         self.signal_number, self._since = 0, 0.0
 
+    @property
+    def cause(self) -> str:
+        return signal.Signals(self.signal_number).name if self.signal_number else "a signal to another rank"
+
     def note(self, number: int, frame: FrameType | None) -> None:
         if number != self.signal_number:
             self.signal_number, self._since = number, time.monotonic()

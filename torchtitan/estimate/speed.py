@@ -27,7 +27,7 @@ def pipeline_bubble(job: Job) -> float:
     """The share of a step that a rank waits, with equal stages and a backward of twice a forward."""
     stages, layout = job.plan.stages, job.layout
     idle = float(layout.pipeline - 1)
-    if stages.splits_backward and not stages.why_backward_stays_whole(job.config):
+    if stages.splits_backward:
         idle /= 3  # the weights' half of backward fills the rest
     return idle / (idle + layout.microbatches * len(stages.ranks) / layout.pipeline)
 

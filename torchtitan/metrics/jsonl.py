@@ -15,9 +15,10 @@ _STEP_FIELDS = ("step", "loss", "grad_norm", "lr", "tokens_seen", "clipped", "re
 
 
 class JsonLinesSink(Sink):
-    def __init__(self, folder: Path, resumed_step: int, *, goes_back: bool = False) -> None:
+    def __init__(self, folder: Path, resumed_step: int, *, goes_back: bool = False, is_guest: bool = False) -> None:
         """`goes_back` says that steps after the resumed one are history, not work that a crash undid."""
         path = folder / FILE_NAME
+        _take_turns(path, is_guest)
         lines = path.read_bytes().splitlines() if path.exists() else []
         kept = [line for line in lines if _step_of(line) <= resumed_step]
         if len(kept) < len(lines) and (goes_back or not resumed_step):
@@ -46,6 +47,18 @@ class JsonLinesSink(Sink):
 
     def close(self) -> None:
         self.file.close()
+
+
+def _take_turns(path: Path, is_guest: bool) -> None:
+    """A guest runs beside another run's checkpoints. That run's file waits aside, to go on at its resume."""
+    waiting = path.with_suffix(".checkpointed.jsonl")
+    if is_guest and not waiting.exists():
+        path.touch()
+        logger.info(f"The metrics of the run that has checkpoints wait in {path.rename(waiting)}")
+    elif not is_guest and waiting.exists():
+        if path.exists():
+            logger.info(f"The metrics of the run without checkpoints are kept in {path.rename(unused_name(path))}")
+        waiting.rename(path)
 
 
 def _step_of(line: bytes) -> float:

@@ -16,8 +16,6 @@ from torchtitan.log import logger
 def profiling(config: ProfilingConfig, folder: Path, world: World, steps_done: int) -> Iterator[Callable[[int], None]]:
     """Yields the function to call after each step."""
     takes_snapshots = config.enable_memory_snapshot and world.device.type == "cuda"
-    if config.enable_memory_snapshot and not takes_snapshots:
-        logger.warning("profiling.enable_memory_snapshot records CUDA's allocator, so it has no effect on a CPU.")
 
     def file_in(subfolder: str, step: int | str, name: str) -> str:
         path = folder / subfolder / f"iteration_{step}" / f"rank{world.rank}_{name}"

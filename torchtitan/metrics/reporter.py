@@ -16,7 +16,7 @@ from torchtitan.metrics.tags import TensorBoardSink, WandbSink
 
 
 class Reporter:
-    def __init__(self, job: Config, world: World, resumed_step: int, flops_per_token: int) -> None:
+    def __init__(self, job: Config, world: World, resumed_step: int, flops_per_token: int, *, is_guest: bool) -> None:
         self.config = config = job.metrics
         folder = job.job.folder
         self.world, self.flops_per_token = world, flops_per_token
@@ -25,10 +25,11 @@ class Reporter:
         logger.info(f"MFU is a share of {self.peak_flops / 1e12:.3g} TFLOP/s for each rank, {source}")
         self.sinks: list[Sink] = [LogSink()]
         if world.rank == 0:
-            self.sinks.append(JsonLinesSink(folder, resumed_step, goes_back=job.checkpoint.load_step >= 0))
+            goes_back = job.checkpoint.load_step >= 0
+            self.sinks.append(JsonLinesSink(folder, resumed_step, goes_back=goes_back, is_guest=is_guest))
         if config.enable_tensorboard and (world.rank == 0 or config.save_for_all_ranks):
             rank = world.rank if config.save_for_all_ranks else None
-            self.sinks.append(TensorBoardSink(folder / config.save_tb_folder, rank, world.size, resumed_step))
+            self.sinks.append(TensorBoardSink(folder / config.save_tb_folder, rank, world.size, resumed_step, is_guest))
         if config.enable_wandb and world.rank == 0:
             self.sinks.append(WandbSink(folder, to_table(job), world.size))
         self.bar = ProgressBar(resumed_step, job.training.steps, color=not config.disable_color_printing)

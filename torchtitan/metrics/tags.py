@@ -48,13 +48,13 @@ class TaggedSink(Sink):
 
 
 class TensorBoardSink(TaggedSink):
-    def __init__(self, folder: Path, rank: int | None, world_size: int, resumed_step: int) -> None:
+    def __init__(self, folder: Path, rank: int | None, world_size: int, resumed_step: int, is_guest: bool) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         super().__init__(world_size)
         # A resumed run goes on in its own folder, where TensorBoard drops the steps that are taken again.
         earlier = sorted(folder.glob("[0-9]*-[0-9]*")) if resumed_step else []
-        run = earlier[-1] if earlier else folder / time.strftime("%Y%m%d-%H%M%S")
+        run = earlier[-1] if earlier else folder / ("unsaved-" * is_guest + time.strftime("%Y%m%d-%H%M%S"))
         path = run if rank is None else run / f"rank_{rank}"
         self.writer = SummaryWriter(str(path), purge_step=resumed_step + 1 if earlier else None)
 

@@ -6,10 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from torchtitan.models.shape import Shape
-
-ORIGINAL_CONTEXT = 8192
-LOW_FREQUENCY_FACTOR, HIGH_FREQUENCY_FACTOR = 1.0, 4.0
+from torchtitan.models.shape import HIGH_FREQUENCY_FACTOR, LOW_FREQUENCY_FACTOR, ORIGINAL_CONTEXT, Shape
 
 
 @cache

@@ -4,9 +4,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from torchtitan.config.layout import nearest_values
 from torchtitan.config.schema import ModelConfig
-from torchtitan.errors import UserError
+from torchtitan.errors import UserError, nearest_values
+
+# Fields that no weight's size depends on, so that trained weights can adapt to another value.
+ADJUSTABLE = ("rope_theta", "rope_scaling", "norm_eps")
+# Llama 3.1's RoPE scaling, apart from its factor.
+ORIGINAL_CONTEXT, LOW_FREQUENCY_FACTOR, HIGH_FREQUENCY_FACTOR = 8192, 1.0, 4.0
 
 
 @dataclass(frozen=True)

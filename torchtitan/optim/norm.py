@@ -63,4 +63,5 @@ class GradientNorm:
         own = combine(self.pieces.where(self.counted, 0), self.p)
         parts = [part.to(self.world.device, torch.float64).flatten() for part in (own, *shares)]
         ranks = self.world.gather(torch.cat(parts)).cpu()
-        return combine(ranks[:, 0], self.p).item(), ranks[:, 1:].sum(0).tolist()
+        norm, *sums = self.world.read(torch.cat([combine(ranks[:, :1], self.p), ranks[:, 1:].sum(0)]))
+        return norm, sums

@@ -27,14 +27,15 @@ OnFinal = Callable[[nn.Parameter], None]
 class Executor(ABC):
     def __init__(self, parts: Sequence[Decoder], world: World, split: SequenceSplit) -> None:
         self.parts, self.world, self.split = parts, world, split
+        for part in parts:
+            part.make_attention = split.make_attention
         # FSDP swaps a module's parameters while it runs; these are the ones that the optimizer holds.
         self.parameters = [[weight for weight in part.parameters() if weight.requires_grad] for part in parts]
 
     def forward_backward(self, batch: Batch, on_final: OnFinal) -> Tensor:
         """Calls `on_final` once for each weight, as its gradient becomes whole."""
         layout = self.world.layout
-        ranks_with_same_rows = layout.world_size // layout.data
-        valid_tokens = self.world.sum((batch.labels != IGNORED_LABEL).sum()) // ranks_with_same_rows
+        valid_tokens = self.world.sum((batch.labels != IGNORED_LABEL).sum()) // layout.ranks_with_same_rows
         scale = 1 / valid_tokens.clamp(min=1)
         *earlier, last = batch.split(layout.local_batch_size)
         with fastest_attention(self.world.device):

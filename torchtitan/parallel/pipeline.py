@@ -30,11 +30,7 @@ def split_into_parts(model: Decoder, stages: Stages, pipeline_rank: int) -> list
 
 
 class PipelineExecutor(Executor):
-    """With `whole_backward`, a schedule's input backward does the weights' half too."""
-
-    def __init__(
-        self, parts: Sequence[Decoder], world: World, split: SequenceSplit, stages: Stages, whole_backward: bool
-    ) -> None:
+    def __init__(self, parts: Sequence[Decoder], world: World, split: SequenceSplit, stages: Stages) -> None:
         super().__init__(parts, world, split)
         self.stages, self.group = stages, world.mesh.get_group("pipeline")
         self.part_of_stage = dict(zip(stages.of_rank(world.pipeline_rank), parts, strict=True))
@@ -48,12 +44,12 @@ class PipelineExecutor(Executor):
         ends = stages.ranks[0], stages.ranks[-1]
         self.ends_group = world.pair_group(*ends) if tied and ends[0] != ends[1] else None
 
-        if stages.splits_backward and not whole_backward:
+        if stages.splits_backward:
             pipelining.repair_weight_backward()
             compiler.allow_backward_twice()  # a GPU's masked attention is compiled in any case
-        self.schedule = self._make_schedule(whole_backward)
+        self.schedule = self._make_schedule()
 
-    def _make_schedule(self, whole_backward: bool) -> Any:
+    def _make_schedule(self) -> Any:
         layout, device, count = self.world.layout, self.world.device, len(self.stages.modules)
         # With the shapes given, PyTorch needs no trial pass to find them.
         hidden = self._empty_hidden(layout.microbatch_size, layout.seq_len, "meta").requires_grad_()
@@ -70,7 +66,8 @@ class PipelineExecutor(Executor):
                 input_args=(tokens if index == 0 else hidden,),
                 output_args=(loss if index == count - 1 else hidden,),
                 group=self.group,
-                dw_builder=(lambda: lambda: None) if whole_backward else None,
+                # With a builder of its own, the inputs' half of backward does the weights' half too.
+                dw_builder=(lambda: lambda: None) if self.stages.why_backward_stays_whole else None,
             )
             stage.on_backward_done = partial(self._report_stage, parameters)
             stages.append(stage)

@@ -1,12 +1,12 @@
 """Which modules form each pipeline stage, and which rank runs it. Imports no torch."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, chain, pairwise
 
-from torchtitan.config.layout import Layout, nearest_values
+from torchtitan.config.layout import Layout
 from torchtitan.config.schema import Config, ParallelismConfig
-from torchtitan.errors import UserError, did_you_mean, refuse
+from torchtitan.errors import UserError, did_you_mean, nearest_values, refuse
 from torchtitan.files import user_path
 from torchtitan.models.shape import Shape
 from torchtitan.parallel.schedule_file import ScheduleFile, read_schedule
@@ -21,6 +21,7 @@ class Stages:
     modules: list[list[str]]
     ranks: list[int]  # each stage's place in the pipeline group
     schedule: str | ScheduleFile = "1F1B"
+    why_backward_stays_whole: str | None = None  # although the schedule would split it
 
     def of_rank(self, pipeline_rank: int) -> list[int]:
         return [stage for stage, rank in enumerate(self.ranks) if rank == pipeline_rank]
@@ -28,27 +29,36 @@ class Stages:
     @property
     def splits_backward(self) -> bool:
         """Whether the weights' gradients are computed apart from the inputs'."""
-        if isinstance(self.schedule, ScheduleFile):
-            return self.schedule.splits_backward
-        return self.schedule in SPLIT_BACKWARD
+        schedule = self.schedule
+        asked = schedule.splits_backward if isinstance(schedule, ScheduleFile) else schedule in SPLIT_BACKWARD
+        return asked and not self.why_backward_stays_whole
 
-    @staticmethod
-    def why_backward_stays_whole(config: Config) -> str | None:
-        """The weights' half of a split backward is one pass for each weight, through a graph that was kept."""
-        if config.activation_checkpoint.mode != "none":
-            return "activation checkpointing would recompute a block for each of its weights"
-        if config.compile.compiles("model"):
-            return "a compiled block's backward is one piece"
-        if config.parallelism.fsdp_reshard_after_forward == "always":
-            return "its second half cannot find weights that FSDP has resharded"
-        return None
+    def notices(self) -> Iterator[str]:
+        if self.why_backward_stays_whole:
+            yield f"{self.schedule} keeps its order but does not split backward, as {self.why_backward_stays_whole}."
 
     def describe(self) -> str:
         layers = [sum(name.startswith("layers.") for name in stage) for stage in self.modules]
         return f"{self.schedule}, {len(layers)} stages of {', '.join(map(str, layers))} layers"
 
 
-def plan_stages(parallelism: ParallelismConfig, layout: Layout, shape: Shape) -> Stages:
+def plan_stages(config: Config, layout: Layout, shape: Shape) -> Stages:
+    stages = _place_stages(config.parallelism, layout, shape)
+    return replace(stages, why_backward_stays_whole=_obstacle_to_split(config)) if stages.splits_backward else stages
+
+
+def _obstacle_to_split(config: Config) -> str | None:
+    """The weights' half of a split backward is one pass for each weight, through a graph that was kept."""
+    if config.activation_checkpoint.mode != "none":
+        return "activation checkpointing would recompute a block for each of its weights"
+    if config.compile.compiles("model"):
+        return "a compiled block's backward is one piece"
+    if config.parallelism.fsdp_reshard_after_forward == "always":
+        return "its second half cannot find weights that FSDP has resharded"
+    return None
+
+
+def _place_stages(parallelism: ParallelismConfig, layout: Layout, shape: Shape) -> Stages:
     degree, name = layout.pipeline, parallelism.pipeline_parallel_schedule
     if degree == 1:
         return Stages([shape.module_names()], [0])

@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.jobs import as_flags
-from torchtitan.config.checks import idle_options
+from torchtitan.config.idle import idle_options
+from torchtitan.config.layout import resolve_layout
 from torchtitan.config.manager import load_config, resolve
 from torchtitan.config.render import flags_help, to_table, to_toml
 from torchtitan.config.schema import KEYS
@@ -116,10 +117,37 @@ def test_a_file_extends_another_but_not_in_a_cycle(load, tmp_path):
         load("extends = 'base.toml'")
 
 
-def test_an_option_without_effect_is_named():
-    assert not list(idle_options(load_config()))
-    (notice,) = idle_options(load_config(["--optimizer.early_step_clipping", "value"]))
-    assert "optimizer.early_step_in_backward: optimizer.early_step_clipping" in notice
+def idle(flags, ranks=1, device_type="cpu"):
+    config = load_config(flags.split())
+    return list(idle_options(config, resolve_layout(config, ranks), device_type))
+
+
+@pytest.mark.parametrize(
+    ("option", "switch"),
+    [
+        ("optimizer.early_step_clipping value", "optimizer.early_step_in_backward"),
+        ("optimizer.clip_value 1", "optimizer.early_step_in_backward --optimizer.early_step_clipping value"),
+        ("parallelism.pipeline_parallel_last_stage_less_layers 2", "parallelism.pipeline_parallel_degree 2"),
+        ("parallelism.context_parallel_load_balancer ptrr", "parallelism.context_parallel_degree 2"),
+        ("parallelism.disable_loss_parallel", "parallelism.tensor_parallel_degree 2"),
+        ("parallelism.fsdp_reshard_after_forward never", "parallelism.data_parallel_shard_degree 2"),
+        ("comm.trace_buf_size 5", "parallelism.data_parallel_shard_degree 2"),
+        ("training.dataloader.pin_memory", "job.description on-a-gpu"),
+        ("activation_checkpoint.early_stop", "activation_checkpoint.mode full"),
+        ("quantize.linear.float8.filter_fqns wq", "model.converters float8"),
+        ("validation.freq 3", "validation.enable"),
+        ("training.stream_lanes 3", "training.dataset c4"),
+        ("training.dataloader.prefetch_factor 3", "training.dataloader.num_workers 1"),
+        ("checkpoint.interval_seconds 3", "checkpoint.enable"),
+        ("metrics.save_tb_folder x", "metrics.enable_tensorboard"),
+        ("profiling.profile_freq 7", "profiling.enable_profiling"),
+        ("profiling.save_memory_snapshot_folder x", "profiling.enable_memory_snapshot"),
+    ],
+)
+def test_an_option_without_effect_is_named_once(option, switch):
+    (notice,) = idle(f"--{option}")
+    assert notice.endswith(f": {option.split()[0]}.")
+    assert not idle(f"--{option} --{switch}", ranks=2, device_type="cuda")
 
 
 def test_help_documents_every_key():

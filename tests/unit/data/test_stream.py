@@ -123,6 +123,23 @@ def test_c4_is_the_english_subset_of_a_folder_like_the_hubs(tmp_path):
         assert bytes(row[1 : 1 + len(text)].tolist()) == text
 
 
+def test_a_streams_subset_split_and_field_are_chosen_for_training_and_validation_apart(tmp_path):
+    card = "---\nconfigs:\n"
+    for subset in ("a", "b"):
+        card += f"- config_name: {subset}\n  data_files:\n"
+        for split in ("early", "late"):
+            card += f"  - split: {split}\n    path: {subset}-{split}.jsonl\n"
+            row = {"text": f"{subset} {split} text " * 3, "body": f"{subset} {split} body"}
+            (tmp_path / f"{subset}-{split}.jsonl").write_text(json.dumps(row))
+    (tmp_path / "README.md").write_text(card + "---\n")
+    training = {"dataset": f"hf:{tmp_path}", "dataset_subset": "b", "dataset_split": "early"}
+    assert b"b early text" in bytes(take(loaders(training), 1)[0, 1:].tolist())
+    validation = training | {"enable": True, "dataset_subset": "a", "dataset_split": "late", "text_field": "body"}
+    config = load_config(overrides={"training": training, "validation": validation})
+    (corpus,) = find_inputs(config).open_data(config, 4).validation
+    assert corpus.window(0, 99).tolist() == [256, *b"a late body", 257]
+
+
 @pytest.fixture
 def server(tmp_path):
     """Serves tmp_path on loopback. Requests whose numbers are in `faults` get a 503 or a dropped connection."""

@@ -75,6 +75,15 @@ def test_a_saved_tokenizer_is_the_same_tokenizer(kinds, kind, tmp_path):
     assert len({tokenizer.fingerprint for tokenizer in kinds.values()}) == 4
 
 
+FRAGMENTS = st.sampled_from(["<|end_of_text|>", "<|begin_of_text|>", "<|end_of", "_text|>", " ", "\n", "the", "é1"])
+
+
+@given(st.lists(st.lists(FRAGMENTS, max_size=4).map("".join), max_size=5))
+def test_pieces_encode_together_as_each_would_alone(kinds, pieces):
+    together = [tokens.tolist() for tokens in kinds["ranks"].encode_pieces(pieces)]
+    assert together == [kinds["ranks"].encoding.encode_ordinary(piece) for piece in pieces]
+
+
 def test_the_byte_shortcut_is_tiktokens_encoding(kinds):
     assert kinds["bytes"].encode(made.AWKWARD) == kinds["bytes"].encoding.encode_ordinary(made.AWKWARD)
 

@@ -3,6 +3,7 @@
 import base64
 import json
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -45,6 +46,12 @@ class RankTokenizer(Tokenizer):
     def encode_pieces(self, pieces: Sequence[str]) -> list[np.ndarray]:
         if self._is_bytes:  # nothing merges, so there is no need to find the words
             return [np.frombuffer(piece.encode(), np.uint8) for piece in pieces]
+        # In one call, as threads that trade the interpreter's lock at every short document end up on one core.
+        joined = self.encoding.encode_to_numpy(self.eos.join(pieces), allowed_special={self.eos}, disallowed_special=())
+        ends = np.flatnonzero(joined == self.eos_id).tolist()
+        if len(ends) == len(pieces) - 1:
+            return [joined[start + 1 : stop] for start, stop in pairwise([-1, *ends, len(joined)])]
+        # Some piece spells the separator.
         return [self.encoding.encode_to_numpy(piece, disallowed_special=()) for piece in pieces]
 
     def decode(self, tokens: Sequence[int]) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torchtitan.errors import UserError, refuse
 from torchtitan.files import read_json_object
-from torchtitan.models.shape import Shape
+from torchtitan.models.shape import HIGH_FREQUENCY_FACTOR, LOW_FREQUENCY_FACTOR, ORIGINAL_CONTEXT, Shape
 
 _SIZES = {
     "dim": "hidden_size",
@@ -16,7 +16,11 @@ _SIZES = {
     "ffn_hidden_dim": "intermediate_size",
     "vocab_size": "vocab_size",
 }
-_LLAMA_3_ROPE = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
+_LLAMA_3_ROPE = {
+    "low_freq_factor": LOW_FREQUENCY_FACTOR,
+    "high_freq_factor": HIGH_FREQUENCY_FACTOR,
+    "original_max_position_embeddings": ORIGINAL_CONTEXT,
+}
 _ENDS = {"tok_embeddings": "model.embed_tokens", "norm": "model.norm", "output": "lm_head"}
 _IN_BLOCK = {
     "attention_norm": "input_layernorm",
@@ -100,6 +104,6 @@ def their_config(shape: Shape, seq_len: int) -> dict[str, Any]:
         "rms_norm_eps": shape.norm_eps,
         "rope_theta": shape.rope_theta,
         "rope_scaling": {"rope_type": "llama3", "factor": shape.rope_scaling, **_LLAMA_3_ROPE} if is_scaled else None,
-        "max_position_embeddings": max(seq_len, int(8192 * shape.rope_scaling)),
+        "max_position_embeddings": max(seq_len, int(ORIGINAL_CONTEXT * shape.rope_scaling)),
         "tie_word_embeddings": shape.tie_embeddings,
     }

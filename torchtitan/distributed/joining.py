@@ -1,0 +1,60 @@
+"""How this process finds the job's other ranks."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from torchtitan._compat.cuda import flight_recorder_environment
+from torchtitan.config.schema import CommConfig
+from torchtitan.distributed.device import claim_device, collective_backend
+from torchtitan.distributed.ranks import LAUNCH_FOLDER, Ranks, use_loopback_only
+
+
+@contextmanager
+def process_group(ranks: Ranks, comm: CommConfig, dump_folder: Path) -> Iterator[torch.device]:
+    """Join the job's default group, unless the caller has already, and yield this rank's device."""
+    device = claim_device(ranks)
+    if dist.is_initialized():
+        yield device
+        return
+    if device.type == "cuda" and ranks.world_size > 1:
+        arm_flight_recorder(comm, dump_folder)
+    dist.init_process_group(
+        collective_backend(device),
+        store=_store(ranks, comm),
+        rank=ranks.rank,
+        world_size=ranks.world_size,
+        timeout=timedelta(seconds=comm.init_timeout_seconds),
+    )
+    try:
+        yield device
+    except BaseException:
+        # Peers may be stuck in a collective, and a shutdown would wait for them.
+        if ranks.world_size == 1:
+            dist.destroy_process_group()
+        raise
+    dist.destroy_process_group()
+
+
+def arm_flight_recorder(comm: CommConfig, dump_folder: Path) -> None:
+    folder = dump_folder / comm.save_traces_folder
+    with suppress(OSError):  # an unwritable dump folder is reported when the outputs are claimed
+        folder.mkdir(parents=True, exist_ok=True)
+    for name, value in flight_recorder_environment(comm.trace_buf_size, folder / comm.save_traces_file_prefix).items():
+        os.environ.setdefault(name, value)
+
+
+def _store(ranks: Ranks, comm: CommConfig) -> dist.Store:
+    if ranks.local_size == ranks.world_size:
+        use_loopback_only()
+    if ranks.world_size == 1:
+        return dist.HashStore()
+    if LAUNCH_FOLDER in os.environ:
+        return dist.FileStore(str(Path(os.environ[LAUNCH_FOLDER], "rendezvous")), ranks.world_size)
+    store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=comm.init_timeout_seconds)))
+    return store
