@@ -12,4 +12,7 @@ find_python
 if [[ " $* " != *" --job.config"[_-]file[\ =]* ]]; then
     set -- --job.config_file "${CONFIG_FILE:-$ROOT/train_configs/debug_model.toml}" "$@"
 fi
+# glibc's thread cache pins scraps between freed tensors, which costs a CPU run up to a tenth more memory.
+# Only the environment can turn it off.
+command -v nvidia-smi >/dev/null || export GLIBC_TUNABLES="${GLIBC_TUNABLES-glibc.malloc.tcache_count=0}"
 exec "$PYTHON" -m torchtitan launch ${COMM_MODE:+"--comm.mode=$COMM_MODE"} "$@"

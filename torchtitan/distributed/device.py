@@ -36,9 +36,10 @@ def claim_device(ranks: Ranks) -> torch.device:
 def _keep_freed_memory() -> None:
     """By default glibc hands large blocks back to the system, and every step faults them in again."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
+        fastbin_limit, trim_threshold, most_mappings = 1, -1, -4
         libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_threshold, 32 << 20)  # the largest that glibc takes
+        libc.mallopt(most_mappings, 0)
+        libc.mallopt(fastbin_limit, 0)  # small blocks left between freed tensors would keep those from merging
         libc.mallopt(trim_threshold, GIB)
 
 

@@ -81,7 +81,7 @@ class _Rank:
         waiting = head_gradient if job.shape.tie_embeddings and layout.pipeline == 1 else growing * self.end * has_head
         reducing = self.block * 4 * (self.uses_fsdp and layout.pipeline == 1)
         block_gradient = self.block * (compute if self.uses_fsdp else job.master_bytes / 2)
-        working = 3 * self.wide + 2 * self.hidden * layout.tensor
+        working = (4 - self.is_compiled) * self.wide + 2 * self.hidden * layout.tensor
         recomputes = job.config.activation_checkpoint.mode != "none"
         yield moment(waiting, kept + working + self._whole_block() * recomputes, block_gradient + reducing)
         if layout.pipeline == 1:
@@ -98,9 +98,9 @@ class _Rank:
         method = job.config.parallelism.context_parallel_rotate_method
         keys = self.hidden * job.kv_dim / job.shape.dim * (layout.context if method == "allgather" else 1)
         # Two norms' inputs, their gathered outputs, queries and attention's output; then the feed-forward.
-        kept = self.hidden * (4 + 2 * layout.tensor) + 2 * keys + 3 * self.wide
-        if layout.tensor > 1 and not self.is_compiled:
-            kept += self.wide + 2 * self.hidden * (job.device_type == "cpu")  # DTensors take the plain operations
+        kept = self.hidden * (4 + 2 * layout.tensor) + 2 * keys + (2 + self.is_compiled) * self.wide
+        if layout.tensor > 1 and not self.is_compiled and job.device_type == "cpu":
+            kept += 2 * self.hidden  # DTensors take the plain norm
         if job.device_type == "cpu" and 128 < layout.seq_len <= 1024 and layout.context == 1:
             kept += self.hidden  # attention in blocks
         return kept + self.casts * self.block * job.compute_bytes

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.utils.checkpoint import checkpoint
 
 
 class Linear(nn.Linear):
@@ -22,18 +23,21 @@ class Linear(nn.Linear):
 class RMSNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight.to(x.dtype)
-        if _is_plain_eager(x) and x.device.type == "cpu" and x.dtype == torch.float32:
+        # The compiler, and DTensor's rules, do best with the ordinary operation.
+        if x.is_cpu and x.dtype == torch.float32 and not (torch.compiler.is_compiling() or isinstance(x, DTensor)):
             return _LeanRMSNorm.apply(x, weight, self.eps)
         return F.rms_norm(x, self.normalized_shape, weight, self.eps)
 
 
-def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    return _LeanSwiGLU.apply(gate, up) if _is_plain_eager(gate) else F.silu(gate) * up
+def swiglu(gate: Tensor, up: Tensor, down: nn.Module) -> Tensor:
+    """Backward recomputes the activation and the product, and stops short of `down`'s own matrix product."""
 
+    def project(gate: Tensor, up: Tensor) -> Tensor:
+        return down(F.silu(gate) * up)
 
-def _is_plain_eager(x: Tensor) -> bool:
-    """The compiler, and DTensor's rules, do best with the ordinary operations."""
-    return not torch.compiler.is_compiling() and not isinstance(x, DTensor)
+    if torch.compiler.is_compiling():
+        return project(gate, up)
+    return checkpoint(project, gate, up, use_reentrant=False, preserve_rng_state=False)
 
 
 class _LeanRMSNorm(torch.autograd.Function):
@@ -52,17 +56,3 @@ class _LeanRMSNorm(torch.autograd.Function):
         product = scaled * x
         along_x = (product @ weight)[..., None] * scale.square() / x.shape[-1]
         return scaled.mul_(weight).addcmul_(x, along_x, value=-1), product.flatten(0, -2).sum(0), None
-
-
-class _LeanSwiGLU(torch.autograd.Function):
-    """Recomputes the activation in backward, in place of keeping one more tensor of the full width."""
-
-    @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
-        ctx.save_for_backward(gate, up)
-        return F.silu(gate).mul_(up)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        gate, up = ctx.saved_tensors
-        return torch.ops.aten.silu_backward(gradient, gate).mul_(up), F.silu(gate).mul_(gradient)

@@ -14,6 +14,7 @@ from torchtitan.models.layers import Linear
 Softmax = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 _BAND_ROWS = 16_384  # of a gradient; bounds the temporaries where two precisions meet
+_CPU_BAND_COLUMNS = 512  # of the logits; so many stay in cache while they are summed, which is a fifth faster
 
 
 class OutputHead(Linear):
@@ -30,18 +31,24 @@ class OutputHead(Linear):
         return chunked_loss(input, self.weight, labels, self.chunk_tokens, self.softmax)
 
 
-def softmax_loss(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    in_place = logits if logits.dtype == torch.float32 else None
-    loss, gradient = loss_and_gradient(torch.log_softmax(logits, -1, dtype=torch.float32, out=in_place), labels)
-    return loss, gradient.to(logits.dtype)
+def softmax_loss(
+    logits: Tensor, labels: Tensor, over_vocabulary: Callable[[Tensor], Tensor] | None = None
+) -> tuple[Tensor, Tensor]:
+    """A label outside these columns adds nothing to the loss.
 
-
-def loss_and_gradient(log_probabilities: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Overwrites its input. A label outside these columns adds nothing to the loss."""
-    columns = labels.clamp(0, log_probabilities.shape[1] - 1)[:, None]
+    Where other ranks hold more columns, `over_vocabulary` turns these columns' log-sum-exp into that of all.
+    """
+    columns = labels.clamp(0, logits.shape[1] - 1)[:, None]
     is_here = columns == labels[:, None]
-    loss = -log_probabilities.gather(1, columns).where(is_here, 0).sum()
-    return loss, log_probabilities.exp_().scatter_add_(1, columns, -is_here.float())
+    labelled, largest = logits.gather(1, columns).float(), logits.amax(-1, keepdim=True).float()
+    chances = torch.softmax(logits, -1, dtype=torch.float32, out=logits if logits.dtype == torch.float32 else None)
+    # The largest chance cannot underflow, as the label's can, and this saves a second pass of exponentials.
+    log_total = largest - chances.amax(-1, keepdim=True).log()
+    if over_vocabulary is not None:
+        own, log_total = log_total, over_vocabulary(log_total)
+        chances.mul_((own - log_total).exp())
+    loss = (log_total - labelled).where(is_here, 0).sum()
+    return loss, chances.scatter_add_(1, columns, -is_here.float()).to(logits.dtype)
 
 
 def chunked_loss(hidden: Tensor, weight: Tensor, labels: Tensor, chunk_tokens: int, softmax: Softmax) -> Tensor:
@@ -57,7 +64,7 @@ def chunked_loss(hidden: Tensor, weight: Tensor, labels: Tensor, chunk_tokens: i
             weight_gradient = torch.zeros_like(weight, dtype=torch.float32)
         for start in range(0, len(rows), chunk_tokens):
             chunk = slice(start, start + chunk_tokens)
-            logits = torch.mm(rows[chunk], matrix.T, out=buffer[: len(rows) - start])
+            logits = _project(rows[chunk], matrix, buffer[: len(rows) - start])
             chunk_loss, logits_gradient = softmax(logits, labels[chunk])
             loss += chunk_loss
             if training:
@@ -71,6 +78,13 @@ def chunked_loss(hidden: Tensor, weight: Tensor, labels: Tensor, chunk_tokens: i
     # Two nodes, so that each half of a pipeline's split backward runs its own once.
     loss = loss + _KnownGradient.apply(hidden, rows_gradient.view_as(hidden))
     return loss + _KnownGradient.apply(weight, weight_gradient.to(weight.dtype))
+
+
+def _project(rows: Tensor, matrix: Tensor, logits: Tensor) -> Tensor:
+    band = _CPU_BAND_COLUMNS if rows.is_cpu else len(matrix)
+    for weights, columns in zip(matrix.split(band), logits.split(band, dim=1), strict=True):
+        torch.mm(rows, weights.T, out=columns)
+    return logits
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:

@@ -2,7 +2,6 @@
 
 from functools import partial
 
-import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -16,7 +15,7 @@ from torchtitan.distributed.shards import local_ranges
 from torchtitan.errors import UserError
 from torchtitan.log import logger
 from torchtitan.models.decoder import Decoder
-from torchtitan.models.loss import OutputHead, chunked_loss, loss_and_gradient
+from torchtitan.models.loss import OutputHead, chunked_loss, softmax_loss
 
 
 def apply_tensor_parallel(part: Decoder, mesh: DeviceMesh, config: ParallelismConfig) -> None:
@@ -79,9 +78,9 @@ def _loss_by_position(head: OutputHead, mesh: DeviceMesh, hidden: Tensor, labels
 def _split_softmax_loss(
     group: dist.ProcessGroup, first_row: int, logits: Tensor, labels: Tensor
 ) -> tuple[Tensor, Tensor]:
-    scores = logits.float()
-    own_total = scores.logsumexp(-1)
-    totals = own_total.new_empty(group.size(), len(own_total))
-    dist.all_gather(list(totals), own_total, group)
-    loss, gradient = loss_and_gradient(scores.sub_(torch.logsumexp(totals, 0)[:, None]), labels - first_row)
-    return loss, gradient.to(logits.dtype)
+    def over_ranks(own_total: Tensor) -> Tensor:
+        totals = own_total.new_empty(group.size(), *own_total.shape)
+        dist.all_gather(list(totals), own_total, group)
+        return totals.logsumexp(0)
+
+    return softmax_loss(logits, labels - first_row, over_ranks)

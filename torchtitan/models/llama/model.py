@@ -37,7 +37,7 @@ class FeedForward(nn.Module):
         self.w3 = Linear(shape.dim, shape.ffn_hidden_dim)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.w2(swiglu(self.w1(x), self.w3(x)))
+        return swiglu(self.w1(x), self.w3(x), self.w2)
 
 
 class Block(nn.Module):
