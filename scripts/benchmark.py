@@ -15,7 +15,7 @@ from collections.abc import Iterator
 
 import torch
 from benchmarks import workloads
-from benchmarks.harness import ROOT, judge, run_python, spread, steady, train
+from benchmarks.harness import ROOT, judge, run_python, spread, steady, take_turns, train
 
 from torchtitan.config.manager import load_config
 from torchtitan.distributed.ranks import usable_cores
@@ -25,11 +25,13 @@ from torchtitan.plan import find_shape, make_plan
 ON_GPU = torch.cuda.is_available()
 WORKLOAD = workloads.GPU if ON_GPU else workloads.CPU
 SPEED, MEMORY = "tokens_per_second", "peak_memory_gib"
+CONTENDERS = ["ours", "eager", "compiled"]
 
 
-def peer(mode: str) -> dict[str, float]:
-    output = run_python(ROOT / "scripts/benchmarks/peer.py", json.dumps(WORKLOAD), mode)
-    return steady([json.loads(line) for line in output.splitlines() if line.startswith("{")])
+def one_round() -> dict[str, dict[str, float]]:
+    # A GPU cannot hold all three at once, and its speed is steady.
+    groups = [[name] for name in CONTENDERS] if ON_GPU else [CONTENDERS]
+    return {name: steady(lines) for group in groups for name, lines in take_turns(group, WORKLOAD).items()}
 
 
 def matrix_rate() -> float:
@@ -47,7 +49,7 @@ def flops_per_token() -> int:
 def against_peers(rounds: int) -> Iterator[bool]:
     turns, shares = [], []
     for _ in range(rounds):
-        turns.append({"ours": steady(train(WORKLOAD)), "eager": peer("eager"), "compiled": peer("compiled")})
+        turns.append(one_round())
         shares.append(turns[-1]["ours"][SPEED] * flops_per_token() / matrix_rate())
     columns = {name: {key: [turn[name][key] for turn in turns] for key in (SPEED, MEMORY)} for name in turns[0]}
     for name, column in columns.items():

@@ -2,37 +2,82 @@
 
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from subprocess import PIPE, STDOUT
 from typing import Any
 
 import numpy as np
 
 ROOT = Path(__file__).parents[2]
+Lines = list[dict[str, Any]]
+# What run_train.sh and the trainer's entry point set. The peers get it too.
+ALLOCATOR = (
+    {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+    if shutil.which("nvidia-smi")
+    else {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
+)
+
+
+def start_python(*arguments: object, **environment: str) -> subprocess.Popen[str]:
+    variables = {**ALLOCATOR, **os.environ, "PYTHONPATH": str(ROOT), **environment}
+    line = [sys.executable, *map(str, arguments)]
+    return subprocess.Popen(line, env=variables, stdin=PIPE, stdout=PIPE, stderr=STDOUT, text=True)
 
 
 def run_python(*arguments: object, **environment: str) -> str:
-    variables = {**os.environ, "PYTHONPATH": str(ROOT), **environment}
-    result = subprocess.run([sys.executable, *map(str, arguments)], env=variables, capture_output=True, text=True)
-    if result.returncode:
-        sys.exit(result.stdout + result.stderr)
-    return result.stdout
+    process = start_python(*arguments, **environment)
+    output, _ = process.communicate()
+    if process.returncode:
+        sys.exit(output)
+    return output
 
 
-def train(values: Mapping[str, Any], ranks: int = 1, **environment: str) -> list[dict[str, Any]]:
-    """The lines of metrics.jsonl. Unless the values name data, the tokens are random."""
+@contextmanager
+def job_settings(values: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """Adds a folder for the outputs and, unless the values name data, random tokens."""
     with tempfile.TemporaryDirectory() as folder:
         settings = {"job.dump_folder": folder, "metrics.log_freq": 1, **values}
         if "model.vocab_size" in values and "training.dataset_path" not in values:
-            settings["training.dataset_path"] = tokens = Path(folder, "tokens.npy")
+            settings["training.dataset_path"] = tokens = f"{folder}/tokens.npy"
             np.save(tokens, np.random.default_rng(0).integers(values["model.vocab_size"], size=1 << 20, dtype="u4"))
+        yield settings
+
+
+def train(values: Mapping[str, Any], ranks: int = 1, **environment: str) -> Lines:
+    """The lines of metrics.jsonl."""
+    with job_settings(values) as settings:
         flags = [f"--{name}={value}" for name, value in settings.items()]
         run_python("-m", "torchtitan", "launch", *flags, NGPU=str(ranks), **environment)
-        return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+        metrics = Path(settings["job.dump_folder"], "metrics.jsonl")
+        return [json.loads(line) for line in metrics.read_text().splitlines()]
+
+
+def take_turns(names: Sequence[str], values: Mapping[str, Any]) -> dict[str, Lines]:
+    """Each contender takes one step while the others wait, so a machine's drift falls on all alike."""
+    with job_settings(values) as settings, ExitStack() as stack:
+        contenders = {}
+        for name in names:
+            script = Path(__file__).with_name("ours.py" if name == "ours" else "peer.py")
+            contenders[name] = stack.enter_context(start_python(script, json.dumps(settings), name))
+        turns = [[_one_step(process) for process in contenders.values()] for _ in range(values["training.steps"])]
+    return {name: [turn[index] for turn in turns] for index, name in enumerate(names)}
+
+
+def _one_step(contender: subprocess.Popen[str]) -> dict[str, Any]:
+    print(file=contender.stdin, flush=True)
+    said = ""
+    for line in contender.stdout:
+        if line.startswith("{"):
+            return json.loads(line)
+        said += line
+    sys.exit(said)
 
 
 def steady(lines: Sequence[Mapping[str, Any]], warmup: int = 2) -> dict[str, float]:

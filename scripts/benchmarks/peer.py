@@ -1,4 +1,4 @@
-"""The peer: transformers' Llama in a plain loop, with fused AdamW and clipping. Prints a line for each step."""
+"""Transformers' Llama in a plain loop, with fused AdamW and clipping: waits for a line, steps, and prints."""
 
 import json
 import resource
@@ -28,7 +28,7 @@ with torch.device(device):
 optimizer = torch.optim.AdamW(model.parameters(), lr=8e-4, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
 forward = torch.compile(model) if mode == "compiled" else model
 
-for _ in range(workload["training.steps"]):
+for _ in sys.stdin:
     started = time.perf_counter()
     shape = (workload["training.local_batch_size"], workload["training.seq_len"])
     tokens = torch.randint(config.vocab_size, shape, device=device)
@@ -42,4 +42,4 @@ for _ in range(workload["training.steps"]):
     speed = tokens.numel() / (time.perf_counter() - started)
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     peak = torch.cuda.max_memory_allocated() if on_gpu else resident
-    print(json.dumps({"tokens_per_second": speed, "peak_memory_gib": peak / 2**30}))
+    print(json.dumps({"tokens_per_second": speed, "peak_memory_gib": peak / 2**30}), flush=True)

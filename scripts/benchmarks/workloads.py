@@ -11,7 +11,7 @@ CPU: dict[str, Any] = {
     "model.vocab_size": 32_000,
     "training.local_batch_size": 4,
     "training.seq_len": 512,
-    "training.steps": 6,
+    "training.steps": 10,
 }
 # Llama 3.2 1B's shape, untied.
 GPU: dict[str, Any] = {
