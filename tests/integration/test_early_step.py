@@ -25,7 +25,11 @@ ONE_PASS = ("value", "running", "median", "adaptive", "off")
 
 
 def route(name):
-    options = {"median": {"optimizer.clip_window": 3}, "adaptive": {"optimizer.clip_warmup": 3}}.get(name, {})
+    options = {
+        "value": {"optimizer.clip_value": 0.005},
+        "median": {"optimizer.clip_window": 3},
+        "adaptive": {"optimizer.clip_warmup": 3},
+    }.get(name, {})
     return {"optimizer.early_step_in_backward": True, "optimizer.early_step_clipping": name, **options}
 
 
@@ -90,7 +94,7 @@ def reference_rule(name, max_norm):
                 gradients[key] *= min(1, max_norm / total)
                 averages[key] = min(averages.get(key, math.inf), gradients[key].norm().item())
             elif name == "value":
-                gradients[key].clamp_(-0.01, 0.01)
+                gradients[key].clamp_(-0.005, 0.005)
             elif name == "median":
                 gradients[key] *= min(1, max_norm / statistics.median(history[-3:]))
             elif name == "adaptive":

@@ -25,7 +25,7 @@ _CONSEQUENCES = {
 }
 
 
-def refusals(saved: RunIdentity, now: RunIdentity, config: CheckpointConfig, *, weights_only: bool) -> Iterator[str]:
+def refusals(saved: RunIdentity, now: RunIdentity, options: CheckpointConfig, *, weights_only: bool) -> Iterator[str]:
     if saved.architecture != now.architecture:
         yield f"model.name was {saved.architecture} and is now {now.architecture}. Set it back."
     for name, before in saved.shape.items():
@@ -36,14 +36,14 @@ def refusals(saved: RunIdentity, now: RunIdentity, config: CheckpointConfig, *, 
             yield f"{change} Set it back, or train the new shape in another job.dump_folder."
         elif not weights_only:
             yield f"{change} To change it, start a new run from these weights with checkpoint.initial_load_path."
-    if saved.tokenizer and now.tokenizer and not config.allow_tokenizer_change:
+    if saved.tokenizer and now.tokenizer and not options.allow_tokenizer_change:
         before, after = saved.tokenizer, now.tokenizer
         if before["fingerprint"] != after["fingerprint"]:
             yield (
                 f"The tokenizer changed, from {before['name']} to {after['name']} (by content), so tokens "
                 "mean other text. Set model.tokenizer_path back, or add --checkpoint.allow_tokenizer_change."
             )
-    if not weights_only and "dataloader" not in config.exclude_from_loading:
+    if not weights_only and "dataloader" not in options.exclude_from_loading:
         for change in _data_changes(saved.data, now.data):
             yield (
                 f"{change}, so the saved position in the data means nothing. Set it back, or start the data "
@@ -61,7 +61,7 @@ def _data_changes(saved: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
             yield f"{key} was {before} and is now {now.get(key)}"
 
 
-def notes(manifest: Manifest, job: Config, run: RunIdentity, *, weights_only: bool) -> Iterator[str]:
+def notes(manifest: Manifest, config: Config, run: RunIdentity, *, weights_only: bool) -> Iterator[str]:
     if weights_only:
         for name in ADJUSTABLE:
             if manifest.run.shape[name] != run.shape[name]:
@@ -74,7 +74,7 @@ def notes(manifest: Manifest, job: Config, run: RunIdentity, *, weights_only: bo
             f"the global batch: {manifest.run.global_batch_size} → {run.global_batch_size} windows; the data goes on "
             "from the same window, but the loss curve will differ (training.global_batch_size holds it fixed)"
         )
-    before, after = ({s.name: s.value for s in flatten(table, "")} for table in (manifest.config, to_table(job)))
+    before, after = ({s.name: s.value for s in flatten(table, "")} for table in (manifest.config, to_table(config)))
     for name in dict.fromkeys([*after, *before]):
         consequence = next((text for start, text in _CONSEQUENCES.items() if name.startswith(start)), None)
         if consequence is not None and before.get(name) != after.get(name):

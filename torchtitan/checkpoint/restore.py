@@ -21,21 +21,21 @@ from torchtitan.models.shape import Shape
 CLIPPING_ENTRY = "clipping."  # and the route's name
 
 
-def check_start(start: Start, job: Config, run: RunIdentity, text_tokenizer: Tokenizer | None) -> None:
+def check_start(start: Start, config: Config, run: RunIdentity, text_tokenizer: Tokenizer | None) -> None:
     if start.is_hugging_face and start.path:
-        refuse(hf_refusals(start.path, job, Shape(**run.shape), text_tokenizer))
-    if job.checkpoint.create_seed_checkpoint and (start.is_resume or not start.weights_only):
+        refuse(hf_refusals(start.path, config, Shape(**run.shape), text_tokenizer))
+    if config.checkpoint.create_seed_checkpoint and (start.is_resume or not start.weights_only):
         raise UserError(f"checkpoint.create_seed_checkpoint is for a new run, but this one goes on from {start.path}.")
     if start.manifest is None:
         return
-    if start.is_resume and start.weights_only and start.manifest.step < job.training.steps:
+    if start.is_resume and start.weights_only and start.manifest.step < config.training.steps:
         raise UserError(
             f"{start.path} holds only weights, so training cannot go on from it exactly. Resume an earlier "
             f"step with checkpoint.load_step, or start a new job.dump_folder with checkpoint.initial_load_path."
         )
-    problems = refusals(start.manifest.run, run, job.checkpoint, weights_only=start.weights_only)
+    problems = refusals(start.manifest.run, run, config.checkpoint, weights_only=start.weights_only)
     refuse(f"{start.path}: {problem}" for problem in problems)
-    for note in notes(start.manifest, job, run, weights_only=start.weights_only):
+    for note in notes(start.manifest, config, run, weights_only=start.weights_only):
         logger.warning(f"Changed since the checkpoint: {note}.")
 
 

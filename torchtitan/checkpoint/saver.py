@@ -28,7 +28,7 @@ from torchtitan.log import logger
 class Saver:
     def __init__(
         self,
-        job: Config,
+        config: Config,
         run: RunIdentity,
         tokenizer: Tokenizer | None,
         folder: CheckpointFolder,
@@ -37,10 +37,10 @@ class Saver:
         device: torch.device,
         damaged_steps: set[int],
     ) -> None:
-        self.job, self.config, self.run, self.tokenizer = job, job.checkpoint, run, tokenizer
+        self.config, self.options, self.run, self.tokenizer = config, config.checkpoint, run, tokenizer
         self.folder, self.model, self.states, self.device = folder, model, states, device
         self.damaged_steps = damaged_steps
-        self.is_on = self.config.enable and not self.config.load_only
+        self.is_on = self.options.enable and not self.options.load_only
         self.last_saved: Path | None = None
         self._saved_at = time.monotonic()
         # A save in the background must not share a group with the training that goes on.
@@ -49,11 +49,11 @@ class Saver:
         self._pending: Future[None] | None = None
 
     def is_due(self, step: int) -> bool:
-        return step % self.config.interval == 0 or (step == 1 and self.config.enable_first_step_checkpoint)
+        return step % self.options.interval == 0 or (step == 1 and self.options.enable_first_step_checkpoint)
 
     def is_overdue(self) -> bool:
         """By this rank's clock; ranks must agree before they act on it."""
-        seconds = self.config.interval_seconds
+        seconds = self.options.interval_seconds
         return seconds is not None and time.monotonic() - self._saved_at >= seconds
 
     def save(self, step: int, *, is_last: bool = False) -> None:
@@ -61,14 +61,14 @@ class Saver:
         if not self.is_on:
             return
         self.wait()
-        weights_only = step == 0 or (is_last and self.config.last_save_model_only)
+        weights_only = step == 0 or (is_last and self.options.last_save_model_only)
         state: dict[str, Any] = self.model.state_dict()
         if not weights_only:
             for entry, owner in self.states.items():
                 state[entry] = {key: as_tensor(value) for key, value in owner.state_dict().items()}
         elif is_last:
-            state = {name: weight.to(getattr(torch, self.config.export_dtype)) for name, weight in state.items()}
-        if self.config.async_mode == "disabled":
+            state = {name: weight.to(getattr(torch, self.options.export_dtype)) for name, weight in state.items()}
+        if self.options.async_mode == "disabled":
             self._write(state, step, weights_only, is_last)
         else:
             self._pending = self._thread.submit(self._write, self._staged(state), step, weights_only, is_last)
@@ -76,7 +76,7 @@ class Saver:
 
     def _staged(self, state: dict[str, Any]) -> dict[str, Any]:
         # A copy that does not block goes to pinned memory, which torch keeps for the next save.
-        pinned = self.config.async_mode == "async_with_pinned_mem"
+        pinned = self.options.async_mode == "async_with_pinned_mem"
         staged = map_tensors(lambda tensor: tensor.to("cpu", non_blocking=pinned, copy=True), state)
         mark_queued_work(self.device)()
         return staged
@@ -89,7 +89,7 @@ class Saver:
             names = host.on_first(lambda: self._add_descriptions(draft, is_last))
             shares = host.on_all(lambda: _seal(draft, names[host.rank :: host.size]))
             files = {name: record for share in shares for name, record in share.items()}
-            manifest = Manifest(step, weights_only, self.run, to_table(self.job), files)
+            manifest = Manifest(step, weights_only, self.run, to_table(self.config), files)
             host.on_first(lambda: self._commit(draft, manifest))
         except (JobError, OSError) as error:
             if draft and host.rank == 0:
@@ -103,20 +103,20 @@ class Saver:
         logger.info(f"Saved {self.last_saved} in {time.monotonic() - started:.1f} s")
 
     def _add_descriptions(self, draft: Path, is_last: bool) -> list[str]:
-        (draft / CONFIG_FILE).write_text(to_toml(self.job), encoding="utf-8")
+        (draft / CONFIG_FILE).write_text(to_toml(self.config), encoding="utf-8")
         if self.tokenizer:
             self.tokenizer.save(draft / TOKENIZER_FOLDER)
             flush_to_disk(draft / TOKENIZER_FOLDER)
-        if is_last and self.config.last_save_in_hf:
-            seq_len = self.job.training.seq_len
-            export_model(draft, draft, self.model.shape, self.tokenizer, seq_len, self.config.export_dtype)
+        if is_last and self.options.last_save_in_hf:
+            seq_len = self.config.training.seq_len
+            export_model(draft, draft, self.model.shape, self.tokenizer, seq_len, self.options.export_dtype)
         return sorted(str(path.relative_to(draft)) for path in draft.rglob("*") if path.is_file())
 
     def _commit(self, draft: Path, manifest: Manifest) -> None:
         manifest.write(draft)
         self.folder.commit(draft, manifest.step)
         self.damaged_steps.discard(manifest.step)
-        self.folder.prune(self.config.keep_latest_k, self.damaged_steps)
+        self.folder.prune(self.options.keep_latest_k, self.damaged_steps)
 
     def raise_if_failed(self) -> None:
         if self._pending and self._pending.done():
@@ -135,7 +135,7 @@ class Saver:
             self.wait()
         elif self._pending:
             # The save is still worth having, but a peer that it needs may be what failed.
-            wait([self._pending], timeout=self.job.comm.train_timeout_seconds)
+            wait([self._pending], timeout=self.config.comm.train_timeout_seconds)
         self._thread.shutdown(wait=False)
 
 

@@ -26,21 +26,21 @@ class Start:
     is_guest: bool = False  # saves nothing, in the folder of a run that may yet resume
 
 
-def choose_start(job: Config, folder: CheckpointFolder, host: HostGroup) -> Start:
-    config = job.checkpoint
+def choose_start(config: Config, folder: CheckpointFolder, host: HostGroup) -> Start:
+    options = config.checkpoint
     steps = host.on_first(lambda: [step for step in folder.steps() if _was_finished(folder.of_step(step))])
-    if steps and not config.enable:
+    if steps and not options.enable:
         logger.warning(f"{folder.path} holds checkpoints, but checkpoint.enable is off: not resuming.")
-        return replace(_first_start(job, folder, host, {}), is_guest=True)
-    if config.load_step >= 0:
-        if config.load_step not in steps:
+        return replace(_first_start(config, folder, host, {}), is_guest=True)
+    if options.load_step >= 0:
+        if options.load_step not in steps:
             held = f"It has steps {', '.join(map(str, sorted(steps)))}" if steps else "It has none"
             raise UserError(
-                f"checkpoint.load_step: {folder.path} has no checkpoint of step {config.load_step}. {held}."
+                f"checkpoint.load_step: {folder.path} has no checkpoint of step {options.load_step}. {held}."
             )
-        if steps[0] > config.load_step:
-            logger.warning(f"Saves after step {config.load_step} will be set aside as this run saves.")
-        return _resume(folder, config.load_step, host, set())
+        if steps[0] > options.load_step:
+            logger.warning(f"Saves after step {options.load_step} will be set aside as this run saves.")
+        return _resume(folder, options.load_step, host, set())
 
     damaged: dict[int, Damaged] = {}
     for step in steps:
@@ -49,24 +49,24 @@ def choose_start(job: Config, folder: CheckpointFolder, host: HostGroup) -> Star
         except Damaged as error:
             damaged[step] = error
             logger.warning(f"CHECKPOINT step-{step} IS DAMAGED and is passed over: {error}")
-    return _first_start(job, folder, host, damaged)
+    return _first_start(config, folder, host, damaged)
 
 
-def _first_start(job: Config, folder: CheckpointFolder, host: HostGroup, damaged: dict[int, Damaged]) -> Start:
+def _first_start(config: Config, folder: CheckpointFolder, host: HostGroup, damaged: dict[int, Damaged]) -> Start:
     """Where there is nothing to resume."""
-    config = job.checkpoint
-    if config.initial_load_in_hf:
-        key = "checkpoint.initial_load_path" if config.initial_load_path else "model.hf_assets_path"
-        paths = host.on_all(lambda: local_folder(job.value_of(key), key, HUB_FILES))
+    options = config.checkpoint
+    if options.initial_load_in_hf:
+        key = "checkpoint.initial_load_path" if options.initial_load_path else "model.hf_assets_path"
+        paths = host.on_all(lambda: local_folder(config.value_of(key), key, HUB_FILES))
         return Start(paths[host.rank], damaged_steps=set(damaged), is_hugging_face=True)
-    if config.initial_load_path:
-        return _initial(user_path(config.initial_load_path), config, host, set(damaged))
+    if options.initial_load_path:
+        return _initial(user_path(options.initial_load_path), options, host, set(damaged))
     if damaged:
         raise UserError(
             f"Every checkpoint in {folder.path} is damaged: {damaged[max(damaged)]} Restore one, or move the "
             "folder away to start from random weights."
         )
-    if config.load_only:
+    if options.load_only:
         raise UserError(f"checkpoint.load_only is set, but {folder.path} holds no checkpoint.")
     return Start()
 
@@ -106,7 +106,7 @@ def _resume(folder: CheckpointFolder, step: int, host: HostGroup, damaged: set[i
     return Start(path, manifest, manifest is None or manifest.weights_only, step > 0, damaged)
 
 
-def _initial(path: Path, config: CheckpointConfig, host: HostGroup, damaged: set[int]) -> Start:
+def _initial(path: Path, options: CheckpointConfig, host: HostGroup, damaged: set[int]) -> Start:
     def check() -> None:
         if not _was_finished(path):
             steps = CheckpointFolder(path).steps()
@@ -120,6 +120,6 @@ def _initial(path: Path, config: CheckpointConfig, host: HostGroup, damaged: set
 
     host.on_first(check)
     manifest = _verified(path, host)
-    if not config.initial_load_model_only and (manifest is None or manifest.weights_only):
+    if not options.initial_load_model_only and (manifest is None or manifest.weights_only):
         raise UserError(f"Only weights can be loaded from {path}: leave checkpoint.initial_load_model_only on.")
-    return Start(path, manifest, config.initial_load_model_only, False, damaged)
+    return Start(path, manifest, options.initial_load_model_only, False, damaged)

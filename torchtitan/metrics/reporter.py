@@ -16,23 +16,27 @@ from torchtitan.metrics.tags import TensorBoardSink, WandbSink
 
 
 class Reporter:
-    def __init__(self, job: Config, world: World, resumed_step: int, flops_per_token: int, *, is_guest: bool) -> None:
-        self.config = config = job.metrics
-        folder = job.job.folder
+    def __init__(
+        self, config: Config, world: World, resumed_step: int, flops_per_token: int, *, is_guest: bool
+    ) -> None:
+        self.options = options = config.metrics
+        folder = config.job.folder
         self.world, self.flops_per_token = world, flops_per_token
-        dtype = getattr(torch, job.training.compute_dtype(world.device.type))
+        dtype = getattr(torch, config.training.compute_dtype(world.device.type))
         self.peak_flops, source = peak_rate(world.device, dtype)
         logger.info(f"MFU is a share of {self.peak_flops / 1e12:.3g} TFLOP/s for each rank, {source}")
         self.sinks: list[Sink] = [LogSink()]
         if world.rank == 0:
-            goes_back = job.checkpoint.load_step >= 0
+            goes_back = config.checkpoint.load_step >= 0
             self.sinks.append(JsonLinesSink(folder, resumed_step, goes_back=goes_back, is_guest=is_guest))
-        if config.enable_tensorboard and (world.rank == 0 or config.save_for_all_ranks):
-            rank = world.rank if config.save_for_all_ranks else None
-            self.sinks.append(TensorBoardSink(folder / config.save_tb_folder, rank, world.size, resumed_step, is_guest))
-        if config.enable_wandb and world.rank == 0:
-            self.sinks.append(WandbSink(folder, to_table(job), world.size))
-        self.bar = ProgressBar(resumed_step, job.training.steps, color=not config.disable_color_printing)
+        if options.enable_tensorboard and (world.rank == 0 or options.save_for_all_ranks):
+            rank = world.rank if options.save_for_all_ranks else None
+            self.sinks.append(
+                TensorBoardSink(folder / options.save_tb_folder, rank, world.size, resumed_step, is_guest)
+            )
+        if options.enable_wandb and world.rank == 0:
+            self.sinks.append(WandbSink(folder, to_table(config), world.size))
+        self.bar = ProgressBar(resumed_step, config.training.steps, color=not options.disable_color_printing)
         self._unlogged, self._seconds, self._data_seconds = 0, 0.0, 0.0
 
     def step(self, record: StepRecord, loss_share: Tensor, *, is_last: bool) -> None:
@@ -41,7 +45,7 @@ class Reporter:
         self._unlogged += 1
         self._seconds += record.seconds
         self._data_seconds += record.data_seconds
-        if is_last or record.skipped or record.step == 1 or record.step % self.config.log_freq == 0:
+        if is_last or record.skipped or record.step == 1 or record.step % self.options.log_freq == 0:
             pace = self._measure(loss_share)
             self._unlogged, self._seconds, self._data_seconds = 0, 0.0, 0.0
             for sink in self.sinks:
