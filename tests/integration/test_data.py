@@ -56,7 +56,7 @@ def test_validation_counts_every_token_once(jobs, tmp_path, scenario, length, wo
     assert line["validation_loss"] == pytest.approx(expected, rel=0, abs=1e-5)
 
 
-@pytest.mark.parametrize("scenario", ["fsdp=2 never early", "pp=2 InterleavedZeroBubble fsdp=2 tied", *full("tp=2")])
+@pytest.mark.parametrize("scenario", ["fsdp=2 never early", *full("pp=2 InterleavedZeroBubble fsdp=2 tied", "tp=2")])
 def test_validation_leaves_training_unchanged(jobs, scenario):
     settings = {"validation.held_out_share": 0.1, "training.steps": 5}
     plain = run_scenario(jobs, scenario, settings)

@@ -149,7 +149,11 @@ def test_a_shipped_config_passes_the_dry_run(name):
 
 
 @pytest.mark.parametrize(
-    ("scenario", "rank"), [("pp=2 fsdp=2 tp=2 cp=2 tied early masked", 13), ("pp=2 ZBVZeroBubble offload early", 0)]
+    ("scenario", "rank"),
+    [
+        ("pp=2 fsdp=2 tp=2 cp=2 tied early masked", 13),
+        pytest.param("pp=2 ZBVZeroBubble offload early", 0, marks=pytest.mark.full),
+    ],
 )
 def test_the_dry_run_plays_any_rank_of_any_layout(jobs, scenario, rank):
     changes, ranks = settings_of(scenario)

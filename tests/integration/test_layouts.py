@@ -7,13 +7,15 @@ import pytest
 from tests.support.scenarios import SCHEDULES, assert_same_training, full, run_scenario
 
 ALONE = [
-    *("single", "fsdp=2", "fsdp=3", "ddp=2", "tp=2", "tp=2 whole-logits", "cp=2", "cp=2 alltoall", "cp=3 ptrr"),
+    *("single", "fsdp=2", "ddp=2", "tp=2", "tp=2 whole-logits", "cp=2", "cp=2 alltoall"),
     *(f"pp=2 {schedule}" for schedule in SCHEDULES),
-    *("pp=2 csv", "pp=2 lists", "pp=2 points", "pp=2 Interleaved1F1B per-stage", "cp=2 unbalanced"),
-    *("accumulate", "tied", "offload", "masked", "bf16", "bf16-weights", "fsdp=2 always", "fsdp=2 never"),
-    *("ac", "ac-nth", "ac-op", "compile", "compile ac-budget"),
-    *("adam", "groups", "foreach", "for-loop", "unclipped", "pp=2 inf-norm", "fsdp=2 1-norm", "tp=2 3-norm"),
-    "constants",
+    *("accumulate", "tied", "offload", "masked", "bf16", "ac", "ac-op", "compile"),
+    *("pp=2 csv", "adam", "groups", "foreach", "unclipped", "pp=2 inf-norm", "constants"),
+]
+RARER_SETTINGS = [
+    *("fsdp=3", "cp=3 ptrr", "cp=2 unbalanced", "pp=2 lists", "pp=2 points", "pp=2 Interleaved1F1B per-stage"),
+    *("bf16-weights", "fsdp=2 always", "fsdp=2 never", "ac-nth", "compile ac-budget", "for-loop"),
+    *("fsdp=2 1-norm", "tp=2 3-norm"),
 ]
 # A scenario takes at most one value from each row.
 FEATURES = [
@@ -79,6 +81,7 @@ THREE_DIMENSIONS = "pp=2 fsdp=2 tp=2"
 QUICK = [*ALONE, *SPLIT_BACKWARD]
 SLOW = [
     THREE_DIMENSIONS,
+    *RARER_SETTINGS,
     *PAIRS,
     *PAIRS_IN_FLOAT32,
     *UPSTREAM,

@@ -146,7 +146,7 @@ def test_one_ranks_failure_ends_the_job_and_is_shown_first(jobs, fault, status, 
 INIT_405B = """
 import sys, torch, torch.distributed as dist
 from torchtitan._compat.process_groups import start_fake_group
-from torchtitan.build import build_executor, build_model, build_parts
+from torchtitan.build import build_model, build_parts, materialize
 from torchtitan.config.manager import load_config
 from torchtitan.distributed.device import peak_memory_gib
 from torchtitan.distributed.world import World
@@ -157,7 +157,8 @@ plan = make_plan(config, shape, 512)
 start_fake_group(301, 512)
 world, model = World(plan.layout, cpu, config.comm), build_model(config, shape, cpu)
 parts, before = build_parts(config, plan, model, world), peak_memory_gib(cpu)
-pieces = [weight.to_local() for weight in build_executor(config, plan, parts, world, 0).parameters[0]]
+materialize(parts, config, cpu, 0)
+pieces = [weight.to_local() for weight in parts[0].parameters()]
 assert all(0 < piece.abs().max() < 7 for piece in pieces)
 print(peak_memory_gib(cpu) - before - sum(piece.nbytes for piece in pieces) / 2**30)
 """

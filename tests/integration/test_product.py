@@ -16,7 +16,7 @@ from tests.support.jobs import ROOT, SMALL, as_flags, command, read_metrics
 from tests.support.scenarios import full
 
 
-@pytest.mark.parametrize("version", upstream.VERSIONS)
+@pytest.mark.parametrize("version", [next(iter(upstream.VERSIONS)), *full(*list(upstream.VERSIONS)[1:])])
 def test_a_file_of_each_upstream_version_trains(jobs, tmp_path, version):
     (tmp_path / "old.toml").write_text(upstream.as_toml(version))
     job = jobs.run(dict.fromkeys([*SMALL, "training.dataset_path"]) | {"job.config_file": tmp_path / "old.toml"})

@@ -73,6 +73,7 @@ def test_bad_data_that_only_the_ranks_find_is_reported_once(tmp_path):
     assert result.stderr.count("data.jsonl, line 2") == 1 and "Traceback" not in result.stderr
 
 
+@pytest.mark.full
 def test_torchrun_starts_the_same_training(jobs):
     values = jobs.values({"training.local_batch_size": 12})
     torchrun = "-m torch.distributed.run --nproc_per_node 2 --rdzv_backend c10d --rdzv_endpoint 127.0.0.1:0"
@@ -82,7 +83,7 @@ def test_torchrun_starts_the_same_training(jobs):
     assert losses == pytest.approx(jobs.baseline(values)[1].losses, abs=1e-4)
 
 
-@pytest.mark.parametrize("how", ["colour", "flag", *full("NO_COLOR")])
+@pytest.mark.parametrize("how", ["colour", *full("flag", "NO_COLOR")])
 def test_a_terminal_gets_a_progress_bar_and_user_text_stays_text(jobs, monkeypatch, how):
     values = jobs.values({"job.description": "[bold]x[/oops] \x1b[2J", "training.steps": 3})
     values["metrics.disable_color_printing"] = how == "flag"
