@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks.harness import ROOT, judge
 
@@ -22,6 +23,12 @@ from torchtitan.distributed.ranks import usable_cores
 from torchtitan.plan import find_inputs
 
 DOCUMENT_CHARACTERS = 4000
+
+
+class Figures(NamedTuple):
+    against_tokenizer: float
+    peak_mib: float
+    served: float  # millions of tokens/s
 
 
 def documents(text: str, megabytes: int) -> Iterator[str]:
@@ -67,32 +74,43 @@ def loader_rate(flags: list[str]) -> float:
     return sum(loader.next_batch().inputs.numel() for _ in range(2000)) / (time.perf_counter() - started)
 
 
+def measure(text: str, tokenizer: str, suffix: str, megabytes: int) -> Figures:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, f"data{suffix}")
+        with path.open("w") as file:
+            for document in documents(text, megabytes):
+                file.write(document if suffix == ".txt" else json.dumps({"text": document}) + "\n")
+        flags = [f"--training.dataset_path={path}", f"--training.data_cache_path={folder}"]
+        flags.append(f"--model.tokenizer_path={tokenizer}")
+        # The tokenizer alone runs before and after, as a shared machine's speed drifts.
+        before, (seconds, peak), after = own_rate(tokenizer, text, 20), prepare(flags), own_rate(tokenizer, text, 20)
+        rate, alone = megabytes / seconds, (before + after) / 2
+        print(f"{megabytes} MB {suffix}: {rate:.1f} MB/s against {alone:.1f}, {peak:.0f} MiB", flush=True)
+        return Figures(rate / alone, peak, loader_rate(flags) / 1e6)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="a text file, which is repeated up to each size")
     parser.add_argument("--tokenizer", required=True, help="as model.tokenizer_path")
     parser.add_argument("--megabytes", type=int, nargs=2, default=[50, 500])
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     text, verdicts = options.text.read_text(), []
     for suffix in (".jsonl", ".txt"):
-        ratios, rates, peaks = [], [], []
-        for megabytes in options.megabytes:
-            with tempfile.TemporaryDirectory() as folder:
-                path = Path(folder, f"data{suffix}")
-                with path.open("w") as file:
-                    for document in documents(text, megabytes):
-                        file.write(document if suffix == ".txt" else json.dumps({"text": document}) + "\n")
-                flags = [f"--training.dataset_path={path}", f"--training.data_cache_path={folder}"]
-                flags.append(f"--model.tokenizer_path={options.tokenizer}")
-                alone, (seconds, peak) = own_rate(options.tokenizer, text, 20), prepare(flags)
-                print(f"{megabytes} MB {suffix}: {megabytes / seconds:.1f} MB/s against {alone:.1f}, {peak:.0f} MiB")
-                ratios.append(megabytes / seconds / alone), rates.append(megabytes / seconds), peaks.append(peak)
-                served = loader_rate(flags) / 1e6
+        rounds = [
+            [measure(text, options.tokenizer, suffix, size) for size in options.megabytes]
+            for _ in range(options.rounds)
+        ]
+        for size, column in zip(options.megabytes, zip(*rounds, strict=True), strict=True):
+            ratios = [figures.against_tokenizer for figures in column]
+            verdicts.append(judge(f"{suffix}, {size} MB: rate against the tokenizer's own", ratios, at_least=0.8))
+        slowdowns = [small.against_tokenizer / large.against_tokenizer for small, large in rounds]
+        growths = [large.peak_mib / small.peak_mib for small, large in rounds]
         verdicts += [
-            judge(f"{suffix}: rate against the tokenizer's own", [min(ratios)], at_least=0.8),
-            judge(f"{suffix}: time for each MB, large against small", [rates[0] / rates[1]], at_most=1.2),
-            judge(f"{suffix}: peak memory, large against small", [peaks[1] / peaks[0]], at_most=1.2),
-            judge(f"{suffix}: millions of tokens/s from the loader", [served], at_least=5),
+            judge(f"{suffix}: time for each MB beside the tokenizer's, large against small", slowdowns, at_most=1.2),
+            judge(f"{suffix}: peak memory, large against small", growths, at_most=1.2),
+            judge(f"{suffix}: millions of tokens/s from the loader", [large.served for _, large in rounds], at_least=5),
         ]
     return 0 if all(verdicts) else 1
 
