@@ -15,7 +15,7 @@ from torchtitan.data.datasets import Data
 from torchtitan.data.loader import Loader
 from torchtitan.data.mixture import Mixture
 from torchtitan.data.validation import ValidationBatches
-from torchtitan.distributed.device import set_determinism
+from torchtitan.distributed.device import available_device_type, set_determinism
 from torchtitan.distributed.joining import process_group
 from torchtitan.distributed.ranks import Ranks
 from torchtitan.distributed.signals import listening_for_stop
@@ -50,7 +50,7 @@ def build_trainer(config: Config) -> Iterator[Trainer]:
     """A trainer at the step that it starts or resumes from. Every rank of the job must call this."""
     ranks = Ranks.from_environment()
     inputs = find_inputs(config)
-    plan = make_plan(config, inputs.shape, ranks.world_size)
+    plan = make_plan(config, inputs.shape, ranks.world_size, available_device_type())
     set_determinism(config.debug)
 
     with ExitStack() as stack:

@@ -83,10 +83,10 @@ def find_shape(config: Config) -> Shape:
     return resolve_shape(model, tokenizer.vocab_size if tokenizer else None)
 
 
-def make_plan(config: Config, shape: Shape, world_size: int) -> Plan:
+def make_plan(config: Config, shape: Shape, world_size: int, device_type: str = "cuda") -> Plan:
     layout = resolve_layout(config, world_size)
     refuse([*unknown_route(config), *_size_problems(config, shape, layout)])
-    stages = plan_stages(config, layout, shape)
+    stages = plan_stages(config, layout, shape, device_type)
     return Plan(layout, stages, decide_clipping(config.optimizer, config.training, layout))
 
 

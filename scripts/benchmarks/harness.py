@@ -25,17 +25,17 @@ ALLOCATOR = (
 )
 
 
-def start_python(*arguments: object, **environment: str) -> subprocess.Popen[str]:
+def start_python(*arguments: object, stderr: int = PIPE, **environment: str) -> subprocess.Popen[str]:
     variables = {**ALLOCATOR, **os.environ, "PYTHONPATH": str(ROOT), **environment}
     line = [sys.executable, *map(str, arguments)]
-    return subprocess.Popen(line, env=variables, stdin=PIPE, stdout=PIPE, stderr=STDOUT, text=True)
+    return subprocess.Popen(line, env=variables, stdin=PIPE, stdout=PIPE, stderr=stderr, text=True)
 
 
 def run_python(*arguments: object, **environment: str) -> str:
     process = start_python(*arguments, **environment)
-    output, _ = process.communicate()
+    output, errors = process.communicate()
     if process.returncode:
-        sys.exit(output)
+        sys.exit(output + errors)
     return output
 
 
@@ -65,7 +65,7 @@ def take_turns(names: Sequence[str], values: Mapping[str, Any]) -> dict[str, Lin
         contenders = {}
         for name in names:
             script = Path(__file__).with_name("ours.py" if name == "ours" else "peer.py")
-            contenders[name] = stack.enter_context(start_python(script, json.dumps(settings), name))
+            contenders[name] = stack.enter_context(start_python(script, json.dumps(settings), name, stderr=STDOUT))
         turns = [[_one_step(process) for process in contenders.values()] for _ in range(values["training.steps"])]
     return {name: [turn[index] for turn in turns] for index, name in enumerate(names)}
 

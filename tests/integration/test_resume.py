@@ -188,11 +188,12 @@ def test_weights_that_were_asked_for_are_never_replaced_by_random_ones(jobs, sav
         assert message in job.output and not (job.dump / "metrics.jsonl").exists()
 
 
-def test_runs_without_checkpoints_in_the_same_folder_leave_the_history_whole(jobs):
+def test_runs_that_save_nothing_in_the_same_folder_leave_the_history_whole(jobs):
     same_folder = {"job.dump_folder": jobs.new_folder("dump"), "metrics.enable_tensorboard": True}
     first = jobs.run(SAVING | same_folder | {"training.steps": 2})
-    for seed in (1, 2):
-        guest = jobs.run(same_folder | {"training.steps": 3, "debug.seed": seed})
+    trial = SAVING | {"checkpoint.load_only": True, "optimizer.lr": 0.01, "training.steps": 4}
+    for changes in ({"training.steps": 3, "debug.seed": 1}, trial):
+        guest = jobs.run(same_folder | changes)
         assert [line["loss"] for line in read_metrics(guest.dump)] == guest.column("loss")
     resumed = jobs.run(SAVING | same_folder | {"training.steps": 4})
     losses = first.column("loss") + resumed.column("loss")

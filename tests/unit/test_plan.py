@@ -133,3 +133,11 @@ def test_a_schedule_that_cannot_run_is_refused(tmp_path, text, message):
     (tmp_path / "a.csv").write_text(text)
     with pytest.raises(UserError, match=message):
         read_schedule(tmp_path / "a.csv", 2, 1)
+
+
+@pytest.mark.parametrize(("ranks", "stays_whole"), [(2, False), (4, True)])
+def test_resharding_keeps_backward_whole_only_under_fsdp(ranks, stays_whole):
+    flags = ["--parallelism.pipeline_parallel_degree=2", "--parallelism.pipeline_parallel_schedule=ZBVZeroBubble"]
+    config = load_config([*flags, "--parallelism.fsdp_reshard_after_forward=always"])
+    stages = make_plan(config, find_inputs(config).shape, ranks, "cpu").stages
+    assert bool(stages.why_backward_stays_whole) == stays_whole

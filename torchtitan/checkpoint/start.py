@@ -31,14 +31,19 @@ def choose_start(config: Config, folder: CheckpointFolder, host: HostGroup) -> S
     steps = host.on_first(lambda: [step for step in folder.steps() if _was_finished(folder.of_step(step))])
     if steps and not options.enable:
         logger.warning(f"{folder.path} holds checkpoints, but checkpoint.enable is off: not resuming.")
-        return replace(_first_start(config, folder, host, {}), is_guest=True)
+    start = _from_saves(config, folder, host, steps) if options.enable else _first_start(config, folder, host, {})
+    return replace(start, is_guest=bool(steps) and (options.load_only or not options.enable))
+
+
+def _from_saves(config: Config, folder: CheckpointFolder, host: HostGroup, steps: list[int]) -> Start:
+    options = config.checkpoint
     if options.load_step >= 0:
         if options.load_step not in steps:
             held = f"It has steps {', '.join(map(str, sorted(steps)))}" if steps else "It has none"
             raise UserError(
                 f"checkpoint.load_step: {folder.path} has no checkpoint of step {options.load_step}. {held}."
             )
-        if steps[0] > options.load_step:
+        if steps[0] > options.load_step and not options.load_only:
             logger.warning(f"Saves after step {options.load_step} will be set aside as this run saves.")
         return _resume(folder, options.load_step, host, set())
 

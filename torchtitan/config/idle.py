@@ -60,7 +60,7 @@ def _input_and_output_needs(config: Config) -> Iterator[_Need]:
     yield config.training.has_stream, "a stream", "training", "stream_*"
     for section in ("training.dataloader", "validation.dataloader"):
         yield config.value_of(section).num_workers, "loader workers", section, "persistent_workers prefetch_factor"
-    yield checkpoint.enable, "checkpoint.enable", "checkpoint", "folder interval* keep_* async_mode enable_* last_*"
+    yield checkpoint.enable, "checkpoint.enable", "checkpoint", "interval* keep_* async_mode enable_* last_*"
     saves_for_export = checkpoint.last_save_model_only or checkpoint.last_save_in_hf
     yield saves_for_export, "checkpoint.last_save_model_only or last_save_in_hf", "checkpoint", "export_dtype"
     yield checkpoint.initial_load_path, "checkpoint.initial_load_path", "checkpoint", "initial_load_model_only"

@@ -18,8 +18,12 @@ from torchtitan.files import GIB
 from torchtitan.log import logger
 
 
+def available_device_type() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
 def claim_device(ranks: Ranks) -> torch.device:
-    if not torch.cuda.is_available():
+    if available_device_type() == "cpu":
         _keep_freed_memory()
         return torch.device("cpu")
     count = torch.cuda.device_count()

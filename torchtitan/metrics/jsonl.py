@@ -57,7 +57,7 @@ def _take_turns(path: Path, is_guest: bool) -> None:
         logger.info(f"The metrics of the run that has checkpoints wait in {path.rename(waiting)}")
     elif not is_guest and waiting.exists():
         if path.exists():
-            logger.info(f"The metrics of the run without checkpoints are kept in {path.rename(unused_name(path))}")
+            logger.info(f"The metrics of the run that saved nothing are kept in {path.rename(unused_name(path))}")
         waiting.rename(path)
 
 

@@ -26,13 +26,14 @@ class Reporter:
         self.peak_flops, source = peak_rate(world.device, dtype)
         logger.info(f"MFU is a share of {self.peak_flops / 1e12:.3g} TFLOP/s for each rank, {source}")
         self.sinks: list[Sink] = [LogSink()]
+        continued_step = 0 if is_guest else resumed_step  # the earlier steps in the files are not a guest's
         if world.rank == 0:
             goes_back = config.checkpoint.load_step >= 0
-            self.sinks.append(JsonLinesSink(folder, resumed_step, goes_back=goes_back, is_guest=is_guest))
+            self.sinks.append(JsonLinesSink(folder, continued_step, goes_back=goes_back, is_guest=is_guest))
         if options.enable_tensorboard and (world.rank == 0 or options.save_for_all_ranks):
             rank = world.rank if options.save_for_all_ranks else None
             self.sinks.append(
-                TensorBoardSink(folder / options.save_tb_folder, rank, world.size, resumed_step, is_guest)
+                TensorBoardSink(folder / options.save_tb_folder, rank, world.size, continued_step, is_guest)
             )
         if options.enable_wandb and world.rank == 0:
             self.sinks.append(WandbSink(folder, to_table(config), world.size))

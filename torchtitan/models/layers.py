@@ -35,7 +35,7 @@ def swiglu(gate: Tensor, up: Tensor, down: nn.Module) -> Tensor:
     def project(gate: Tensor, up: Tensor) -> Tensor:
         return down(F.silu(gate) * up)
 
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or not isinstance(down, Linear):  # float8's layer would run whole again
         return project(gate, up)
     return checkpoint(project, gate, up, use_reentrant=False, preserve_rng_state=False)
 

@@ -42,18 +42,19 @@ class Stages:
         return f"{self.schedule}, {len(layers)} stages of {', '.join(map(str, layers))} layers"
 
 
-def plan_stages(config: Config, layout: Layout, shape: Shape) -> Stages:
+def plan_stages(config: Config, layout: Layout, shape: Shape, device_type: str) -> Stages:
     stages = _place_stages(config.parallelism, layout, shape)
-    return replace(stages, why_backward_stays_whole=_obstacle_to_split(config)) if stages.splits_backward else stages
+    obstacle = _obstacle_to_split(config, layout.needs_fsdp(config.training, device_type))
+    return replace(stages, why_backward_stays_whole=obstacle) if stages.splits_backward else stages
 
 
-def _obstacle_to_split(config: Config) -> str | None:
+def _obstacle_to_split(config: Config, uses_fsdp: bool) -> str | None:
     """The weights' half of a split backward is one pass for each weight, through a graph that was kept."""
     if config.activation_checkpoint.mode != "none":
         return "activation checkpointing would recompute a block for each of its weights"
     if config.compile.compiles("model"):
         return "a compiled block's backward is one piece"
-    if config.parallelism.fsdp_reshard_after_forward == "always":
+    if uses_fsdp and config.parallelism.fsdp_reshard_after_forward == "always":
         return "its second half cannot find weights that FSDP has resharded"
     return None
 
