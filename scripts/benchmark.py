@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from benchmarks import workloads
@@ -73,15 +74,23 @@ def largest_model(rounds: int) -> Iterator[bool]:
 
 
 def two_ranks(rounds: int) -> Iterator[bool]:
-    short = WORKLOAD | {"training.steps": 3}
+    short = WORKLOAD | {"training.steps": 4}
     pipeline = {"parallelism.pipeline_parallel_degree": 2, "training.local_batch_size": 8}
     # The head costs as much as five of this model's blocks, and the embedding nothing.
     pipeline |= {f"parallelism.pipeline_parallel_{end}_stage_less_layers": n for end, n in (("first", 0), ("last", 4))}
     ratios: dict[str, list[float]] = {"FSDP=2": [], "PP=2": []}
+    unconnected = []
+
+    def speed(values: dict[str, object], ranks: int = 1) -> float:
+        return steady(train(values, ranks, OMP_NUM_THREADS="1"), warmup=1)[SPEED]
+
     for _ in range(rounds):
-        one = steady(train(short, OMP_NUM_THREADS="1"), warmup=1)[SPEED]
+        twice_one = 2 * speed(short)
         for name, values in zip(ratios, (short, short | pipeline), strict=True):
-            ratios[name].append(steady(train(values, 2, OMP_NUM_THREADS="1"), warmup=1)[SPEED] / (2 * one))
+            ratios[name].append(speed(values, 2) / twice_one)
+        with ThreadPoolExecutor(2) as pool:
+            unconnected.append(sum(pool.map(speed, [short, short])) / twice_one)
+    print(f"the machine's own limit, two separate runs at once against twice one: {spread(unconnected)}")
     for name, values in ratios.items():
         yield judge(f"{name} against twice one rank", values, at_least=0.8)
 
