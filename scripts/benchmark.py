@@ -12,11 +12,10 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from benchmarks import workloads
-from benchmarks.harness import ROOT, judge, run_python, spread, steady, take_turns, train
+from benchmarks.harness import ROOT, Contender, judge, run_python, spread, steady, take_turns, train
 
 from torchtitan.config.manager import load_config
 from torchtitan.distributed.ranks import usable_cores
@@ -26,13 +25,15 @@ from torchtitan.plan import find_shape, make_plan
 ON_GPU = torch.cuda.is_available()
 WORKLOAD = workloads.GPU if ON_GPU else workloads.CPU
 SPEED, MEMORY = "tokens_per_second", "peak_memory_gib"
-CONTENDERS = ["ours", "eager", "compiled"]
 
 
 def one_round() -> dict[str, dict[str, float]]:
+    contenders = {"ours": Contender("ours.py", WORKLOAD, 1)}
+    contenders |= {mode: Contender("peer.py", WORKLOAD, mode) for mode in ("eager", "compiled")}
     # A GPU cannot hold all three at once, and its speed is steady.
-    groups = [[name] for name in CONTENDERS] if ON_GPU else [CONTENDERS]
-    return {name: steady(lines) for group in groups for name, lines in take_turns(group, WORKLOAD).items()}
+    groups = [{name: each} for name, each in contenders.items()] if ON_GPU else [contenders]
+    steps = WORKLOAD["training.steps"]
+    return {name: steady(lines) for group in groups for name, lines in take_turns(group, steps).items()}
 
 
 def matrix_rate() -> float:
@@ -74,25 +75,17 @@ def largest_model(rounds: int) -> Iterator[bool]:
 
 
 def two_ranks(rounds: int) -> Iterator[bool]:
-    short = WORKLOAD | {"training.steps": 4}
     pipeline = {"parallelism.pipeline_parallel_degree": 2, "training.local_batch_size": 8}
     # The head costs as much as five of this model's blocks, and the embedding nothing.
     pipeline |= {f"parallelism.pipeline_parallel_{end}_stage_less_layers": n for end, n in (("first", 0), ("last", 4))}
-    ratios: dict[str, list[float]] = {"FSDP=2": [], "PP=2": []}
-    unconnected = []
-
-    def speed(values: dict[str, object], ranks: int = 1) -> float:
-        return steady(train(values, ranks, OMP_NUM_THREADS="1"), warmup=1)[SPEED]
-
-    for _ in range(rounds):
-        twice_one = 2 * speed(short)
-        for name, values in zip(ratios, (short, short | pipeline), strict=True):
-            ratios[name].append(speed(values, 2) / twice_one)
-        with ThreadPoolExecutor(2) as pool:
-            unconnected.append(sum(pool.map(speed, [short, short])) / twice_one)
-    print(f"the machine's own limit, two separate runs at once against twice one: {spread(unconnected)}")
-    for name, values in ratios.items():
-        yield judge(f"{name} against twice one rank", values, at_least=0.8)
+    contenders = {"FSDP=2": Contender("ours.py", WORKLOAD, 2), "one": Contender("ours.py", WORKLOAD, 1)}
+    contenders["PP=2"] = Contender("ours.py", WORKLOAD | pipeline, 2)
+    # Without the first turn, which is a warm-up.
+    turns = take_turns(contenders, 1 + 4 * rounds, OMP_NUM_THREADS="1")
+    speeds = {name: [line[SPEED] for line in lines[1:]] for name, lines in turns.items()}
+    for name in ("FSDP=2", "PP=2"):
+        ratios = [two / (2 * one) for two, one in zip(speeds[name], speeds["one"], strict=True)]
+        yield judge(f"{name} against twice one rank, step by step", ratios, at_least=0.8)
 
 
 def overhead(rounds: int) -> Iterator[bool]:

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from subprocess import PIPE, STDOUT
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -59,15 +59,22 @@ def train(values: Mapping[str, Any], ranks: int = 1, **environment: str) -> Line
         return [json.loads(line) for line in metrics.read_text().splitlines()]
 
 
-def take_turns(names: Sequence[str], values: Mapping[str, Any]) -> dict[str, Lines]:
+class Contender(NamedTuple):
+    script: str
+    values: Mapping[str, Any]
+    variant: object  # ours: the number of ranks; the peer: eager or compiled
+
+
+def take_turns(contenders: Mapping[str, Contender], steps: int, **environment: str) -> dict[str, Lines]:
     """Each contender takes one step while the others wait, so a machine's drift falls on all alike."""
-    with job_settings(values) as settings, ExitStack() as stack:
-        contenders = {}
-        for name in names:
-            script = Path(__file__).with_name("ours.py" if name == "ours" else "peer.py")
-            contenders[name] = stack.enter_context(start_python(script, json.dumps(settings), name, stderr=STDOUT))
-        turns = [[_one_step(process) for process in contenders.values()] for _ in range(values["training.steps"])]
-    return {name: [turn[index] for turn in turns] for index, name in enumerate(names)}
+    with ExitStack() as stack:
+        processes = []
+        for script, values, variant in contenders.values():
+            settings = stack.enter_context(job_settings({**values, "training.steps": steps}))
+            line = (Path(__file__).with_name(script), json.dumps(settings), variant)
+            processes.append(stack.enter_context(start_python(*line, stderr=STDOUT, **environment)))
+        turns = [[_one_step(process) for process in processes] for _ in range(steps)]
+    return {name: [turn[index] for turn in turns] for index, name in enumerate(contenders)}
 
 
 def _one_step(contender: subprocess.Popen[str]) -> dict[str, Any]:

@@ -1,20 +1,29 @@
 """The real trainer and loader as a contender: waits for a line, takes a step, and prints its figures."""
 
 import json
+import os
 import sys
 import time
 
 from torchtitan.build import build_trainer
 from torchtitan.config.manager import load_config
 from torchtitan.distributed.device import peak_memory_gib
+from torchtitan.distributed.launcher import end_with_launcher, launch
 
-with build_trainer(load_config(overrides=json.loads(sys.argv[1]))) as trainer:
-    steps, tokens = trainer.steps(), trainer.world.layout.tokens_per_step
-    for _ in sys.stdin:
-        started = time.perf_counter()
-        next(steps)
-        speed = tokens / (time.perf_counter() - started)
-        print(
-            json.dumps({"tokens_per_second": speed, "peak_memory_gib": peak_memory_gib(trainer.world.device)}),
-            flush=True,
-        )
+values, ranks = json.loads(sys.argv[1]), int(sys.argv[2])
+if ranks > 1 and "RANK" not in os.environ:
+    sys.exit(launch([sys.executable, *sys.argv], ranks))
+end_with_launcher()
+
+with build_trainer(load_config(overrides=values)) as trainer:
+    if trainer.world.rank > 0:
+        trainer.run()  # a step starts with a collective, where this rank waits for the first
+    else:
+        steps, world = trainer.steps(), trainer.world
+        for _ in sys.stdin:
+            started = time.perf_counter()
+            next(steps)
+            speed = world.layout.tokens_per_step / (time.perf_counter() - started)
+            print(
+                json.dumps({"tokens_per_second": speed, "peak_memory_gib": peak_memory_gib(world.device)}), flush=True
+            )
