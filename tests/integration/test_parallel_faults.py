@@ -1,7 +1,6 @@
 """Faults that other trainers have had under parallelism, and how a failing rank ends the job."""
 
 import re
-import signal
 import subprocess
 import sys
 
@@ -113,29 +112,33 @@ def test_a_split_backward_passes_through_nodes_with_several_outputs(jobs, scenar
 
 
 SABOTAGE = """
-import os, signal, sys
+import itertools, os, signal, sys
 from torchtitan import train
-from torchtitan.data.loader import Loader
-real = Loader.next_batch
-def next_batch(loader):
-    if os.environ["RANK"] == "1" and loader.position:
+from torchtitan.parallel.executor import Executor
+real, earlier_steps = Executor._model_inputs, itertools.count()
+def model_inputs(executor, batch):
+    if os.environ["RANK"] == "1" and next(earlier_steps):
         {fault}
-    return real(loader)
-Loader.next_batch = next_batch
+    return real(executor, batch)
+Executor._model_inputs = model_inputs
 sys.exit(train.main(sys.argv[1:]))
 """
 
 
+PIPELINE, SHARDED = {"parallelism.pipeline_parallel_degree": 2}, {"training.local_batch_size": 12}
+
+
 @pytest.mark.parametrize(
-    ("fault", "status", "first_line", "cause"),
+    ("fault", "layout", "status", "first_line", "cause"),
     [
-        ("raise ValueError('bad luck')", 1, "error: Rank 1 failed.", "ValueError: bad luck"),
-        ("os.kill(os.getpid(), signal.SIGKILL)", 128 + signal.SIGKILL, "error: Rank 1 was killed by SIGKILL", ""),
-        ("os.kill(os.getpid(), signal.SIGSTOP)", 1, "error: Rank 0 failed.", "timeout|timed out"),
+        ("raise ValueError('bad luck')", PIPELINE, 1, "error: Rank 1 failed.", "ValueError: bad luck"),
+        ("os.kill(os.getpid(), signal.SIGKILL)", PIPELINE, 137, "error: Rank 1 was killed by SIGKILL", ""),
+        ("os.kill(os.getpid(), signal.SIGSTOP)", PIPELINE, 1, "error: Rank 0 failed.", "timeout|timed out"),
+        ("os.kill(os.getpid(), signal.SIGSTOP)", SHARDED, 1, "error: Rank 0 failed.", "timeout|timed out"),
     ],
 )
-def test_one_ranks_failure_ends_the_job_and_is_shown_first(jobs, fault, status, first_line, cause):
-    values = jobs.values({"parallelism.pipeline_parallel_degree": 2, "comm.train_timeout_seconds": 3})
+def test_one_ranks_failure_in_mid_step_ends_the_job_and_is_shown_first(jobs, fault, layout, status, first_line, cause):
+    values = jobs.values(layout | {"comm.train_timeout_seconds": 3})
     rank = [sys.executable, "-c", SABOTAGE.format(fault=fault), *as_flags(values)]
     script = f"import sys; from torchtitan.distributed.launcher import launch; sys.exit(launch({rank!r}, 2))"
     result = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, timeout=100)

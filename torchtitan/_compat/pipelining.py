@@ -11,6 +11,8 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.distributed.pipelining import PipelineStage, schedules, stage
 from torch.distributed.pipelining._backward import stage_backward_input
 
+from torchtitan._compat.process_groups import wait_for_transfers
+
 
 class ReportingStage(PipelineStage):
     """A stage that says when its gradients are whole: after its last backward and FSDP's reduction.
@@ -81,6 +83,12 @@ def weight_backward(
         results = torch.autograd.grad(edges, targets, seeds, retain_graph=retain_graph)
         for weight, result in zip(targets, results, strict=True):
             weight.grad = result if weight.grad is None else weight.grad.add_(result)
+
+
+def time_out_on_gloo() -> None:
+    """Make the schedules' waits follow the job's timeout, as they do on NCCL."""
+    if torch.distributed.get_backend() == "gloo":
+        vars(schedules).update(_wait_batch_p2p=wait_for_transfers)
 
 
 def repair_weight_backward() -> None:

@@ -1,8 +1,11 @@
 """Process groups."""
 
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from datetime import timedelta
+from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
@@ -11,6 +14,16 @@ def set_timeout(group: dist.ProcessGroup | None, seconds: float) -> None:
     setter = getattr(dist, "set_timeout", None) or distributed_c10d._set_pg_timeout
     if dist.get_backend(group) != "fake":
         setter(timedelta(seconds=seconds), group)
+
+
+def wait_for_transfers(transfers: Iterable[dist.Work | None]) -> None:
+    """Gloo's sends and receives keep the timeout that their group was made with, unless the wait names another."""
+    for transfer in filter(None, transfers):
+        if dist.get_backend() == "gloo":
+            backend: Any = distributed_c10d._get_default_group()._get_backend(torch.device("cpu"))
+            transfer.wait(backend.options._timeout)
+        else:
+            transfer.wait()
 
 
 def start_fake_group(rank: int, world_size: int) -> None:

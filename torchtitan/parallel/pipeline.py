@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from torchtitan._compat import compiler, pipelining
+from torchtitan._compat.process_groups import wait_for_transfers
 from torchtitan.batch import Batch
 from torchtitan.distributed.shards import local_piece
 from torchtitan.distributed.world import World
@@ -44,6 +45,7 @@ class PipelineExecutor(Executor):
         ends = stages.ranks[0], stages.ranks[-1]
         self.ends_group = world.pair_group(*ends) if tied and ends[0] != ends[1] else None
 
+        pipelining.time_out_on_gloo()
         if stages.splits_backward:
             pipelining.repair_weight_backward()
             compiler.allow_backward_twice()  # a GPU's masked attention is compiled in any case
@@ -120,10 +122,11 @@ class PipelineExecutor(Executor):
             for index, part in self.part_of_stage.items():
                 if index > 0 and index - 1 not in self.part_of_stage:
                     x = self._empty_hidden(len(microbatch.inputs), batch.inputs.shape[1], self.world.device)
-                    dist.recv(x, group=self.group, group_src=ranks[index - 1])
+                    wait_for_transfers([dist.irecv(x, group=self.group, group_src=ranks[index - 1])])
                 x = part(x, **extras)
                 if index == last:
                     loss += x
                 elif index + 1 not in self.part_of_stage:
-                    dist.send(x.contiguous(), group=self.group, group_dst=ranks[index + 1])
+                    x = x.contiguous()
+                    wait_for_transfers([dist.isend(x, group=self.group, group_dst=ranks[index + 1])])
         return loss
