@@ -75,15 +75,22 @@ def largest_model(rounds: int) -> Iterator[bool]:
 
 
 def two_ranks(rounds: int) -> Iterator[bool]:
-    pipeline = {"parallelism.pipeline_parallel_degree": 2, "training.local_batch_size": 8}
-    # The head costs as much as five of this model's blocks, and the embedding nothing.
-    pipeline |= {f"parallelism.pipeline_parallel_{end}_stage_less_layers": n for end, n in (("first", 0), ("last", 4))}
-    contenders = {"FSDP=2": Contender("ours.py", WORKLOAD, 2), "one": Contender("ours.py", WORKLOAD, 1)}
-    contenders["PP=2"] = Contender("ours.py", WORKLOAD | pipeline, 2)
-    # Without the first turn, which is a warm-up.
-    turns = take_turns(contenders, 1 + 4 * rounds, OMP_NUM_THREADS="1")
-    speeds = {name: [line[SPEED] for line in lines[1:]] for name, lines in turns.items()}
-    for name in ("FSDP=2", "PP=2"):
+    def pipeline(schedule: str, *split_points: str) -> dict[str, object]:
+        options = {"degree": 2, "schedule": schedule, "split_points": split_points}
+        keys = {f"parallelism.pipeline_parallel_{name}": value for name, value in options.items()}
+        return keys | {"training.local_batch_size": 8}
+
+    # The head costs nearly as much as five of this model's blocks, so its rank gets two of the eight.
+    layouts = {
+        "FSDP=2": {},
+        "PP=2, 1F1B": pipeline("1F1B", "layers.6"),
+        "PP=2, ZBVZeroBubble": pipeline("ZBVZeroBubble", "layers.2", "layers.5", "norm"),
+    }
+    waiting = WORKLOAD | {"comm.train_timeout_seconds": 600}  # a second rank waits out the others' turns
+    contenders = {name: Contender("ours.py", waiting | layout, 2) for name, layout in layouts.items()}
+    turns = take_turns({"one": Contender("ours.py", WORKLOAD, 1), **contenders}, 1 + 4 * rounds, OMP_NUM_THREADS="1")
+    speeds = {name: [line[SPEED] for line in lines[1:]] for name, lines in turns.items()}  # without the warm-up
+    for name in layouts:
         ratios = [two / (2 * one) for two, one in zip(speeds[name], speeds["one"], strict=True)]
         yield judge(f"{name} against twice one rank, step by step", ratios, at_least=0.8)
 

@@ -4,8 +4,10 @@ from itertools import pairwise
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 
+from torchtitan._compat import gloo
 from torchtitan.config.schema import TrainingConfig
 from torchtitan.distributed.world import World
 from torchtitan.models.decoder import Decoder
@@ -43,3 +45,5 @@ def apply_fsdp(part: Decoder, world: World, training: TrainingConfig, policy: st
             # The loss is already divided by the token count. Both calls are needed, on every module.
             module.set_gradient_divide_factor(1.0)
             module.set_force_sum_reduction_for_comms(True)
+            if dist.get_backend() == "gloo":
+                gloo.exchange_directly(module)
