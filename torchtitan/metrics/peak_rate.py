@@ -19,7 +19,7 @@ _KNOWN_CARDS = {
     "MI325X": 1300,
     "MI355X": 2500,
 }
-_LONG_ENOUGH_SECONDS, _LARGEST_SIZE = 0.01, 8192
+_LONG_ENOUGH_SECONDS, _LARGEST_SIZE, _SETTLING_SECONDS = 0.01, 8192, 0.12
 
 
 def known_rate(card: str) -> float | None:
@@ -43,5 +43,10 @@ def measured_rate(device: torch.device, dtype: torch.dtype, repeats: int = 3) ->
         matrix = torch.full((size, size), 1 / size, device=device, dtype=dtype)
         seconds = min(seconds_for(matrix) for _ in range(repeats))
         if seconds > _LONG_ENOUGH_SECONDS or size >= _LARGEST_SIZE:
-            return 2 * size**3 / seconds
+            break
         size *= 2
+    # A process's first products run slower than training's, which would put MFU above 100%.
+    deadline = time.perf_counter() + _SETTLING_SECONDS
+    while time.perf_counter() < deadline:
+        seconds = min(seconds, seconds_for(matrix))
+    return 2 * size**3 / seconds
