@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from tests.support import tokenizers
 from tests.support.jobs import END_TOKEN, ROOT, command, read_metrics
 from tests.support.reference import llama_logits
-from tests.support.scenarios import full, run_scenario
+from tests.support.scenarios import full, full_rows, run_scenario
 from torchtitan.data import cache
 
 FIXED_WEIGHTS = {"optimizer.lr": 0, "training.steps": 1, "validation.enable": True}
@@ -32,16 +32,15 @@ def summed_loss(weights, tokens, seq_len, end_token=None):
     ("scenario", "length", "workers"),
     [
         ("single", 300, 0),
-        ("accumulate", 300, 2),
+        ("accumulate", 300, 0),
         ("pp=2", 300, 0),
         ("pp=2 ZBVZeroBubble accumulate", 300, 0),
         ("pp=2 Interleaved1F1B fsdp=2", 300, 0),
         ("fsdp=2", 310, 0),  # three batches against two
-        ("fsdp=2", 310, 2),
         ("fsdp=2", 20, 0),  # one against none
         ("fsdp=2", 20, 2),
-        ("tp=2 cp=2 masked", 300, 0),
-        *(pytest.param(case, 300, 0, marks=pytest.mark.full) for case in ("pp=2 tp=2 cp=2", "compile ac offload")),
+        *full_rows(("accumulate", 300, 2), ("fsdp=2", 310, 2), ("tp=2 cp=2 masked", 300, 0)),
+        *full_rows(("pp=2 tp=2 cp=2", 300, 0), ("compile ac offload", 300, 0)),
     ],
 )
 def test_validation_counts_every_token_once(jobs, tmp_path, scenario, length, workers):

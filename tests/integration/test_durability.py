@@ -16,7 +16,7 @@ import pytest
 import torch
 
 from tests.support.jobs import ROOT, as_flags, read_metrics
-from tests.support.scenarios import full, run_scenario, settings_of
+from tests.support.scenarios import full, full_rows, run_scenario, settings_of
 from torchtitan.checkpoint import saver
 from torchtitan.checkpoint.folder import CheckpointFolder
 
@@ -131,7 +131,7 @@ def test_a_failed_write_fails_the_job_and_leaves_earlier_saves(jobs, mode, steps
     assert jobs.run(settings | {"job.dump_folder": job.dump, "training.steps": 3}, ranks).column("step") == [3]
 
 
-@pytest.mark.parametrize("kills", [4, *full(30)])
+@pytest.mark.parametrize("kills", [3, *full(30)])
 def test_kills_at_random_moments_end_in_the_unbroken_run(jobs, kills):
     chance, (changes, ranks) = random.Random(kills), settings_of("fsdp=2 early")
     settings = changes | {"checkpoint.enable": True, "checkpoint.interval": 1, "checkpoint.keep_latest_k": 2}
@@ -173,7 +173,7 @@ def test_a_signal_to_one_rank_saves_on_all(jobs, number):
 
 @pytest.mark.parametrize(
     ("number", "ranks"),
-    [(signal.SIGINT, 2), (signal.SIGTERM, 1), pytest.param(signal.SIGUSR1, 2, marks=pytest.mark.full)],
+    [(signal.SIGTERM, 2), *full_rows((signal.SIGTERM, 1), (signal.SIGINT, 2), (signal.SIGUSR1, 2))],
 )
 def test_a_signal_to_the_launchers_group_saves_and_exits(jobs, number, ranks):
     values = jobs.values(ENDLESS | {"training.local_batch_size": 12, "training.dataloader.num_workers": 1})

@@ -46,9 +46,9 @@ def test_with_nothing_clipped_exact_is_ordinary_training_bit_for_bit(jobs, scena
 @pytest.mark.parametrize(
     "scenario",
     [
-        *("single", "fsdp=2", "pp=2 1F1B", "pp=2 ZBVZeroBubble", "adam groups", "offload"),
+        *("single", "fsdp=2", "pp=2 1F1B", "pp=2 ZBVZeroBubble", "offload"),
         *full(*(f"pp=2 {schedule}" for schedule in SCHEDULES if schedule not in ("1F1B", "ZBVZeroBubble"))),
-        *full("ddp=2 fsdp=2", "tp=2", "inf-norm ac", "fsdp=2 accumulate"),
+        *full("ddp=2 fsdp=2", "tp=2", "inf-norm ac", "fsdp=2 accumulate", "adam groups"),
         *full("pp=2 fsdp=2 tp=2", "fsdp=2 tp=2 compile", "ddp=2 offload", "cp=2 3-norm"),
     ],
 )
@@ -148,7 +148,7 @@ def test_deferred_is_ordinary_training_bit_for_bit(jobs):
     torch.testing.assert_close(job.whole("weights"), ordinary.whole("weights"), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("name", ["median", "adaptive"])
+@pytest.mark.parametrize("name", ["median", *full("adaptive")])
 def test_a_routes_history_is_in_the_checkpoint(jobs, name):
     settings = route(name) | {"lr_scheduler.total_steps": 10, "checkpoint.enable": True, "training.steps": 10}
     unbroken = jobs.run(settings)

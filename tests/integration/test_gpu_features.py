@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.support.jobs import read_metrics
-from tests.support.scenarios import assert_same_training, full, run_scenario
+from tests.support.scenarios import assert_same_training, full, full_rows, run_scenario
 from torchtitan._compat import cuda
 from torchtitan.config.manager import load_config
 from torchtitan.distributed.joining import arm_flight_recorder
@@ -23,7 +23,11 @@ EMULATED = FLOAT8 | {"quantize.linear.float8.emulate": True}
 
 @pytest.mark.parametrize(
     ("scenario", "recipe"),
-    [("single", "tensorwise"), ("fsdp=2 early bf16", "rowwise"), ("bf16", "tensorwise"), ("tp=2", "tensorwise")],
+    [
+        ("single", "tensorwise"),
+        ("fsdp=2 early bf16", "rowwise"),
+        *full_rows(("bf16", "tensorwise"), ("tp=2", "tensorwise")),
+    ],
 )
 def test_float8_rounds_but_trains_alike(jobs, scenario, recipe):
     job = run_scenario(jobs, scenario, EMULATED | {"quantize.linear.float8.recipe_name": recipe})

@@ -7,15 +7,15 @@ import pytest
 from tests.support.scenarios import SCHEDULES, assert_same_training, full, run_scenario
 
 ALONE = [
-    *("single", "fsdp=2", "ddp=2", "tp=2", "tp=2 whole-logits", "cp=2", "cp=2 alltoall"),
+    *("single", "fsdp=2", "ddp=2", "tp=2", "cp=2", "cp=2 alltoall"),
     *(f"pp=2 {schedule}" for schedule in SCHEDULES),
     *("accumulate", "tied", "offload", "masked", "bf16", "ac", "ac-op", "compile"),
-    *("pp=2 csv", "adam", "groups", "foreach", "unclipped", "pp=2 inf-norm", "constants"),
+    *("pp=2 csv", "groups", "foreach", "unclipped"),
 ]
 RARER_SETTINGS = [
     *("fsdp=3", "cp=3 ptrr", "cp=2 unbalanced", "pp=2 lists", "pp=2 points", "pp=2 Interleaved1F1B per-stage"),
     *("bf16-weights", "fsdp=2 always", "fsdp=2 never", "ac-nth", "compile ac-budget", "for-loop"),
-    *("fsdp=2 1-norm", "tp=2 3-norm"),
+    *("fsdp=2 1-norm", "tp=2 3-norm", "pp=2 inf-norm", "tp=2 whole-logits", "adam", "constants"),
 ]
 # A scenario takes at most one value from each row.
 FEATURES = [
@@ -78,9 +78,10 @@ USUAL_KERNELS = ["fastest bf16 ac-op", "fastest bf16 compile", "fastest bf16 pp=
 THREE_DIMENSIONS = "pp=2 fsdp=2 tp=2"
 
 
-QUICK = [*ALONE, *SPLIT_BACKWARD]
+QUICK = [*ALONE, SPLIT_BACKWARD[0]]
 SLOW = [
     THREE_DIMENSIONS,
+    *SPLIT_BACKWARD[1:],
     *RARER_SETTINGS,
     *PAIRS,
     *PAIRS_IN_FLOAT32,

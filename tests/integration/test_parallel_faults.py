@@ -10,7 +10,7 @@ from torch import nn
 
 from tests.support import reference
 from tests.support.jobs import ROOT, as_flags
-from tests.support.scenarios import SCHEDULES, assert_same_training, full, run_scenario
+from tests.support.scenarios import SCHEDULES, assert_same_training, full, full_rows, run_scenario
 from torchtitan.data.loader import Loader
 from torchtitan.models.layers import RMSNorm
 
@@ -134,7 +134,7 @@ PIPELINE, SHARDED = {"parallelism.pipeline_parallel_degree": 2}, {"training.loca
         ("raise ValueError('bad luck')", PIPELINE, 1, "error: Rank 1 failed.", "ValueError: bad luck"),
         ("os.kill(os.getpid(), signal.SIGKILL)", PIPELINE, 137, "error: Rank 1 was killed by SIGKILL", ""),
         ("os.kill(os.getpid(), signal.SIGSTOP)", PIPELINE, 1, "error: Rank 0 failed.", "timeout|timed out"),
-        ("os.kill(os.getpid(), signal.SIGSTOP)", SHARDED, 1, "error: Rank 0 failed.", "timeout|timed out"),
+        *full_rows(("os.kill(os.getpid(), signal.SIGSTOP)", SHARDED, 1, "error: Rank 0 failed.", "timeout|timed out")),
     ],
 )
 def test_one_ranks_failure_in_mid_step_ends_the_job_and_is_shown_first(jobs, fault, layout, status, first_line, cause):

@@ -24,6 +24,7 @@ def test_a_file_of_each_upstream_version_trains(jobs, tmp_path, version):
     assert (job.dump / "checkpoint/step-3").exists()
 
 
+@pytest.mark.full
 def test_weights_and_biases_offline(jobs):
     values = jobs.values({"metrics.enable_wandb": True, "training.steps": 2})
     environment = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}

@@ -73,7 +73,11 @@ TOLERANCES = {"float32": (1e-4, 1e-3, 1e-6), "bf16": (2.4e-2, 2e-2, 2e-2), "bf16
 
 
 def full(*scenarios):
-    return [pytest.param(scenario, marks=pytest.mark.full) for scenario in scenarios]
+    return full_rows(*([scenario] for scenario in scenarios))
+
+
+def full_rows(*rows):
+    return [pytest.param(*row, marks=pytest.mark.full) for row in rows]
 
 
 def settings_of(scenario):
