@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tests.support.jobs import ROOT, as_flags, command
-from tests.support.scenarios import full, settings_of
+from tests.support.scenarios import full, full_rows, settings_of
 from torchtitan.commands import estimate as estimate_command
 from torchtitan.trainer import Trainer
 
@@ -81,10 +81,8 @@ FEW_TOKENS = {"training.seq_len": 4}
     [
         *((scenario, FEW_TOKENS) for scenario in ("single", "early", "tied")),
         *((scenario, {}) for scenario in ("single", "ac", "ac-nth accumulate", "fsdp=2", "fsdp=2 ac early", "tp=2")),
-        *(
-            pytest.param(scenario, {}, marks=pytest.mark.full)
-            for scenario in ("cp=2", "pp=2 LoopedBFS", "pp=2", "pp=2 GPipe", "pp=2 Interleaved1F1B fsdp=2")
-        ),
+        *full_rows(("cp=2", {}), ("pp=2 LoopedBFS", {}), ("pp=2", {}), ("pp=2 GPipe", {})),
+        *full_rows(("pp=2 Interleaved1F1B fsdp=2", {})),
     ],
     ids=lambda value: value if isinstance(value, str) else "few tokens" * bool(value),
 )
@@ -152,7 +150,7 @@ def test_a_shipped_config_passes_the_dry_run(name):
     ("scenario", "rank"),
     [
         ("pp=2 fsdp=2 tp=2 cp=2 tied early masked", 13),
-        pytest.param("pp=2 ZBVZeroBubble offload early", 0, marks=pytest.mark.full),
+        *full_rows(("pp=2 ZBVZeroBubble offload early", 0)),
     ],
 )
 def test_the_dry_run_plays_any_rank_of_any_layout(jobs, scenario, rank):
