@@ -2,6 +2,7 @@
 
 import json
 import math
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +11,33 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from torchtitan.checkpoint.hf_import import INDEX_FILE, SINGLE_FILE
+from torchtitan.checkpoint.manifest import TOKENIZER_FOLDER, Manifest
 from torchtitan.checkpoint.state import SavedTensors
 from torchtitan.data.tokenizers.base import Tokenizer
 from torchtitan.data.tokenizers.conversion import hugging_face_files
+from torchtitan.data.tokenizers.loading import find_tokenizer
 from torchtitan.models.decoder import OUTPUT_WEIGHT
 from torchtitan.models.llama.hugging_face import is_rotated, their_config, their_name
 from torchtitan.models.shape import Shape
 
 SHARD_BYTES = 4 * 10**9
+
+
+def export_checkpoint(
+    checkpoint: Path, out: Path, dtype_name: str | None = None, shard_bytes: int = SHARD_BYTES
+) -> list[str]:
+    """Export a committed step folder, from its own files alone. Returns the names of the files added to `out`."""
+    manifest = Manifest.read(checkpoint)
+    tokenizer = find_tokenizer(str(checkpoint / TOKENIZER_FOLDER), "FOLDER") if manifest.run.tokenizer else None
+    shape, seq_len = Shape(**manifest.run.shape), manifest.config["training"]["seq_len"]
+    dtype_name = dtype_name or manifest.config["checkpoint"]["export_dtype"]
+    with tempfile.TemporaryDirectory(prefix=".export-", dir=out) as draft:
+        export_model(checkpoint, Path(draft), shape, tokenizer, seq_len, dtype_name, shard_bytes)
+        # The config goes last, so that a folder that opens is whole.
+        paths = sorted(Path(draft).iterdir(), key=lambda path: path.name == "config.json")
+        for path in paths:
+            path.rename(out / path.name)
+    return [path.name for path in paths]
 
 
 def export_model(

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from torch.distributed.checkpoint.stateful import Stateful
 
+from torchtitan.checkpoint.base_model import carried_files
 from torchtitan.checkpoint.folder import CheckpointFolder
 from torchtitan.checkpoint.identity import RunIdentity
 from torchtitan.checkpoint.restore import check_start, restore
@@ -36,4 +37,5 @@ class CheckpointManager:
         sizes = {name: weight.shape for name, weight in whole_model.named_weights()}
         self.world.host.on_all(lambda: restore(self.start, weights, sizes, states, excluded))
         device, damaged = self.world.device, self.start.damaged_steps
-        return Saver(self.config, self.run, self.tokenizer, self.folder, weights, states, device, damaged)
+        carried = self.world.host.on_first(lambda: carried_files(self.config, self.start.path))
+        return Saver(self.config, self.run, self.tokenizer, self.folder, weights, states, device, damaged, carried)

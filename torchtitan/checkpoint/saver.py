@@ -11,7 +11,7 @@ import torch
 from torch.distributed.checkpoint.stateful import Stateful
 
 from torchtitan.checkpoint.folder import CheckpointFolder
-from torchtitan.checkpoint.hf_export import export_model
+from torchtitan.checkpoint.hf_export import export_checkpoint
 from torchtitan.checkpoint.identity import RunIdentity
 from torchtitan.checkpoint.manifest import CONFIG_FILE, TOKENIZER_FOLDER, Manifest, size_and_crc
 from torchtitan.checkpoint.state import ModelState, as_tensor, map_tensors, write_tensors
@@ -36,10 +36,11 @@ class Saver:
         states: Mapping[str, Stateful],
         device: torch.device,
         damaged_steps: set[int],
+        carried: Mapping[str, bytes],
     ) -> None:
         self.config, self.options, self.run, self.tokenizer = config, config.checkpoint, run, tokenizer
         self.folder, self.model, self.states, self.device = folder, model, states, device
-        self.damaged_steps = damaged_steps
+        self.damaged_steps, self.carried = damaged_steps, carried
         self.is_on = self.options.enable and not self.options.load_only
         self.last_saved: Path | None = None
         self._saved_at = time.monotonic()
@@ -86,7 +87,7 @@ class Saver:
         try:
             draft = host.on_first(lambda: self.folder.new_draft(step))
             write_tensors(state, draft, host.group)
-            names = host.on_first(lambda: self._add_descriptions(draft, is_last))
+            names = host.on_first(lambda: self._add_descriptions(draft))
             shares = host.on_all(lambda: _seal(draft, names[host.rank :: host.size]))
             files = {name: record for share in shares for name, record in share.items()}
             manifest = Manifest(step, weights_only, self.run, to_table(self.config), files)
@@ -101,15 +102,17 @@ class Saver:
             ) from None
         self.last_saved = self.folder.of_step(step)
         logger.info(f"Saved {self.last_saved} in {time.monotonic() - started:.1f} s")
+        if is_last and self.options.last_save_in_hf:
+            host.on_first(lambda: export_checkpoint(self.folder.of_step(step), self.folder.of_step(step)))
 
-    def _add_descriptions(self, draft: Path, is_last: bool) -> list[str]:
+    def _add_descriptions(self, draft: Path) -> list[str]:
         (draft / CONFIG_FILE).write_text(to_toml(self.config), encoding="utf-8")
         if self.tokenizer:
             self.tokenizer.save(draft / TOKENIZER_FOLDER)
             flush_to_disk(draft / TOKENIZER_FOLDER)
-        if is_last and self.options.last_save_in_hf:
-            seq_len = self.config.training.seq_len
-            export_model(draft, draft, self.model.shape, self.tokenizer, seq_len, self.options.export_dtype)
+        for name, content in self.carried.items():
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
+            (draft / name).write_bytes(content)
         return sorted(str(path.relative_to(draft)) for path in draft.rglob("*") if path.is_file())
 
     def _commit(self, draft: Path, manifest: Manifest) -> None:

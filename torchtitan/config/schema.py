@@ -270,10 +270,11 @@ class CheckpointConfig(Section):
     async_mode: Literal["disabled", "async", "async_with_pinned_mem"] = key(
         "disabled", "Write in the background, from a copy in host memory."
     )
-    load_step: Int = key(-1, "The step to resume from. -1: the newest good one.", ge=-1)
+    load_step: Int = key(-1, "Go back to this step, once. -1: resume from the newest good save.", ge=-1)
+    branch: str = key("", "Any new name makes load_step and exclude_from_loading apply once more.", max_length=200)
     load_only: bool = key(False, "Load, but never save.")
     exclude_from_loading: list[str] = key(
-        [], "What starts afresh at a resume: optimizer, lr_scheduler, dataloader, train_state."
+        [], "What starts afresh, once: optimizer, lr_scheduler, dataloader, train_state."
     )
     allow_tokenizer_change: bool = key(False, "Load weights that were trained with another tokenizer.")
     initial_load_path: str | None = key(None, "What to start from while the folder holds no checkpoint.")
@@ -300,6 +301,7 @@ class MetricsConfig(Section):
 class CommConfig(Section):
     init_timeout_seconds: Int = key(300, "How long a rank waits for others until the first step ends.", gt=0)
     train_timeout_seconds: Int = key(100, "How long it waits after that.", gt=0)
+    file_timeout_seconds: Int = key(1800, "How long it waits while others save, load or download.", gt=0)
     trace_buf_size: Int = key(20_000, "Collectives that NCCL's flight recorder keeps; 0 turns it off.", ge=0)
     save_traces_folder: str = key("comm_traces", "Where it writes them on a timeout, under the dump folder.")
     save_traces_file_prefix: str = key("rank_", "The start of those files' names.")
