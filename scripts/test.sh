@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Lint, types and tests. --full adds the slow tests; other arguments go to pytest.
+# Lint, types and tests. --full adds the slow tests; other arguments go to pytest (-n 0 for one process).
 set -euo pipefail
 # shellcheck source=scripts/environment.sh
 source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
@@ -10,4 +10,4 @@ cd "$ROOT"
 "$PYTHON" -m ruff format --check .
 "$PYTHON" -m mypy
 "$PYTHON" -c 'from importlinter.cli import lint_imports_command; lint_imports_command()'
-"$PYTHON" -m pytest "$@"
+"$PYTHON" -m pytest -n 2 "$@"

@@ -3,8 +3,10 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support.jobs import Jobs
 from torchtitan.log import log_to_file
+
+# Set before torch loads. Threads that spin for a core would slow down the other worker and the ranks.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
@@ -30,6 +32,8 @@ def private_token_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def jobs(tmp_path_factory):
+    from tests.support.jobs import Jobs  # imports torch, which many tests do without
+
     return Jobs(tmp_path_factory)
 
 

@@ -31,4 +31,4 @@ jobs:
           grep -v '^torch==' constraints.txt > "$RUNNER_TEMP/constraints.txt"
           pip install --constraint "$RUNNER_TEMP/constraints.txt" "torch==$TORCH" --editable '.[dev]'
       # Types are checked against the pinned torch only, by scripts/test.sh.
-      - run: ruff check . && lint-imports && pytest
+      - run: ruff check . && lint-imports && pytest -n 2

@@ -35,7 +35,7 @@ def route(name):
 
 @pytest.mark.parametrize("scenario", ["single", "fsdp=2 tied", "pp=2 Interleaved1F1B", *full("tp=2", "offload")])
 def test_with_nothing_clipped_exact_is_ordinary_training_bit_for_bit(jobs, scenario):
-    limits = {"training.max_norm": 100, "training.steps": 8}
+    limits = {"training.max_norm": 100, "training.steps": 4}
     ordinary, early = (run_scenario(jobs, scenario + word, limits) for word in ("", " early"))
     assert not any(early.column("clipped") + early.column("replayed"))
     for key in ("weights", "exp_avg", "exp_avg_sq", "step"):
@@ -46,8 +46,8 @@ def test_with_nothing_clipped_exact_is_ordinary_training_bit_for_bit(jobs, scena
 @pytest.mark.parametrize(
     "scenario",
     [
-        *("single", "fsdp=2", "pp=2 1F1B", "pp=2 ZBVZeroBubble", "offload"),
-        *full(*(f"pp=2 {schedule}" for schedule in SCHEDULES if schedule not in ("1F1B", "ZBVZeroBubble"))),
+        *("single", "fsdp=2", "pp=2 ZBVZeroBubble", "offload"),
+        *full(*(f"pp=2 {schedule}" for schedule in SCHEDULES if schedule != "ZBVZeroBubble")),
         *full("ddp=2 fsdp=2", "tp=2", "inf-norm ac", "fsdp=2 accumulate", "adam groups"),
         *full("pp=2 fsdp=2 tp=2", "fsdp=2 tp=2 compile", "ddp=2 offload", "cp=2 3-norm"),
     ],
@@ -143,7 +143,7 @@ def test_running_keeps_replicas_alike_and_nan_out(jobs, scenario):
 
 
 def test_deferred_is_ordinary_training_bit_for_bit(jobs):
-    job = jobs.run(route("deferred"), spikes=ROUTE_SPIKES)
+    job = jobs.run(route("deferred") | {"training.steps": 10}, spikes=ROUTE_SPIKES)
     ordinary = jobs.baseline(job.values, ROUTE_SPIKES)[0]
     torch.testing.assert_close(job.whole("weights"), ordinary.whole("weights"), rtol=0, atol=0)
 

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from tests.support.scenarios import SCHEDULES, assert_same_training, full, run_scenario
+from tests.support.scenarios import SCHEDULES, assert_same_training, full_rows, run_scenario
 
 ALONE = [
     *("single", "fsdp=2", "ddp=2", "tp=2", "cp=2", "cp=2 alltoall"),
@@ -93,13 +93,17 @@ SLOW = [
 BOTH_WAYS = [f"{scenario}{stepping}" for scenario in (*QUICK, *SLOW) for stepping in ("", " early")]
 # The default suite runs each quick scenario one way, in turn.
 DEFAULT = [f"{scenario}{' early' * (index % 2)}" for index, scenario in enumerate(QUICK)] + [THREE_DIMENSIONS]
+# Long enough for steps that clip and steps that do not.
+SHORT_RUNS = [(scenario, 20 if "tied" in scenario else 7) for scenario in DEFAULT]
+LONG_RUNS = [(scenario, 20) for scenario in BOTH_WAYS if (scenario, 20) not in SHORT_RUNS]
 
 
-@pytest.mark.parametrize("scenario", [*DEFAULT, *full(*(case for case in BOTH_WAYS if case not in DEFAULT))])
-def test_matches_the_reference(jobs, scenario):
-    job = run_scenario(jobs, scenario)
+@pytest.mark.parametrize(("scenario", "steps"), [*SHORT_RUNS, *full_rows(*LONG_RUNS)])
+def test_matches_the_reference(jobs, scenario, steps):
+    job = run_scenario(jobs, scenario, {"training.steps": steps})
     assert_same_training(jobs, job)
     assert any(job.column("clipped")) == ("unclipped" not in scenario)
+    assert scenario not in DEFAULT or not all(job.column("clipped"))
 
 
 def test_the_table_has_every_pair_of_features():

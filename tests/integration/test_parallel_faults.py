@@ -132,7 +132,7 @@ PIPELINE, SHARDED = {"parallelism.pipeline_parallel_degree": 2}, {"training.loca
     ("fault", "layout", "status", "first_line", "cause"),
     [
         ("raise ValueError('bad luck')", PIPELINE, 1, "error: Rank 1 failed.", "ValueError: bad luck"),
-        ("os.kill(os.getpid(), signal.SIGKILL)", PIPELINE, 137, "error: Rank 1 was killed by SIGKILL", ""),
+        *full_rows(("os.kill(os.getpid(), signal.SIGKILL)", PIPELINE, 137, "error: Rank 1 was killed by SIGKILL", "")),
         ("os.kill(os.getpid(), signal.SIGSTOP)", PIPELINE, 1, "error: Rank 0 failed.", "timeout|timed out"),
         *full_rows(("os.kill(os.getpid(), signal.SIGSTOP)", SHARDED, 1, "error: Rank 0 failed.", "timeout|timed out")),
     ],

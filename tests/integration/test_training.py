@@ -30,6 +30,7 @@ def test_the_default_run_learns(tmp_path):
     assert [line["step"] for line in lines] == [1, 10, 20]
     assert lines[0]["loss"] - lines[-1]["loss"] > 2
     assert lines[-1]["tokens_seen"] == 20 * 8 * 128
+    assert all(0 < line["mfu"] < 1.5 for line in lines)
     assert lines[0]["lr"] == pytest.approx(8e-5)
     assert min(lines[-1]["tokens_per_second"], lines[-1]["peak_memory_gib"]) > 0
     assert tomli.loads((tmp_path / "config.toml").read_text())["training"]["steps"] == 20
@@ -41,7 +42,7 @@ def test_the_default_run_learns(tmp_path):
 
 
 def test_a_pipeline_steps_in_backward_and_shows_the_true_loss_on_rank_0(jobs):
-    values = jobs.values()
+    values = jobs.values({"training.steps": 7})
     flags = ["--experimental.pipeline_parallel_degree", 2, "--optimizer.early_step_in_backward"]
     result = run_train(*as_flags(values), *flags, NGPU="2")
     assert (result.returncode, result.stderr) == (0, "")
@@ -60,7 +61,7 @@ def test_a_pipeline_steps_in_backward_and_shows_the_true_loss_on_rank_0(jobs):
     ],
 )
 def test_a_bad_configuration_is_reported_once(tmp_path, flags, cause):
-    result = run_train("--job.dump_folder", tmp_path / "out", *flags, NGPU="2")
+    result = command("launch", "--job.dump_folder", tmp_path / "out", *flags, environment={"NGPU": "2"})
     assert result.returncode == 2
     assert result.stderr.count(cause) == 1 and "Traceback" not in result.stderr
     assert not (tmp_path / "out").exists()
@@ -68,7 +69,8 @@ def test_a_bad_configuration_is_reported_once(tmp_path, flags, cause):
 
 def test_bad_data_that_only_the_ranks_find_is_reported_once(tmp_path):
     (tmp_path / "data.jsonl").write_text('{"text": "fine"}\n{"text": oops}\n')
-    result = run_train("--job.dump_folder", tmp_path, "--training.dataset_path", tmp_path / "data.jsonl", NGPU="2")
+    flags = ["--job.dump_folder", tmp_path, "--training.dataset_path", tmp_path / "data.jsonl"]
+    result = command("launch", *flags, environment={"NGPU": "2"})
     assert result.returncode == 2
     assert result.stderr.count("data.jsonl, line 2") == 1 and "Traceback" not in result.stderr
 
@@ -105,7 +107,7 @@ def test_a_terminal_gets_a_progress_bar_and_user_text_stays_text(jobs, monkeypat
 @pytest.mark.parametrize("scenario", ["single", "foreach", "pp=2", "fsdp=2 inf-norm"])
 def test_a_step_that_is_not_finite_changes_nothing(jobs, scenario):
     spikes = (Spike(4, "layers.4.ffn_norm.weight", math.nan, 60), Spike(5, "output.weight", math.inf))
-    job = run_scenario(jobs, scenario, {"metrics.log_freq": 10}, spikes=spikes)
+    job = run_scenario(jobs, scenario, {"metrics.log_freq": 10, "training.steps": 7}, spikes=spikes)
     assert_same_training(jobs, job, spikes)
     skipped = [(line["step"], line["grad_norm"]) for line in read_metrics(job.dump) if line["skipped"]]
     assert skipped == [(4, None), (5, None)]

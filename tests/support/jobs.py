@@ -3,9 +3,12 @@
 import json
 import multiprocessing
 import multiprocessing.connection
+import multiprocessing.forkserver
 import os
+import pickle
 import subprocess
 import sys
+import tempfile
 import time
 from dataclasses import dataclass
 from functools import cached_property
@@ -47,7 +50,22 @@ _SEMANTIC += tuple(
 )
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["tests.support.jobs"])
+_CONTEXT.set_forkserver_preload(["tests.support.warm"])
+# Variables that take effect in a process that is running already.
+_READ_LATE = {"NGPU", "RANK"}
+
+
+def _fork(target, *arguments):
+    # The first call starts the server, which finds its modules from the working folder.
+    before = Path.cwd()
+    os.chdir(ROOT)
+    try:
+        multiprocessing.forkserver.ensure_running()
+    finally:
+        os.chdir(before)
+    process = _CONTEXT.Process(target=target, args=arguments)
+    process.start()
+    return process
 
 
 def as_flags(values):
@@ -64,11 +82,23 @@ def as_flags(values):
     return flags
 
 
-def command(*arguments, environment=None, timeout=300, cwd=ROOT):
-    """Run `torchtitan` as a user would."""
+def command(*arguments, environment=None, timeout=300, cwd=ROOT, fresh=False):
+    """Run `torchtitan` as a user would. It is forked, unless `fresh` or the environment calls for a new Python."""
     line = [sys.executable, "-m", "torchtitan", *map(str, arguments)]
     variables = {**os.environ, "PYTHONPATH": str(ROOT), **(environment or {})}
-    return subprocess.run(line, env=variables, cwd=cwd, capture_output=True, text=True, timeout=timeout)
+    if fresh or set(environment or ()) - _READ_LATE:
+        return subprocess.run(line, env=variables, cwd=cwd, capture_output=True, text=True, timeout=timeout)
+    with tempfile.TemporaryDirectory() as folder:
+        process = _fork(probe.run_command, variables, line[3:], Path(folder), cwd)
+        try:
+            process.join(timeout)
+            if process.exitcode is None:
+                raise subprocess.TimeoutExpired(line, timeout)
+        finally:
+            process.kill()
+            process.join()
+        streams = [Path(folder, name).read_text() for name in ("stdout", "stderr")]
+    return subprocess.CompletedProcess(line, process.exitcode, *streams)
 
 
 def read_metrics(folder, key="loss"):
@@ -128,7 +158,7 @@ class Job:
 
     @cached_property
     def ranks(self):
-        return [torch.load(self.folder / f"seen-{rank}.pt", weights_only=False) for rank in range(len(self.processes))]
+        return [pickle.loads((self.folder / f"seen-{rank}.pickle").read_bytes()) for rank in range(len(self.processes))]
 
     def whole(self, key):
         """initial, gradients (of the first step), weights, exp_avg, exp_avg_sq or step."""
@@ -168,10 +198,9 @@ class Jobs:
         folder, values, processes = self.new_folder("job"), self.values(changes), []
         for rank in range(ranks):
             environment = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
-            environment |= {"TORCHTITAN_LAUNCH_FOLDER": folder, "XDG_CACHE_HOME": os.environ["XDG_CACHE_HOME"]}
-            arguments = ({k: str(v) for k, v in environment.items()}, as_flags(values), folder, spikes, prepare)
-            processes.append(_CONTEXT.Process(target=probe.run_rank, args=arguments))
-            processes[-1].start()
+            environment = {**os.environ, **environment, "TORCHTITAN_LAUNCH_FOLDER": folder}
+            environment = {name: str(value) for name, value in environment.items()}
+            processes.append(_fork(probe.run_rank, environment, as_flags(values), folder, spikes, prepare))
         return Job(folder, values, processes)
 
     def run(self, changes=None, ranks=1, spikes=(), prepare=None, status=0):

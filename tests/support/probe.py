@@ -1,15 +1,17 @@
-"""One rank of a test job: the real entry point, with observers attached to the trainer that it builds."""
+"""One rank of a test job: the real entry point, with observers attached to the trainer that it builds.
 
+The product is imported late: the fork server has it already, and pytest's own process may not need it.
+"""
+
+import copyreg
 import os
+import pickle
+import runpy
 import sys
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
-import torch._dynamo  # imported once by the fork server, and not by every rank
-from torch.distributed.tensor import DTensor
-
-from torchtitan import build, train
 
 
 @dataclass(frozen=True)
@@ -22,13 +24,34 @@ class Spike:
     first_row: int = 0
 
 
-def run_rank(environment, flags, folder, spikes, prepare):
+def _enter(environment, output, errors):
+    """Turns a child of the fork server into the process that the test asked for."""
+    from torchtitan.metrics import peak_rate
+
+    os.environ.clear()
     os.environ.update(environment)
-    rank = environment["RANK"]
-    with (folder / f"output-{rank}.txt").open("w") as output:
-        os.dup2(output.fileno(), 1)
-        os.dup2(output.fileno(), 2)
+    for descriptor, path in ((1, output), (2, errors)):
+        with path.open("a") as file:
+            os.dup2(file.fileno(), descriptor)
     torch.set_num_threads(1)
+    # The full measurement would take a quarter of a short job's time.
+    peak_rate._LARGEST_SIZE, peak_rate._SETTLING_SECONDS = 128, 0.002
+
+
+def run_command(environment, arguments, folder, cwd):
+    _enter(environment, folder / "stdout", folder / "stderr")
+    os.chdir(cwd)
+    sys.path.insert(0, str(cwd))
+    sys.argv[1:] = arguments
+    runpy.run_module("torchtitan", run_name="__main__")
+
+
+def run_rank(environment, flags, folder, spikes, prepare):
+    from torchtitan import build, train
+
+    rank = environment["RANK"]
+    output = folder / f"output-{rank}.txt"
+    _enter(environment, output, output)
     real_build = build.build_trainer
 
     @contextmanager
@@ -39,7 +62,7 @@ def run_rank(environment, flags, folder, spikes, prepare):
             seen["weights"] = _pieces(trainer, lambda weight: weight.parameter)
             for key in ("exp_avg", "exp_avg_sq", "step"):
                 seen[key] = _pieces(trainer, lambda weight, key=key: weight.state[key])
-            torch.save(seen, folder / f"seen-{rank}.pt")
+            _save(seen, folder / f"seen-{rank}.pickle")
 
     build.build_trainer = observed_build
     if prepare:
@@ -47,10 +70,31 @@ def run_rank(environment, flags, folder, spikes, prepare):
     sys.exit(train.main(flags))
 
 
+def _save(seen, path):
+    """Several times faster than torch.save, for so many small tensors."""
+    with path.open("wb") as file:
+        pickler = pickle.Pickler(file)
+        pickler.dispatch_table = copyreg.dispatch_table | {torch.Tensor: _as_array}
+        pickler.dump(seen)
+
+
+def _as_array(tensor):
+    array = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+    return _from_array, (array, tensor.dtype)
+
+
+def _from_array(array, dtype):
+    return torch.from_numpy(array).to(dtype)
+
+
+def _is_distributed(tensor):
+    return isinstance(tensor, torch.distributed.tensor.DTensor)
+
+
 def _indices(tensor):
     """The whole tensor's indices that this rank holds, for each dimension."""
     indices = [torch.arange(size) for size in tensor.shape]
-    if isinstance(tensor, DTensor):
+    if _is_distributed(tensor):
         mesh = tensor.device_mesh
         for axis, placement in reversed(list(enumerate(tensor.placements))):
             if hasattr(placement, "dim"):
@@ -60,7 +104,7 @@ def _indices(tensor):
 
 
 def _local(tensor):
-    return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+    return (tensor.to_local() if _is_distributed(tensor) else tensor).detach()
 
 
 def _piece(name, tensor):
