@@ -1,13 +1,13 @@
 """What differs between a checkpoint's run and this one: some changes are refused, the rest are listed."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from torchtitan.checkpoint.identity import RunIdentity
 from torchtitan.checkpoint.manifest import Manifest
 from torchtitan.config.render import to_table
 from torchtitan.config.schema import CheckpointConfig, Config
 from torchtitan.config.settings import flatten
+from torchtitan.data.history import obstacles
 from torchtitan.models.shape import ADJUSTABLE
 
 # By the start of a key's name; the first that matches applies.
@@ -25,7 +25,9 @@ _CONSEQUENCES = {
 }
 
 
-def refusals(saved: RunIdentity, now: RunIdentity, options: CheckpointConfig, *, weights_only: bool) -> Iterator[str]:
+def refusals(
+    saved: RunIdentity, now: RunIdentity, options: CheckpointConfig, *, weights_only: bool, is_resume: bool = True
+) -> Iterator[str]:
     if saved.architecture != now.architecture:
         yield f"model.name was {saved.architecture} and is now {now.architecture}. Set it back."
     for name, before in saved.shape.items():
@@ -35,7 +37,7 @@ def refusals(saved: RunIdentity, now: RunIdentity, options: CheckpointConfig, *,
         if name not in ADJUSTABLE:
             yield f"{change} Set it back, or train the new shape in another job.dump_folder."
         elif not weights_only:
-            yield f"{change} To change it, start a new run from these weights with checkpoint.initial_load_path."
+            yield f"{change} To change it, {_how_to_load_only_weights(options, is_resume=is_resume)}."
     if saved.tokenizer and now.tokenizer and not options.allow_tokenizer_change:
         before, after = saved.tokenizer, now.tokenizer
         if before["fingerprint"] != after["fingerprint"]:
@@ -44,21 +46,25 @@ def refusals(saved: RunIdentity, now: RunIdentity, options: CheckpointConfig, *,
                 "mean other text. Set model.tokenizer_path back, or add --checkpoint.allow_tokenizer_change."
             )
     if not weights_only and "dataloader" not in options.exclude_from_loading:
-        for change in _data_changes(saved.data, now.data):
+        for change in _data_changes(saved, now):
             yield (
                 f"{change}, so the saved position in the data means nothing. Set it back, or start the data "
                 "afresh with --checkpoint.exclude_from_loading dataloader."
             )
 
 
-def _data_changes(saved: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
-    if saved["content"] != now["content"]:
-        before, after = " + ".join(saved["names"]), " + ".join(now["names"])
-        how = f"the tokens of {after} are not the same" if before == after else f"it was {before} and is now {after}"
-        yield f"The dataset (training.dataset, dataset_path) changed: {how}"
-    for key, before in saved.items():
-        if "." in key and before != now.get(key):
-            yield f"{key} was {before} and is now {now.get(key)}"
+def _how_to_load_only_weights(options: CheckpointConfig, *, is_resume: bool) -> str:
+    if not is_resume:
+        return "load only the weights: turn checkpoint.initial_load_model_only on"
+    advice = "start a new job.dump_folder from these weights with checkpoint.initial_load_path"
+    return advice if options.initial_load_model_only else f"{advice}, and checkpoint.initial_load_model_only on"
+
+
+def _data_changes(saved: RunIdentity, now: RunIdentity) -> Iterator[str]:
+    yield from dict.fromkeys(obstacles(saved.history, now.history[-1]["sources"]))
+    for key in ("training.seq_len", "debug.seed"):
+        if saved.data[key] != now.data[key]:
+            yield f"{key} was {saved.data[key]} and is now {now.data[key]}"
 
 
 def notes(manifest: Manifest, config: Config, run: RunIdentity, *, weights_only: bool) -> Iterator[str]:

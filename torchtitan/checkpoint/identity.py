@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from torchtitan.config.schema import Config
+from torchtitan.data.history import Member, Phase
 from torchtitan.data.loader import Loader
 from torchtitan.data.tokenizers.base import Tokenizer
 from torchtitan.models.shape import Shape
@@ -16,27 +17,48 @@ class RunIdentity:
     architecture: str
     shape: dict[str, Any]
     tokenizer: dict[str, str] | None  # name and fingerprint
-    data: dict[str, Any]  # by the key that sets it; names are for messages only
+    data: dict[str, Any]  # has_text, the history of the mix, and settings by the key that sets them
     layout: str  # this and the batch may change, and the log then says so
     global_batch_size: int
+
+    @property
+    def history(self) -> list[Phase]:
+        """Format 1 knew one mix, and only the latest batch size."""
+        data = self.data
+        if "history" in data:
+            return data["history"]
+        settings = {name: value for name, value in data.items() if name.startswith("training.stream_")}
+        sources = zip(data["names"], data["content"], data["training.sources' shares"], strict=True)
+        members = [
+            Member(
+                number=number,
+                name=name,
+                identity=identity,
+                key=f"{data['debug.seed']}/{number}",
+                settings=settings,
+                weight=weight,
+                taken=0,
+            )
+            for number, (name, identity, weight) in enumerate(sources)
+        ]
+        size, seq_len = self.global_batch_size, data["training.seq_len"]
+        return [
+            Phase(first_step=1, first_row=0, pattern_row=0, global_batch_size=size, seq_len=seq_len, sources=members)
+        ]
 
 
 def describe_run(
     config: Config, shape: Shape, tokenizer: Tokenizer | None, loader: Loader, *, has_text: bool
 ) -> RunIdentity:
-    stream_keys = ("training.stream_lanes", "training.stream_shuffle_documents") if config.training.has_stream else ()
     return RunIdentity(
         architecture=config.model.name,
         shape=asdict(shape),
         tokenizer={"name": tokenizer.name, "fingerprint": tokenizer.fingerprint} if tokenizer else None,
         data={
-            "names": [source.name for source in loader.sources],
             "has_text": has_text,
-            "content": [source.identity for source in loader.sources],
             "training.seq_len": config.training.seq_len,
             "debug.seed": config.debug.seed,
-            "training.sources' shares": loader.mixture.counts.tolist(),
-            **{name: config.value_of(name) for name in stream_keys},
+            "history": loader.history,  # the list itself, which a resume goes on to fill
         },
         layout=loader.layout.describe(),
         global_batch_size=loader.layout.global_batch_size,

@@ -1,6 +1,7 @@
 """Loads what a run starts from into the live state, whatever layout it was saved in."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch.distributed.checkpoint.stateful import Stateful
@@ -8,9 +9,12 @@ from torch.distributed.checkpoint.stateful import Stateful
 from torchtitan.checkpoint.changes import notes, refusals
 from torchtitan.checkpoint.hf_import import hf_refusals, load_hf_weights
 from torchtitan.checkpoint.identity import RunIdentity
+from torchtitan.checkpoint.manifest import Manifest
 from torchtitan.checkpoint.start import Start
 from torchtitan.checkpoint.state import ModelState, SavedTensors, size_problems
 from torchtitan.config.schema import Config
+from torchtitan.data.history import part_of
+from torchtitan.data.loader import Loader
 from torchtitan.data.tokenizers.base import Tokenizer
 from torchtitan.distributed.shards import local_piece
 from torchtitan.errors import UserError, refuse
@@ -33,7 +37,9 @@ def check_start(start: Start, config: Config, run: RunIdentity, text_tokenizer: 
             f"{start.path} holds only weights, so training cannot go on from it exactly. Resume an earlier "
             f"step with checkpoint.load_step, or start a new job.dump_folder with checkpoint.initial_load_path."
         )
-    problems = refusals(start.manifest.run, run, config.checkpoint, weights_only=start.weights_only)
+    problems = refusals(
+        start.manifest.run, run, config.checkpoint, weights_only=start.weights_only, is_resume=start.is_resume
+    )
     refuse(f"{start.path}: {problem}" for problem in problems)
     for note in notes(start.manifest, config, run, weights_only=start.weights_only):
         logger.warning(f"Changed since the checkpoint: {note}.")
@@ -65,9 +71,29 @@ def restore(
             logger.info(f"Starting {entry} afresh, as checkpoint.exclude_from_loading asks")
         elif is_clipping and not all(f"{entry}.{key}" in saved.entries for key in template):
             logger.info(f"The checkpoint has no history for {entry}, so the route starts without one")
-        elif template:
+        elif template and not isinstance(owner, Loader):
             owner.load_state_dict(saved.read(template, f"{entry}."))
+    if isinstance(loader := states.get("dataloader"), Loader) and start.manifest:
+        step = states["train_state"].state_dict()["step"]
+        _restore_data(saved, start.manifest, loader, step, afresh="dataloader" in excluded)
     logger.info(f"Resumed from {start.path}")
+
+
+def _restore_data(saved: SavedTensors, manifest: Manifest, loader: Loader, step: int, *, afresh: bool) -> None:
+    """What the loader reads depends on the saved mix, so it cannot give a template as the other states do."""
+    prefix, history = "dataloader.", manifest.run.history
+
+    def read(names: list[str]) -> dict[str, Any]:
+        return saved.read(dict.fromkeys(names), prefix) if names else {}
+
+    position = read(["windows"])["windows"]
+    if "history" not in manifest.run.data and position != manifest.step * manifest.run.global_batch_size:
+        history = [part_of(history[0], position, manifest.step)]  # format 1 does not say what changed when
+    if afresh:
+        loader.start_afresh(history, step)
+    else:
+        names = {name.removeprefix(prefix) for name in saved.entries if name.startswith(prefix)}
+        loader.resume(history, position, step, names, read)
 
 
 def _weight_prefix(saved: SavedTensors) -> str:

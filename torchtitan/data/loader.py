@@ -1,7 +1,7 @@
 """Serves this rank's rows of each step. Step s takes the next global_batch_size windows, in any layout."""
 
-import copy
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,12 +13,14 @@ from torchtitan.batch import Batch
 from torchtitan.config.layout import Layout
 from torchtitan.config.schema import DataLoaderConfig
 from torchtitan.data.batches import Boundaries, make_batch, to_device
+from torchtitan.data.history import Member, Phase, Turns, continued, describe_change, part_of, steps_done
 from torchtitan.data.mixture import Mixture
-from torchtitan.data.source import Draw, Source
+from torchtitan.data.source import Draw, Slots, Source
 from torchtitan.data.workers import Workers
 from torchtitan.distributed.host import HostGroup
 from torchtitan.distributed.shards import chunk_of
 from torchtitan.errors import JobError
+from torchtitan.log import logger
 
 
 @dataclass
@@ -37,8 +39,8 @@ class _RowReader(IterableDataset):
     """Workers divide the rows of each step, not the steps, so that each can follow streams of its own."""
 
     sources: Sequence[Source]
-    mixture: Mixture
-    layout: Layout
+    states: list[dict[str, Any]]
+    phase: Phase
     rows: range
     boundaries: Boundaries | None
     start: int
@@ -46,24 +48,36 @@ class _RowReader(IterableDataset):
     def __iter__(self) -> Iterator[_Rows | JobError]:
         worker = get_worker_info()
         rows = chunk_of(self.rows, worker.num_workers, worker.id) if worker else self.rows
-        position = self.start
+        readers, turns = _readers_of(self.sources, self.phase, rows), Turns(self.phase)
+        for reader, state in zip(readers, self.states, strict=True):
+            reader.restore(state)
         try:
-            while True:
-                yield self._read(position, rows)
-                position += self.layout.global_batch_size
+            for position in itertools.count(self.start, self.phase["global_batch_size"]):
+                yield self._read(readers, turns, position, rows)
         except JobError as error:
             yield error
 
-    def _read(self, position: int, wanted: range) -> _Rows:
-        batch_size = self.layout.global_batch_size
-        owners, turns = self.mixture.locate(position + np.arange(batch_size))
-        windows = np.empty((len(wanted), self.layout.seq_len + 1), np.int64)
-        for index, source in enumerate(self.sources):
+    def _read(self, readers: list[Source], order: Turns, position: int, wanted: range) -> _Rows:
+        owners, turns = order.locate(position + np.arange(self.phase["global_batch_size"]))
+        windows = np.empty((len(wanted), self.phase["seq_len"] + 1), np.int64)
+        for index, reader in enumerate(readers):
             rows = np.flatnonzero(owners == index)
-            for row, window in source.windows(Draw(position, batch_size, rows, turns[rows], wanted)):
+            for row, window in reader.windows(Draw(position, rows, turns[rows], wanted)):
                 windows[row - wanted.start] = window
-        states = [source.state(wanted, batch_size) for source in self.sources]
-        return _Rows(make_batch(windows, self.boundaries), states)
+        return _Rows(make_batch(windows, self.boundaries), [reader.state() for reader in readers])
+
+
+def _readers_of(sources: Sequence[Source], phase: Phase, rows: range) -> list[Source]:
+    turns, start = Turns(phase), phase["first_row"]
+    owners, _ = turns.locate(start + np.arange(turns.mixture.counts.sum()))
+    return [
+        source.reader(member["key"], Slots(start, phase["global_batch_size"], owners == index), rows)
+        for index, (source, member) in enumerate(zip(sources, phase["sources"], strict=True))
+    ]
+
+
+def _prefix(member: Member) -> str:
+    return f"source.{member['number']}."
 
 
 class Loader:
@@ -79,10 +93,66 @@ class Loader:
     ) -> None:
         self.sources, self.mixture, self.layout = sources, mixture, layout
         self.device, self.config, self.boundaries = device, config, boundaries
+        self.data_rank = data_rank
         self.rows = chunk_of(range(layout.global_batch_size), layout.data, data_rank)
-        self.position = 0  # windows that the whole job has taken
-        self.source_states = [source.state(self.rows, layout.global_batch_size) for source in sources]
+        self.history: list[Phase] = []  # changed in place, as the run's identity shares it
         self._readers: Iterator[_Rows] | None = None
+        self.start_afresh([], step=0)
+
+    def _first_phase(self, step: int) -> Phase:
+        members = [
+            Member(
+                number=number,
+                name=source.name,
+                identity=source.identity,
+                key=source.key,
+                settings=source.settings,
+                weight=weight,
+                taken=0,
+            )
+            for number, (source, weight) in enumerate(zip(self.sources, self.mixture.counts.tolist(), strict=True))
+        ]
+        size, seq_len = self.layout.global_batch_size, self.layout.seq_len
+        return Phase(
+            first_step=step + 1, first_row=0, pattern_row=0, global_batch_size=size, seq_len=seq_len, sources=members
+        )
+
+    def start_afresh(self, history: Sequence[Phase], step: int) -> None:
+        """Start every source at its beginning, after `step`. The history stays as a record."""
+        self.close()
+        self.history[:] = [*history, self._first_phase(step)]
+        self.position = 0  # windows that the whole job has taken
+        self.source_states = [reader.state() for reader in _readers_of(self.sources, self.history[-1], self.rows)]
+        self._dropped_state: dict[str, Any] = {}
+
+    def resume(
+        self,
+        history: Sequence[Phase],
+        position: int,
+        step: int,
+        saved: Collection[str],
+        read: Callable[[list[str]], Mapping[str, Any]],
+    ) -> None:
+        """Go on after `step`, with this loader's mix. Of the `saved` names, it reads those that this rank needs."""
+        if position == 0:
+            self.start_afresh(history[:-1], step)
+            return
+        self.close()
+        self.history[:] = continued(history, position, step, self._first_phase(step))
+        self.position, phase = position, self.history[-1]
+        readers, prefixes = _readers_of(self.sources, phase, self.rows), tuple(map(_prefix, phase["sources"]))
+        own = [prefix + key for prefix, reader in zip(prefixes, readers, strict=True) for key in reader.state()]
+        # The ranks divide the state of dropped sources among them, and carry it into each save.
+        dropped = sorted(name for name in saved if name.startswith("source.") and not name.startswith(prefixes))
+        dropped = dropped[self.data_rank :: self.layout.data]
+        values = read([name for name in own if name in saved] + dropped)
+        for member, prefix, reader in zip(phase["sources"], prefixes, readers, strict=True):
+            if any(name.startswith(prefix) for name in saved) or member["taken"]:
+                reader.restore({name.removeprefix(prefix): values[name] for name in values if name.startswith(prefix)})
+        self.source_states = [reader.state() for reader in readers]
+        self._dropped_state = {name: values[name] for name in dropped}
+        for line in describe_change(self.history) if len(self.history) > len(history) else ():
+            logger.info(line)
 
     def next_batch(self) -> Batch:
         if self._readers is None:
@@ -97,31 +167,30 @@ class Loader:
         return Batch.join(batches)
 
     def _start_readers(self) -> Iterator[_Rows]:
-        sources = [copy.copy(source) for source in self.sources]
-        for source, state in zip(sources, self.source_states, strict=True):
-            source.restore(state)
-        reader = _RowReader(sources, self.mixture, self.layout, self.rows, self.boundaries, self.position)
+        states = [dict(state) for state in self.source_states]
+        reader = _RowReader(self.sources, states, self.history[-1], self.rows, self.boundaries, self.position)
         return iter(Workers(reader, self.config, self.device))
 
     def progress(self, host: HostGroup) -> Iterator[str]:
         """A line for each source. Collective, as each rank knows only its own lanes."""
         ranks = host.gather(self.source_states)
-        for index, (source, turns) in enumerate(zip(self.sources, self.mixture.taken(self.position), strict=True)):
+        taken = Turns(self.history[-1]).taken(self.position)
+        for index, (source, turns) in enumerate(zip(self.sources, taken, strict=True)):
             states = {key: value for rank in ranks for key, value in rank[index].items()}
-            yield f"{source.name}: {turns * self.layout.seq_len:,} tokens, {source.passes(turns, states.values())}"
+            yield f"{source.name}: {turns * self.layout.seq_len:,} tokens, {source.passes(turns, states)}"
 
     def state_dict(self) -> dict[str, Any]:
-        state: dict[str, Any] = {"windows": self.position}
-        for index, own in enumerate(self.source_states):
-            state |= {f"source.{index}.{key}": value for key, value in own.items()}
+        state = {"windows": self.position, "history": list(self.history), **self._dropped_state}
+        for member, own in zip(self.history[-1]["sources"], self.source_states, strict=True):
+            state |= {_prefix(member) + key: value for key, value in own.items()}
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.close()
-        self.position = state["windows"]
-        self.source_states = [
-            {key: state[f"source.{index}.{key}"] for key in own} for index, own in enumerate(self.source_states)
-        ]
+        """From the states of all ranks, merged. One without a history is taken to be of this loader's mix."""
+        history, position = state.get("history") or [self._first_phase(0)], state["windows"]
+        if "history" not in state and position % self.layout.global_batch_size:
+            history = [part_of(history[0], position, position // self.layout.global_batch_size)]
+        self.resume(history, position, steps_done(history, position), state, lambda _: state)
 
     def close(self) -> None:
         self._readers = None  # the workers end with their iterator

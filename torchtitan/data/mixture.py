@@ -15,14 +15,24 @@ class Mixture:
     """A repeating pattern, in which each source's turns are spread evenly."""
 
     def __init__(self, weights: Sequence[float]) -> None:
-        self.counts = np.array(_whole_counts(weights))
-        sources = np.repeat(np.arange(len(weights)), self.counts)
+        self._lay_out(_whole_counts(weights))
+
+    @classmethod
+    def of_counts(cls, counts: Sequence[int]) -> "Mixture":
+        """The mixture that had these `counts`. As weights, they could be rounded a second time."""
+        mixture = cls.__new__(cls)
+        mixture._lay_out(counts)
+        return mixture
+
+    def _lay_out(self, counts: Sequence[int]) -> None:
+        self.counts = np.array(counts)
+        sources = np.repeat(np.arange(len(counts)), self.counts)
         turns = np.concatenate([np.arange(count) for count in self.counts])
         order = np.argsort((turns + 0.5) / self.counts[sources], kind="stable")
         self._sources, self._turns = sources[order], turns[order]
 
     def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For rows counted from the start of the run: their sources, and how many each had given before."""
+        """For rows counted from the start of the pattern: their sources, and how many each had given before."""
         periods, offsets = np.divmod(rows, len(self._sources))
         sources = self._sources[offsets]
         return sources, periods * self.counts[sources] + self._turns[offsets]

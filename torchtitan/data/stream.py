@@ -1,11 +1,12 @@
 """Streaming whose order does not depend on the layout.
 
-The data is dealt into a fixed number of lanes. Each has its own files and position and feeds fixed rows
+The data is dealt into a fixed number of lanes. Each has its own files and position and feeds one part
 of the global batch, so a rank follows only the lanes of its rows, and any rank can take a lane over.
 """
 
+import copy
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,9 +15,10 @@ import numpy as np
 from torchtitan.config.schema import TrainingConfig
 from torchtitan.data.documents import Document, DocumentReader
 from torchtitan.data.encoding import encode_document
+from torchtitan.data.lanes import Lanes
 from torchtitan.data.order import shuffled
 from torchtitan.data.remote import Blocks, Remote
-from torchtitan.data.source import Draw, Source
+from torchtitan.data.source import Draw, Slots, Source
 from torchtitan.data.tokenizers.base import Tokenizer
 from torchtitan.errors import UserError
 
@@ -36,6 +38,12 @@ class _Place:
 
 
 class Stream(Source):
+    # Only a reader has these.
+    _dealer: Lanes
+    _rounds: dict[str, int]
+    _places: dict[int, _Place]  # of the lanes that it follows
+    _readers: dict[int, Iterator[tuple[np.ndarray, _Place]]]
+
     def __init__(self, remote: Remote, tokenizer: Tokenizer, config: TrainingConfig, key: str) -> None:
         self.remote, self.tokenizer, self.config, self.key = remote, tokenizer, config, key
         self.name, self.identity, self.files = remote.name, remote.identity(), remote.open().num_shards
@@ -43,20 +51,23 @@ class Stream(Source):
         # Where the files do not go round evenly, lanes share them and take documents in turn.
         is_even = self.files >= _FILES_FOR_EVEN_LANES * self.lanes
         self.file_groups = self.lanes if is_even else math.gcd(self.files, self.lanes)
-        self.restore({})
 
-    def _own_lanes(self, rows: range, batch_size: int) -> range:
-        if not rows:
-            return range(0)
-        return range(rows.start * self.lanes // batch_size, (rows.stop * self.lanes - 1) // batch_size + 1)
+    @property
+    def settings(self) -> dict[str, int]:
+        return {
+            "training.stream_lanes": self.lanes,
+            "training.stream_shuffle_documents": self.config.stream_shuffle_documents,
+        }
+
+    def reader(self, key: str, slots: Slots, rows: range) -> "Stream":
+        reader = copy.copy(self)
+        reader.key, reader._dealer, reader._rounds, reader._readers = key, Lanes(self.lanes, slots), {}, {}
+        reader._places = dict.fromkeys(reader._dealer.feeding(rows), _Place())
+        return reader
 
     def windows(self, draw: Draw) -> Iterator[tuple[int, np.ndarray]]:
-        own = self._own_lanes(draw.wanted, draw.batch_size)
-        # The phase matters only where lanes do not divide the batch: then they take turns at a row.
-        phase = draw.position // draw.batch_size % self.lanes
-        for row in draw.rows.tolist():
-            lane = (row * self.lanes + phase) // draw.batch_size
-            if lane in own:
+        for row, lane in zip(draw.rows.tolist(), self._dealer.deal(draw, self._rounds), strict=True):
+            if lane in self._places:
                 if lane not in self._readers:
                     self._readers[lane] = self._windows_of(lane)
                 window, self._places[lane] = next(self._readers[lane])
@@ -64,7 +75,7 @@ class Stream(Source):
                     yield row, window
 
     def _windows_of(self, lane: int) -> Iterator[tuple[np.ndarray, _Place]]:
-        size, start = self.config.seq_len + 1, self._places.get(lane, _Place())
+        size, start = self.config.seq_len + 1, self._places[lane]
         pieces: list[np.ndarray] = []
         missing, offset = size, start.offset
         for document, place in self._documents_of(lane, start):
@@ -102,16 +113,15 @@ class Stream(Source):
     def describe(self) -> str:
         return f"streamed from {self.files:,} files in {self.lanes} lanes"
 
-    def passes(self, turns: int, states: Iterable[Any]) -> str:
-        places = [_Place(**state) for state in states]
+    def passes(self, turns: int, state: Mapping[str, Any]) -> str:
+        places = [_Place(**state[f"lane.{lane}"]) for lane in range(self.lanes)]
         done = [place.passes for place in places]
         skipped = sum(place.skipped for place in places)
         return f"{min(done)} to {max(done)} whole passes in its lanes" + f", {skipped:,} rows skipped" * bool(skipped)
 
-    def state(self, rows: range, batch_size: int) -> dict[str, Any]:
-        lanes = self._own_lanes(rows, batch_size)
-        return {f"lane.{lane}": vars(self._places.get(lane, _Place())) for lane in lanes}
+    def state(self) -> dict[str, Any]:
+        return {"rounds": dict(self._rounds)} | {f"lane.{lane}": vars(place) for lane, place in self._places.items()}
 
-    def restore(self, state: dict[str, Any]) -> None:
-        self._places = {int(key.removeprefix("lane.")): _Place(**place) for key, place in state.items()}
-        self._readers: dict[int, Iterator[tuple[np.ndarray, _Place]]] = {}
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._places = {lane: _Place(**state[f"lane.{lane}"]) for lane in self._places}
+        self._rounds, self._readers = dict(state.get("rounds", {})), {}  # format 1 has no rounds
