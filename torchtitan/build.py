@@ -17,6 +17,7 @@ from torchtitan.data.mixture import Mixture
 from torchtitan.data.validation import ValidationBatches
 from torchtitan.distributed.device import available_device_type, set_determinism
 from torchtitan.distributed.joining import process_group
+from torchtitan.distributed.lost_ranks import explaining_lost_ranks
 from torchtitan.distributed.ranks import Ranks
 from torchtitan.distributed.signals import listening_for_stop
 from torchtitan.distributed.world import World
@@ -31,7 +32,7 @@ from torchtitan.models.shape import Shape
 from torchtitan.optim.container import OptimizerContainer
 from torchtitan.optim.groups import empty_group_problems
 from torchtitan.optim.schedule import Schedule, SchedulerContainer
-from torchtitan.outputs import claim_outputs, write_config
+from torchtitan.outputs import Outputs, claim_outputs
 from torchtitan.parallel.compile import apply_checkpointing_and_compile
 from torchtitan.parallel.context import SequenceSplit
 from torchtitan.parallel.executor import Executor, LocalExecutor
@@ -56,9 +57,11 @@ def build_trainer(config: Config) -> Iterator[Trainer]:
     with ExitStack() as stack:
         hold = stack.enter_context  # until the run ends
 
+        hold(explaining_lost_ranks(lambda: ("comm.init_timeout_seconds", config.comm.init_timeout_seconds)))
         device = hold(process_group(ranks, config.comm, config.job.folder))
         world = World(plan.layout, device, config.comm)
         world.host.on_first(lambda: hold(claim_outputs(config)))
+        hold(explaining_lost_ranks(world.timeout))
 
         # All that could still refuse the run comes before any weight takes memory.
         model = build_model(config, inputs.shape, device)
@@ -84,10 +87,10 @@ def build_trainer(config: Config) -> Iterator[Trainer]:
             "train_state": state,
         }
         saver = hold(checkpoints.restore(model, parts, saved_beside_weights))
-        world.host.on_first(lambda: write_config(config))
+        outputs = Outputs(config, checkpoints, world, state.step)
 
         flops_per_token = inputs.shape.flops_per_token(model.parameter_count(), plan.layout.seq_len)
-        reporter = Reporter(config, world, state.step, flops_per_token, is_guest=checkpoints.start.is_guest)
+        reporter = Reporter(config, world, state.step, flops_per_token)
         yield Trainer(
             config=config.training,
             seed=config.debug.seed,
@@ -99,6 +102,7 @@ def build_trainer(config: Config) -> Iterator[Trainer]:
             state=state,
             saver=saver,
             reporter=hold(closing(reporter)),
+            outputs=outputs,
             validator=build_validator(config, inputs, data, executor),
             profile_step=hold(profiling(config.profiling, config.job.folder, world, state.step)),
             stop_request=hold(listening_for_stop()),

@@ -1,8 +1,11 @@
 """The failures that end a job with a message and no traceback, and the hints that those messages give."""
 
 import difflib
+import errno
 import signal
 from collections.abc import Callable, Iterable
+
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class JobError(Exception):
@@ -23,6 +26,9 @@ def explain(error: BaseException) -> tuple[str, int] | None:
         return str(error), error.exit_status
     if isinstance(error, PermissionError):
         return f"Permission denied: {error.filename}.", UserError.exit_status
+    if isinstance(error, OSError) and error.strerror and (error.filename or error.errno in _DISK_FULL):
+        status = UserError.exit_status if error.errno == errno.ENAMETOOLONG else JobError.exit_status
+        return f"{error.strerror}: {error.filename}." if error.filename else f"{error.strerror}.", status
     if isinstance(error, KeyboardInterrupt):
         return "Interrupted.", 128 + signal.SIGINT
     return None

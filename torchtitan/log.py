@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
@@ -77,9 +77,20 @@ def terminal(*, color: bool = True) -> "Console | None":
     return Console(markup=False, emoji=False, highlight=False, soft_wrap=True, no_color=None if color else True)
 
 
+class _FileHandler(logging.FileHandler):
+    """A log that cannot be written does not end the run, which may still get to save elsewhere."""
+
+    has_failed = False
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if not self.has_failed:
+            _print(f"warning: Cannot write {printable(self.baseFilename)}: {sys.exc_info()[1]}", sys.stderr)
+        self.has_failed = True
+
+
 @contextmanager
 def log_to_file(path: Path) -> Iterator[None]:
-    handler = logging.FileHandler(path, encoding="utf-8")
+    handler = _FileHandler(path, encoding="utf-8")
     handler.setFormatter(_Formatter("", "%Y-%m-%d %H:%M:%S"))
     logger.addHandler(handler)
     try:
@@ -89,7 +100,8 @@ def log_to_file(path: Path) -> Iterator[None]:
         raise
     finally:
         logger.removeHandler(handler)
-        handler.close()
+        with suppress(OSError):
+            handler.close()
 
 
 def print_error(message: str) -> None:

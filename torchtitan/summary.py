@@ -58,6 +58,9 @@ def log_end(config: Config, trainer: Trainer, steps_taken: int, seconds: float) 
     state = trainer.state
     if not steps_taken:
         logger.info(f"Nothing to train: the run is at step {state.step}. Raise training.steps to go on.")
+        last = trainer.saver.folder.of_step(state.step)
+        if config.checkpoint.last_save_in_hf and not (last / "config.json").exists():
+            logger.warning(f"{last} holds no Hugging Face model. `torchtitan export` writes one from it.")
         return
     shares = ", ".join(
         f"{name} {getattr(state, name)} ({getattr(state, name) / state.step:.1%})"
@@ -67,12 +70,8 @@ def log_end(config: Config, trainer: Trainer, steps_taken: int, seconds: float) 
     for line in trainer.loader.progress(trainer.world.host):
         logger.info(f"Data used: {line}")
     if trainer.was_stopped:
-        saved = trainer.saver.last_saved
-        once = config.checkpoint.load_step >= 0 or config.checkpoint.exclude_from_loading
-        without = ", without checkpoint.load_step and exclude_from_loading," if once else ""
-        logger.warning(
-            f"Run the same command{without} to go on." if saved else "Nothing was saved: see checkpoint.enable."
-        )
+        is_saved = trainer.saver.last_saved is not None
+        logger.warning("Run the same command to go on." if is_saved else "Nothing was saved: see checkpoint.enable.")
     else:
         _log_sample(config, trainer)
         logger.info("Next:" + "".join(f"\n  {command}" for command in _next_commands(config, trainer)))
@@ -97,7 +96,7 @@ def _next_commands(config: Config, trainer: Trainer) -> Iterator[str]:
     # The script's environment may not be the active one.
     is_on_path = Path(shutil.which("torchtitan") or "").parent == Path(sys.executable).parent
     program = ["torchtitan"] if is_on_path else [sys.executable, "-m", "torchtitan"]
-    folder, saved = config.job.folder, trainer.saver.last_saved
+    folder, saved = trainer.outputs.folder, trainer.saver.last_saved
     yield shlex.join([*program, "compare", str(folder), "--plot", str(folder / "loss.png")])
     if saved and config.model.name == "llama3":
         yield shlex.join([*program, "generate", str(saved), "--prompt", _PROMPT])

@@ -51,6 +51,7 @@ def _train(config: Config) -> int:
     with build_trainer(config) as trainer:
         if config.checkpoint.create_seed_checkpoint:
             trainer.saver.save(0)
+            trainer.world.host.on_first(trainer.outputs.write_config)
             return 0
         started, first_step = time.monotonic(), trainer.state.step
         trainer.run()

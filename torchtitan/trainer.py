@@ -20,6 +20,7 @@ from torchtitan.metrics.record import StepRecord, TrainState, ValidationRecord
 from torchtitan.metrics.reporter import Reporter
 from torchtitan.optim.container import OptimizerContainer
 from torchtitan.optim.schedule import SchedulerContainer
+from torchtitan.outputs import Outputs
 from torchtitan.parallel.executor import Executor, OnFinal
 from torchtitan.validator import Validator
 
@@ -36,12 +37,14 @@ class Trainer:
     state: TrainState
     saver: Saver
     reporter: Reporter
+    outputs: Outputs
     validator: Validator | None
     profile_step: Callable[[int], None]
     stop_request: StopRequest
     # All ranks agree on these two, so that they stop or save at the same step.
     was_stopped: bool = False
     save_is_overdue: bool = False
+    has_trained: bool = False
 
     def run(self) -> None:
         for _ in self.steps():
@@ -97,6 +100,9 @@ class Trainer:
         self.schedulers.step()
         self.state.count(record)
         self.was_stopped, self.save_is_overdue = stop_votes > 0 and not self.is_finished, save_votes > 0
+        if not self.has_trained:
+            self.reporter.sinks += self.outputs.begin()
+            self.has_trained = True
         self.reporter.step(record, loss_share, is_last=self.is_finished or self.was_stopped)
         return record
 

@@ -75,6 +75,7 @@ def test_a_damaged_save_is_passed_over_loudly_and_fails_when_asked_for(jobs, unb
     assert "step-4 IS DAMAGED" in job.output and job.column("step") == [3, 4]
     torch.testing.assert_close(job.whole("weights"), unbroken.whole("weights"), rtol=0, atol=0)
     assert [line["step"] for line in read_metrics(dump)] == [1, 2, 3, 4]
+    assert (dump / "checkpoint/set-aside/branch-1/step-4").exists()
 
 
 def test_with_every_save_damaged_training_does_not_start(jobs, unbroken, tmp_path):
@@ -161,10 +162,11 @@ def assert_saved_where_it_stopped(dump):
     assert saves(dump) == [f"step-{read_metrics(dump)[-1]['step']}"]
 
 
-@pytest.mark.parametrize("number", [signal.SIGUSR1, *full(signal.SIGTERM, signal.SIGINT)])
+@pytest.mark.parametrize("number", [signal.SIGHUP, *full(signal.SIGUSR1, signal.SIGTERM, signal.SIGINT)])
 def test_a_signal_to_one_rank_saves_on_all(jobs, number):
     changes, ranks = settings_of("pp=2")
-    job = jobs.start(changes | ENDLESS | {"checkpoint.async_mode": "async", "metrics.log_freq": 1000}, ranks)
+    settings = changes | ENDLESS | {"checkpoint.async_mode": "async", "metrics.log_freq": 1000}
+    job = jobs.start(settings, ranks, prepare=partial(signal.signal, signal.SIGHUP, signal.SIG_DFL))  # even under nohup
     wait_until(lambda: logged_steps(job.dump))
     os.kill(job.processes[1].pid, number)
     assert job.wait(60).statuses == [0, 0]
@@ -202,16 +204,10 @@ def test_ctrl_c_saves_even_when_the_reader_of_the_output_has_died(jobs):
     assert_saved_where_it_stopped(values["job.dump_folder"])
 
 
-def test_after_going_back_the_new_branch_is_resumed_and_the_old_one_kept(jobs, unbroken, tmp_path):
-    dump = Path(shutil.copytree(unbroken.dump, tmp_path / "dump"))
-    (dump / "config.toml").write_text("# my own")
-    settings = SAVING | {"job.dump_folder": dump, "optimizer.lr": 1e-5}
-    jobs.run(settings | {"checkpoint.load_step": 2, "training.steps": 3})
-    assert jobs.run(settings | {"training.steps": 5}).column("step") == [4, 5]
-    assert (dump / "checkpoint/set-aside/step-4.1/.metadata").exists() and (
-        dump / "config.toml"
-    ).read_text() == "# my own"
-    assert (dump / "metrics.jsonl.1").read_text() == (unbroken.dump / "metrics.jsonl").read_text()
+def test_a_config_file_of_the_users_in_the_dump_folder_is_left_alone(jobs, tmp_path):
+    (tmp_path / "config.toml").write_text("# my own")
+    jobs.run({"job.dump_folder": tmp_path, "training.steps": 1})
+    assert (tmp_path / "config.toml").read_text() == "# my own" and (tmp_path / "config.resolved.toml").exists()
 
 
 def test_saves_by_the_clock_and_a_second_job_is_kept_out(jobs):

@@ -63,7 +63,7 @@ def test_a_checkpoint_has_upstreams_names_and_no_pickled_state(jobs):
     assert all(isinstance(entry, TensorStorageMetadata) for entry in entries.values())
     assert [name for name in entries if name.startswith("lr_scheduler")] == ["lr_scheduler.last_epoch"]
     assert {"output.weight", "optimizer.state.layers.4.attention.wq.weight.exp_avg", "train_state.step"} < set(entries)
-    assert json.loads((folder / "manifest.json").read_text())["format_version"] == 1
+    assert json.loads((folder / "manifest.json").read_text())["format_version"] == 2
     assert (folder / "config.toml").exists() and (folder / "tokenizer/tokenizer.model").exists()
 
 
@@ -188,16 +188,11 @@ def test_weights_that_were_asked_for_are_never_replaced_by_random_ones(jobs, sav
         assert message in job.output and not (job.dump / "metrics.jsonl").exists()
 
 
-def test_runs_that_save_nothing_in_the_same_folder_leave_the_history_whole(jobs):
-    same_folder = {"job.dump_folder": jobs.new_folder("dump"), "metrics.enable_tensorboard": True}
-    first = jobs.run(SAVING | same_folder | {"training.steps": 2})
-    trial = SAVING | {"checkpoint.load_only": True, "optimizer.lr": 0.01, "training.steps": 4}
-    for changes in ({"training.steps": 3, "debug.seed": 1}, trial):
-        guest = jobs.run(same_folder | changes)
-        assert [line["loss"] for line in read_metrics(guest.dump)] == guest.column("loss")
-    resumed = jobs.run(SAVING | same_folder | {"training.steps": 4})
-    losses = first.column("loss") + resumed.column("loss")
-    assert [line["loss"] for line in read_metrics(resumed.dump)] == losses
-    assert sorted(path.name for path in resumed.dump.glob("metrics*"))[1:] == ["metrics.jsonl.1", "metrics.jsonl.2"]
-    events = EventAccumulator(str(min((resumed.dump / "tb").iterdir()))).Reload()
-    assert [scalar.value for scalar in events.Scalars("loss_metrics/global_avg_loss")] == pytest.approx(losses)
+def test_tensorboard_shows_one_curve_through_a_resume_and_a_trial(jobs):
+    same_folder = SAVING | {"job.dump_folder": jobs.new_folder("dump"), "metrics.enable_tensorboard": True}
+    first = jobs.run(same_folder | {"training.steps": 2})
+    jobs.run(same_folder | {"checkpoint.load_only": True, "optimizer.lr": 0.01, "training.steps": 4})
+    resumed = jobs.run(same_folder | {"training.steps": 4})
+    (events,) = (resumed.dump / "tb").iterdir()
+    scalars = EventAccumulator(str(events)).Reload().Scalars("loss_metrics/global_avg_loss")
+    assert [scalar.value for scalar in scalars] == pytest.approx(first.column("loss") + resumed.column("loss"))

@@ -9,10 +9,12 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from torchtitan.checkpoint.manifest import MANIFEST_FILE, TOKENIZER_FOLDER, Manifest
-from torchtitan.errors import UserError
+from torchtitan.checkpoint.manifest import MANIFEST_FILE, Manifest
+from torchtitan.errors import JobError
 from torchtitan.files import flush_to_disk, unused_name
 from torchtitan.log import logger
+
+SET_ASIDE_FOLDER = "set-aside"
 
 
 class CheckpointFolder:
@@ -24,7 +26,9 @@ class CheckpointFolder:
 
     def steps(self) -> list[int]:
         """Newest first, whether whole or not."""
-        found = (re.fullmatch("step-(0|[1-9][0-9]*)", path.name) for path in self.path.glob("step-*/"))
+        # Listed and not globbed, since a glob takes a folder that cannot be read for an empty one.
+        names = [path.name for path in self.path.iterdir() if path.is_dir()] if self.path.is_dir() else []
+        found = (re.fullmatch("step-(0|[1-9][0-9]*)", name) for name in names)
         return sorted((int(match[1]) for match in found if match), reverse=True)
 
     def new_draft(self, step: int) -> Path:
@@ -39,43 +43,32 @@ class CheckpointFolder:
     def commit(self, draft: Path, step: int) -> None:
         flush_to_disk(draft)
         target = self.of_step(step)
-        if target.exists() and not self._delete(target):
-            self._set_aside(target, "holds files that are not known to be ours")
+        if target.exists() or target.is_symlink():
+            (self.path / SET_ASIDE_FOLDER).mkdir(exist_ok=True)
+            moved = target.rename(unused_name(self.path / SET_ASIDE_FOLDER / target.name))
+            logger.warning(f"{target} was in the way of a new save; it is now {moved}.")
         draft.rename(target)
-        # After going back, the next resume must find this save, and not the branch that was left.
-        for later in (self.of_step(other) for other in self.steps() if other > step):
-            if (later / MANIFEST_FILE).exists():
-                self._set_aside(later, f"is from before the run went back to step {step}")
         flush_to_disk(self.path)
 
-    def _set_aside(self, folder: Path, reason: str) -> None:
-        (self.path / "set-aside").mkdir(exist_ok=True)
-        logger.warning(
-            f"{folder} {reason}; it is now {folder.rename(unused_name(self.path / 'set-aside' / folder.name))}."
-        )
-
-    def prune(self, keep: int, damaged: set[int]) -> None:
-        """Damaged saves do not count as kept."""
+    def prune(self, keep: int) -> None:
         ours = [step for step in self.steps() if (self.of_step(step) / MANIFEST_FILE).exists()]
-        good = [step for step in ours if step not in damaged]
-        if 0 < keep <= len(good):
-            for step in ours[ours.index(good[keep - 1]) + 1 :]:
-                self._delete(self.of_step(step))
+        for step in ours[keep:] if keep else ():
+            self._delete(self.of_step(step))
 
-    def _delete(self, folder: Path) -> bool:
-        """Remove what we wrote there, and say whether the folder is gone."""
+    def _delete(self, folder: Path) -> None:
+        """Remove what we wrote there."""
         if folder.is_symlink():
-            return False
+            return
         try:
-            listed = {folder / name for name in (*Manifest.read(folder).files, MANIFEST_FILE, TOKENIZER_FOLDER)}
-        except UserError:
-            listed = set()
+            names = [Path(name) for name in (*Manifest.read(folder).files, MANIFEST_FILE)]
+        except JobError:
+            return
+        listed = {folder / path for name in names for path in (name, *name.parents[:-1])}
         present = set(folder.rglob("*"))
-        if folder.is_dir() and present <= listed:
+        if present <= listed:
             # Renamed first, so that a crash cannot leave half a checkpoint under a step's name.
             shutil.rmtree(folder.rename(self.path / f".{folder.name}.trash"))
-            return True
-        for path in sorted(present & listed, key=lambda path: (path.name == MANIFEST_FILE, path.is_dir())):
+            return
+        for path in sorted(present & listed, key=lambda path: (path.name != MANIFEST_FILE, path), reverse=True):
             with suppress(OSError):
                 path.rmdir() if path.is_dir() else path.unlink()
-        return False

@@ -1,11 +1,13 @@
 """A run's checkpoints from the outside: find the start, load it, and hand out the saver."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 
 from torch.distributed.checkpoint.stateful import Stateful
 
 from torchtitan.checkpoint.base_model import carried_files
 from torchtitan.checkpoint.folder import CheckpointFolder
+from torchtitan.checkpoint.history import Branch, History
 from torchtitan.checkpoint.identity import RunIdentity
 from torchtitan.checkpoint.restore import check_start, restore
 from torchtitan.checkpoint.saver import Saver
@@ -23,8 +25,10 @@ class CheckpointManager:
     def __init__(self, config: Config, run: RunIdentity, tokenizer: Tokenizer | None, world: World) -> None:
         self.config, self.run, self.tokenizer, self.world = config, run, tokenizer, world
         self.folder = CheckpointFolder(config.job.folder / config.checkpoint.folder)
-        self.start = choose_start(config, self.folder, world.host)
-        check_start(self.start, config, run, tokenizer if run.data["has_text"] else None)
+        self.history = History(self.folder)
+        self.start = choose_start(config, self.history, world.host)
+        as_applied = config.with_values({"checkpoint.exclude_from_loading": self.start.excluded})
+        check_start(self.start, as_applied, run, tokenizer if run.data["has_text"] else None)
 
     @property
     def seed(self) -> int | None:
@@ -33,9 +37,26 @@ class CheckpointManager:
 
     def restore(self, whole_model: Decoder, parts: Sequence[Decoder], states: Mapping[str, Stateful]) -> Saver:
         """Load the start into the parts and the states. The saver then saves the same."""
-        weights, excluded = ModelState(parts), self.config.checkpoint.exclude_from_loading
+        weights, excluded = ModelState(parts), self.start.excluded
         sizes = {name: weight.shape for name, weight in whole_model.named_weights()}
         self.world.host.on_all(lambda: restore(self.start, weights, sizes, states, excluded))
-        device, damaged = self.world.device, self.start.damaged_steps
         carried = self.world.host.on_first(lambda: carried_files(self.config, self.start.path))
-        return Saver(self.config, self.run, self.tokenizer, self.folder, weights, states, device, damaged, carried)
+        return Saver(self.config, self.run, self.tokenizer, self.folder, weights, states, self.world, carried)
+
+    def leave_later_saves(self, step: int, descriptions: Iterable[Path]) -> bool:
+        """Set aside the saves after the step that this run went on from, and say whether there were any.
+
+        For rank 0 to call, once the run has trained.
+        """
+        start = self.start
+        counts_anew = start.is_resume and "train_state" in start.excluded
+        loaded = start.manifest.step if start.manifest and start.is_resume else None
+        # A run that does not go on from the save of this step leaves them all.
+        is_own = start.path == self.folder.of_step(step)
+        later = [save for save in start.saves if save > step or not is_own]
+        self.history.finish_moving()
+        if later:
+            reason = "the step count began anew" if counts_anew else "damaged"
+            reason = f"the run went back to step {self.config.checkpoint.load_step}" if start.goes_back else reason
+            self.history.set_aside(Branch(later, loaded, start.excluded, reason), descriptions)
+        return bool(later)

@@ -2,17 +2,19 @@
 
 import json
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from torchtitan.checkpoint.identity import RunIdentity
-from torchtitan.errors import UserError
+from torchtitan.errors import JobError, UserError
 from torchtitan.files import write_atomically
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST_FILE, DCP_METADATA_FILE = "manifest.json", ".metadata"
-CONFIG_FILE, TOKENIZER_FOLDER = "config.toml", "tokenizer"
+CONFIG_FILE, METRICS_FILE, TOKENIZER_FOLDER = "config.toml", "metrics.jsonl", "tokenizer"
 
 
 class Damaged(UserError):
@@ -34,12 +36,12 @@ class Manifest:
     @staticmethod
     def read(folder: Path) -> "Manifest":
         path = folder / MANIFEST_FILE
+        with reading(path):
+            content = path.read_bytes()
         try:
-            body = json.loads(path.read_bytes())
+            body = json.loads(content)
             is_whole = body.pop("crc32") == _crc_of(body)
-        except FileNotFoundError:
-            raise Damaged(f"{path} is missing.") from None
-        except (OSError, ValueError, KeyError, AttributeError, TypeError, RecursionError):
+        except (ValueError, KeyError, AttributeError, TypeError, RecursionError):
             is_whole = False
         if not is_whole:
             raise Damaged(f"{path} is damaged.")
@@ -50,14 +52,26 @@ class Manifest:
     def verify(self, folder: Path, share: int = 0, shares: int = 1) -> None:
         """Check every file, or one rank's share of them."""
         for name in sorted(self.files)[share::shares]:
-            try:
+            with reading(folder / name):
                 size, crc = size_and_crc(folder / name)
-            except OSError as error:
-                raise Damaged(f"{folder / name} cannot be read: {error.strerror}.") from None
             if size != self.files[name][0]:
                 raise Damaged(f"{folder / name} has {size:,} bytes, not {self.files[name][0]:,}.")
             if crc != self.files[name][1]:
                 raise Damaged(f"{folder / name} does not match its checksum.")
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """A file that is gone is damage. One that cannot be read just now may be whole, so the job stops."""
+    try:
+        yield
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        raise Damaged(f"{path} is missing.") from None
+    except OSError as error:
+        raise JobError(
+            f"Cannot read {path}: {error.strerror}. The checkpoint may be whole, so it is not passed over. Try again, "
+            "or go back to an earlier one with checkpoint.load_step."
+        ) from None
 
 
 def _crc_of(body: dict[str, Any]) -> int:

@@ -1,31 +1,36 @@
 """Agreement between ranks on Python objects, such as the outcome of work on files."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from torchtitan.distributed.lost_ranks import explaining_lost_ranks
 from torchtitan.errors import JobError
 
 T = TypeVar("T")
-
-# Ranks can be far apart while some read or write files. A dead peer is noticed at once regardless.
-_FILE_WORK_TIMEOUT = timedelta(hours=2)
 
 
 class HostGroup:
     """All ranks. Each thread that communicates needs one of its own."""
 
-    def __init__(self) -> None:
+    def __init__(self, timeout_seconds: int) -> None:
+        """Ranks can be far apart while some read or write files, so this group has a timeout of its own."""
         is_alone = dist.get_backend() == "fake"  # a dry run has no peers
         self.rank, self.size = (0, 1) if is_alone else (dist.get_rank(), dist.get_world_size())
-        self.group = None if is_alone else dist.new_group(backend="gloo", timeout=_FILE_WORK_TIMEOUT)
+        self.timeout_seconds = timeout_seconds
+        self.group = None if is_alone else dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_seconds))
+
+    def explaining_lost_ranks(self) -> AbstractContextManager[None]:
+        return explaining_lost_ranks(lambda: ("comm.file_timeout_seconds", self.timeout_seconds))
 
     def gather(self, value: T) -> list[T]:
         values: list[Any] = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, self.group)
+            with self.explaining_lost_ranks():
+                dist.all_gather_object(values, value, self.group)
         return values
 
     def on_all(self, work: Callable[[], T]) -> list[T]:

@@ -17,7 +17,7 @@ from pathlib import Path
 from types import FrameType
 
 from torchtitan.distributed.ranks import LAUNCH_FOLDER, usable_cores
-from torchtitan.distributed.signals import STOP_SIGNALS
+from torchtitan.distributed.signals import stop_signals
 from torchtitan.log import print_error
 
 _LIFELINE = "TORCHTITAN_LAUNCHER_PIPE"
@@ -33,7 +33,7 @@ def launch(command: Sequence[str], world_size: int) -> int:
         for rank in ranks:
             rank.send_signal(number)
 
-    before = {number: signal.signal(number, pass_on) for number in STOP_SIGNALS}
+    before = {number: signal.signal(number, pass_on) for number in stop_signals()}
     with tempfile.TemporaryDirectory(prefix="torchtitan-") as folder:
         shared = {
             "OMP_NUM_THREADS": str(max(1, usable_cores() // world_size)),

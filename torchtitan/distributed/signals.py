@@ -8,8 +8,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 _ECHO_SECONDS = 1.0  # wrappers such as `timeout` deliver one signal twice
+
+
+def stop_signals() -> list[signal.Signals]:
+    """Under nohup a hang-up is ignored, and the job must outlive the terminal."""
+    hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+    return [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, *hang_up]
 
 
 class StopRequest:
@@ -30,7 +35,7 @@ class StopRequest:
 @contextmanager
 def listening_for_stop() -> Iterator[StopRequest]:
     request, on_main_thread = StopRequest(), threading.current_thread() is threading.main_thread()
-    before = {number: signal.signal(number, request.note) for number in STOP_SIGNALS if on_main_thread}
+    before = {number: signal.signal(number, request.note) for number in stop_signals() if on_main_thread}
     try:
         yield request
     finally:
@@ -46,8 +51,8 @@ def leave_signals_to_parent(worker_id: int) -> None:
             pass
         os._exit(0)
 
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    for number in (signal.SIGINT, signal.SIGUSR1, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
     if hasattr(signal, "sigwaitinfo"):  # not on macOS
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
         threading.Thread(target=end_when_parent_asks, daemon=True).start()

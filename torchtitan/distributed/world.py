@@ -15,6 +15,8 @@ from torchtitan.config.layout import Layout
 from torchtitan.config.schema import CommConfig
 from torchtitan.distributed.host import HostGroup
 
+_INIT, _TRAIN = "init_timeout_seconds", "train_timeout_seconds"
+
 
 class World:
     """Making a group is collective, so all ranks must first use each group at the same point."""
@@ -28,11 +30,11 @@ class World:
             mesh_dim_names=("pipeline", "replicate", "shard", "tensor"),
         )
         self._groups = [dist.group.WORLD, *self.mesh.get_all_groups()]
-        self._set_timeouts(comm.init_timeout_seconds)
+        self._set_timeouts(_INIT)
         self._grid = np.arange(self.size).reshape(layout.pipeline, -1)
         self.pipeline_rank = self.rank // self._grid.shape[1]
         self.data_rank = self.rank // (layout.context * layout.tensor) % layout.data
-        self.host = HostGroup()
+        self.host = HostGroup(comm.file_timeout_seconds)
         self.context_mesh = self._make_context_mesh() if layout.context > 1 else None
 
     def _make_context_mesh(self) -> DeviceMesh:
@@ -56,21 +58,25 @@ class World:
         self._groups.append(group)
         return group
 
-    def _set_timeouts(self, seconds: int) -> None:
-        self._timeout = seconds
+    def timeout(self) -> tuple[str, int]:
+        """The key that limits a wait for other ranks just now, and its value."""
+        return f"comm.{self._timeout_key}", getattr(self.comm, self._timeout_key)
+
+    def _set_timeouts(self, key: str) -> None:
+        self._timeout_key = key
         for group in self._groups:
-            set_timeout(group, seconds)
+            set_timeout(group, getattr(self.comm, key))
 
     def shorten_timeouts(self) -> None:
         """Compiling and connecting are over after the first step, so a long wait now means a hang."""
-        if self._timeout != self.comm.train_timeout_seconds:
-            self._set_timeouts(self.comm.train_timeout_seconds)
+        if self._timeout_key != _TRAIN:
+            self._set_timeouts(_TRAIN)
 
     @contextmanager
     def patiently(self) -> Iterator[None]:
         """For work that may compile or connect anew."""
-        before = self._timeout
-        self._set_timeouts(max(before, self.comm.init_timeout_seconds))
+        before = self._timeout_key
+        self._set_timeouts(max(before, _INIT, key=lambda key: getattr(self.comm, key)))
         yield
         self._set_timeouts(before)
 

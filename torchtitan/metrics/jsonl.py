@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from torchtitan.errors import JobError
 from torchtitan.files import unused_name, write_atomically
 from torchtitan.log import logger
 from torchtitan.metrics.record import Pace, Sink, StepRecord, ValidationRecord
@@ -15,16 +16,8 @@ _STEP_FIELDS = ("step", "loss", "grad_norm", "lr", "tokens_seen", "clipped", "re
 
 
 class JsonLinesSink(Sink):
-    def __init__(self, folder: Path, resumed_step: int, *, goes_back: bool = False, is_guest: bool = False) -> None:
-        """`goes_back` says that steps after the resumed one are history, not work that a crash undid."""
-        path = folder / FILE_NAME
-        _take_turns(path, is_guest)
-        lines = path.read_bytes().splitlines() if path.exists() else []
-        kept = [line for line in lines if _step_of(line) <= resumed_step]
-        if len(kept) < len(lines) and (goes_back or not resumed_step):
-            logger.info(f"The earlier metrics are kept in {shutil.copy(path, unused_name(path))}")
-        write_atomically(path, b"".join(line + b"\n" for line in kept))
-        self.file = path.open("a", buffering=1)
+    def __init__(self, folder: Path) -> None:
+        self.path = folder / FILE_NAME
 
     def step(self, record: StepRecord, pace: Pace) -> None:
         values = {name: getattr(record, name) for name in _STEP_FIELDS}
@@ -43,22 +36,27 @@ class JsonLinesSink(Sink):
 
     def _write(self, **values: Any) -> None:
         finite = {name: value if value is None or math.isfinite(value) else None for name, value in values.items()}
-        self.file.write(json.dumps(finite) + "\n")
+        try:
+            with self.path.open("a") as file:
+                file.write(json.dumps(finite) + "\n")
+        except OSError as error:
+            raise JobError(
+                f"Cannot write {self.path}: {error.strerror}. Make room, and run the same command."
+            ) from None
 
-    def close(self) -> None:
-        self.file.close()
 
+def rewind(path: Path, step: int, saved: bytes | None, *, keeps_the_rest: bool) -> None:
+    """Make the file hold a run's history up to a step. `saved` is the copy in that step's checkpoint, if it has one.
 
-def _take_turns(path: Path, is_guest: bool) -> None:
-    """A guest runs beside another run's checkpoints. That run's file waits aside, to go on at its resume."""
-    waiting = path.with_suffix(".checkpointed.jsonl")
-    if is_guest and not waiting.exists():
-        path.touch()
-        logger.info(f"The metrics of the run that has checkpoints wait in {path.rename(waiting)}")
-    elif not is_guest and waiting.exists():
-        if path.exists():
-            logger.info(f"The metrics of the run that saved nothing are kept in {path.rename(unused_name(path))}")
-        waiting.rename(path)
+    Later lines are work that a crash undid, unless `keeps_the_rest`. Another run's lines are always kept.
+    """
+    content = path.read_bytes() if path.exists() else b""
+    is_own = content.startswith(saved or b"") or (saved or b"").startswith(content)
+    history = content if saved is None or content.startswith(saved) else saved
+    kept = b"".join(line + b"\n" for line in history.splitlines() if _step_of(line) <= step)
+    if not kept.startswith(content) and (keeps_the_rest or not is_own):
+        logger.info(f"The earlier metrics are kept in {shutil.copy(path, unused_name(path))}")
+    write_atomically(path, kept)
 
 
 def _step_of(line: bytes) -> float:

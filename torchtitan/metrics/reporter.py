@@ -3,40 +3,23 @@
 import torch
 from torch import Tensor
 
-from torchtitan.config.render import to_table
 from torchtitan.config.schema import Config
 from torchtitan.distributed.device import allocator_figures, peak_memory_gib
 from torchtitan.distributed.world import World
 from torchtitan.log import logger
 from torchtitan.metrics.console import LogSink, ProgressBar
-from torchtitan.metrics.jsonl import JsonLinesSink
 from torchtitan.metrics.peak_rate import peak_rate
 from torchtitan.metrics.record import Pace, Sink, StepRecord, ValidationRecord
-from torchtitan.metrics.tags import TensorBoardSink, WandbSink
 
 
 class Reporter:
-    def __init__(
-        self, config: Config, world: World, resumed_step: int, flops_per_token: int, *, is_guest: bool
-    ) -> None:
+    def __init__(self, config: Config, world: World, resumed_step: int, flops_per_token: int) -> None:
         self.options = options = config.metrics
-        folder = config.job.folder
         self.world, self.flops_per_token = world, flops_per_token
         dtype = getattr(torch, config.training.compute_dtype(world.device.type))
         self.peak_flops, source = peak_rate(world.device, dtype)
         logger.info(f"MFU is a share of {self.peak_flops / 1e12:.3g} TFLOP/s for each rank, {source}")
         self.sinks: list[Sink] = [LogSink()]
-        continued_step = 0 if is_guest else resumed_step  # the earlier steps in the files are not a guest's
-        if world.rank == 0:
-            goes_back = config.checkpoint.load_step >= 0
-            self.sinks.append(JsonLinesSink(folder, continued_step, goes_back=goes_back, is_guest=is_guest))
-        if options.enable_tensorboard and (world.rank == 0 or options.save_for_all_ranks):
-            rank = world.rank if options.save_for_all_ranks else None
-            self.sinks.append(
-                TensorBoardSink(folder / options.save_tb_folder, rank, world.size, continued_step, is_guest)
-            )
-        if options.enable_wandb and world.rank == 0:
-            self.sinks.append(WandbSink(folder, to_table(config), world.size))
         self.bar = ProgressBar(resumed_step, config.training.steps, color=not options.disable_color_printing)
         self._unlogged, self._seconds, self._data_seconds = 0, 0.0, 0.0
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from torchtitan.errors import UserError
+from torchtitan.files import write_atomically
 from torchtitan.metrics.record import Pace, Sink, StepRecord, ValidationRecord
 
 
@@ -48,13 +49,13 @@ class TaggedSink(Sink):
 
 
 class TensorBoardSink(TaggedSink):
-    def __init__(self, folder: Path, rank: int | None, world_size: int, resumed_step: int, is_guest: bool) -> None:
+    def __init__(self, folder: Path, rank: int | None, world_size: int, resumed_step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         super().__init__(world_size)
         # A resumed run goes on in its own folder, where TensorBoard drops the steps that are taken again.
         earlier = sorted(folder.glob("[0-9]*-[0-9]*")) if resumed_step else []
-        run = earlier[-1] if earlier else folder / ("unsaved-" * is_guest + time.strftime("%Y%m%d-%H%M%S"))
+        run = earlier[-1] if earlier else folder / time.strftime("%Y%m%d-%H%M%S")
         path = run if rank is None else run / f"rank_{rank}"
         self.writer = SummaryWriter(str(path), purge_step=resumed_step + 1 if earlier else None)
 
@@ -66,21 +67,36 @@ class TensorBoardSink(TaggedSink):
         self.writer.close()
 
 
+def import_wandb() -> Any:
+    try:
+        import wandb
+    except ImportError:
+        raise UserError("metrics.enable_wandb needs Weights & Biases: pip install wandb") from None
+    return wandb
+
+
 class WandbSink(TaggedSink):
     """The WANDB_* variables choose the project, the run and offline mode."""
 
-    def __init__(self, folder: Path, config: dict[str, Any], world_size: int) -> None:
+    def __init__(self, folder: Path, config: dict[str, Any], world_size: int, *, continues: bool) -> None:
+        """A history that does not continue gets a run of its own, as W&B drops steps that it has seen."""
         super().__init__(world_size)
+        wandb, id_file = import_wandb(), folder / "wandb" / "run-id"
+        earlier = id_file.read_text().strip() if continues and id_file.exists() else None
         try:
-            import wandb
-        except ImportError:
-            raise UserError("metrics.enable_wandb needs Weights & Biases: pip install wandb") from None
-        try:
-            project, entity = os.environ.get("WANDB_PROJECT", "torchtitan"), os.environ.get("WANDB_TEAM")
-            name = os.environ.get("WANDB_RUN_NAME")
-            self.run = wandb.init(project=project, entity=entity, name=name, dir=str(folder), config=config)
+            self.run = wandb.init(
+                project=os.environ.get("WANDB_PROJECT", "torchtitan"),
+                entity=os.environ.get("WANDB_TEAM"),
+                name=os.environ.get("WANDB_RUN_NAME"),
+                id=os.environ.get("WANDB_RUN_ID") or earlier,
+                resume=os.environ.get("WANDB_RESUME") or ("allow" if earlier else None),
+                dir=str(folder),
+                config=config,
+            )
         except wandb.Error as error:
             raise UserError(f"Weights & Biases did not start: {error} Log in, or set WANDB_MODE=offline.") from None
+        id_file.parent.mkdir(exist_ok=True)
+        write_atomically(id_file, self.run.id.encode())
 
     def write(self, step: int, values: dict[str, float]) -> None:
         self.run.log(values, step=step)
