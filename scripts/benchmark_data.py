@@ -1,10 +1,12 @@
-"""How fast `torchtitan prepare` tokenizes, beside the tokenizer alone, and how fast the loader serves."""
+"""What checking the cache costs and, given a text, how fast `torchtitan prepare` tokenizes and the loader serves."""
 
 import argparse
 import itertools
 import json
 import os
+import random
 import re
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -13,7 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.harness import ROOT, judge
+from benchmarks.harness import ROOT, judge, train
 
 from torchtitan.config.layout import resolve_layout
 from torchtitan.config.manager import load_config
@@ -74,6 +76,21 @@ def loader_rate(flags: list[str]) -> float:
     return sum(loader.next_batch().inputs.numel() for _ in range(2000)) / (time.perf_counter() - started)
 
 
+def checking_percent() -> float:
+    """Reading and checking a step's sequences, against that step. The default model's steps are the shortest."""
+    config = load_config([])
+    rows, seq_len = config.training.local_batch_size, config.training.seq_len
+    corpus = find_inputs(config).open_data(config, rows).sources[0].corpus
+    indices = random.Random(0).choices(range(len(corpus) // seq_len), k=500 * rows)
+    started = time.perf_counter()
+    for index in indices:
+        corpus.window(index, seq_len)
+    reading = (time.perf_counter() - started) / 500
+    step = statistics.median(rows * seq_len / line["tokens_per_second"] for line in train({"training.steps": 12})[2:])
+    print(f"reading and checking {rows} sequences: {reading * 1e3:.2f} ms of a step's {step * 1e3:.0f}", flush=True)
+    return 100 * reading / step
+
+
 def measure(text: str, tokenizer: str, suffix: str, megabytes: int) -> Figures:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, f"data{suffix}")
@@ -91,13 +108,17 @@ def measure(text: str, tokenizer: str, suffix: str, megabytes: int) -> Figures:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("text", type=Path, help="a text file, which is repeated up to each size")
-    parser.add_argument("--tokenizer", required=True, help="as model.tokenizer_path")
+    parser.add_argument("text", type=Path, nargs="?", help="a text file, which is repeated up to each size")
+    parser.add_argument("--tokenizer", help="as model.tokenizer_path")
     parser.add_argument("--megabytes", type=int, nargs=2, default=[50, 500])
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    text, verdicts = options.text.read_text(), []
-    for suffix in (".jsonl", ".txt"):
+    if bool(options.text) != bool(options.tokenizer):
+        parser.error("a text and --tokenizer go together")
+    shares = [checking_percent() for _ in range(options.rounds)]
+    verdicts = [judge("reading and checking the cache, in percent of a step", shares, at_most=3)]
+    text = options.text.read_text() if options.text else ""
+    for suffix in (".jsonl", ".txt") if text else ():
         rounds = [
             [measure(text, options.tokenizer, suffix, size) for size in options.megabytes]
             for _ in range(options.rounds)

@@ -1,5 +1,6 @@
 """Reads documents from files. A bad one is an error that names its place, unless skipping is asked for."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -7,23 +8,26 @@ from typing import IO, Any
 from torchtitan.data.csv_rows import csv_rows
 from torchtitan.data.discovery import format_of
 from torchtitan.data.json_rows import Broken, json_lines, json_values
-from torchtitan.data.opening import READ_ERRORS, OnRead, open_bytes, open_text
+from torchtitan.data.opening import OnRead, open_bytes, open_text, uncounted
 from torchtitan.errors import UserError
 from torchtitan.files import is_unicode
 
 Document = Iterable[str]  # its text in blocks, as a text file may not fit in memory
 
 _BLOCK = 1 << 20
+_ROWS_TRIED = 1000  # for a good one, before skipping is advised
 _UNDECODABLE = Broken("the text is not valid Unicode; save the file as UTF-8")
 
 
 class DocumentReader:
-    def __init__(self, text_field: str, skip_bad: bool, on_read: OnRead = lambda count: None) -> None:
+    def __init__(self, text_field: str, skip_bad: bool, on_read: OnRead = uncounted) -> None:
         self.text_field, self.skip_bad, self.on_read = text_field, skip_bad, on_read
         self.skipped = 0
+        self.first_skipped = ""  # the place and the reason
+        self._has_read_text = False
 
     def read(self, path: Path) -> Iterator[Document]:
-        kind = format_of(path)
+        kind = format_of(path) or "text"  # a glob spelled its extension
         if kind in ("parquet", "arrow"):
             with open_bytes(path, self.on_read, seekable=True) as stream:
                 yield from self.documents(self._table_rows(path, stream, kind), f"{path}, row")
@@ -39,14 +43,17 @@ class DocumentReader:
                 yield from self.documents(rows, f"{path}, line")
 
     def documents(self, rows: Iterable[tuple[int, Any]], place: str) -> Iterator[Document]:
+        rows = iter(rows)
         for number, row in rows:
-            text = self._text_of(row)
+            text = self.text_of(row)
             if isinstance(text, str):
+                self._has_read_text = True
                 yield (text,)
             else:
-                self._reject(text, f"{place} {number}")
+                later = (self.text_of(row) for _, row in itertools.islice(rows, _ROWS_TRIED))
+                self._reject(text, f"{place} {number}", later)
 
-    def _text_of(self, row: Any) -> str | Broken:
+    def text_of(self, row: Any) -> str | Broken:
         if isinstance(row, dict):
             if self.text_field not in row:
                 fields = ", ".join(map(str, row))[:200] or "none"
@@ -55,26 +62,36 @@ class DocumentReader:
         if isinstance(row, Broken):
             return row
         if not isinstance(row, str):
-            return Broken(f"{self.text_field!r} should be text, not {'null' if row is None else type(row).__name__}")
+            hint = "; join it into one string, or name another field with text_field" * isinstance(row, list | dict)
+            kind = "null" if row is None else type(row).__name__
+            return Broken(f"{self.text_field!r} should be text, not {kind}{hint}")
         return row if is_unicode(row) else _UNDECODABLE
 
-    def _reject(self, broken: Broken, place: str) -> None:
+    def _reject(self, broken: Broken, place: str, others: Iterable[str | Broken] = ()) -> None:
+        """Counts a bad row, or stops at it. `others` are then read, to tell whether skipping would leave any text."""
+        problem = f"{place}: {broken.reason}"
         if broken.ends_file:
-            raise UserError(f"{place}: {broken.reason}.")
-        if not self.skip_bad:
-            raise UserError(f"{place}: {broken.reason}. To skip such rows, add --training.skip_bad_documents.")
-        self.skipped += 1
+            raise UserError(f"{problem}.")
+        if self.skip_bad:
+            self.skipped, self.first_skipped = self.skipped + 1, self.first_skipped or problem
+        elif self._has_read_text or any(isinstance(text, str) and text.strip() for text in others):
+            raise UserError(f"{problem}. To skip such rows, add --training.skip_bad_documents.")
+        else:
+            raise UserError(f"{problem}. No usable row was found after it either.")
 
     def _blocks(self, path: Path, file: IO[str]) -> Iterator[str]:
         line = 1
         try:
             while block := file.read(_BLOCK) + file.readline(_BLOCK):
+                if "\0" in block and format_of(path) is None:
+                    raise UserError(f"{path} is not plain text: it holds NUL bytes. Narrow the glob to leave it out.")
                 if is_unicode(block):
+                    self._has_read_text = True
                     yield block
                 else:
                     yield from self._valid_lines(path, block, line)
                 line += block.count("\n")
-        except READ_ERRORS as error:  # raised in our consumer, where open_text cannot catch it
+        except OSError as error:  # raised in our consumer, where open_text cannot catch it
             raise UserError(f"Cannot read {path}: {error}.") from None
 
     def _valid_lines(self, path: Path, block: str, first_line: int) -> Iterator[str]:
@@ -83,7 +100,7 @@ class DocumentReader:
             if is_unicode(text):
                 yield text + "\n" * (index < len(lines) - 1)
             else:
-                self._reject(_UNDECODABLE, f"{path}, line {first_line + index}")
+                self._reject(_UNDECODABLE, f"{path}, line {first_line + index}", filter(is_unicode, lines))
 
     def _table_rows(self, path: Path, stream: IO[bytes], kind: str) -> Iterator[tuple[int, Any]]:
         import pyarrow

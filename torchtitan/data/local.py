@@ -1,6 +1,7 @@
 """Opens local files, and the built-in corpus, as one sequence of tokens."""
 
 import itertools
+import random
 import sysconfig
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,10 +10,11 @@ from pathlib import Path
 
 from rich.progress import DownloadColumn, Progress
 
-from torchtitan.data.cache import CacheEntry
-from torchtitan.data.discovery import format_of
+from torchtitan.data.cache import CachedSegment, CacheEntry, remembered_token_file
+from torchtitan.data.discovery import format_of, listed
 from torchtitan.data.documents import Document, DocumentReader
-from torchtitan.data.segments import Corpus, Segment, token_file
+from torchtitan.data.opening import uncounted
+from torchtitan.data.segments import Corpus, Segment
 from torchtitan.data.tokenizers.base import Tokenizer
 from torchtitan.errors import UserError
 from torchtitan.log import logger, terminal
@@ -27,6 +29,7 @@ class Tokenizing:
     vocab_size: int
     cache: Path
     skip_bad: bool
+    mask_documents: bool = False
 
     def need_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -35,37 +38,85 @@ class Tokenizing:
 
 
 def open_files(paths: Sequence[Path], text_field: str, how: Tokenizing) -> Corpus:
-    console = terminal()
-    columns = (*Progress.get_default_columns(), DownloadColumn())
-    progress = Progress(*columns, console=console, transient=True, disable=console is None)
     reader = DocumentReader(text_field, how.skip_bad)
-    parts: list[Segment | CacheEntry] = []
-    missing: dict[CacheEntry, int] = {}
+    parts = list(_parts(paths, reader, how))
+    token_files = [part for part, _ in parts if isinstance(part, Path)]
+    random.Random().shuffle(token_files)  # so that ranks that start together each hash other files
+    ready: dict[Path | CacheEntry, Segment | None] = {
+        path: remembered_token_file(path, how.vocab_size, how.cache) for path in token_files
+    }
+    entries = {part: run for part, run in parts if isinstance(part, CacheEntry)}
+    ready.update({entry: entry.find() for entry in entries})
+    ready.update(_build({entry: run for entry, run in entries.items() if ready[entry] is None}, reader, how).items())
+    corpus = join([ready[part] for part, _ in parts], how.vocab_size)
+    if how.mask_documents and len(corpus) > 1:
+        _check_document_ends(corpus, paths, how.need_tokenizer())
+    return corpus
+
+
+def is_tokenized(paths: Sequence[Path], text_field: str, how: Tokenizing) -> bool:
+    """Whether the cache holds all the text of these files."""
+    parts = _parts(paths, DocumentReader(text_field, how.skip_bad), how)
+    return all(isinstance(part, Path) or part.recorded() for part, _ in parts)
+
+
+def _parts(
+    paths: Sequence[Path], reader: DocumentReader, how: Tokenizing
+) -> Iterator[tuple[Path | CacheEntry, list[Path]]]:
+    """Token files and cache entries in order, each with the files that it stands for."""
     for are_tokens, group in itertools.groupby(paths, lambda path: format_of(path) == "tokens"):
         if are_tokens:
-            parts += [token_file(path, how.vocab_size) for path in group]
+            yield from ((path, [path]) for path in group)
             continue
         for run in _runs(list(group)):
-            entry = CacheEntry(how.cache, how.need_tokenizer(), reader, _stamps(run), partial(_read_files, run))
-            parts.append(entry.find() or entry)
-            if parts[-1] is entry:
-                missing[entry] = sum(path.stat().st_size for path in run)
-    if missing:
-        logger.info(f"Tokenizing {sum(missing.values()) / 1e6:,.1f} MB into {how.cache}")
-        with progress:
-            reader.on_read = partial(progress.advance, progress.add_task("Tokenizing", total=sum(missing.values())))
-            for entry in missing:
-                entry.build(wait=False)  # what another process is building is waited for below
-    return join([part if isinstance(part, Segment) else part.build(wait=True) for part in parts], how.vocab_size)
+            yield CacheEntry(how.cache, how.need_tokenizer(), reader, _stamps(run), partial(_read_files, run)), run
+
+
+def _build(
+    missing: dict[CacheEntry, list[Path]], reader: DocumentReader, how: Tokenizing
+) -> dict[CacheEntry, Segment | None]:
+    new = [path for entry, run in missing.items() if not entry.recorded() for path in run]
+    size = sum(path.stat().st_size for path in new)
+    if new:
+        logger.info(f"Tokenizing {size / 1e6:,.1f} MB into {how.cache}")
+    if len(new) < sum(map(len, missing.values())):
+        logger.info(f"Verifying the entries in {how.cache} that have no checksums yet")
+    console = terminal() if new else None
+    columns = (*Progress.get_default_columns(), DownloadColumn())
+    with Progress(*columns, console=console, transient=True, disable=console is None) as progress:
+        reader.on_read = partial(progress.advance, progress.add_task("Tokenizing", total=size))
+        built = {entry: entry.build(wait=False) for entry in missing}
+    reader.on_read = uncounted  # the reader outlives the bar, to rebuild a damaged entry
+    # What another process was building is waited for.
+    return {entry: segment or entry.build(wait=True) for entry, segment in built.items()}
+
+
+def _check_document_ends(corpus: Corpus, paths: Sequence[Path], tokenizer: Tokenizer) -> None:
+    if not any(tokenizer.eos_id in sample for sample in corpus.samples()):
+        logger.warning(
+            f"training.mask_documents may have no effect on {listed(paths)}: no document ends within the tokens "
+            f"sampled. Token files must end each with token {tokenizer.eos_id}, the EOS of the tokenizer "
+            f"({tokenizer.name}), and a text file is one document."
+        )
 
 
 def join(built: Sequence[Segment | None], vocab_size: int) -> Corpus:
     segments = [segment for segment in built if segment is not None]
     if len(segments) < len(built):
         raise UserError("The token cache changed while it was being built. Run again.")
+    if old := [segment for segment in segments if isinstance(segment, CachedSegment) and not segment.has_checksums]:
+        logger.warning(
+            f"Cannot add checksums to the token cache in {old[0].path.parent}, so each process reads an entry whole "
+            "before it first uses it. To spare that, run `torchtitan prepare` once as a user who may write there."
+        )
+    has_text = any(segment.has_text for segment in segments)
     if skipped := sum(segment.skipped for segment in segments):
-        logger.warning(f"Skipped {skipped:,} bad rows or lines, as training.skip_bad_documents allows.")
-    return Corpus(segments if any(segment.has_text for segment in segments) else [], vocab_size)
+        first = next((f" The first: {segment.first_skipped}." for segment in segments if segment.first_skipped), "")
+        if not has_text:
+            cause = first or " Run without it to see why."
+            raise UserError(f"training.skip_bad_documents skipped {skipped:,} rows or lines, and left no text.{cause}")
+        logger.warning(f"Skipped {skipped:,} bad rows or lines, as training.skip_bad_documents allows.{first}")
+    return Corpus(segments if has_text else [], vocab_size)
 
 
 def _runs(paths: list[Path]) -> Iterator[list[Path]]:
@@ -98,13 +149,14 @@ def open_builtin(how: Tokenizing) -> Corpus:
     library = Path(sysconfig.get_path("stdlib"))
     # Names with a leading underscore include files that record how this Python was built.
     modules = sorted(path for path in library.glob("[a-z]*.py") if path.name != "sitecustomize.py")
-
-    def read(reader: DocumentReader) -> Iterator[Document]:
-        from pydoc_data.topics import topics
-
-        yield from ((text,) for _, text in sorted(topics.items()))
-        yield from ((path.read_text(encoding="utf-8", errors="replace"),) for path in modules)
-
     source = ["builtin", _stamps(modules)]
+    read = partial(_read_builtin, modules)
     entry = CacheEntry(how.cache, how.need_tokenizer(), DocumentReader("", False), source, read)
     return join([entry.find() or entry.build(wait=True)], how.vocab_size)
+
+
+def _read_builtin(modules: list[Path], reader: DocumentReader) -> Iterator[Document]:
+    from pydoc_data.topics import topics
+
+    yield from ((text,) for _, text in sorted(topics.items()))
+    yield from ((path.read_text(encoding="utf-8", errors="replace"),) for path in modules)

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from torchtitan.config.schema import DatasetConfig
-from torchtitan.data.discovery import format_of
+from torchtitan.data.discovery import FileId, file_id, has_first_choice_format
 from torchtitan.data.documents import Document, DocumentReader
+from torchtitan.data.json_rows import Broken
 from torchtitan.errors import JobError, UserError
 from torchtitan.files import user_path
 from torchtitan.log import logger
@@ -28,6 +29,7 @@ _NETWORK_PACKAGES = ("aiohttp", "http", "requests", "urllib", "fsspec")
 class Remote:
     config: DatasetConfig
     usual_split: str
+    left_out: frozenset[FileId] = frozenset()  # local files that are not to be read
     _opened: dict[int, Any] = field(default_factory=dict)  # by process: connections do not survive a fork
 
     @property
@@ -43,32 +45,57 @@ class Remote:
         files = location and {split: location.split(",") if "://" in location else str(user_path(location))}
         return {"path": config.dataset[3:], "name": config.dataset_subset, "data_files": files, "split": split}
 
-    def open(self) -> Any:
+    def _builder(self) -> tuple[Any, str]:
         import datasets
 
+        datasets.disable_progress_bars()
+        arguments = self._arguments()
+        split = arguments.pop("split")
+        return datasets.load_dataset_builder(**arguments), split
+
+    def open(self) -> Any:
+        from torchtitan.data.text_column import stream_text
+
         def load() -> Any:
-            return datasets.load_dataset(**self._arguments(), streaming=True)
+            builder, split = self._builder()
+            if self.left_out:
+                files = builder.config.data_files
+                files[split] = [file for file in files[split] if file_id(Path(file)) not in self.left_out]
+            return stream_text(builder, split, self.config.text_field, _may_pass)
 
         if os.getpid() not in self._opened:
-            datasets.disable_progress_bars()
             self._opened = {os.getpid(): self.retrying(load, RETRY_PAUSES[:_PAUSES_AT_START])}
         return self._opened[os.getpid()]
 
+    def split_files(self) -> list[Path]:
+        """The local files that the library resolves this split to."""
+        if not self._local_paths():
+            return []
+        builder, split = self.retrying(self._builder, RETRY_PAUSES[:_PAUSES_AT_START])
+        return [Path(file) for file in (builder.config.data_files or {}).get(split, ()) if "://" not in file]
+
+    def _local_paths(self) -> list[Path]:
+        places = filter(None, [self.config.dataset_path, self.config.dataset.partition("hf:")[2]])
+        return [Path(path) for place in places for path in glob.glob(str(user_path(place)), recursive=True)]  # noqa: PTH207
+
     def local_files(self) -> list[os.stat_result]:
         """Empty for a dataset on the hub or at URLs."""
-        places = filter(None, [self.config.dataset_path, self.config.dataset.partition("hf:")[2]])
-        found = [Path(path) for place in places for path in glob.glob(str(user_path(place)), recursive=True)]  # noqa: PTH207
-        files = {file for path in found for file in (path, *path.rglob("*")) if format_of(file) and file.is_file()}
-        return [file.stat() for file in sorted(files) if file.suffix != ".md"]
+        found = {file for path in self._local_paths() for file in (path, *path.rglob("*"))}
+        files = [file for file in sorted(found) if has_first_choice_format(file) and file.is_file()]
+        return [file.stat() for file in files if file.suffix != ".md" and file_id(file) not in self.left_out]
 
     def identity(self) -> str:
         """A stream cannot be read through to hash it, so its start and its files stand in."""
         first, name = Blocks(self, 1, 0, 8, None).read(), self.config.text_field
         if not first:
             raise UserError(f"{self.name} is empty.")
-        if name not in first[0]:
-            raise UserError(f"{self.name} has no field {name!r}, only {', '.join(first[0])}. Name one with text_field.")
-        signs = (self.open().num_shards, [row[name] for row in first], [file.st_size for file in self.local_files()])
+        rows = [row for row in first if not isinstance(row, Broken)]
+        if rows and not any(name in row for row in rows):
+            raise UserError(f"{self.name} has no field {name!r}, only {', '.join(rows[0])}. Name one with text_field.")
+        texts = [row.get(name) for row in rows]
+        if rows and all(isinstance(text, list | dict) for text in texts):
+            next(DocumentReader(name, skip_bad=False).documents(enumerate(rows, 1), f"{self.name}, row"))  # raises
+        signs = (self.open().num_shards, texts, [file.st_size for file in self.local_files()])
         return hashlib.sha256(repr(signs).encode()).hexdigest()[:32]
 
     def documents(self, reader: DocumentReader) -> Iterator[Document]:
@@ -112,11 +139,13 @@ class Blocks:
         self.remote, self.shares, self.share, self.rows, self.state = remote, shares, share, rows, state
         self._batches: Iterator[dict[str, list[Any]]] | None = None
 
-    def read(self) -> list[dict[str, Any]]:
-        """The next rows, or none at the end."""
+    def read(self) -> list[Any]:
+        """The next rows, each a dict or Broken, or none at the end."""
         return self.remote.retrying(self._read, RETRY_PAUSES)
 
-    def _read(self) -> list[dict[str, Any]]:
+    def _read(self) -> list[Any]:
+        from torchtitan.data.text_column import rows_of
+
         batches, self._batches = self._batches, None  # after a fault, the next try opens the files again
         if batches is None:
             self._dataset = self.remote.open().shard(self.shares, self.share, contiguous=False)
@@ -126,4 +155,4 @@ class Blocks:
             batches = self._dataset.iter(self.rows)
         columns = next(batches, {})
         self._batches, self.state = batches, self._dataset.state_dict()
-        return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+        return rows_of(columns, self.remote.config.text_field)

@@ -1,23 +1,49 @@
-"""Tokens on disk, and one sequence made of many such files."""
+"""Tokens on disk, and one sequence made of many such files.
+
+Files are read, not memory-mapped: a map of a file that has been cut short kills the process with SIGBUS.
+"""
 
 import bisect
 import hashlib
 import itertools
-import mmap
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from torchtitan.errors import UserError
 from torchtitan.files import refuse_lfs_pointer
 
+# Checkpoints hold digests, so these three must not change.
 _SCANNED_TOKENS = 1 << 26  # a longer token file is sampled at the start, and checked as it is read
+_SAMPLES, _SAMPLE_TOKENS = 16, 1 << 16
 
 
-@dataclass(frozen=True)
+class Stamp(NamedTuple):
+    """What the file system changes when a file is written or replaced."""
+
+    size: int
+    modified: int
+    changed: int
+
+    @staticmethod
+    def of(status: os.stat_result) -> "Stamp":
+        return Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def read_range(path: Path, start: int, stop: int) -> tuple[bytes, Stamp]:
+    """These bytes, or fewer at the end, and the file's stamp once they were read."""
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+        content = b""
+        while start < stop and (more := os.pread(file.fileno(), stop - start, start)):
+            content, start = content + more, start + len(more)
+        return content, Stamp.of(os.fstat(file.fileno()))
+
+
+@dataclass
 class Segment:
     path: Path
     dtype: str
@@ -26,13 +52,16 @@ class Segment:
     offset: int = 0
     has_text: bool = True
     skipped: int = 0
+    first_skipped: str = ""  # the place and the reason
+    stamp: Stamp | None = None
 
     @property
     def size_in_bytes(self) -> int:
         return self.offset + self.length * np.dtype(self.dtype).itemsize
 
     def read(self, start: int, stop: int, vocab_size: int) -> np.ndarray:
-        tokens = _mapped(self)[start:stop]
+        first, last = (self.offset + min(index, self.length) * np.dtype(self.dtype).itemsize for index in (start, stop))
+        tokens = np.frombuffer(self._checked_bytes(first, last, vocab_size), self.dtype)
         if tokens.size and (tokens.max() >= vocab_size or (tokens.dtype.kind == "i" and tokens.min() < 0)):
             index = int(np.argmax((tokens >= vocab_size) | (tokens < 0)))
             raise UserError(
@@ -41,28 +70,46 @@ class Segment:
             )
         return tokens
 
+    def _checked_bytes(self, start: int, stop: int, vocab_size: int) -> bytes:
+        advice = "Put it back as it was, and run the same command again."
+        try:
+            content, stamp = read_range(self.path, start, stop)
+        except OSError as error:
+            raise UserError(f"{self.path} can no longer be read: {error.strerror}. {advice}") from None
+        if len(content) < stop - start or (self.stamp not in (None, stamp) and not self._is_same(stamp, vocab_size)):
+            raise UserError(f"{self.path} changed while the run was reading it. {advice}")
+        self.stamp = stamp
+        return content
 
-@lru_cache(maxsize=256)  # each map holds a file open
-def _mapped(segment: Segment) -> np.ndarray:
-    with segment.path.open("rb") as file:
-        memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    return np.frombuffer(memory, segment.dtype, segment.length, segment.offset)
+    def _is_same(self, stamp: Stamp, vocab_size: int) -> bool:
+        """Whether the tokens are still the same under a new stamp, as after chmod or a backup's hard link."""
+        if not (self.digest and self.stamp and stamp.size == self.stamp.size):
+            return False
+        if self.length > _SCANNED_TOKENS and stamp.modified != self.stamp.modified:
+            return False  # a sample cannot clear a file that was written to
+        try:
+            return token_file(self.path, vocab_size) == replace(self, stamp=stamp)
+        except UserError:
+            return False
 
 
-def token_file(path: Path, vocab_size: int) -> Segment:
+def token_header(path: Path) -> Segment:
+    """A .npy file with no digest yet."""
     try:
         refuse_lfs_pointer(path)
-        array = np.lib.format.open_memmap(path, mode="r")
+        stamp, array = Stamp.of(path.stat()), np.lib.format.open_memmap(path, mode="r")
     except (OSError, ValueError, EOFError) as error:
         raise UserError(f"{path} cannot be mapped as a plain, uncompressed .npy file: {error}") from None
     if array.ndim != 1 or array.dtype.kind not in "iu":
         raise UserError(f"{path} must hold integers in one dimension, not {array.dtype} of shape {array.shape}.")
-    # The time of the last change keeps a rewritten file from being served by an older map.
-    segment = Segment(path, array.dtype.str, len(array), str(path.stat().st_ctime_ns), array.offset)
-    digest, block = hashlib.sha256(), 1 << 16
-    stride = block if len(array) <= _SCANNED_TOKENS else len(array) // 16
-    for start in range(0, len(array), stride):
-        digest.update(segment.read(start, start + block, vocab_size).astype("<u4").data)
+    return Segment(path, array.dtype.str, len(array), offset=array.offset, stamp=stamp)
+
+
+def token_file(path: Path, vocab_size: int) -> Segment:
+    segment, digest = token_header(path), hashlib.sha256()
+    stride = _SAMPLE_TOKENS if segment.length <= _SCANNED_TOKENS else segment.length // _SAMPLES
+    for start in range(0, segment.length, stride):
+        digest.update(segment.read(start, start + _SAMPLE_TOKENS, vocab_size).astype("<u4").data)
     return replace(segment, digest=digest.hexdigest()[:32])
 
 
@@ -87,6 +134,12 @@ class Corpus:
         cut = len(self) - round(len(self) * last_share)
         first, last = (Corpus(self.segments, self.vocab_size, span) for span in (self.span[:cut], self.span[cut:]))
         return first, last
+
+    def samples(self) -> Iterator[np.ndarray]:
+        """About a million tokens from all over the corpus, or all of a smaller one."""
+        count = -(-(len(self) - 1) // _SAMPLE_TOKENS)
+        for index in sorted({sample * count // _SAMPLES for sample in range(_SAMPLES if count > 0 else 0)}):
+            yield self.window(index, _SAMPLE_TOKENS)[:-1]
 
     def window(self, index: int, seq_len: int) -> np.ndarray:
         """seq_len + 1 tokens, or fewer at the end. Neighbours share one token, so each is predicted once."""

@@ -1,0 +1,204 @@
+"""Tokens on disk that change are never trained on, and checking them does not mean reading them all."""
+
+import json
+import multiprocessing
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from torchtitan.data.cache import CacheEntry
+from torchtitan.data.documents import DocumentReader
+from torchtitan.data.local import Tokenizing, join, open_files
+from torchtitan.data.tokenizers.ranks import byte_tokenizer
+from torchtitan.errors import UserError
+
+TEXT = " ".join(map(str, range(20_000)))
+TOKENS = [256, *TEXT.encode(), 257]
+
+
+def opened(*paths):
+    return open_files(paths, "text", Tokenizing(byte_tokenizer(), 258, paths[0].parent / "cache", False))
+
+
+def whole(corpus):
+    return corpus.window(0, len(corpus)).tolist()
+
+
+def overwrite(path, start, content):
+    with path.open("r+b") as file:
+        file.seek(start)
+        file.write(content)
+
+
+@pytest.fixture
+def text(tmp_path):
+    (tmp_path / "a.txt").write_text(TEXT)
+    return tmp_path / "a.txt"
+
+
+DAMAGE = {
+    "half zeroed": lambda path: overwrite(path, len(TOKENS), bytes(len(TOKENS))),
+    "cut short": lambda path: os.truncate(path, 1 << 14),
+    "moved": lambda path: path.rename(path.with_name("elsewhere")),
+    "folder removed": lambda path: shutil.rmtree(path.parent),
+    "checksums zeroed": lambda path: overwrite(path.with_suffix(".tokens.crc"), 0, bytes(8)),
+}
+
+
+@pytest.mark.parametrize("mid_run", [False, True])
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_entry_is_rebuilt_before_it_is_used(text, damage, mid_run, logged):
+    corpus = opened(text)
+    path, digest = corpus.segments[0].path, corpus.digest
+    DAMAGE[damage](path)
+    corpus = corpus if mid_run else opened(text)
+    assert whole(corpus) == TOKENS == np.fromfile(path, "<u2").tolist() and corpus.digest == digest
+    assert logged().count("Tokenizing") == 2 and (not mid_run or f"{path} is damaged" in logged())
+
+
+@settings(max_examples=20)
+@given(st.integers(0, 2 * len(TOKENS) - 1), st.integers(0, 7), st.integers(1, 20_000))
+def test_any_flipped_bit_is_noticed_by_the_sequence_that_holds_it(text, place, bit, seq_len):
+    corpus = opened(text)
+    path, index = corpus.segments[0].path, min(place // 2, len(TOKENS) - 2) // seq_len
+    overwrite(path, place, bytes([path.read_bytes()[place] ^ 1 << bit]))
+    assert corpus.window(index, seq_len).tolist() == TOKENS[index * seq_len : (index + 1) * seq_len + 1]
+
+
+def test_processes_that_meet_the_same_damage_rebuild_it_once(text, logged):
+    corpus, context = opened(text), multiprocessing.get_context("fork")
+    DAMAGE["half zeroed"](corpus.segments[0].path)
+    together = context.Barrier(3)
+
+    def read():
+        together.wait()
+        assert whole(corpus) == TOKENS
+
+    processes = [context.Process(target=read) for _ in range(3)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+    assert [process.exitcode for process in processes] == [0] * 3 and logged().count("is damaged") == 1
+
+
+@pytest.mark.parametrize("change", [lambda path: path.write_text(TEXT[::-1]), Path.unlink])
+def test_an_entry_is_not_rebuilt_from_other_text(text, change):
+    corpus = opened(text)
+    DAMAGE["half zeroed"](corpus.segments[0].path)
+    change(text)
+    with pytest.raises(UserError, match=f"{corpus.segments[0].path.name} is damaged or missing, and cannot be rebuilt"):
+        whole(corpus)
+
+
+def test_another_entrys_tokens_do_not_pass_with_their_own_checksums(text):
+    other = text.with_name("b.txt")
+    other.write_text(TEXT[::-1])
+    corpus, theirs = opened(text), opened(other).segments[0].path
+    for suffix in (".tokens", ".tokens.crc"):
+        shutil.copy(theirs.with_suffix(suffix), corpus.segments[0].path.with_suffix(suffix))
+    assert whole(corpus) == TOKENS
+
+
+@pytest.mark.parametrize("is_damaged", [False, True])
+@pytest.mark.parametrize("is_writable", [True, False])
+def test_an_entry_of_format_1_is_verified_and_kept(tmp_path, is_writable, is_damaged):
+    """The names, bytes and digests are those that version 0.1.0 gave."""
+    path, reads = tmp_path / "5360004b18710e7ab4dc709a22ab3214.tokens", []
+    path.write_bytes(bytes.fromhex(f"0001{'00' if is_damaged else '6f'}006e00650001010001740077006f000101"))
+    record = path.with_suffix(".tokens.json")
+    record.write_text(
+        '{"format_version": 1, "segment": {"dtype": "<u2", "length": 10, '
+        '"digest": "210e3b04eb3c3f374f8fe4a2a7c1ad28", "has_text": true, "skipped": 0}}'
+    )
+    if not is_writable:
+        path.with_suffix(".lock").mkdir()  # permissions would not stop root
+
+    def read(reader):
+        reads.append(1)
+        return [("one",), ("two",)]
+
+    entry = CacheEntry(tmp_path, byte_tokenizer(), DocumentReader("text", False), ["notes", 1], read)
+    corpus = join([entry.find() or entry.build(wait=True)], 258)
+    assert corpus.digest == "9f9661df62a93a2b4fabc549ac0255f7"
+    if is_damaged and not is_writable:
+        with pytest.raises(UserError, match=f"{path.name} is damaged.*training.data_cache_path"):
+            whole(corpus)
+        return
+    assert whole(corpus) == [256, *b"one", 257, 256, *b"two", 257] and len(reads) == is_damaged
+    assert json.loads(record.read_text())["format_version"] == (2 if is_writable else 1)
+    assert (entry.find() is not None) == is_writable
+
+
+def rewrite_and_restore_times(path):
+    before = path.stat()
+    overwrite(path, 5000, b"\7\0")
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+@pytest.fixture
+def tokens(tmp_path):
+    np.save(tmp_path / "a.npy", np.arange(600_000, dtype="u2") % 251)
+    return tmp_path / "a.npy"
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda path: np.save(path, np.ones(600_000, "u2")),
+        lambda path: os.truncate(path, 5000),
+        lambda path: path.rename(path.with_name("b.npy")),
+        rewrite_and_restore_times,
+    ],
+)
+def test_a_token_file_that_changes_in_mid_run_is_named(tokens, change):
+    corpus = opened(tokens)
+    corpus.window(0, 8)
+    change(tokens)
+    with pytest.raises(UserError, match=r"a\.npy (changed while|can no longer)"):
+        corpus.window(1, 8)
+
+
+def test_a_token_file_may_be_touched_and_linked_in_mid_run(tokens):
+    corpus = opened(tokens)
+    os.utime(tokens, (1, 1))
+    os.link(tokens, tokens.with_name("backup"))
+    assert corpus.window(1, 2).tolist() == [2, 3, 4]
+
+
+def test_token_files_keep_the_digests_of_saved_runs(tokens):
+    assert opened(tokens).digest == opened(tokens).digest == "6f15eabcee53e132a30ca3c797632a98"
+    sampled = np.lib.format.open_memmap(tokens, "w+", "u2", (2**27 + 5,))
+    sampled[2**23 + 7] = 9
+    sampled.flush()
+    assert opened(tokens).digest == "8bdd8322988277a7bf070d57d006aa6e"
+
+
+def bytes_read_by(work):
+    def so_far():
+        return int(Path("/proc/self/io").read_text().split()[1])
+
+    before = so_far()
+    work()
+    return so_far() - before
+
+
+@pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="needs Linux's count of bytes read")
+def test_a_start_on_a_terabyte_reads_little_of_it(text, tokens):
+    path = opened(text).segments[0].path
+    record = json.loads(path.with_suffix(".tokens.json").read_text())
+    record["segment"]["length"] = 2**39
+    path.with_suffix(".tokens.json").write_text(json.dumps(record))
+    os.truncate(path, 2**40)
+    huge = tokens.with_name("huge.npy")
+    np.lib.format.open_memmap(huge, "w+", "u2", (2**39,))
+    assert tokens.stat().st_size < bytes_read_by(lambda: opened(text, huge, tokens)) < 8 << 20
+    assert bytes_read_by(lambda: opened(text, huge, tokens).window(5, 2048)) < 1 << 18  # digests are remembered
+    assert len(opened(text, huge, tokens)) > 2**40
+    path.unlink()
+    huge.unlink()

@@ -1,0 +1,103 @@
+"""Keeps the validation files out of the training data, except in a run that has already trained on them."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from torchtitan.config.schema import Config
+from torchtitan.data.datasets import Dataset, find_dataset
+from torchtitan.data.discovery import FileId, file_id, listed
+from torchtitan.data.local import Tokenizing, is_tokenized, open_files
+from torchtitan.data.remote import Remote
+from torchtitan.errors import UserError
+from torchtitan.files import user_path
+from torchtitan.log import logger
+
+
+@dataclass(frozen=True)
+class _PartOfStream(Dataset):
+    left_out: frozenset[FileId] = frozenset()
+
+    def remote(self) -> Remote:
+        return replace(super().remote(), left_out=self.left_out)
+
+
+def without_validation_files(config: Config, datasets: list[Dataset], how: Tokenizing) -> list[Dataset]:
+    """Applies even with validation off, so that turning it on changes nothing."""
+    try:
+        files = _files_of(find_dataset(config.validation, "validation"))
+    except UserError:
+        if config.validation.enable:
+            raise
+        return datasets
+    held_out = frozenset(filter(None, map(file_id, files)))
+    return [_without(held_out, dataset, config, how) for dataset in datasets] if held_out else datasets
+
+
+def _files_of(dataset: Dataset) -> list[Path]:
+    if dataset.files:
+        return dataset.files.taken
+    return dataset.remote().split_files() if dataset.config.is_streamed else []
+
+
+def _without(held_out: frozenset[FileId], whole: Dataset, config: Config, how: Tokenizing) -> Dataset:
+    kept: list[Path] = []
+    shared: list[Path] = []
+    for path in _files_of(whole):
+        (shared if file_id(path) in held_out else kept).append(path)
+    if not shared:
+        return whole
+    trained_on = f"The validation data {listed(shared)} is also trained on, so its loss will look too good"
+    if not kept:
+        logger.warning(f"{trained_on}: it is all of a training source. Use other files, or validation.held_out_share.")
+        return whole
+    if whole.files:
+        part = replace(whole, files=replace(whole.files, taken=kept))
+    else:
+        part = _PartOfStream(**vars(whole), left_out=held_out)
+    if _was_saved_with(whole, part, config, replace(how, mask_documents=False)):
+        logger.warning(
+            f"{trained_on}: the checkpoint's run had it among its training files, and goes on as it began. To leave "
+            "it out, start the data afresh with --checkpoint.exclude_from_loading dataloader."
+        )
+        return whole
+    logger.info(f"Left out of training, as it is validation data: {listed(shared)}")
+    return part
+
+
+def _was_saved_with(whole: Dataset, part: Dataset, config: Config, how: Tokenizing) -> bool:
+    """Whether the checkpoint knows the whole source, as told by its content."""
+    saved = _saved_run(config)
+    if not saved:
+        return False
+    # Neither list of files is tokenized only to be ruled out, unless the cache has been lost.
+    is_at_hand = not whole.files or is_tokenized(whole.files.taken, whole.config.text_field, how)
+    if not is_at_hand and _identity(part, how) in saved:
+        return False
+    return _identity(whole, how) in saved
+
+
+def _identity(dataset: Dataset, how: Tokenizing) -> str:
+    if dataset.files:
+        return open_files(dataset.files.taken, dataset.config.text_field, how).digest
+    return dataset.remote().identity()
+
+
+def _saved_run(config: Config) -> str:
+    """What the checkpoint that gives the position in the data records of its run, as JSON, in any format."""
+    if "dataloader" not in config.checkpoint.exclude_from_loading:
+        for folder in _checkpoints(config):
+            with suppress(OSError, ValueError, KeyError, TypeError):  # the loading of checkpoints reports damage
+                return json.dumps(json.loads((folder / "manifest.json").read_bytes())["run"])
+    return ""
+
+
+def _checkpoints(config: Config) -> Iterator[Path]:
+    options = config.checkpoint
+    if options.enable:
+        saves = (config.job.folder / options.folder).glob("step-*")
+        yield from sorted(saves, key=lambda path: (len(path.name), path.name), reverse=True)
+    if options.initial_load_path and not options.initial_load_model_only:
+        yield user_path(options.initial_load_path)
