@@ -1,0 +1,154 @@
+"""Random sequences of training, kills, restarts, going back, new mixes and idle starts, against a model of the run."""
+
+import itertools
+import json
+import os
+import random
+import signal
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.integration.test_history import contents
+from tests.support.jobs import read_metrics
+from tests.support.scenarios import full_rows
+from torchtitan.data.loader import Loader
+from torchtitan.metrics.reporter import Reporter
+
+KEEP, SEQ_LEN = 3, 4
+# A source's tokens count up from a start of its own, so a sequence's first token tells which it is.
+SOURCES = {"a": range(0, 93), "b": range(100, 161), "c": range(170, 199)}
+SETTINGS = {"checkpoint.enable": True, "checkpoint.interval": 2, "checkpoint.keep_latest_k": KEEP}
+SETTINGS |= {"model.n_layers": 1, "training.seq_len": SEQ_LEN, "training.global_batch_size": 4}
+SETTINGS |= {"training.dataset_path": None, "lr_scheduler.total_steps": 1000}
+ACTIONS = ("train", "kill", "restart", "go back", "go back and kill", "change the mix", "idle")
+
+
+def observe(journal, fatal_event):
+    """Notes each step's sequences and loss. Rank 0 dies at one of its events: a step's end, or a rename."""
+    events, rank, rows = itertools.count(1), os.environ["RANK"], []
+
+    def event():
+        if rank == "0" and next(events) == fatal_event:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def next_batch(loader, real=Loader.next_batch):
+        batch = real(loader)
+        rows[:] = batch.inputs[:, 0].tolist()
+        return batch
+
+    def report(reporter, record, *args, real=Reporter.step, **options):
+        with Path(f"{journal}-{rank}").open("a") as file:
+            file.write(json.dumps([record.step, record.loss, rows]) + "\n")
+        real(reporter, record, *args, **options)
+        event()
+
+    def rename(path, target, real=Path.rename):
+        event()
+        return real(path, target)
+
+    Loader.next_batch, Reporter.step, Path.rename = next_batch, report, rename
+
+
+def find_saves(folder, pattern):
+    """Each save's step and maker, which is the description of the job that wrote it."""
+    manifests = (json.loads(path.read_text()) for path in folder.glob(f"{pattern}/manifest.json"))
+    return {(manifest["step"], manifest["config"]["job"]["description"]) for manifest in manifests}
+
+
+@dataclass
+class Model:
+    jobs: object
+    folder: Path
+    chance: random.Random
+    most_ranks: int
+    command: dict = field(default_factory=dict)
+    has_saved: bool = False  # since the command last asked to go back
+    lineages: dict = field(default_factory=lambda: {None: []})  # for each save, its steps' losses and sequences
+    numbers: itertools.count = field(default_factory=itertools.count)
+
+    @property
+    def checkpoints(self):
+        return self.folder / "dump/checkpoint"
+
+    def history(self):
+        """Oldest first. A save that a dead job was setting aside has left it."""
+        record = self.checkpoints / "set-aside/.branch.draft/branch.json"
+        leaving = json.loads(record.read_text())["saves"] if record.exists() else []
+        return sorted(save for save in find_saves(self.checkpoints, "step-*") if save[0] not in leaving)
+
+    def everything(self):
+        return find_saves(self.checkpoints, "**/step-*")
+
+    def draw_mix(self):
+        names = ["a", *self.chance.sample(["b", "c"], self.chance.randint(0, 2))]
+        self.chance.shuffle(names)
+        tables = [{"dataset_path": f"{self.folder}/{name}.npy", "weight": self.chance.randint(1, 4)} for name in names]
+        return {"training.sources": tables}
+
+    def act(self, action):
+        history = self.history()
+        if action.startswith("go back") and history:
+            step = self.chance.choice(history[:-1] or history)[0]
+            self.command |= {"checkpoint.load_step": step, "checkpoint.branch": f"try {next(self.numbers)}"}
+            self.has_saved = False
+        elif action in ("train", "change the mix"):
+            self.command = {"training.sources": self.command["training.sources"]}
+            self.command |= self.draw_mix() if action == "change the mix" else {}
+        goes_back = "checkpoint.load_step" in self.command and not self.has_saved
+        start = next((s for s in history[::-1] if not goes_back or s[0] == self.command["checkpoint.load_step"]), None)
+        first = start[0] if start else 0
+        if action == "idle" and start:
+            before = contents(self.folder / "dump")
+            self.run(start, first, None)
+            assert contents(self.folder / "dump") == before
+        else:
+            self.run(start, first + self.chance.randint(3, 6), self.chance.randint(1, 5) if "kill" in action else None)
+
+    def run(self, start, last_step, fatal_event):
+        name, ranks = f"job-{next(self.numbers)}", self.chance.randint(1, self.most_ranks)
+        before, in_history = self.everything(), self.history()
+        own = {"job.description": name, "job.dump_folder": self.folder / "dump", "training.steps": last_step}
+        settings = SETTINGS | self.command | own | {"training.local_batch_size": 4 // ranks}
+        job = self.jobs.start(settings, ranks, prepare=partial(observe, self.folder / name, fatal_event)).wait()
+        assert job.statuses[0] in ((0, -signal.SIGKILL) if fatal_event else (0,)), job.output
+
+        journals = [map(json.loads, path.read_text().splitlines()) for path in sorted(self.folder.glob(f"{name}-*"))]
+        lineage = list(self.lineages[start])
+        for entries in zip(*journals, strict=False):
+            step, loss, _ = entries[0]
+            assert step == len(lineage) + 1, "the job started from another save"
+            lineage.append((loss, [token for entry in entries for token in entry[2]]))
+            self.lineages[step, name] = list(lineage)
+        self.has_saved |= any(maker == name for _, maker in self.everything())
+        for save in before - self.everything():
+            newer = [step for step, _ in self.history() if step > save[0]]
+            assert save in in_history and save[0] <= start[0] and len(newer) >= KEEP, f"{save} is gone"
+
+    def check(self):
+        if not self.history():
+            return
+        lineage, lines = self.lineages[self.history()[-1]], read_metrics(self.folder / "dump")
+        assert [line["step"] for line in lines] == list(range(1, len(lines) + 1))
+        assert [line["loss"] for line in lines[: len(lineage)]] == [loss for loss, _ in lineage]
+        assert all(self.lineages[save] == lineage[: save[0]] for save in self.history())
+        for tokens in SOURCES.values():
+            taken, count = [first for _, rows in lineage for first in rows if first in tokens], len(tokens) // SEQ_LEN
+            for one_pass in (taken[start : start + count] for start in range(0, len(taken), count)):
+                assert len(set(one_pass)) == len(one_pass), "a sequence came again before its pass had ended"
+
+
+@pytest.mark.parametrize(("seed", "rounds", "most_ranks"), [(0, 2, 1), *full_rows(*((n, 4, 2) for n in range(1, 5)))])
+def test_any_sequence_of_starts_leaves_one_history(jobs, tmp_path, seed, rounds, most_ranks):
+    for name, tokens in SOURCES.items():
+        np.save(tmp_path / f"{name}.npy", np.array(tokens, np.uint16))
+    model = Model(jobs, tmp_path, random.Random(seed), most_ranks)
+    model.command = model.draw_mix()
+    for action in ["train", *model.chance.sample(ACTIONS * rounds, len(ACTIONS) * rounds), "restart"]:
+        print(action, model.history())
+        model.act(action)
+        model.check()
+    assert any(model.checkpoints.glob("set-aside/branch-*/step-*"))
