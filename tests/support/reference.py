@@ -65,9 +65,9 @@ class Training:
     weights: dict = field(default_factory=dict)  # after the last
 
 
-def train(initial, batches, values, spikes=(), end_token=None, clip=None):
+def train(initial, batches, values, spikes=(), end_token=None, clip=None, frozen=()):
     """`values` holds the settings by their dotted keys. `clip(named gradients)` replaces norm clipping."""
-    weights = {name: weight.clone().float().requires_grad_() for name, weight in initial.items()}
+    weights = {name: weight.clone().float().requires_grad_(name not in frozen) for name, weight in initial.items()}
     groups = []
     for name, weight in weights.items():
         own = [group for group in values.get("optimizer.param_groups", []) if fnmatch.fnmatch(name, group["pattern"])]
@@ -91,7 +91,7 @@ def train(initial, batches, values, spikes=(), end_token=None, clip=None):
         for spike in spikes:
             if spike.step == step:
                 weights[spike.name].grad[spike.first_row :] *= spike.factor
-        gradients = {name: weight.grad for name, weight in weights.items()}
+        gradients = {name: weight.grad for name, weight in weights.items() if name not in frozen}
         if step == 1:
             result.gradients = {name: gradient.clone() for name, gradient in gradients.items()}
         flat = torch.cat([gradient.flatten() for gradient in gradients.values()]).double()

@@ -34,7 +34,7 @@ class OptimizerContainer:
         clipping: Clipping,
         world: World,
     ) -> None:
-        _check_parts(parts)
+        _check_parts(parts, in_pipeline=world.layout.pipeline > 1)
         self.world = world
         self.optimizers: list[torch.optim.Optimizer] = []
         self.weights: dict[nn.Parameter, Weight] = {}
@@ -49,6 +49,8 @@ class OptimizerContainer:
 
     def _add(self, part: Decoder, config: OptimizerConfig, implementation: str) -> None:
         trained = [(name, weight) for name, weight in part.named_weights() if weight.requires_grad]
+        if not trained:
+            return
         fused = implementation == "fused"
         optimizer = getattr(torch.optim, config.name)(
             make_groups(trained, config),
@@ -124,13 +126,13 @@ class OptimizerContainer:
             self._worker.shutdown(cancel_futures=True)
 
 
-def _check_parts(parts: Sequence[Decoder]) -> None:
+def _check_parts(parts: Sequence[Decoder], *, in_pipeline: bool) -> None:
     if not parts:
         raise ValueError("an optimizer needs at least one model part")
     seen: set[nn.Parameter] = set()
     for index, part in enumerate(parts):
         trained = {parameter for parameter in part.parameters() if parameter.requires_grad}
-        if not trained:
+        if not (trained or in_pipeline):  # a stage may hold only frozen weights
             raise ValueError(f"model part {index} has no parameter to train")
         if any(parameter.is_meta for parameter in trained):
             raise ValueError(f"model part {index} is still on the meta device")

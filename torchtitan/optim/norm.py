@@ -13,6 +13,8 @@ from torchtitan.optim.weight import Weight
 
 def combine(norms: Tensor, p: float) -> Tensor:
     """The p-norm over the first dimension, of values that are not negative."""
+    if len(norms) == 0:  # a rank whose weights are all frozen
+        return norms.new_zeros(norms.shape[1:])
     if p == math.inf:
         return norms.amax(0)
     if p in (1, 2):
@@ -42,10 +44,10 @@ class GradientNorm:
 
     def __init__(self, weights: Sequence[Weight], world: World, p: float) -> None:
         self.world, self.p = world, p
-        device = weights[0].parameter.device
+        device = weights[0].parameter.device if weights else world.device
         self.pieces = torch.zeros(len(weights), dtype=torch.float64, device=device)
-        self.first_replicas = torch.tensor([weight.is_first_replica for weight in weights], device=device)
-        copies = torch.tensor([weight.is_second_copy for weight in weights], device=device)
+        self.first_replicas = self.pieces.new_tensor([weight.is_first_replica for weight in weights]).bool()
+        copies = self.pieces.new_tensor([weight.is_second_copy for weight in weights]).bool()
         self.counted = self.first_replicas & ~copies
 
     def measure(self, weight: Weight, gradient: Tensor) -> Tensor:

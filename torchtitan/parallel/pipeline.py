@@ -14,6 +14,7 @@ from torchtitan._compat.process_groups import wait_for_transfers
 from torchtitan.batch import Batch
 from torchtitan.distributed.shards import local_piece
 from torchtitan.distributed.world import World
+from torchtitan.errors import UserError
 from torchtitan.models.decoder import EMBEDDING_WEIGHT, Decoder
 from torchtitan.parallel.context import SequenceSplit
 from torchtitan.parallel.executor import Executor, OnFinal, settle_gradient
@@ -23,6 +24,8 @@ from torchtitan.parallel.stages import Stages
 
 def split_into_parts(model: Decoder, stages: Stages, pipeline_rank: int) -> list[Decoder]:
     """This rank's stages, cut from copies of the model on the meta device."""
+    if not any(weight.requires_grad for weight in model.parameters()):
+        raise UserError("Every weight of the model is frozen, so there is nothing to train.")
     parts = []
     for index in stages.of_rank(pipeline_rank):
         parts.append(copy.deepcopy(model))
@@ -40,7 +43,7 @@ class PipelineExecutor(Executor):
 
         # The first and the last stage each hold a copy of a tied weight, and sum its gradient.
         tied = parts[0].shape.tie_embeddings
-        named = [pair for part in parts for pair in part.named_weights()]
+        named = [(name, weight) for part in parts for name, weight in part.named_weights() if weight.requires_grad]
         self.tied_copies = [weight for name, weight in named if tied and name == EMBEDDING_WEIGHT]
         ends = stages.ranks[0], stages.ranks[-1]
         self.ends_group = world.pair_group(*ends) if tied and ends[0] != ends[1] else None

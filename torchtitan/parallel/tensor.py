@@ -24,6 +24,7 @@ def apply_tensor_parallel(part: Decoder, mesh: DeviceMesh, config: ParallelismCo
         enable_async_tensor_parallel(mesh.get_group())
     elif config.enable_async_tensor_parallel:
         logger.warning("Async tensor parallelism needs GPUs, so the plain kind runs.")
+    frozen = {name for name, weight in part.named_parameters() if not weight.requires_grad}
     for block in part.layers.values():
         parallelize_module(block, mesh, part.block_tensor_plan(), src_data_rank=None)
     if part.norm is not None:
@@ -41,6 +42,7 @@ def apply_tensor_parallel(part: Decoder, mesh: DeviceMesh, config: ParallelismCo
     for name, weight in part.named_parameters():
         if not isinstance(weight, DTensor):
             raise UserError(f"The tensor-parallel plan leaves out {name}, whose copies would drift apart.")
+        weight.requires_grad_(name not in frozen)  # a style may make its new parameters trainable
 
 
 def _split_vocabulary(module: nn.Embedding | OutputHead, mesh: DeviceMesh) -> range:

@@ -73,7 +73,7 @@ class Exact(Route):
     def _repair(self, backward: Backward, stepped: Tensor, kept: dict[Weight, Tensor], factor: float | None) -> None:
         """Undo what has stepped, then step everything by the factor. With no factor, only undo."""
         weights = self.setup.weights
-        counts = torch.stack([weight.step for weight in weights]).mul(stepped).tolist()
+        counts = torch.stack([weight.step for weight in weights]).mul(stepped).tolist() if weights else []
         undone = {weight: int(count) for weight, count in zip(weights, counts, strict=True) if count}
         for weight, step in undone.items():
             restore_values(weight, step)
