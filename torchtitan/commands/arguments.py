@@ -4,9 +4,11 @@ import argparse
 import math
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 from torchtitan.config.manager import resolve
+from torchtitan.config.paths import why_not_a_path
 from torchtitan.config.render import exit_on_help
 from torchtitan.config.schema import Config
 from torchtitan.errors import UserError
@@ -16,6 +18,7 @@ from torchtitan.log import printable
 class Parser(argparse.ArgumentParser):
     def __init__(self, command: str, description: str | None) -> None:
         super().__init__(prog=f"torchtitan {command}", description=description, allow_abbrev=False)
+        self.register("type", Path, _local_path)
 
     def option(self, name: str, **settings: Any) -> None:
         """Takes dashes and underscores alike, as configuration flags do."""
@@ -23,6 +26,12 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}\n{self.format_usage().strip()}")
+
+
+def _local_path(text: str) -> Path:
+    if problem := why_not_a_path(text):
+        raise argparse.ArgumentTypeError(problem)
+    return Path(text)
 
 
 def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:

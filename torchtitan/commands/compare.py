@@ -5,7 +5,6 @@ from pathlib import Path
 
 from torchtitan.commands.arguments import Parser, number
 from torchtitan.errors import UserError
-from torchtitan.log import printable
 from torchtitan.metrics.comparison import first_parting, plot, read_run, shared_steps, table
 
 _PLOT_TYPES = (".png", ".svg", ".pdf", ".jpg")
@@ -23,7 +22,7 @@ def main(arguments: Sequence[str]) -> int:
     first, *others = runs = [read_run(location) for location in options.runs]
     partings = [first_parting(first, other, options.loss_tolerance, options.norm_tolerance) for other in others]
     for index, run in enumerate(runs, 1):
-        print(printable(f"{index}: {run.name}"))
+        print(f"{index}: {run.name}")
     print(table(runs, [parting[0] for parting in partings if parting]))
     for index, (other, parting) in enumerate(zip(others, partings, strict=True), 2):
         shared = len(shared_steps([first, other]))

@@ -1,17 +1,24 @@
 """Combinations of keys that cannot work."""
 
+import json
+import math
+import reprlib
 from collections.abc import Iterator
 
+from torchtitan.config.paths import path_problems
 from torchtitan.config.schema import CLIPPING_ROUTES, KEYS, Config, DatasetConfig
 from torchtitan.errors import did_you_mean
 from torchtitan.files import is_unicode
 
 RESTARTABLE_STATE = ("optimizer", "lr_scheduler", "dataloader", "train_state")
+DATASET_KEYS = tuple(f"training.{name}" for name in DatasetConfig.model_fields)
 
 
 def conflicts(config: Config) -> Iterator[str]:
     yield from _data_conflicts(config)
     yield from _checkpoint_conflicts(config)
+    yield from _norm_conflicts(config)
+    yield from path_problems(config)
     if not config.experimental.custom_import:  # which may register more
         yield from unknown_route(config)
     if config.model.flavor == "auto" and not config.model.hf_assets_path:
@@ -30,8 +37,22 @@ def conflicts(config: Config) -> Iterator[str]:
         yield 'activation_checkpoint.mode = "memory_budget" is the compiler\'s work: add --compile.enable.'
     for name in KEYS:
         value = config.value_of(name)
-        if isinstance(value, str) and ("\0" in value or not is_unicode(value)):
-            yield f"{name} holds a NUL or bytes that are not UTF-8: {value!r}."
+        has_nul = isinstance(value, str) and "\0" in value
+        if has_nul or not is_unicode(json.dumps(value, ensure_ascii=False, default=dict)):
+            yield f"{name} holds a NUL or bytes that are not UTF-8: {reprlib.repr(value)}."
+
+
+def _norm_conflicts(config: Config) -> Iterator[str]:
+    """Refuses only what overflows for the smallest model: a thousand gradients of 1e-7."""
+    training, optimizer = config.training, config.optimizer
+    ignores_norm = optimizer.early_step_in_backward and optimizer.early_step_clipping in ("value", "off")
+    # The clip factor is a float32, and the norm a float64.
+    most_digits = 38 + math.log10(max(1, training.max_norm)) if training.max_norm and not ignores_norm else 308
+    if 3 / training.norm_type - 7 > most_digits:
+        yield (
+            f"training.norm_type = {training.norm_type:g} is too small: the norm of n gradients grows as "
+            "n^(1/norm_type), and would overflow. The usual value is 2."
+        )
 
 
 def unknown_route(config: Config) -> Iterator[str]:
@@ -52,8 +73,8 @@ def _data_conflicts(config: Config) -> Iterator[str]:
     yield from _dataset_conflicts("validation", validation)
     for index, source in enumerate(training.sources):
         yield from _dataset_conflicts(f"training.sources.{index}", source)
-    if training.sources and any(config.sets(f"training.{name}") for name in DatasetConfig.model_fields):
-        yield "training.sources replaces training.dataset and its keys. Put them into a table of the sources."
+    if training.sources and (single := ", ".join(filter(config.sets, DATASET_KEYS))):
+        yield f"training.sources replaces the single dataset. Move {single} into a table of the sources, or drop them."
     if validation.held_out_share and validation.dataset != "builtin":
         yield "Set validation.held_out_share or validation.dataset, not both."
     if validation.held_out_share and training.has_stream:

@@ -14,6 +14,8 @@ class Section(BaseModel):
 
 Int = Annotated[int, Field(lt=2**63)]
 Float = Annotated[float, Field(allow_inf_nan=False)]
+Rate = Annotated[float, Field(allow_inf_nan=False, le=1e30)]  # the optimizer's kernels take a float32
+Timeout = Annotated[int, Field(le=2**63 // 10**6)]  # torch takes microseconds in an int64
 
 
 def key(default: Any, description: str, **limits: Any) -> Any:

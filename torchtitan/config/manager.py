@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from torchtitan.config.checks import conflicts
+from torchtitan.config.checks import DATASET_KEYS, conflicts
 from torchtitan.config.fields import keys_of
 from torchtitan.config.older_names import OLDER_KEYS, RENAMED
 from torchtitan.config.schema import KEYS, Config
@@ -18,7 +18,10 @@ from torchtitan.config.shipped import find_config
 from torchtitan.config.translation import Translator, find_key, without_negation
 from torchtitan.errors import UserError, did_you_mean, refuse
 
-_SECTIONS = {name.rpartition(".")[0] for name in (*KEYS, *OLDER_KEYS, *RENAMED)} | {"quantize", "quantize.linear"}
+_SECTIONS = {name.rpartition(".")[0] for name in (*KEYS, *OLDER_KEYS, *RENAMED)}
+_SECTIONS |= {name.rsplit(".", depth)[0] for name in _SECTIONS for depth in (1, 2)}
+_SOURCES = "training.sources"
+_LONGEST_TIMEOUT = 10**9  # 31 years; a deadline in nanoseconds overflows at about 7e9
 _MAX_SUGGESTIONS = 50  # each one costs a search, and a wrong file can have thousands of keys
 
 
@@ -50,6 +53,7 @@ class _Resolver:
     def __init__(self) -> None:
         self.settings: dict[str, Setting] = {}
         self.problems: list[str] = []
+        self.notices: list[str] = []
         self.translator = Translator()
 
     @contextmanager
@@ -75,6 +79,26 @@ class _Resolver:
                     raise ValueError(f"disagrees with {own[name].name}; both mean {name}, so keep one")
                 self.settings.pop(name, None)  # so that the dictionary stays in the order of precedence
                 self.settings[name] = own[name] = replace(setting, value=value)
+        self._replace_inherited_data(own)
+
+    def _replace_inherited_data(self, own: dict[str, Setting]) -> None:
+        """The data is one dataset or a mix. A layer that names one kind drops all that it inherits of the other."""
+        inherited = {name: setting.value for name, setting in self.settings.items() if name not in own}
+        named = [name for name in (_SOURCES, "training.dataset_path", "training.dataset") if name in own]
+        chosen = next((name for name in named if own[name].value), None)
+        if chosen == _SOURCES or (chosen and inherited.get(_SOURCES)):
+            dropped = [name for name in (_SOURCES, *DATASET_KEYS) if name in inherited]
+            for name in dropped:
+                del self.settings[name]
+            if noted := ", ".join(name for name in dropped if inherited[name] != KEYS[name].default):
+                self.notices.append(f"{_place(own[chosen])} replaces the inherited {noted}.")
+
+    def _cut_timeouts(self, config: Config) -> Config:
+        for name in KEYS:
+            if name.endswith("_timeout_seconds") and config.value_of(name) > _LONGEST_TIMEOUT:
+                self.notices.append(f"{name} is cut to {_LONGEST_TIMEOUT:,}, as a later deadline may overflow.")
+                config = config.with_values({name: _LONGEST_TIMEOUT})
+        return config
 
     def finish(self) -> tuple[Config, list[str]]:
         for name, setting in list(self.settings.items()):
@@ -92,7 +116,7 @@ class _Resolver:
             config = Config.model_validate(_nested(values))  # the rest, so that its conflicts are listed too
         self.problems += conflicts(config)
         refuse(self.problems)
-        return config, self.translator.notices()
+        return self._cut_timeouts(config), [*self.translator.notices(), *self.notices]
 
     def _explain(self, name: str, path: str, detail: Any) -> str:
         key, place = KEYS[name], _place(self.settings[name]) + path.removeprefix(name)
@@ -102,6 +126,7 @@ class _Resolver:
         if detail["type"] == "missing":
             return f"{place} is missing."
         rule = re.sub(r"^(Input|String) should", "should", detail["msg"])
+        rule = re.sub(r"\d{13,}|0\.0{12,}\d+", lambda number: f"{float(number[0]):g}", rule)
         hint = did_you_mean(str(detail["input"]), key.choices) if key.choices else ""
         return f"{place} {rule}, not {reprlib.repr(detail['input'])}.{hint}"
 

@@ -78,12 +78,17 @@ RENAMED = {
     "checkpoint.model_weights_only": "checkpoint.last_save_model_only",
     "checkpoint.last_save_model_weights_only": "checkpoint.last_save_model_only",
     "checkpoint.initial_load_model_weights_only": "checkpoint.initial_load_model_only",
+    "validation.enabled": "validation.enable",
+    "training.debug_moe_force_load_balance": "debug.moe_force_load_balance",
+    **{f"{kind}.moe_fqns_prototype": f"quantize.grouped_mm.{kind}.fqns" for kind in ("float8", "mx")},
     "memory_estimation.enabled": "memory_estimation.enable",
     "experimental.custom_args_module": "job.custom_config_module",
     **_moved("training", "parallelism", "data_parallel_", "tensor_parallel_", "disable_loss_", "fsdp_"),
     **_moved("experimental", "parallelism", "pipeline_parallel_", "context_parallel_", "enable_"),
     **_moved("float8", FLOAT8, ""),
     **_moved("mx", "quantize.linear.mx", ""),
+    **_moved("quantize.dense", "quantize.linear", ""),
+    **_moved("quantize.moe", "quantize.grouped_mm", ""),
 }
 
 # Booleans that became another key's value.
@@ -95,7 +100,7 @@ CONVERTED: dict[str, tuple[str, Callable[[bool], Any]]] = {
 
 RENAMED_VALUES = {
     "model.name": {"llama": "llama3"},
-    "model.converters": {"float8": FLOAT8},
+    "model.converters": {"float8": FLOAT8, "quantize.dense.float8": FLOAT8},
     "training.dataset": {"c4_mini": "c4_test"},
 }
 SCHEDULES_FOR_FILES = ("PipelineScheduleMulti", "PipelineScheduleSingle", "_PipelineScheduleRuntime")

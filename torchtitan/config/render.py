@@ -21,7 +21,15 @@ def to_table(config: Config) -> dict[str, Any]:
 
 
 def to_toml(config: Config) -> str:
-    return tomli_w.dumps(to_table(config))
+    """Text that is safe to print. tomli_w leaves tabs, C1 controls and direction overrides in strings as they are."""
+    return "".join(map(_escaped, tomli_w.dumps(to_table(config))))
+
+
+def _escaped(character: str) -> str:
+    if character.isprintable() or character == "\n":
+        return character
+    code = ord(character)
+    return f"\\u{code:04x}" if code <= 0xFFFF else f"\\U{code:08x}"
 
 
 def _default(key: Key) -> str:

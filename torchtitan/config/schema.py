@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from pydantic import model_validator
 
-from torchtitan.config.fields import Float, Int, Section, key, keys_of
+from torchtitan.config.fields import Float, Int, Rate, Section, Timeout, key, keys_of
 from torchtitan.files import user_path
 
 DType = Literal["float32", "bfloat16"]
@@ -54,17 +54,17 @@ class ModelConfig(Section):
 
 class ParamGroupConfig(Section):
     pattern: str = key(..., "A glob over parameter names, such as *norm.weight.")
-    lr: Float | None = key(None, "This group's peak learning rate.", ge=0)
-    weight_decay: Float | None = key(None, "This group's weight decay.", ge=0)
+    lr: Rate | None = key(None, "This group's peak learning rate.", ge=0)
+    weight_decay: Rate | None = key(None, "This group's weight decay.", ge=0)
 
 
 class OptimizerConfig(Section):
     name: Literal["AdamW", "Adam"] = key("AdamW", "Adam adds its weight decay to the gradient.")
-    lr: Float = key(8e-4, "The peak learning rate.", ge=0)
+    lr: Rate = key(8e-4, "The peak learning rate.", ge=0)
     beta1: Float = key(0.9, "Decay of the first moment.", ge=0, lt=1)
     beta2: Float = key(0.95, "Decay of the second moment.", ge=0, lt=1)
     eps: Float = key(1e-8, "Added to the update's denominator.", ge=1e-30)
-    weight_decay: Float = key(0.1, "Applies to all parameters, unless a group says otherwise.", ge=0)
+    weight_decay: Rate = key(0.1, "Applies to all parameters, unless a group says otherwise.", ge=0)
     implementation: Literal["fused", "foreach", "for-loop"] = key("fused", "Which of PyTorch's kernels.")
     param_groups: list[ParamGroupConfig] = key(
         [], "Tables of pattern, lr and weight_decay. A parameter joins the first that matches its name."
@@ -88,7 +88,7 @@ class DataLoaderConfig(Section):
     num_workers: Int = key(0, "Processes that prepare batches. The order does not depend on it.", ge=0, le=256)
     persistent_workers: bool = key(False, "Keep the workers between passes.")
     pin_memory: bool = key(False, "Pin batches in the loader's own thread, on a GPU.")
-    prefetch_factor: Int | None = key(None, "Batches that each worker prepares ahead.", gt=0)
+    prefetch_factor: Int | None = key(None, "Batches that each worker prepares ahead.", gt=0, le=2**20)
 
 
 class DatasetConfig(Section):
@@ -299,9 +299,9 @@ class MetricsConfig(Section):
 
 
 class CommConfig(Section):
-    init_timeout_seconds: Int = key(300, "How long a rank waits for others until the first step ends.", gt=0)
-    train_timeout_seconds: Int = key(100, "How long it waits after that.", gt=0)
-    file_timeout_seconds: Int = key(1800, "How long it waits while others save, load or download.", gt=0)
+    init_timeout_seconds: Timeout = key(300, "How long a rank waits for others until the first step ends.", gt=0)
+    train_timeout_seconds: Timeout = key(100, "How long it waits after that.", gt=0)
+    file_timeout_seconds: Timeout = key(1800, "How long it waits while others save, load or download.", gt=0)
     trace_buf_size: Int = key(20_000, "Collectives that NCCL's flight recorder keeps; 0 turns it off.", ge=0)
     save_traces_folder: str = key("comm_traces", "Where it writes them on a timeout, under the dump folder.")
     save_traces_file_prefix: str = key("rank_", "The start of those files' names.")

@@ -54,7 +54,7 @@ def read_files(path: Path, children: tuple[Path, ...] = ()) -> list[list[Setting
         return [own]
     if not isinstance(parent, str) or "\0" in parent:
         raise UserError(f'{path}: extends takes one path, as in extends = "base.toml".')
-    return [*read_files(find_config(parent, path.parent), (*children, path)), own]
+    return [*read_files(find_config(parent, path.parent, f"{path}: extends"), (*children, path)), own]
 
 
 def _parse(path: Path) -> dict[str, Any]:

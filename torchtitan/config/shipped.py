@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from torchtitan.config.paths import why_not_a_path
 from torchtitan.errors import UserError, did_you_mean
 from torchtitan.files import user_path
 
@@ -10,8 +11,10 @@ _PACKAGE = Path(__file__).parents[1]
 _FOLDER = (_PACKAGE if (_PACKAGE / "train_configs").is_dir() else _PACKAGE.parent) / "train_configs"
 
 
-def find_config(name: str, folder: Path = Path()) -> Path:
+def find_config(name: str, folder: Path = Path(), key: str = "job.config_file") -> Path:
     """A file of that name, seen from the folder, wins over a shipped one."""
+    if problem := why_not_a_path(name):
+        raise UserError(f"{key} {problem}")
     path = folder / user_path(name)
     if path.exists():
         return path

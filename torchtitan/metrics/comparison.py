@@ -15,13 +15,14 @@ FIELDS = ("loss", "grad_norm")
 
 @dataclass(frozen=True)
 class Run:
-    name: str
+    name: str  # safe to print, on one line
     values: dict[str, dict[int, float]]  # by field, then by step; NaN where not finite
 
 
 def read_run(location: Path) -> Run:
     path = location / FILE_NAME if location.is_dir() else location
-    run = Run(str(location), {field: {} for field in (*FIELDS, "validation_loss")})
+    name = "".join(character if character.isprintable() else ascii(character)[1:-1] for character in str(location))
+    run = Run(name, {field: {} for field in (*FIELDS, "validation_loss")})
     lines = read_text(path, 1024 * MEBIBYTE).split("\n")
     for number, line in enumerate(lines, 1):
         try:

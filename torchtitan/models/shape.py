@@ -40,6 +40,12 @@ class Shape:
         return 6 * (parameters - looked_up) + 12 * self.n_layers * self.dim * seq_len
 
     def problems(self) -> Iterator[str]:
+        widest = max(("dim", "ffn_hidden_dim", "vocab_size"), key=lambda name: getattr(self, name))
+        if 4 * self.dim * (rows := getattr(self, widest)) >= 2**63:
+            keys = "model.dim" if widest == "dim" else f"model.dim or model.{widest}"
+            yield (
+                f"A weight of {rows} × {self.dim} takes more than the 2^63 bytes that a tensor can hold. Lower {keys}."
+            )
         if self.dim % (2 * self.n_heads):
             yield (
                 f"model.n_heads = {self.n_heads} must divide dim {self.dim} into heads of an even size. "

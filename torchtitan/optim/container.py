@@ -12,14 +12,14 @@ from torchtitan.config.schema import OptimizerConfig, TrainingConfig
 from torchtitan.distributed.device import mark_queued_work
 from torchtitan.distributed.shards import local_piece
 from torchtitan.distributed.world import World
-from torchtitan.errors import JobError
+from torchtitan.errors import JobError, UserError
 from torchtitan.models.decoder import EMBEDDING_WEIGHT, Decoder
 from torchtitan.optim.early_step.routes import ROUTES
 from torchtitan.optim.groups import make_groups
 from torchtitan.optim.guard import Clipping
 from torchtitan.optim.norm import GradientNorm
 from torchtitan.optim.route import OnGradient, RouteSetup, StepOutcome
-from torchtitan.optim.weight import Weight
+from torchtitan.optim.weight import SMALLEST_FACTOR, Weight
 
 # Runs forward and backward, the same way each time, and names each parameter whose gradient is final.
 RunStep = Callable[[Callable[[nn.Parameter], None]], Tensor]
@@ -35,7 +35,7 @@ class OptimizerContainer:
         world: World,
     ) -> None:
         _check_parts(parts, in_pipeline=world.layout.pipeline > 1)
-        self.world = world
+        self.world, self._max_norm, self._norm_type = world, training.max_norm, training.norm_type
         self.optimizers: list[torch.optim.Optimizer] = []
         self.weights: dict[nn.Parameter, Weight] = {}
         for part in parts:
@@ -77,7 +77,19 @@ class OptimizerContainer:
 
     def step(self, run: RunStep) -> StepOutcome:
         """Take one training step. `run` is called once, or twice where a step has to be replayed."""
-        return self.route.step(partial(self._backward, run))
+        outcome = self.route.step(partial(self._backward, run))
+        self._refuse_clipping_to_nothing(outcome)
+        return outcome
+
+    def _refuse_clipping_to_nothing(self, outcome: StepOutcome) -> None:
+        """With ordinary settings only a spike gets here, and that is no reason to stop."""
+        if not outcome.clipped or outcome.skipped or not (self._norm_type < 1 or self._max_norm < 1e-30):
+            return
+        if self._max_norm < SMALLEST_FACTOR * outcome.grad_norm:
+            raise UserError(
+                f"Clipping a gradient norm of {outcome.grad_norm:.3g} to {self._max_norm:g} leaves nothing of the "
+                f"gradient in float32. Raise training.max_norm or training.norm_type, which is {self._norm_type:g}."
+            )
 
     def _backward(self, run: RunStep, on_gradient: OnGradient) -> Tensor:
         waiting = dict(self.weights)

@@ -36,6 +36,7 @@ class Weight:
 
 
 Gradients = Mapping[Weight, Tensor]
+SMALLEST_FACTOR = 1 / torch.finfo(torch.float32).max  # the fused kernel takes the inverse, as a float32
 
 
 @torch.no_grad()
@@ -49,7 +50,7 @@ def update(gradients: Gradients, factor: float = 1.0, unless: Tensor | None = No
         by_group.setdefault(id(weight.group), []).append(weight)
     for weights in by_group.values():
         group, divisor = weights[0].group, None
-        if factor != 1.0 and group["fused"]:
+        if factor != 1.0 and group["fused"] and factor >= SMALLEST_FACTOR:
             divisor = torch.full_like(weights[0].step, 1 / factor)
         elif factor != 1.0:
             for weight in weights:

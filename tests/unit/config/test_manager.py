@@ -139,6 +139,7 @@ def idle(flags, ranks=1, device_type="cpu"):
         ("training.stream_lanes 3", "training.dataset c4"),
         ("training.dataloader.prefetch_factor 3", "training.dataloader.num_workers 1"),
         ("checkpoint.interval_seconds 3", "checkpoint.enable"),
+        ("checkpoint.branch b", "checkpoint.enable --checkpoint.load_step 3"),
         ("metrics.save_tb_folder x", "metrics.enable_tensorboard"),
         ("profiling.profile_freq 7", "profiling.enable_profiling"),
         ("profiling.save_memory_snapshot_folder x", "profiling.enable_memory_snapshot"),
@@ -181,3 +182,49 @@ def test_any_flags_load_or_are_refused(flags):
         assert load_config(flags).training.steps > 0
     except UserError as error:
         assert str(error)
+
+
+def test_control_characters_are_printed_as_escapes_that_load_back(load):
+    text = "a\x1b[2J\x9b\x85\t\n\r\u202e\u2066\u2028\U000e0041\\u202e é 日本"
+    config = load_config(overrides={"job.description": text, "optimizer.param_groups": [{"pattern": text}]})
+    printed = to_toml(config)
+    assert printed.replace("\n", "").isprintable() and "é 日本" in printed
+    assert to_table(load(printed)) == to_table(config)
+
+
+def test_bytes_that_are_not_text_are_refused_in_lists_and_tables_too():
+    for flag in ("quantize.linear.float8.filter_fqns=a\udcff", "optimizer.param_groups=[{pattern = '\udcff'}]"):
+        with pytest.raises(UserError, match="not UTF-8"):
+            load_config([f"--{flag}"])
+
+
+ONE_DATASET = "[training]\ndataset = 'hf:json'\ndataset_path = 'one'\ntext_field = 'body'\n"
+A_MIX = "[[training.sources]]\ndataset_path = 'mixed'\n"
+
+
+@pytest.mark.parametrize(
+    ("base", "own", "flags", "expected"),
+    [
+        (ONE_DATASET, A_MIX, [], ("local", "mixed", "text")),
+        (ONE_DATASET, "", ["--training.sources=[{dataset_path = 'flag'}]"], ("local", "flag", "text")),
+        (ONE_DATASET, "[training]\nsources = []", [], ("hf:json", "one", "body")),
+        (A_MIX, ONE_DATASET, [], ("hf:json", "one", "body")),
+        (A_MIX, "", ["--training.dataset=builtin"], ("builtin", None, "text")),
+        (A_MIX, "", ["--training.dataset_path=None"], ("local", "mixed", "text")),
+        (ONE_DATASET, A_MIX, ["--training.dataset_path=flag"], ("local", "flag", "text")),
+        ("[training]\ndataset = 'builtin'\n" + A_MIX, "", ["--training.dataset_path=flag"], ("local", "flag", "text")),
+    ],
+)
+def test_a_mix_and_a_single_dataset_replace_each_other(load, tmp_path, base, own, flags, expected):
+    (tmp_path / "base.toml").write_text(base)
+    config = load(f"extends = 'base.toml'\n{own}", *flags)
+    assert [(data.dataset, data.dataset_path, data.text_field) for data in config.training.datasets] == [expected]
+    assert to_table(load(to_toml(config))) == to_table(config)
+
+
+def test_replaced_data_is_noted_and_both_kinds_in_one_place_are_refused(load, tmp_path):
+    with pytest.raises(UserError, match=r"Move training.dataset, training.dataset_path, training.text_field into"):
+        load(ONE_DATASET + A_MIX)
+    load(A_MIX)
+    (notice,) = resolve([f"--job.config_file={tmp_path}/job.toml", "--training.dataset_path=flag"])[1]
+    assert notice == "--training.dataset_path replaces the inherited training.sources."

@@ -30,6 +30,9 @@ def test_every_key_of_a_version_loads_from_a_file_and_from_flags(tmp_path, versi
         ("--optimizer.fused false", "optimizer.implementation", "foreach"),
         ("--metrics.no_rank_0_only", "metrics.save_for_all_ranks", True),
         ("--float8.enable_float8_linear", "model.converters", ["quantize.linear.float8"]),
+        ("--validation.enabled", "validation.enable", True),
+        ("--quantize.dense.float8.filter_fqns wq", "quantize.linear.float8.filter_fqns", ["wq"]),
+        ("--model.converters quantize.dense.float8", "model.converters", ["quantize.linear.float8"]),
         ("--model.converters float8", "model.converters", ["quantize.linear.float8"]),
         (
             "--experimental.pipeline_parallel_microbatches 2 --training.batch_size 6",
@@ -64,6 +67,7 @@ def test_what_changed_its_meaning_is_converted(flags, name, value):
         "--float8.scaling_type_input delayed",
         "--memory_estimation.enabled",
         "--model.converters mx",
+        "--quantize.moe.float8.fqns experts",
         "--comm.mode local_tensor",
         "--experimental.pipeline_parallel_microbatches 3",
     ],
@@ -102,3 +106,17 @@ def test_the_json_schema_rejects_what_we_reject(table):
 
 def test_the_reference_is_current():
     assert (ROOT / "docs/reference.md").read_text() == reference(), "run: torchtitan config --reference"
+
+
+def test_idle_keys_and_empty_tables_from_between_the_releases_load(tmp_path):
+    (tmp_path / "a.toml").write_text(
+        "[quantize.dense.float8]\n[quantize.dense.mx]\nfilter_fqns = ['output']\n[quantize.moe]\n"
+        "[float8]\nmoe_fqns_prototype = []\n[training]\ndebug_moe_force_load_balance = false"
+    )
+    assert to_table(load_config([f"--job.config_file={tmp_path}/a.toml"])) == to_table(load_config())
+
+
+def test_the_advice_on_rope_names_the_release_that_began_to_scale_it():
+    assert "Upstream has scaled RoPE, as we do, since v0.2.0" in " ".join(
+        (ROOT / "docs/upstream.md").read_text().split()
+    )

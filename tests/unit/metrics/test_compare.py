@@ -29,6 +29,13 @@ def test_the_first_step_where_runs_part_is_named(tmp_path, capsys):
     assert "0.20000" in output and (tmp_path / "plot.PNG").read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_runs_name_stays_on_its_line_and_cannot_drive_the_terminal(tmp_path, capsys):
+    compare.main([write_run(tmp_path / "é\x1b[2J\n2: b\u202e"), "--plot", str(tmp_path / "plot.svg")])
+    shown = r"é\x1b[2J\n2: b\u202e"
+    assert capsys.readouterr().out.split("\n")[0] == f"1: {tmp_path}/{shown}"
+    assert shown in (tmp_path / "plot.svg").read_text(encoding="utf-8")
+
+
 def test_what_is_no_run_is_refused(tmp_path):
     with pytest.raises(UserError, match="Cannot read"):
         compare.main([str(tmp_path)])

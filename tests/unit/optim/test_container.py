@@ -1,4 +1,5 @@
 import gc
+import threading
 import weakref
 
 import pytest
@@ -48,7 +49,28 @@ def test_a_pattern_that_matches_nothing_is_refused(jobs):
         pass
 
 
-def test_closing_lets_go_of_the_moments(jobs):
+def test_closing_ends_the_worker_thread(jobs):
+    settings = {"optimizer.early_step_in_backward": True, "training.enable_cpu_offload": True, "training.steps": 1}
+    before = set(threading.enumerate())
+    with trainer_for(jobs, settings) as trainer:
+        trainer.run()
+        (worker,) = (thread for thread in set(threading.enumerate()) - before if thread.name.startswith("optimizer"))
+    assert trainer.optimizers and not worker.is_alive()  # though the container still exists
+
+
+@pytest.mark.parametrize("changes", [{"training.max_norm": 1e-300}, {"training.norm_type": 0.08}])
+def test_clipping_that_leaves_nothing_of_the_gradient_is_refused(jobs, changes):
+    with trainer_for(jobs, changes) as trainer, pytest.raises(UserError, match=r"Raise training.max_norm or"):
+        trainer.run()
+
+
+def test_a_clip_value_beyond_float32_clips_nothing(jobs):
+    route = {"optimizer.early_step_in_backward": True, "optimizer.early_step_clipping": "value"}
+    with trainer_for(jobs, route | {"optimizer.clip_value": 1e300}) as trainer:
+        assert not next(trainer.steps()).clipped
+
+
+def test_a_trainer_that_is_dropped_lets_go_of_the_moments(jobs):
     with trainer_for(jobs, {"optimizer.early_step_in_backward": True, "training.steps": 2}) as trainer:
         trainer.run()
         model = trainer.executor.parts[0]

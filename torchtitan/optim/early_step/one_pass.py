@@ -67,7 +67,7 @@ class Value(OnePass):
     """Clamps each element."""
 
     def clip(self, weight: Weight, gradient: Tensor, norm: Tensor) -> Tensor:
-        limit = self.setup.config.clip_value
+        limit = min(self.setup.config.clip_value, torch.finfo(gradient.dtype).max)
         beyond = tensor_norm(gradient, math.inf) > limit
         gradient.clamp_(-limit, limit)
         return beyond
