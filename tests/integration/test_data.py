@@ -16,7 +16,9 @@ from tests.support import tokenizers
 from tests.support.jobs import END_TOKEN, ROOT, command, read_metrics
 from tests.support.reference import llama_logits
 from tests.support.scenarios import full, full_rows, run_scenario
+from torchtitan.checkpoint.manifest import Manifest
 from torchtitan.data import cache
+from torchtitan.data.history import rows_of_step
 
 FIXED_WEIGHTS = {"optimizer.lr": 0, "training.steps": 1, "validation.enable": True}
 
@@ -100,6 +102,28 @@ def test_a_mixture_with_a_stream_is_exact_through_resumes_at_other_ranks(jobs, t
     torch.testing.assert_close(batches, unbroken.batches)
     last, expected = (read_metrics(dump, "validation_loss")[-1] for dump in (tmp_path / "out", unbroken.dump))
     assert last == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_dropped_stream_goes_on_where_it_stood_after_saves_in_other_layouts(jobs, tmp_path):
+    """A document is one window, and so is each number of the token file."""
+    rows = (json.dumps({"text": f"{number:03}" + "s" * 19}) + "\n" for number in range(64))
+    (tmp_path / "a.jsonl").write_text("".join(rows))
+    np.save(tmp_path / "b.npy", np.arange(128, 182).repeat(24))
+    stream = {"dataset": "hf:json", "dataset_path": str(tmp_path / "a.jsonl")}
+    local = {"dataset_path": str(tmp_path / "b.npy")}
+    settings = {"training.dataset_path": None, "checkpoint.enable": True, "job.dump_folder": tmp_path / "out"}
+    settings |= {"model.n_layers": 1, "training.stream_lanes": 4}
+    mixes = [[stream | {"weight": 3}, local | {"weight": 1}], [local], [local | {"weight": 5}, stream | {"weight": 7}]]
+    rows = []
+    for step, (scenario, sources) in enumerate(zip(["single", "fsdp=2", "single"], mixes, strict=True), 1):
+        job = run_scenario(jobs, scenario, settings | {"training.steps": step, "training.sources": sources})
+        rows += job.batches[0][0].tolist()
+    assert len(set(map(tuple, rows))) == 72 and sum(ord("s") in row for row in rows) == 18 + 14
+    assert "b.npy goes on after its 30 windows" in job.output and "a.jsonl goes on after its 18 windows" in job.output
+    assert "b.npy: 960 tokens" in job.output
+    history = Manifest.read(tmp_path / "out/checkpoint/step-3").run.history
+    named = [source["name"].endswith("a.jsonl") for step in (1, 2, 3) for source, _ in rows_of_step(history, step)]
+    assert named == [ord("s") in row for row in rows]
 
 
 @pytest.mark.parametrize(("text", "message"), [("", "is empty"), ("short", "less than one window")])

@@ -63,8 +63,9 @@ class Lanes:
             return periods * within_period[-1] + within_period[offsets]
 
         earlier = filled_before(0)
-        steps = np.stack([filled_before(row) - earlier for row in (rows.start, rows.stop, size)], axis=1)
-        lanes: set[int] = set()
-        for start, stop, filled in set(map(tuple, steps[steps[:, 0] < steps[:, 1]].tolist())):
-            lanes.update(range(start * self.count // filled, (stop * self.count - 1) // filled + 1))
-        return sorted(lanes)
+        # For each step of the period: the stream's rows before the reader's, up to their end, and in all.
+        start, stop, filled = (filled_before(row) - earlier for row in (rows.start, rows.stop, size))
+        start, stop, filled = (counts[start < stop] for counts in (start, stop, filled))
+        opened = np.bincount(start * self.count // filled, minlength=self.count + 1)
+        closed = np.bincount((stop * self.count - 1) // filled + 1, minlength=self.count + 1)
+        return np.flatnonzero(np.cumsum(opened - closed)).tolist()

@@ -21,6 +21,7 @@ from torchtitan.data.remote import Blocks, Remote
 from torchtitan.data.source import Draw, Slots, Source
 from torchtitan.data.tokenizers.base import Tokenizer
 from torchtitan.errors import UserError
+from torchtitan.log import logger
 
 _FILES_FOR_EVEN_LANES = 8  # with this many files for each lane, one file more or less hardly matters
 
@@ -124,4 +125,9 @@ class Stream(Source):
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self._places = {lane: _Place(**state[f"lane.{lane}"]) for lane in self._places}
-        self._rounds, self._readers = dict(state.get("rounds", {})), {}  # format 1 has no rounds
+        self._rounds, self._readers = dict(state.get("rounds", {})), {}
+        if "rounds" not in state and not self._dealer.span_the_batch:
+            logger.warning(
+                f"{self.name}: a checkpoint of format 1 ties lanes to rows, which can be uneven in this mix. Each lane "
+                "goes on from its place, and they now take even turns."
+            )

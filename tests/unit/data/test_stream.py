@@ -39,7 +39,8 @@ def loaders(settings, ranks=1, workers=0, batch=4, state=None):
     sources = find_inputs(config).open_data(config, batch).sources
     layout = Layout(1, 1, ranks, 1, 1, SEQ_LEN, batch, batch // ranks, batch // ranks)
     options = (torch.device("cpu"), config.training.dataloader)
-    made = [Loader(sources, Mixture([1]), layout, rank, *options) for rank in range(ranks)]
+    mixture = Mixture([source.weight for source in config.training.sources] or [1])
+    made = [Loader(sources, mixture, layout, rank, *options) for rank in range(ranks)]
     for loader in made if state else ():
         loader.load_state_dict(json.loads(json.dumps(state)))
     return made
@@ -77,6 +78,13 @@ def test_a_pass_gives_each_document_once_shuffled(tmp_path, files, batch, worker
     settings = write_documents(tmp_path, files, uneven=False)
     order = numbers(take(loaders(settings, 2, workers, batch), 400 // batch))
     assert sorted(order[:200]) == sorted(order[200:]) == list(range(200)) != order[:200] != order[200:]
+
+
+def test_a_pass_in_a_mix_gives_each_document_once(tmp_path):
+    (tmp_path / "local.txt").write_text("-" * 99)
+    streamed = write_documents(tmp_path, 4, count=120, uneven=False) | {"weight": 0.75}
+    rows = take(loaders({"sources": [streamed, {"dataset_path": str(tmp_path / "local.txt"), "weight": 0.25}]}, 2), 40)
+    assert sorted(numbers(rows[rows[:, 1] == ord("<")])) == list(range(120))
 
 
 @pytest.mark.parametrize("workers", [0, 2])

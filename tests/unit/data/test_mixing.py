@@ -1,0 +1,249 @@
+"""Changes of the mix, and streams within one, for any layout. Each window says which it is."""
+
+import itertools
+import json
+from collections import Counter, defaultdict
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from torchtitan.checkpoint.changes import refusals
+from torchtitan.checkpoint.identity import RunIdentity
+from torchtitan.config.layout import Layout
+from torchtitan.config.schema import CheckpointConfig, DataLoaderConfig, TrainingConfig
+from torchtitan.data.history import obstacles, rows_of_step
+from torchtitan.data.lanes import Lanes
+from torchtitan.data.loader import Loader
+from torchtitan.data.mixture import Mixture
+from torchtitan.data.order import shuffled
+from torchtitan.data.source import Draw, ShuffledCorpus, Slots
+from torchtitan.data.stream import Stream
+
+SEQ_LEN, WINDOWS = 3, 11
+
+
+class Numbered:
+    """A corpus whose windows are [content, 0, index]."""
+
+    def __init__(self, content):
+        self.digest = content
+
+    def __len__(self):
+        return WINDOWS * SEQ_LEN + 1
+
+    def window(self, index, seq_len):
+        return np.array([ord(self.digest), 0, index, 0])
+
+
+class Counted(Stream):
+    """A stream whose windows are [content, lane, how many the lane gave before]."""
+
+    def __init__(self, name, lanes, key):
+        remote = SimpleNamespace(name=name, identity=lambda: name[0], open=lambda: SimpleNamespace(num_shards=1))
+        super().__init__(remote, None, TrainingConfig(stream_lanes=lanes), key)
+
+    def _windows_of(self, lane):
+        place = self._places[lane]
+        for index in itertools.count(place.document):
+            yield np.array([ord(self.identity), lane, index, 0]), replace(place, document=index + 1)
+
+
+def start(mix, batch=4, ranks=1, lanes=4, state=None, workers=0):
+    """`mix` pairs names with weights. A name's first letter is its content, and a capital makes it a stream."""
+    sources = [
+        Counted(name, lanes, f"0/{index}")
+        if name.isupper()
+        else ShuffledCorpus(name, Numbered(name[0]), SEQ_LEN, f"0/{index}")
+        for index, (name, _) in enumerate(mix)
+    ]
+    layout = Layout(1, 1, ranks, 1, 1, SEQ_LEN, batch, batch // ranks, batch // ranks)
+    mixture, config = Mixture([weight for _, weight in mix]), DataLoaderConfig(num_workers=workers)
+    loaders = [Loader(sources, mixture, layout, rank, torch.device("cpu"), config) for rank in range(ranks)]
+    for loader in loaders if state else ():
+        loader.load_state_dict(state)
+    return loaders
+
+
+def train(loaders, steps):
+    """Each step's rows, and the state. Ranks that save the same entry must agree on it, as any one is kept."""
+    rows = [[tuple(row) for loader in loaders for row in loader.next_batch().inputs.tolist()] for _ in range(steps)]
+    state = {}
+    for loader in loaders:
+        for key, value in json.loads(json.dumps(loader.state_dict())).items():
+            assert state.setdefault(key, value) == value
+    return rows, state
+
+
+def run(legs, lanes=4, workers=0):
+    steps, state = [], None
+    for mix, batch, ranks, count in legs:
+        rows, state = train(start(mix, batch, ranks, lanes, state, workers), count)
+        steps += rows
+    return steps, state
+
+
+@st.composite
+def legs(draw):
+    names = draw(st.lists(st.sampled_from("abST"), min_size=1, max_size=4, unique=True))
+    ranks = draw(st.integers(1, 4))
+    mix = [(name, draw(st.integers(1, 9))) for name in names]
+    return mix, ranks * draw(st.integers(1, 3)), ranks, draw(st.integers(1, 5))
+
+
+@settings(max_examples=25)
+@given(st.lists(legs(), min_size=2, max_size=5), st.integers(1, 7))
+def test_no_change_of_mix_batch_or_layout_repeats_or_skips_a_window(legs, lanes):
+    steps, state = run(legs, lanes)
+    given_by = defaultdict(list)
+    for content, lane, index in itertools.chain(*steps):
+        given_by[chr(content), lane].append(index)
+    for (name, _), indices in given_by.items():
+        if name.isupper():
+            assert indices == list(range(len(indices)))
+        else:
+            passes = [indices[first : first + WINDOWS] for first in range(0, len(indices), WINDOWS)]
+            assert all(len(set(one)) == len(one) for one in passes)
+
+    assert run([(mix, batch, 1, count) for mix, batch, _, count in legs], lanes) == (steps, state)
+
+    for step, rows in enumerate(steps, 1):
+        for (source, turn), (content, _, index) in zip(rows_of_step(state["history"], step), rows, strict=True):
+            assert source["name"] == chr(content)
+            assert source["name"].isupper() or shuffled(np.array([turn]), WINDOWS, source["key"]) == index
+    keys = {source["name"]: source["key"] for phase in state["history"] for source in phase["sources"]}
+    assert len(set(keys.values())) == len(keys)
+
+
+@settings(max_examples=15)
+@given(legs(), st.integers(1, 7))
+def test_a_resume_with_the_same_mix_changes_nothing(leg, lanes):
+    mix, batch, ranks, count = leg
+    assert run([leg, (mix, batch, batch, 2), leg], lanes) == run([(mix, batch, ranks, 2 * count + 2)], lanes)
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+def test_workers_change_nothing():
+    legs = [([("S", 3), ("a", 4)], 4, 2, 5), ([("a", 1)], 2, 1, 1), ([("b", 1), ("S", 2)], 5, 1, 6)]
+    assert run(legs, 5, workers=3) == run(legs, 5)
+
+
+def test_a_new_batch_size_leaves_the_rows_of_local_sources_in_their_order():
+    mix = [("a", 7), ("b", 3)]
+    changed, unchanged = run([(mix, 3, 1, 1), (mix, 7, 1, 3)])[0], run([(mix, 4, 1, 6)])[0]
+    assert list(itertools.chain(*changed)) == list(itertools.chain(*unchanged))
+
+
+def test_the_same_content_listed_twice_has_two_positions():
+    mixes = [[("a1", 1), ("a2", 3)], [("a2", 1)], [("a3", 1), ("a2", 1), ("a2", 2)], [("a3", 1), ("a2", 1), ("a2", 2)]]
+    history = run([(mix, 4, 1, 1) for mix in mixes])[1]["history"]
+    assert [[(source["key"], source["taken"]) for source in phase["sources"]] for phase in history] == [
+        [("0/0", 0), ("0/1", 0)],
+        [("0/1", 3)],
+        [("0/0", 1), ("0/1", 7), ("0/2+2", 0)],  # a1 has moved to a3
+    ]
+
+
+def test_the_log_says_what_goes_on_from_where(logged):
+    run([([("a", 1), ("S", 3)], 4, 1, 2), ([("b", 1), ("a", 3)], 4, 1, 1)])
+    for line in (
+        "The mix changes at step 3",
+        "b is new, and starts at its beginning, with 25% of the rows",
+        "a goes on after its 2 windows, with 75% of the rows",
+        "S is dropped after 6 windows, and keeps its position",
+    ):
+        assert line in logged()
+
+
+@pytest.mark.parametrize(
+    ("sources", "lanes", "problem"),
+    [
+        ({"a": "a", "c": "c"}, 8, None),
+        ({"b": "a", "a": "b"}, 4, None),
+        ({"S": "S"}, 4, None),
+        ({"a": "a", "T": "T"}, 8, None),
+        ({"c": "c"}, 4, "it was a + b and is now c, with no source kept"),
+        ({"a": "a", "b": "x"}, 4, "the tokens of b are not the same"),
+        ({"a": "b", "b": "b"}, 4, "the tokens of a are not the same"),
+        ({"a": "a", "S": "X"}, 4, "the tokens of S are not the same"),
+        ({"a": "a", "S": "S"}, 8, "training.stream_lanes was 4 and is now 8"),
+    ],
+)
+def test_what_is_still_refused(sources, lanes, problem):
+    history = run([([("a", 1), ("S", 1)], 4, 1, 1), ([("a", 1), ("b", 1)], 4, 1, 1)])[1]["history"]
+    (loader,) = start([(content, 1) for content in sources.values()], lanes=lanes)
+    wanted = [source | {"name": name} for source, name in zip(loader.history[0]["sources"], sources, strict=True)]
+    assert [problem in text for text in obstacles(history, wanted)] == ([True] if problem else [])
+
+
+def test_starting_afresh_keeps_the_record_and_forgets_the_positions():
+    history = run([([("a", 1), ("b", 1)], 4, 1, 2)])[1]["history"]
+    (loader,) = start([("c", 1)])
+    loader.start_afresh(history, step=2)
+    _, state = train([loader], 1)
+    _, state = train(start([("c", 1), ("a", 1)], state=state), 1)
+    firsts = [rows_of_step(state["history"], step)[:2] for step in (2, 3, 4)]
+    assert [[(source["name"], turn) for source, turn in rows] for rows in firsts] == [
+        [("a", 2), ("b", 2)],
+        [("c", 0), ("c", 1)],
+        [("c", 4), ("a", 0)],
+    ]
+
+
+def test_a_new_rope_theta_is_refused_with_the_key_that_allows_it():
+    data = {"training.seq_len": SEQ_LEN, "debug.seed": 0, "history": start([("a", 1)])[0].history}
+    saved, now = (RunIdentity("llama3", {"rope_theta": theta}, None, data, "", 4) for theta in (1, 2))
+    options = CheckpointConfig(initial_load_path="base", initial_load_model_only=False)
+    (problem,) = refusals(saved, now, options, weights_only=False, is_resume=False)
+    assert "checkpoint.initial_load_model_only on" in problem and "initial_load_path" not in problem
+
+
+def deal(weights, lanes, batch, steps):
+    """The lanes of the first source, and for each step its rows with the lane of each."""
+    mixture, rounds = Mixture(weights), {}
+    dealer = Lanes(lanes, Slots(0, batch, mixture.locate(np.arange(mixture.counts.sum()))[0] == 0))
+    dealt = []
+    for position in range(0, steps * batch, batch):
+        rows = np.flatnonzero(mixture.locate(position + np.arange(batch))[0] == 0)
+        dealt.append(dict(zip(rows.tolist(), dealer.deal(Draw(position, rows, rows, range(0)), rounds), strict=True)))
+    return dealer, dealt
+
+
+WEIGHTS = st.lists(st.integers(1, 12) | st.integers(1, 3000), min_size=1, max_size=4)
+
+
+@given(WEIGHTS, st.integers(1, 20), st.integers(1, 40))
+@example([0.75, 0.25], 4, 4)
+@example([0.2501, 0.7499], 4, 4)
+def test_no_lane_falls_behind_in_any_mix(weights, lanes, batch):
+    _, dealt = deal(weights, lanes, batch, 200)
+    counts, sizes = np.zeros(lanes, int), {len(step) for step in dealt}
+    # What a stream alone allows, once for each number of rows that a step can have.
+    allowed = sum(min(size, lanes) for size in sizes) + min(batch, lanes)
+    for step in dealt:
+        np.add.at(counts, list(step.values()), 1)
+        assert np.ptp(counts) <= allowed
+
+
+@given(st.integers(1, 20), st.integers(1, 40))
+def test_a_stream_alone_has_the_lanes_of_format_1(lanes, batch):
+    for step, dealt in enumerate(deal([1], lanes, batch, 25)[1]):
+        assert dealt == {row: (row * lanes + step % lanes) // batch for row in range(batch)}
+
+
+@given(WEIGHTS, st.integers(1, 8), st.integers(1, 8), st.integers(1, 4))
+def test_a_rank_in_a_mix_follows_little_more_than_its_share(weights, ranks, local_batch, lanes_per_rank):
+    steps = 4 * ranks * lanes_per_rank
+    dealer, dealt = deal(weights, ranks * lanes_per_rank, ranks * local_batch, steps)
+    counts = Counter(lane for step in dealt for lane in step.values())
+    for first in range(0, ranks * local_batch, local_batch):
+        rows = range(first, first + local_batch)
+        followed = dealer.feeding(rows)
+        assert all(step[row] in followed for step in dealt for row in rows if row in step)
+        # Its share, a lane at each edge, and a window a step for each source.
+        share = counts.total() / ranks * (1 + 2 / lanes_per_rank)
+        assert sum(counts[lane] for lane in followed) <= share + (len(weights) + 1) * steps
