@@ -1,6 +1,7 @@
 """Small real tokenizers, trained on the spot."""
 
 import base64
+import json
 from pydoc_data.topics import topics
 
 import tokenizers
@@ -8,6 +9,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
 TEXT = "\n".join(text for _, text in sorted(topics.items()))[:300_000]
 AWKWARD = "Ünïcode 日本語 🙂, 1234567 don't\t\ttabs  and   spaces \n\n\n end  "
+CHINESE = "".join("山川日月水火木金土人"[n * n % 97 % 10] + "。\n" * (n % 23 == 0) for n in range(4000))
 
 
 def byte_level(size=400, special=("<|endoftext|>",)):
@@ -23,10 +25,62 @@ def sentencepiece_style():
     """As Llama 2's tokenizer.json: no splitting into words, and a space put before the text."""
     tokenizer = tokenizers.Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
-    tokenizer.train_from_iterator([TEXT], trainers.BpeTrainer(vocab_size=400, special_tokens=["<s>", "</s>"]))
+    trainer = trainers.BpeTrainer(vocab_size=400, special_tokens=["<s>", "</s>"], initial_alphabet=list(set(CHINESE)))
+    tokenizer.train_from_iterator([TEXT], trainer)
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence([]), decoders.Metaspace()
     tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
     return tokenizer
+
+
+def _trained(model, trainer, pre_tokenizer, decoder):
+    tokenizer = tokenizers.Tokenizer(model)
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizer, decoder
+    tokenizer.train_from_iterator([*TEXT[:20_000].split("\n"), "".join(sorted(set(TEXT + AWKWARD + CHINESE)))], trainer)
+    return tokenizer
+
+
+def metaspace():
+    """A BPE whose tokens span words, and which puts a space before the text only if it has none."""
+    decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.Fuse(), decoders.Strip(" ", left=1)])
+    trainer = trainers.BpeTrainer(vocab_size=500, special_tokens=["<unk>", "<s>", "</s>"])
+    return _trained(models.BPE(), trainer, pre_tokenizers.Metaspace(prepend_scheme="first", split=False), decoder)
+
+
+def spanning_words():
+    """A byte-level BPE that does not look for words."""
+    trainer = trainers.BpeTrainer(
+        vocab_size=500, special_tokens=["<s>", "</s>"], initial_alphabet=pre_tokenizers.ByteLevel.alphabet()
+    )
+    whole = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    return _trained(models.BPE(), trainer, whole, decoders.ByteLevel())
+
+
+def unigram():
+    trainer = trainers.UnigramTrainer(vocab_size=400, special_tokens=["<unk>", "<s>", "</s>"], unk_token="<unk>")
+    return _trained(models.Unigram(), trainer, pre_tokenizers.Metaspace(), decoders.Metaspace())
+
+
+def word_piece():
+    trainer = trainers.WordPieceTrainer(vocab_size=500, special_tokens=["[UNK]", "[CLS]", "[SEP]"])
+    return _trained(models.WordPiece(), trainer, pre_tokenizers.BertPreTokenizer(), decoders.WordPiece(cleanup=False))
+
+
+def write_folder(folder, files):
+    """Each file is text, a tokenizer, or JSON."""
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        text = content.to_str() if isinstance(content, tokenizers.Tokenizer) else content
+        (folder / name).write_text(text if isinstance(text, str) else json.dumps(text))
+    return folder
+
+
+def added_token(content, **flags):
+    """As transformers 4 lists one in added_tokens_decoder."""
+    return (
+        {"content": content}
+        | dict.fromkeys(("lstrip", "normalized", "rstrip", "single_word", "special"), False)
+        | flags
+    )
 
 
 def write_rank_file(path, size=600):

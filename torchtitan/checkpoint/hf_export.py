@@ -1,21 +1,23 @@
 """Writes a Hugging Face model folder from a checkpoint, holding one shard in memory at a time."""
 
-import json
 import math
-import tempfile
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
+from torchtitan.checkpoint.base_model import BASE_FILES, settings_in
+from torchtitan.checkpoint.export_draft import drafting, publish
 from torchtitan.checkpoint.hf_import import INDEX_FILE, SINGLE_FILE
 from torchtitan.checkpoint.manifest import TOKENIZER_FOLDER, Manifest
+from torchtitan.checkpoint.saved_assets import BASE_FOLDER
 from torchtitan.checkpoint.state import SavedTensors
-from torchtitan.data.tokenizers.base import Tokenizer
-from torchtitan.data.tokenizers.conversion import hugging_face_files
+from torchtitan.data.tokenizers.conversion import hugging_face_files, token_ids_by_role
 from torchtitan.data.tokenizers.loading import find_tokenizer
+from torchtitan.data.tokenizers.settings import GENERATION_FILE, MODEL_CONFIG_FILE
+from torchtitan.errors import JobError, UserError
+from torchtitan.hub import json_bytes, read_files
 from torchtitan.models.decoder import OUTPUT_WEIGHT
 from torchtitan.models.llama.hugging_face import is_rotated, their_config, their_name
 from torchtitan.models.shape import Shape
@@ -26,29 +28,42 @@ SHARD_BYTES = 4 * 10**9
 def export_checkpoint(
     checkpoint: Path, out: Path, dtype_name: str | None = None, shard_bytes: int = SHARD_BYTES
 ) -> list[str]:
-    """Export a committed step folder, from its own files alone. Returns the names of the files added to `out`."""
+    """Export a committed step folder, from its own files alone. Returns the paths of the files added to `out`.
+
+    It overwrites nothing, and leaves nothing if it fails.
+    """
     manifest = Manifest.read(checkpoint)
-    tokenizer = find_tokenizer(str(checkpoint / TOKENIZER_FOLDER), "FOLDER") if manifest.run.tokenizer else None
-    shape, seq_len = Shape(**manifest.run.shape), manifest.config["training"]["seq_len"]
-    dtype_name = dtype_name or manifest.config["checkpoint"]["export_dtype"]
-    with tempfile.TemporaryDirectory(prefix=".export-", dir=out) as draft:
-        export_model(checkpoint, Path(draft), shape, tokenizer, seq_len, dtype_name, shard_bytes)
-        # The config goes last, so that a folder that opens is whole.
-        paths = sorted(Path(draft).iterdir(), key=lambda path: path.name == "config.json")
-        for path in paths:
-            path.rename(out / path.name)
-    return [path.name for path in paths]
+    if manifest.run.architecture != "llama3":
+        raise UserError(f"Only a Llama can be exported, not {manifest.run.architecture}.")
+    shape, dtype_name = Shape(**manifest.run.shape), dtype_name or manifest.config["checkpoint"]["export_dtype"]
+    with drafting(out) as draft:
+        for name, content in _descriptions(checkpoint, manifest, shape, dtype_name).items():
+            (draft / name).parent.mkdir(exist_ok=True)
+            (draft / name).write_bytes(content)
+        _write_weights(checkpoint, draft, shape, dtype_name, shard_bytes)
+        return publish(draft, last=MODEL_CONFIG_FILE)  # so that a folder that opens is whole
 
 
-def export_model(
-    checkpoint: Path,
-    out: Path,
-    shape: Shape,
-    tokenizer: Tokenizer | None,
-    seq_len: int,
-    dtype_name: str,
-    shard_bytes: int = SHARD_BYTES,
-) -> None:
+def _descriptions(checkpoint: Path, manifest: Manifest, shape: Shape, dtype_name: str) -> dict[str, bytes]:
+    """All files but the weights."""
+    files = read_files(checkpoint / BASE_FOLDER, BASE_FILES)
+    if base := settings_in(files, MODEL_CONFIG_FILE):
+        config = their_config(shape, 0, base)  # its context is the run's already
+    else:
+        ids = {"bos_token_id": None, "eos_token_id": None}
+        if not manifest.run.tokenizer:
+            files = {}
+        elif files:
+            ids |= settings_in(files, GENERATION_FILE)
+        elif tokenizer := find_tokenizer(str(checkpoint / TOKENIZER_FOLDER), "FOLDER"):
+            files, ids = hugging_face_files(tokenizer), token_ids_by_role(tokenizer)
+        config = their_config(shape, manifest.config["training"]["seq_len"]) | ids
+    # transformers 4 names the key torch_dtype, and 5 reads that too.
+    config |= {key: dtype_name for key in ("dtype", "torch_dtype") if key in config or key == "torch_dtype"}
+    return files | {MODEL_CONFIG_FILE: json_bytes(config)}
+
+
+def _write_weights(checkpoint: Path, out: Path, shape: Shape, dtype_name: str, shard_bytes: int) -> None:
     saved, dtype = SavedTensors(checkpoint), getattr(torch, dtype_name)
     modules = tuple(f"{module}." for module in shape.module_names())
     names = [name for module in modules for name in sorted(saved.entries) if name.startswith(module)]
@@ -61,12 +76,8 @@ def export_model(
         file_name = SINGLE_FILE if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
         _write_shard(saved, shard, dtype, shape.head_dim, out / file_name)
         weight_map |= {their_name(name): file_name for name in shard}
-    _write_json(out / INDEX_FILE, {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map})
-
-    markers = {"bos_token_id": tokenizer and tokenizer.bos_id, "eos_token_id": tokenizer and tokenizer.eos_id}
-    _write_json(out / "config.json", {**their_config(shape, seq_len), **markers, "torch_dtype": dtype_name})
-    for name, content in hugging_face_files(tokenizer).items() if tokenizer else ():
-        (out / name).write_bytes(content)
+    index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
+    (out / INDEX_FILE).write_bytes(json_bytes(index))
 
 
 def _shards(sizes: dict[str, int], limit: int) -> list[list[str]]:
@@ -83,6 +94,11 @@ def _shards(sizes: dict[str, int], limit: int) -> list[list[str]]:
 
 def _write_shard(saved: SavedTensors, names: list[str], dtype: torch.dtype, head_dim: int, path: Path) -> None:
     tensors = saved.read({name: torch.empty(saved.entries[name].size, dtype=dtype) for name in names})
+    for name in names:
+        if not _is_finite(tensors[name]):
+            if _is_finite(saved.read({name: saved.empty_like(name)})[name]):
+                raise UserError(f"{name} has values too large for {dtype}. Export in bfloat16 or float32.")
+            raise JobError(f"{name} in {saved.folder} is not finite, so it is not exported. Use an earlier step.")
     for name in filter(is_rotated, names):
         tensors[name] = tensors[name].unflatten(0, (-1, head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
     renamed = {their_name(name): tensor.contiguous() for name, tensor in tensors.items()}
@@ -92,5 +108,5 @@ def _write_shard(saved: SavedTensors, names: list[str], dtype: torch.dtype, head
         raise OSError(str(error)) from None
 
 
-def _write_json(path: Path, value: dict[str, Any]) -> None:
-    path.write_text(json.dumps(value, indent=2) + "\n")
+def _is_finite(tensor: torch.Tensor) -> bool:
+    return all(bound.isfinite() for bound in tensor.aminmax())  # NaN spreads to both, and no copy is made

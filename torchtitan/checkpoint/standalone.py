@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from torchtitan.checkpoint.folder import CheckpointFolder
-from torchtitan.checkpoint.hf_import import HUB_FILES, load_hf_weights
+from torchtitan.checkpoint.hf_import import HUB_FILES, has_own_head, load_hf_weights
 from torchtitan.checkpoint.manifest import DCP_METADATA_FILE, MANIFEST_FILE, TOKENIZER_FOLDER, Manifest
 from torchtitan.checkpoint.state import ModelState, SavedTensors
 from torchtitan.data.tokenizers.base import Tokenizer
@@ -35,7 +35,9 @@ def open_step(folder: Path) -> tuple[Manifest, Tokenizer | None]:
 def load_model(location: str, device: torch.device, dtype: torch.dtype) -> tuple[Decoder, Tokenizer | None]:
     folder = local_folder(location, "FOLDER", HUB_FILES)
     if (folder / "config.json").exists() and not (folder / MANIFEST_FILE).exists():
-        model = _empty_model("llama3", Shape(**read_sizes(folder)), device, dtype)
+        stated = read_sizes(folder)
+        stated["tie_embeddings"] = stated["tie_embeddings"] and not has_own_head(folder)  # as transformers decides
+        model = _empty_model("llama3", Shape(**stated), device, dtype)
         sizes = {name: weight.shape for name, weight in model.named_weights()}
         load_hf_weights(folder, ModelState([model]), sizes)
         return model, find_tokenizer(str(folder), "FOLDER")

@@ -1,8 +1,7 @@
 """Write a Hugging Face model folder from a checkpoint."""
 
-import shutil
-import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from torchtitan.commands.arguments import Parser, number
@@ -19,26 +18,27 @@ def main(arguments: Sequence[str]) -> int:
     options = parser.parse_args(arguments)
     log_to_console()
 
-    from torchtitan.checkpoint.hf_export import export_model
+    from torchtitan.checkpoint.export_draft import clear_killed_exports
+    from torchtitan.checkpoint.hf_export import export_checkpoint
     from torchtitan.checkpoint.standalone import open_step
-    from torchtitan.models.shape import Shape
 
     out = options.out.resolve()
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"{options.out} is not empty, and nothing is overwritten. Name a new folder.")
-    manifest, tokenizer = open_step(options.step_folder)
-    if manifest.run.architecture != "llama3":
-        raise UserError(f"Only a Llama can be exported, not {manifest.run.architecture}.")
-    shape, seq_len = Shape(**manifest.run.shape), manifest.config["training"]["seq_len"]
-    dtype = options.dtype or manifest.config["checkpoint"]["export_dtype"]
+    is_new = not out.exists()
     try:
+        if out.is_dir():
+            clear_killed_exports(out)
+        if not is_new and (not out.is_dir() or any(out.iterdir())):
+            raise UserError(f"{options.out} is not empty, and nothing is overwritten. Name a new folder.")
+        manifest, _ = open_step(options.step_folder)
+        dtype = options.dtype or manifest.config["checkpoint"]["export_dtype"]
         out.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".export-", dir=out) as draft:
-            export_model(options.step_folder, Path(draft), shape, tokenizer, seq_len, dtype, options.shard_gb * 1e9)
-            # The config goes last, so that a folder that opens is whole.
-            for path in sorted(Path(draft).iterdir(), key=lambda path: path.name == "config.json"):
-                shutil.move(path, out)
+        names = export_checkpoint(options.step_folder, out, dtype, int(options.shard_gb * 1e9))
     except OSError as error:
         raise JobError(f"Could not write {options.out}: {error}") from None
-    logger.info(f"Wrote {options.out} in {dtype}{'' if tokenizer else ', without a tokenizer: the run had none'}")
+    finally:
+        if is_new:
+            with suppress(OSError):
+                out.rmdir()  # succeeds only if nothing was written
+    has_tokenizer = any(name.startswith("tokenizer") for name in names)
+    logger.info(f"Wrote {options.out} in {dtype}{'' if has_tokenizer else ', without a tokenizer: the run had none'}")
     return 0

@@ -8,6 +8,7 @@ from torchtitan.commands.arguments import Parser, number
 from torchtitan.errors import UserError
 from torchtitan.extensions import import_custom
 from torchtitan.files import is_unicode
+from torchtitan.hub import local_folder
 from torchtitan.log import printable
 
 
@@ -29,19 +30,23 @@ def main(arguments: Sequence[str]) -> int:
 
     import torch
 
+    from torchtitan.checkpoint.base_model import stop_ids_in
+    from torchtitan.checkpoint.hf_import import HUB_FILES
     from torchtitan.checkpoint.standalone import load_model
     from torchtitan.distributed.device import claim_device
     from torchtitan.distributed.ranks import Ranks
     from torchtitan.models.generation import Sampling, generate
 
-    model, tokenizer = load_model(options.folder, claim_device(Ranks()), getattr(torch, options.dtype))
+    folder = local_folder(options.folder, "FOLDER", HUB_FILES)
+    model, tokenizer = load_model(str(folder), claim_device(Ranks()), getattr(torch, options.dtype))
     if tokenizer is None:
         raise UserError(f"{options.folder} has no tokenizer, so text cannot be turned into its tokens.")
     prompt = tokenizer.encode_prompt(options.prompt)
     if max(prompt) >= model.shape.vocab_size:
         raise UserError(f"The tokenizer in {options.folder} has more tokens than the model's {model.shape.vocab_size}.")
-    tokens = generate(model, prompt, Sampling(options.temperature, options.top_k, options.top_p, options.seed))
-    continuation = tokenizer.stream_text(prompt, itertools.islice(tokens, options.max_new_tokens))
+    sampling = Sampling(options.temperature, options.top_k, options.top_p, options.seed)
+    tokens = generate(model, prompt, sampling, tokenizer.token_ids())
+    continuation = tokenizer.stream_text(prompt, itertools.islice(tokens, options.max_new_tokens), stop_ids_in(folder))
     for text in itertools.chain([options.prompt], continuation, ["\n"]):
         print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
     return 0

@@ -51,12 +51,17 @@ class KeyValueCache:
 
 
 @torch.no_grad()
-def generate(model: Decoder, prompt: Sequence[int], sampling: Sampling) -> Iterator[int]:
-    """Yields tokens without end. The model is as it was between any two of them."""
+def generate(
+    model: Decoder, prompt: Sequence[int], sampling: Sampling, token_ids: Sequence[int] | None = None
+) -> Iterator[int]:
+    """Yields tokens without end, out of `token_ids` if given. The model is as it was between any two of them."""
     head, usual_attention, cache = model.output, model.make_attention, KeyValueCache()
     assert head is not None
     generator = torch.Generator().manual_seed(sampling.seed)
     device, tokens, start = head.weight.device, list(prompt), 0
+    is_padding = torch.zeros(model.shape.vocab_size, dtype=torch.bool)
+    if token_ids is not None:
+        is_padding = ~torch.isin(torch.arange(len(is_padding)), torch.tensor(token_ids))
     while True:
         positions = torch.arange(start, start + len(tokens), device=device)
         # Without its head the model gives hidden states, so only the last position's logits are made.
@@ -65,6 +70,6 @@ def generate(model: Decoder, prompt: Sequence[int], sampling: Sampling) -> Itera
             hidden = model(torch.tensor([tokens], device=device), positions=positions[None])
         finally:
             model.output, model.make_attention = head, usual_attention
-        chances = sampling.probabilities(head(hidden[0, -1]).cpu())
+        chances = sampling.probabilities(head(hidden[0, -1]).cpu().masked_fill(is_padding, -torch.inf))
         start, tokens = start + len(tokens), [int(torch.multinomial(chances, 1, generator=generator))]
         yield tokens[0]

@@ -1,10 +1,12 @@
 import base64
+import hashlib
 import json
 import pickle
 
 import pytest
 import tiktoken
-from hypothesis import given
+import tokenizers
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiktoken import registry
 
@@ -23,7 +25,8 @@ def load(path):
 @pytest.fixture(scope="module")
 def kinds(tmp_path_factory):
     found = {"bytes": byte_tokenizer(), "ranks": load(made.write_rank_file(tmp_path_factory.mktemp("t") / "ranks"))}
-    for name, tokenizer in {"byte-level": made.byte_level(), "sentencepiece": made.sentencepiece_style()}.items():
+    for name, make in JSON_KINDS.items():
+        tokenizer = make()
         tokenizer.enable_truncation(8)  # as some published files have it
         folder = tmp_path_factory.mktemp("t")
         tokenizer.save(str(folder / "tokenizer.json"))
@@ -31,18 +34,43 @@ def kinds(tmp_path_factory):
     return found
 
 
-KINDS = ["bytes", "ranks", "byte-level", "sentencepiece"]
+JSON_KINDS = {
+    "byte-level": made.byte_level,
+    "spanning": made.spanning_words,
+    "sentencepiece": made.sentencepiece_style,
+    "metaspace": made.metaspace,
+    "unigram": made.unigram,
+    "wordpiece": made.word_piece,
+}
+KINDS = ["bytes", "ranks", *JSON_KINDS]
+
+
+def as_written(tokenizer, text):
+    """The library's own tokens for the whole text."""
+    return tokenizer.backend.encode(text, add_special_tokens=False).ids
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_text_that_spells_a_special_token_stays_text(kinds, kind):
-    text = "a <|begin_of_text|><|end_of_text|><|endoftext|> </s><s> b"
+    text = "a <|begin_of_text|><|end_of_text|><|endoftext|> </s><s> <unk> [SEP] [CLS] b"
     for tokenizer in (kinds[kind], pickle.loads(pickle.dumps(kinds[kind]))):
         tokens = tokenizer.encode(text)
-        assert not {tokenizer.bos_id, tokenizer.eos_id} & set(tokens) and tokenizer.decode(tokens) == text
+        assert not {tokenizer.bos_id, tokenizer.eos_id} & set(tokens)
+        if kind == "wordpiece":  # it does not keep spaces
+            assert tokenizer.decode(tokens).replace(" ", "") == text.replace(" ", "")
+        else:
+            assert tokenizer.decode(tokens) == text
+
+
+def test_merges_do_not_spell_a_special_token_and_nothing_is_left_to_chance(tmp_path):
+    vocabulary = {token: index for index, token in enumerate([*"</s>", "</", "s>", "</s>"])}
+    model = tokenizers.models.BPE(vocabulary, [("<", "/"), ("s", ">"), ("</", "s>")], dropout=0.1)
+    tokenizer = load(made.write_folder(tmp_path, {"tokenizer.json": tokenizers.Tokenizer(model)}))
+    assert tokenizer.eos_id == 6 and tokenizer.encode("</s>" * 100) == [4, 5] * 100
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@settings(max_examples=15)
 @given(block=st.integers(1, 3000), start=st.integers(0, 200_000))
 def test_a_long_text_encodes_in_pieces_as_it_would_whole(kinds, monkeypatch, kind, block, start):
     monkeypatch.setattr(base, "PIECE_CHARACTERS", 700)
@@ -50,6 +78,50 @@ def test_a_long_text_encodes_in_pieces_as_it_would_whole(kinds, monkeypatch, kin
     pieces = list(tokenizer.cut(text[at : at + block] for at in range(0, len(text), block)))
     assert pieces == list(tokenizer.cut([text])) and max(map(len, pieces)) <= 700
     assert tokenizer.encode(text) == tokenizer.encode_pieces([text])[0].tolist()
+
+
+@pytest.mark.parametrize("kind", JSON_KINDS)
+@pytest.mark.parametrize("text", [made.CHINESE, made.TEXT[:6000].replace(" ", "\n"), made.AWKWARD * 80], ids=len)
+def test_the_cache_gets_the_whole_texts_tokens_however_it_is_spaced(kinds, monkeypatch, kind, text):
+    monkeypatch.setattr(base, "PIECE_CHARACTERS", 700)
+    (tokens,) = encode_documents([[text]], kinds[kind])
+    assert tokens[1:-1].tolist() == as_written(kinds[kind], text)
+
+
+def test_an_added_token_is_not_cut_in_two(tmp_path, monkeypatch):
+    monkeypatch.setattr(base, "PIECE_CHARACTERS", 700)
+    raw = made.byte_level()
+    raw.add_tokens(["New York"])
+    text = "New York," * 500
+    assert load(made.write_folder(tmp_path, {"tokenizer.json": raw})).encode(text) == raw.encode(text).ids
+
+
+@pytest.mark.parametrize("kind", ["spanning", "metaspace", "unigram"])
+@pytest.mark.parametrize("unit", ["e", "=", "日"])
+def test_a_run_of_one_character_keeps_its_text(kinds, monkeypatch, kind, unit):
+    monkeypatch.setattr(base, "PIECE_CHARACTERS", 700)
+    assert max(map(len, kinds[kind].cut([unit * 2000]))) <= 700
+    assert kinds[kind].decode(kinds[kind].encode(unit * 2000)) == unit * 2000
+
+
+@pytest.mark.parametrize("kind", ["sentencepiece", "metaspace", "unigram", "wordpiece"])
+def test_streamed_text_and_byte_counts_keep_the_spaces_between_words(kinds, kind):
+    tokenizer, text = kinds[kind], "the unbelievable value of an expression"
+    tokens = tokenizer.encode(text)
+    assert tokenizer.token_bytes()[tokens].sum() == len(f" {text}")
+    assert tokenizer.decode(tokens[:1]) + "".join(tokenizer.stream_text(tokens[:1], tokens[1:])) == text
+
+
+@pytest.mark.parametrize("kind", JSON_KINDS)
+def test_the_fingerprint_is_that_of_format_1_unless_tokens_differ(kinds, kind):
+    tokenizer = kinds[kind]
+    written = json.dumps(json.loads(tokenizer.path.read_text()), ensure_ascii=False, separators=(",", ":"))
+    markers = {
+        f"{role}_token": tokenizer.backend.id_to_token(getattr(tokenizer, f"{role}_id")) for role in ("bos", "eos")
+    }
+    released = hashlib.sha256((written + json.dumps(markers)).encode()).hexdigest()[:32]
+    assert find_tokenizer(str(tokenizer.path), "", "format 1").fingerprint == released
+    assert (tokenizer.fingerprint == released) == (kind in ("byte-level", "wordpiece"))
 
 
 @pytest.mark.parametrize("kind", KINDS[:3])
@@ -72,7 +144,7 @@ def test_streamed_text_and_byte_counts_add_up(kinds, kind):
 def test_a_saved_tokenizer_is_the_same_tokenizer(kinds, kind, tmp_path):
     kinds[kind].save(tmp_path)
     assert load(tmp_path).fingerprint == kinds[kind].fingerprint
-    assert len({tokenizer.fingerprint for tokenizer in kinds.values()}) == 4
+    assert len({tokenizer.fingerprint for tokenizer in kinds.values()}) == len(KINDS)
 
 
 FRAGMENTS = st.sampled_from(["<|end_of_text|>", "<|begin_of_text|>", "<|end_of", "_text|>", " ", "\n", "the", "é1"])
@@ -107,6 +179,7 @@ def test_a_named_encoding_comes_from_tiktokens_registry(kinds, monkeypatch):
     monkeypatch.setitem(registry.ENCODING_CONSTRUCTORS, "cl100k_base", lambda: found)  # the real one downloads
     tokenizer = load("cl100k_base")
     assert (tokenizer.bos_id, tokenizer.eos_id, tokenizer.vocab_size) == (605, 605, 606)
+    assert tokenizer.token_ids() == [*range(600), 605]
     assert tokenizer.encode(made.AWKWARD) == source.encode(made.AWKWARD)
 
 

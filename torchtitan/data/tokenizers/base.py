@@ -4,14 +4,14 @@ import hashlib
 import itertools
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 PIECE_CHARACTERS = 1 << 15
-# Tokenizers split at a lone space before a word, or after a lone line break, whatever else they do.
+# A tokenizer that finds words first splits at a lone space before a word, and after a lone line break.
 _LAST_SPACE = re.compile(r".*\S(?= [^\W\d_])", re.DOTALL)
 _LAST_LINE_BREAK = re.compile(r".*\S\n(?=[^\W\d_])", re.DOTALL)
 
@@ -39,6 +39,10 @@ class Tokenizer(ABC):
     def files(self) -> dict[str, bytes]:
         """The files that define this tokenizer."""
 
+    def token_ids(self) -> list[int]:
+        """Those that stand for a token. A model's other rows only pad its vocabulary."""
+        return list(range(self.vocab_size))
+
     def save(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
         for name, content in self.files().items():
@@ -60,11 +64,11 @@ class Tokenizer(ABC):
         start = self.eos_id if self.bos_id is None else self.bos_id
         return [start, *tokens] if self.starts_prompts or not tokens else tokens
 
-    def stream_text(self, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
-        """The text that follows the prompt, as it arrives, up to the end of the document."""
+    def stream_text(self, prompt: list[int], tokens: Iterable[int], stop_ids: Collection[int] = ()) -> Iterator[str]:
+        """The text that follows the prompt, as it arrives, up to EOS or one of `stop_ids`."""
         # Tokens are decoded after a few earlier ones, since a leading space can depend on them.
         context, pending = prompt[-4:], []
-        for token in itertools.takewhile(lambda token: token != self.eos_id, tokens):
+        for token in itertools.takewhile(lambda token: token != self.eos_id and token not in stop_ids, tokens):
             pending.append(token)
             text = self.decode(context + pending)
             if not text.endswith("\ufffd"):  # or the character's other bytes are still to come

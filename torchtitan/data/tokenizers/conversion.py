@@ -1,29 +1,69 @@
 """Any of our tokenizers as the files that AutoTokenizer reads."""
 
-import json
+from typing import Any
 
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors
 
 from torchtitan.data.tokenizers.base import Tokenizer
-from torchtitan.data.tokenizers.hugging_face import CONFIG_FILE, TOKENIZER_FILE
+from torchtitan.data.tokenizers.hugging_face import HuggingFaceTokenizer
 from torchtitan.data.tokenizers.ranks import RankTokenizer
+from torchtitan.data.tokenizers.settings import (
+    CONFIG_FILE,
+    GENERATION_FILE,
+    PLAIN_CLASS,
+    TOKENIZER_FILE,
+    TOKENIZER_FILES,
+    Settings,
+    json_if_present,
+    listed_ids,
+    token_text,
+)
+from torchtitan.hub import json_bytes, read_files
+
+_DEFAULTS = {
+    "tokenizer_class": PLAIN_CLASS,
+    "clean_up_tokenization_spaces": False,
+    "model_input_names": ["input_ids", "attention_mask"],
+}
 
 
 def hugging_face_files(tokenizer: Tokenizer) -> dict[str, bytes]:
+    """With the settings and chat templates of its folder. They read the same beside any model's config.json."""
     if isinstance(tokenizer, RankTokenizer):
-        definition = _from_ranks(tokenizer).to_str().encode()
-        markers = {"bos_token": tokenizer.bos, "eos_token": tokenizer.eos}
-    else:
-        files = tokenizer.files()
-        definition, markers = files[TOKENIZER_FILE], json.loads(files[CONFIG_FILE])
-    config = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "clean_up_tokenization_spaces": False,
-        "model_input_names": ["input_ids", "attention_mask"],
-        **markers,
-    }
-    return {TOKENIZER_FILE: definition, CONFIG_FILE: json.dumps(config, indent=2).encode()}
+        settings = _DEFAULTS | {"bos_token": tokenizer.bos, "eos_token": tokenizer.eos}
+        return {TOKENIZER_FILE: _from_ranks(tokenizer).to_str().encode(), CONFIG_FILE: json_bytes(settings)}
+    assert isinstance(tokenizer, HuggingFaceTokenizer)
+    folder = tokenizer.path.parent
+    files = read_files(folder, TOKENIZER_FILES) | {TOKENIZER_FILE: tokenizer.files()[TOKENIZER_FILE]}
+    stated = json_if_present(folder / CONFIG_FILE)
+    settings = tokenizer.markers() | (stated if has_own_settings(tokenizer) else _DEFAULTS)
+    settings.pop("auto_map", None)  # its code was not what made the run's tokens
+    if str(settings.get("tokenizer_class")).removesuffix("Fast") != tokenizer.tokenizer_class:
+        settings["tokenizer_class"] = tokenizer.tokenizer_class
+    return files | {CONFIG_FILE: json_bytes(settings)}
+
+
+def has_own_settings(tokenizer: HuggingFaceTokenizer) -> bool:
+    """Whether its folder says more than BOS and EOS, which is all that `save` writes."""
+    folder = tokenizer.path.parent
+    has_more_keys = json_if_present(folder / CONFIG_FILE).keys() - {"bos_token", "eos_token"}
+    return bool(has_more_keys) or any(folder.glob("*chat_template*"))
+
+
+def token_ids_by_role(tokenizer: Tokenizer) -> dict[str, Any]:
+    """As config.json states them. The tokenizer's folder may name a pad token, and more tokens that end a text."""
+    ids: dict[str, Any] = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id}
+    if isinstance(tokenizer, HuggingFaceTokenizer):
+        settings = Settings(tokenizer.path.parent)
+        stated = settings.model_config | json_if_present(settings.folder / GENERATION_FILE)
+        ends = listed_ids(stated.get("eos_token_id"))
+        if len(ends) > 1 and tokenizer.eos_id in ends:
+            ids["eos_token_id"] = ends
+        pad = token_text(settings.values.get("pad_token"))
+        if pad and tokenizer.backend.token_to_id(pad) is not None:
+            ids["pad_token_id"] = tokenizer.backend.token_to_id(pad)
+    return ids
 
 
 def _byte_alphabet() -> list[str]:

@@ -6,8 +6,9 @@ import tiktoken
 
 from torchtitan.config.schema import ModelConfig
 from torchtitan.data.tokenizers.base import Tokenizer
-from torchtitan.data.tokenizers.hugging_face import SIDE_FILES, TOKENIZER_FILE, HuggingFaceTokenizer
+from torchtitan.data.tokenizers.hugging_face import HuggingFaceTokenizer, Reading
 from torchtitan.data.tokenizers.ranks import RANK_FILE, byte_tokenizer, from_encoding_name, from_rank_file
+from torchtitan.data.tokenizers.settings import GENERATION_FILE, MODEL_CONFIG_FILE, TOKENIZER_FILE, TOKENIZER_FILES
 from torchtitan.errors import UserError
 from torchtitan.files import refuse_lfs_pointer, text_encoding, user_path
 from torchtitan.hub import local_folder
@@ -17,33 +18,46 @@ _UPSTREAMS_TEST_TOKENIZERS = (Path("tests/assets/tokenizer"), Path("tests/assets
 _FILE_NAMES = (TOKENIZER_FILE, RANK_FILE, f"original/{RANK_FILE}")
 
 
-def configured_tokenizer(model: ModelConfig) -> Tokenizer | None:
+def configured_tokenizer(model: ModelConfig, reading: Reading = "folder") -> Tokenizer | None:
     """None where model.hf_assets_path holds no tokenizer, which only token files can do without."""
     location = Path(model.tokenizer_path or model.hf_assets_path or "")
     if location in _UPSTREAMS_TEST_TOKENIZERS and not location.exists():
         logger.warning(f"{location} is a test tokenizer of upstream's checkout, so plain bytes stand in for it.")
         return byte_tokenizer()
     if model.tokenizer_path:
-        tokenizer = find_tokenizer(model.tokenizer_path, "model.tokenizer_path")
+        tokenizer = find_tokenizer(model.tokenizer_path, "model.tokenizer_path", reading)
         if tokenizer is None:
             raise UserError(f"model.tokenizer_path: {model.tokenizer_path} holds no {' or '.join(_FILE_NAMES)}.")
         return tokenizer
     if model.hf_assets_path:
-        return find_tokenizer(model.hf_assets_path, "model.hf_assets_path")
+        return find_tokenizer(model.hf_assets_path, "model.hf_assets_path", reading)
     return byte_tokenizer()
 
 
-def find_tokenizer(location: str, key: str) -> Tokenizer | None:
+def find_tokenizer(location: str, key: str, reading: Reading = "folder") -> Tokenizer | None:
     path = user_path(location)
     if path.is_file():
-        return _from_file(path, location)
+        return _from_file(path, location, "file" if reading == "folder" else reading)
     if not path.exists() and location in tiktoken.list_encoding_names():
         return from_encoding_name(location)
-    folder = local_folder(location, key, [TOKENIZER_FILE, RANK_FILE, *SIDE_FILES])
-    return next((_from_file(folder / name, location) for name in _FILE_NAMES if (folder / name).is_file()), None)
+    folder = local_folder(location, key, [*TOKENIZER_FILES, MODEL_CONFIG_FILE, GENERATION_FILE])
+    found = next((folder / name for name in _FILE_NAMES if (folder / name).is_file()), None)
+    return _from_file(found, location, reading) if found else None
 
 
-def _from_file(path: Path, name: str) -> Tokenizer:
+def is_missing(location: str) -> bool:
+    """Whether a path or name leads to nothing, here or on the hub."""
+    path = user_path(location)
+    if path.exists() or path in _UPSTREAMS_TEST_TOKENIZERS or location in tiktoken.list_encoding_names():
+        return False
+    try:
+        local_folder(location, "", [MODEL_CONFIG_FILE])
+    except UserError:
+        return True
+    return False
+
+
+def _from_file(path: Path, name: str, reading: Reading) -> Tokenizer:
     refuse_lfs_pointer(path)
     with path.open("rb") as file:
         head = file.read(256)
@@ -54,5 +68,5 @@ def _from_file(path: Path, name: str) -> Tokenizer:
             f"model's {TOKENIZER_FILE}; transformers' AutoTokenizer writes one with save_pretrained."
         )
     if head.decode(text_encoding(head), errors="ignore").lstrip().startswith("{"):
-        return HuggingFaceTokenizer(path, name)
+        return HuggingFaceTokenizer(path, name, reading)
     return from_rank_file(path)

@@ -57,6 +57,9 @@ class RankTokenizer(Tokenizer):
     def decode(self, tokens: Sequence[int]) -> str:
         return b"".join(self._pieces.get(token, b"") for token in tokens).decode(errors="replace")
 
+    def token_ids(self) -> list[int]:
+        return sorted([*self._pieces, *self.special.values()])
+
     def token_bytes(self) -> np.ndarray:
         return np.array([len(self._pieces.get(token, b"")) for token in range(self.vocab_size)])
 

@@ -8,6 +8,9 @@ from torchtitan.errors import UserError, refuse
 from torchtitan.files import read_json_object
 from torchtitan.models.shape import HIGH_FREQUENCY_FACTOR, LOW_FREQUENCY_FACTOR, ORIGINAL_CONTEXT, Shape
 
+CONTEXT_KEY = "max_position_embeddings"
+_DEFAULT_CONTEXT = 2048  # LlamaConfig's
+_PUBLISHED_CONTEXTS = {8.0: 131_072, 32.0: 131_072}  # of Llama 3.1 and 3.2, by their RoPE scaling
 _SIZES = {
     "dim": "hidden_size",
     "n_layers": "num_hidden_layers",
@@ -53,10 +56,13 @@ def read_sizes(folder: Path) -> dict[str, Any]:
         names = config.get("architectures", "")
         raise UserError(f"{path} describes model_type {config.get('model_type')!r} {names}; only llama can be loaded.")
     config.setdefault("num_key_value_heads", config.get("num_attention_heads"))
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}  # transformers 5, then 4
+    rope = _rope_of(config)
     if not isinstance(rope, dict):
         raise UserError(f"{path}: rope_scaling must be an object.")
     kind: Any = rope.get("rope_type", rope.get("type", "default"))
+    if kind == "llama3":
+        key = "original_max_position_embeddings"
+        rope = rope | {key: config.get(key, rope.get(key, context_of(config)))}  # in transformers' order
     counts: dict[str, Any] = {theirs: config.get(theirs) for theirs in _SIZES.values()}
     numbers: dict[str, Any] = {
         "norm_eps": config.get("rms_norm_eps", 1e-6),
@@ -74,6 +80,16 @@ def read_sizes(folder: Path) -> dict[str, Any]:
     return {**sizes, **floats, "tie_embeddings": bool(config.get("tie_word_embeddings"))}
 
 
+def context_of(config: dict[str, Any]) -> int:
+    stated = config.get(CONTEXT_KEY)
+    return int(stated) if isinstance(stated, int | float) else _DEFAULT_CONTEXT
+
+
+def _rope_of(config: dict[str, Any]) -> Any:
+    """transformers 4 writes the first key and 5 the second. Both obey the first."""
+    return config.get("rope_scaling") or config.get("rope_parameters") or {}
+
+
 def _foreign(config: dict[str, Any], rope: dict[str, Any], rope_kind: str) -> Iterator[str]:
     ours = {
         "hidden_act": "silu",
@@ -83,6 +99,8 @@ def _foreign(config: dict[str, Any], rope: dict[str, Any], rope_kind: str) -> It
         "rope_interleaved": False,
         "partial_rotary_factor": 1,
         "quantization_config": None,
+        "transformers_weights": None,
+        "is_causal": True,
         "head_dim": config["hidden_size"] // config["num_attention_heads"],
         **(_LLAMA_3_ROPE if rope_kind == "llama3" else {}),
     }
@@ -93,17 +111,33 @@ def _foreign(config: dict[str, Any], rope: dict[str, Any], rope_kind: str) -> It
         yield f"rope_type = {rope_kind!r}"
 
 
-def their_config(shape: Shape, seq_len: int) -> dict[str, Any]:
-    """In transformers 4's spelling, which version 5 and other tools also read."""
-    is_scaled = shape.rope_scaling != 1
-    return {
-        "architectures": ["LlamaForCausalLM"],
-        "model_type": "llama",
-        **{theirs: getattr(shape, ours) for ours, theirs in _SIZES.items()},
-        "hidden_act": "silu",
-        "rms_norm_eps": shape.norm_eps,
-        "rope_theta": shape.rope_theta,
-        "rope_scaling": {"rope_type": "llama3", "factor": shape.rope_scaling, **_LLAMA_3_ROPE} if is_scaled else None,
-        "max_position_embeddings": max(seq_len, int(ORIGINAL_CONTEXT * shape.rope_scaling)),
-        "tie_word_embeddings": shape.tie_embeddings,
-    }
+def their_config(shape: Shape, seq_len: int, base: dict[str, Any] | None = None) -> dict[str, Any]:
+    """The base model's config.json, if there is one, with the shape's values."""
+    context = _PUBLISHED_CONTEXTS.get(shape.rope_scaling, int(ORIGINAL_CONTEXT * shape.rope_scaling))
+    new = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "hidden_act": "silu", CONTEXT_KEY: context}
+    config = dict(base or new)
+    config |= {theirs: getattr(shape, ours) for ours, theirs in _SIZES.items()}
+    config |= {"rms_norm_eps": shape.norm_eps, "tie_word_embeddings": shape.tie_embeddings}
+    if "head_dim" in config:
+        config["head_dim"] = shape.head_dim
+    if seq_len > context_of(config):
+        config[CONTEXT_KEY] = seq_len
+    return config | _their_rope(shape, config)
+
+
+def _their_rope(shape: Shape, config: dict[str, Any]) -> dict[str, Any]:
+    """Always in transformers 4's spelling too, since it and other tools ignore rope_parameters in silence."""
+    rope = dict(_rope_of(config))
+    is_scaled = rope.get("rope_type", rope.get("type")) == "llama3"
+    if (rope["factor"] if is_scaled else 1) != shape.rope_scaling:
+        is_scaled = shape.rope_scaling != 1
+        rope = {"rope_type": "llama3", "factor": shape.rope_scaling, **_LLAMA_3_ROPE} if is_scaled else {}
+    rope.pop("rope_theta", None)
+    keys: dict[str, Any] = {"rope_theta": shape.rope_theta, "rope_scaling": rope if is_scaled else None}
+    if "rope_parameters" in config:
+        keys["rope_parameters"] = {
+            "rope_type": "llama3" if is_scaled else "default",
+            **rope,
+            "rope_theta": shape.rope_theta,
+        }
+    return keys
