@@ -100,7 +100,9 @@ class DocumentReader:
             if is_unicode(text):
                 yield text + "\n" * (index < len(lines) - 1)
             else:
-                self._reject(_UNDECODABLE, f"{path}, line {first_line + index}", filter(is_unicode, lines))
+                self._reject(
+                    _UNDECODABLE, f"{path}, line {first_line + index}", (other for other in lines if is_unicode(other))
+                )
 
     def _table_rows(self, path: Path, stream: IO[bytes], kind: str) -> Iterator[tuple[int, Any]]:
         import pyarrow
