@@ -77,7 +77,7 @@ def loader_rate(flags: list[str]) -> float:
 
 
 def checking_percent() -> float:
-    """Reading and checking a step's sequences, against that step. The default model's steps are the shortest."""
+    """Reading and checking a step's sequences, against that step. The default model has short steps."""
     config = load_config([])
     rows, seq_len = config.training.local_batch_size, config.training.seq_len
     corpus = find_inputs(config).open_data(config, rows).sources[0].corpus
@@ -86,7 +86,8 @@ def checking_percent() -> float:
     for index in indices:
         corpus.window(index, seq_len)
     reading = (time.perf_counter() - started) / 500
-    step = statistics.median(rows * seq_len / line["tokens_per_second"] for line in train({"training.steps": 12})[2:])
+    lines = train({"training.steps": 6}, OMP_NUM_THREADS="1")  # one thread, as reading has
+    step = statistics.median(rows * seq_len / line["tokens_per_second"] for line in lines[2:])
     print(f"reading and checking {rows} sequences: {reading * 1e3:.2f} ms of a step's {step * 1e3:.0f}", flush=True)
     return 100 * reading / step
 

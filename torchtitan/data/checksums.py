@@ -5,8 +5,12 @@ table that fit each other, but belong to other content, do not pass.
 """
 
 import hashlib
+import os
 import struct
+import weakref
 import zlib
+from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 from torchtitan.data.segments import read_range
@@ -57,11 +61,27 @@ def of_file(path: Path, digest: str) -> bytes | None:
     return sums.table() if sums.digest == digest else None
 
 
+class _OpenFile:
+    def __init__(self, path: Path) -> None:
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+
+    def read(self, start: int, stop: int) -> bytes:
+        return read_range(self._descriptor, start, stop)
+
+
+_kept_open = lru_cache(maxsize=256)(_OpenFile)  # opening costs more than reading and checking a block
+
+
 def read_checked(path: Path, table: Path | bytes, digest: str, start: int, stop: int) -> bytes | None:
     """These bytes of a file, or None if a block that holds some of them is not as it was written."""
     first, last = start // BLOCK_BYTES, -(-stop // BLOCK_BYTES)
-    blocks, _ = read_range(path, first * BLOCK_BYTES, last * BLOCK_BYTES)
     low, high = first * _CRC_BYTES, last * _CRC_BYTES
-    expected = table[low:high] if isinstance(table, bytes) else read_range(table, low, high)[0]
-    content = blocks[start - first * BLOCK_BYTES : stop - first * BLOCK_BYTES]
-    return content if len(content) == stop - start and _table(_crcs(blocks), digest) == expected else None
+    with suppress(OSError):
+        blocks = _kept_open(path).read(first * BLOCK_BYTES, last * BLOCK_BYTES)
+        expected = table[low:high] if isinstance(table, bytes) else _kept_open(table).read(low, high)
+        content = blocks[start - first * BLOCK_BYTES : stop - first * BLOCK_BYTES]
+        if len(content) == stop - start and _table(_crcs(blocks), digest) == expected:
+            return content
+    _kept_open.cache_clear()  # the next try must see a file that was replaced
+    return None

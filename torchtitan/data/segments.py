@@ -34,13 +34,12 @@ class Stamp(NamedTuple):
         return Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
-def read_range(path: Path, start: int, stop: int) -> tuple[bytes, Stamp]:
-    """These bytes, or fewer at the end, and the file's stamp once they were read."""
-    with open(path, "rb", buffering=0) as file:  # noqa: PTH123
-        content = b""
-        while start < stop and (more := os.pread(file.fileno(), stop - start, start)):
-            content, start = content + more, start + len(more)
-        return content, Stamp.of(os.fstat(file.fileno()))
+def read_range(descriptor: int, start: int, stop: int) -> bytes:
+    """These bytes, or fewer at the end of the file."""
+    content = b""
+    while start < stop and (more := os.pread(descriptor, stop - start, start)):
+        content, start = content + more, start + len(more)
+    return content
 
 
 @dataclass
@@ -73,7 +72,11 @@ class Segment:
     def _checked_bytes(self, start: int, stop: int, vocab_size: int) -> bytes:
         advice = "Put it back as it was, and run the same command again."
         try:
-            content, stamp = read_range(self.path, start, stop)
+            descriptor = os.open(self.path, os.O_RDONLY)  # each time, to notice a file that was moved or replaced
+            try:
+                content, stamp = read_range(descriptor, start, stop), Stamp.of(os.fstat(descriptor))
+            finally:
+                os.close(descriptor)
         except OSError as error:
             raise UserError(f"{self.path} can no longer be read: {error.strerror}. {advice}") from None
         if len(content) < stop - start or (self.stamp not in (None, stamp) and not self._is_same(stamp, vocab_size)):
