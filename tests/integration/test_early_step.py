@@ -64,6 +64,26 @@ def test_exact_follows_ordinary_clipping_through_spikes(jobs, scenario):
     assert f"clipped {sum(clipped)} ({2 * sum(clipped)}.0%), replayed {sum(replayed)} " in job.output
 
 
+@pytest.mark.parametrize("scenario", ["bf16", *full("fsdp=2 bf16", "tp=2 ac bf16")])
+def test_in_bfloat16_a_replay_repairs_a_spike_and_a_nan(jobs, scenario):
+    """The spikes are in the last gradient, so all other weights have stepped and must be undone."""
+    spikes = (Spike(2, LAST, 1e6), Spike(3, LAST, math.nan))
+    limits = {"training.max_norm": 100, "training.steps": 3}
+    ordinary, early = (run_scenario(jobs, scenario + word, limits, spikes=spikes) for word in ("", " early"))
+    assert early.column("replayed") == [False, True, True] and early.column("skipped") == [False, False, True]
+    assert_same_training(jobs, early, spikes)
+
+    def flat(job, key):
+        return torch.cat([tensor.flatten() for name, tensor in sorted(job.whole(key).items()) if name != LAST])
+
+    # An undone weight may be one float32 ulp off, and so round to another bfloat16 in the replay.
+    for key in ("exp_avg", "exp_avg_sq"):
+        assert (flat(early, key) - flat(ordinary, key)).norm() < 1e-2 * flat(ordinary, key).norm()
+    # Not by the norm: where the first gradient was tiny beside the second, the undo loses it, in float32 too.
+    error, moved = (flat(ordinary, "weights") - flat(early, key) for key in ("weights", "initial"))
+    assert error.abs().quantile(0.95) < 1e-2 * moved.abs().median()
+
+
 @pytest.mark.parametrize("scenario", ["fsdp=2", "pp=2 Interleaved1F1B", "ddp=2 accumulate", "pp=2 ZBVZeroBubble tied"])
 def test_each_weight_moves_once_by_a_clipped_gradient(jobs, scenario):
     job = run_scenario(jobs, f"{scenario} early", {"training.max_norm": 0.01, "training.steps": 3})

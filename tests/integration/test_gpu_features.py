@@ -1,6 +1,7 @@
 """What exists for GPUs, as far as a CPU can check it. The rest is skipped without one."""
 
 import json
+import mmap
 import os
 import pickle
 from pathlib import Path
@@ -78,7 +79,11 @@ def test_the_flight_recorder_is_set_from_the_comm_keys(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "environ", {})
     flags = "--comm.trace_buf_size 7 --comm.save_traces_folder hangs --comm.save_traces_file_prefix r"
     arm_flight_recorder(load_config(flags.split()).comm, tmp_path)
-    assert set(os.environ.values()) == {"7", "1", f"{tmp_path}/hangs/r"} and (tmp_path / "hangs").is_dir()
+    assert (tmp_path / "hangs").is_dir() and os.environ == {
+        "TORCH_FR_BUFFER_SIZE": "7",
+        "TORCH_NCCL_DUMP_ON_TIMEOUT": "1",
+        "TORCH_FR_DUMP_TEMP_FILE": f"{tmp_path}/hangs/r",
+    }
 
 
 def ask_for_a_petabyte():
@@ -96,13 +101,21 @@ def test_cards_are_known_by_name():
     assert {card: known_rate(card) / 1e12 for card in cards} == cards and known_rate("GeForce") is None
 
 
-def test_the_private_names_behind_gpu_features_exist(tmp_path):
+def test_the_private_names_behind_gpu_features_exist():
     from torch._inductor import config
 
     assert config._micro_pipeline_tp is False
     assert callable(torch.cuda.memory._record_memory_history) and callable(torch.cuda.memory._dump_snapshot)
-    header = Path(torch.__path__[0], "include/torch/csrc/distributed/c10d/FlightRecorder.hpp").read_text()
-    assert any(f'"{name}"' in header for name in cuda.flight_recorder_environment(1, tmp_path))
+
+
+@pytest.mark.parametrize("name", cuda.flight_recorder_environment(1, Path()))
+def test_torch_knows_each_of_the_flight_recorders_variables(name):
+    """A build without CUDA has NCCL's names only in its headers, and the others may be only in its library."""
+    root = Path(torch.__path__[0])
+    headers = "".join(path.read_text() for path in root.glob("include/torch/csrc/distributed/c10d/*.hpp"))
+    (library,) = root.glob("lib/libtorch_cpu.*")
+    with library.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        assert f'"{name}"' in headers or content.find(f"\0{name}\0".encode()) >= 0
 
 
 @pytest.mark.skipif(not ON_GPU, reason="needs a GPU")

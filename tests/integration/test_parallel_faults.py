@@ -126,6 +126,7 @@ sys.exit(train.main(sys.argv[1:]))
 
 
 PIPELINE, SHARDED = {"parallelism.pipeline_parallel_degree": 2}, {"training.local_batch_size": 12}
+NO_ANSWER = "error: Another rank did not answer", "comm.train_timeout_seconds = 3"
 
 
 @pytest.mark.parametrize(
@@ -133,8 +134,8 @@ PIPELINE, SHARDED = {"parallelism.pipeline_parallel_degree": 2}, {"training.loca
     [
         ("raise ValueError('bad luck')", PIPELINE, 1, "error: Rank 1 failed.", "ValueError: bad luck"),
         *full_rows(("os.kill(os.getpid(), signal.SIGKILL)", PIPELINE, 137, "error: Rank 1 was killed by SIGKILL", "")),
-        ("os.kill(os.getpid(), signal.SIGSTOP)", PIPELINE, 1, "error: Rank 0 failed.", "timeout|timed out"),
-        *full_rows(("os.kill(os.getpid(), signal.SIGSTOP)", SHARDED, 1, "error: Rank 0 failed.", "timeout|timed out")),
+        ("os.kill(os.getpid(), signal.SIGSTOP)", PIPELINE, 1, *NO_ANSWER),
+        *full_rows(("os.kill(os.getpid(), signal.SIGSTOP)", SHARDED, 1, *NO_ANSWER)),
     ],
 )
 def test_one_ranks_failure_in_mid_step_ends_the_job_and_is_shown_first(jobs, fault, layout, status, first_line, cause):

@@ -67,9 +67,14 @@ WORDS = {
     "workers": {"training.dataloader.num_workers": 2},
     "tensorboard": {"metrics.enable_tensorboard": True},
 }
-# Loss; relative gradient norm; first gradients, which in bfloat16 is a share of their largest element.
+# Loss; relative gradient norm; first gradients, which in bfloat16 is a share of their largest element;
+# the last weights, as a share of how far they moved. Adam's first steps go by a gradient's sign, which may flip.
 # A bfloat16 rounding is 4e-3 of a value, which on a loss of 6 is 2.4e-2. bfloat16 weights also drop small updates.
-TOLERANCES = {"float32": (1e-4, 1e-3, 1e-6), "bf16": (2.4e-2, 2e-2, 2e-2), "bf16-weights": (1e-1, 1e-1, 2e-2)}
+TOLERANCES = {
+    "float32": (1e-4, 1e-3, 1e-6, 1e-2),
+    "bf16": (2.4e-2, 2e-2, 2e-2, 0.1),
+    "bf16-weights": (1e-1, 1e-1, 2e-2, 0.3),
+}
 
 
 def full(*scenarios):
@@ -110,7 +115,7 @@ def assert_same_training(jobs, job, spikes=()):
     single, oracle = jobs.baseline(job.values, spikes)
     low_weights = job.values.get("training.dtype") == "bfloat16"
     low_compute = job.values["training.mixed_precision_param"] == "bfloat16"
-    loss, norm, gradient = TOLERANCES["bf16-weights" if low_weights else "bf16" if low_compute else "float32"]
+    loss, norm, gradient, drift = TOLERANCES["bf16-weights" if low_weights else "bf16" if low_compute else "float32"]
     if low_compute:
         gradient *= max(tensor.abs().max().item() for tensor in oracle.gradients.values())
 
@@ -127,8 +132,8 @@ def assert_same_training(jobs, job, spikes=()):
     counts = {count.item() for count in job.whole("step").values()}
     assert counts == {job.column("skipped").count(False)}
     assert all(moment.isfinite().all() for key in ("exp_avg", "exp_avg_sq") for moment in job.whole(key).values())
-    if not low_compute:
-        weights = job.whole("weights")
-        moved = torch.cat([(oracle.weights[name] - initial[name]).flatten() for name in weights]).norm()
-        error = torch.cat([(oracle.weights[name] - weights[name]).flatten() for name in weights]).norm()
-        assert error < 1e-2 * moved
+    weights = job.whole("weights")
+    moved = torch.cat([(oracle.weights[name] - initial[name]).flatten() for name in weights]).norm()
+    error = torch.cat([(oracle.weights[name] - weights[name]).flatten() for name in weights]).norm()
+    print(f"the weights' error is {error / moved:.4f} of how far they moved")
+    assert error < drift * moved

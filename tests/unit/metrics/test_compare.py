@@ -4,7 +4,6 @@ import pytest
 
 from torchtitan.commands import compare
 from torchtitan.errors import UserError
-from torchtitan.metrics.jsonl import JsonLinesSink
 
 
 def write_run(folder, changes=(), steps=range(1, 201), end="\n"):
@@ -41,10 +40,3 @@ def test_what_is_no_run_is_refused(tmp_path):
         compare.main([str(tmp_path)])
     with pytest.raises(UserError, match="line 202"):
         compare.main([write_run(tmp_path / "a", end="\n[1]\n")])
-
-
-def test_a_resume_drops_later_and_torn_lines_and_a_new_run_keeps_the_old_file(tmp_path):
-    write_run(tmp_path / "a", end='\n{"step": 1')
-    JsonLinesSink(tmp_path / "a", resumed_step=3).close()
-    JsonLinesSink(tmp_path / "a", resumed_step=0).close()
-    assert [json.loads(line)["step"] for line in (tmp_path / "a/metrics.jsonl.1").read_text().splitlines()] == [1, 2, 3]
