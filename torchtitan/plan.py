@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from torchtitan.checkpoint.saved_assets import model_with_saved_assets, run_tokenizer
 from torchtitan.config.checks import unknown_route
 from torchtitan.config.layout import Layout, batch_problems, head_problems, resolve_layout, sequence_problems
 from torchtitan.config.schema import Config
@@ -12,7 +13,6 @@ from torchtitan.data.discovery import format_of
 from torchtitan.data.local import Tokenizing
 from torchtitan.data.overlap import without_validation_files
 from torchtitan.data.tokenizers.base import Tokenizer
-from torchtitan.data.tokenizers.loading import configured_tokenizer
 from torchtitan.errors import UserError, refuse
 from torchtitan.extensions import import_custom
 from torchtitan.log import logger
@@ -58,13 +58,14 @@ def find_inputs(config: Config) -> Inputs:
     has_own_validation = config.validation.enable and not config.validation.held_out_share
     validation = find_dataset(config.validation, "validation") if has_own_validation else None
     only_tokens = all(dataset.is_tokens for dataset in (*datasets, validation) if dataset)
-    tokenizer = configured_tokenizer(config.model)
+    model = model_with_saved_assets(config)
+    tokenizer = run_tokenizer(config, model)
     if tokenizer is None and (not only_tokens or config.training.mask_documents):
         raise UserError(
             f"model.hf_assets_path: {config.model.hf_assets_path} holds no tokenizer, which text and "
             "document masks need. Set model.tokenizer_path."
         )
-    shape = resolve_shape(config.model, tokenizer.vocab_size if tokenizer else None)
+    shape = resolve_shape(model, tokenizer.vocab_size if tokenizer else None)
     if tokenizer and shape.vocab_size < tokenizer.vocab_size:
         if not only_tokens or config.training.mask_documents:
             raise UserError(
@@ -101,10 +102,10 @@ def _data_warnings(config: Config, datasets: list[Dataset]) -> Iterator[str]:
 def find_shape(config: Config) -> Shape:
     """For predictions, which open the tokenizer only if nothing else gives the vocabulary."""
     import_custom(config.experimental.custom_import)
-    model = config.model
+    model = model_with_saved_assets(config)
     flavor = architecture(model.name).flavors.get(model.flavor)
     needs_tokenizer = flavor is not None and "vocab_size" not in flavor and not model.vocab_size
-    tokenizer = configured_tokenizer(model) if needs_tokenizer else None
+    tokenizer = run_tokenizer(config, model) if needs_tokenizer else None
     return resolve_shape(model, tokenizer.vocab_size if tokenizer else None)
 
 
