@@ -1,7 +1,7 @@
 """What a run takes from its own checkpoint before it opens any data. Imports no torch."""
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -57,9 +57,10 @@ def model_with_saved_assets(config: Config, *, quiet: bool = False) -> ModelConf
     ]
     for key in () if quiet else gone:
         logger.warning(f"model.{key}: {getattr(model, key)} is gone, so the copy in {saved.folder} is used.")
+    copies = {"hf_assets_path": str(saved.folder / BASE_FOLDER)} if "hf_assets_path" in gone else {}
     if saved.fingerprint and ("tokenizer_path" if model.tokenizer_path else "hf_assets_path") in gone:
-        model = replace(model, tokenizer_path=str(saved.folder / "tokenizer"))
-    return replace(model, hf_assets_path=str(saved.folder / BASE_FOLDER)) if "hf_assets_path" in gone else model
+        copies["tokenizer_path"] = str(saved.folder / "tokenizer")
+    return model.model_copy(update=copies)
 
 
 def run_tokenizer(config: Config, model: ModelConfig, *, quiet: bool = False) -> Tokenizer | None:

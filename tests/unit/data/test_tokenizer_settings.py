@@ -73,6 +73,14 @@ def test_naming_the_file_takes_its_own_rules_and_exports_them(tmp_path):
     assert AutoTokenizer.from_pretrained(out)(text).input_ids == ours.encode(text)
 
 
+def test_the_format_1_reading_exports_the_tokens_that_it_trained_on(tmp_path):
+    files = {"tokenizer.json": trained(BYTES), "tokenizer_config.json": PLAIN | listing(FORMULA)}
+    folder = write_folder(tmp_path / "base", files | {"added_tokens.json": {"<formula>": 400}})
+    ours = find_tokenizer(str(folder), "", "format 1")
+    out = write_folder(tmp_path / "out", {name: data.decode() for name, data in hugging_face_files(ours).items()})
+    assert AutoTokenizer.from_pretrained(out)(TEXTS).input_ids == [ours.encode(text) for text in TEXTS]
+
+
 def test_a_pad_token_that_the_model_has_no_row_for_stays_out(tmp_path):
     files = {"tokenizer.json": trained(BYTES), "tokenizer_config.json": PLAIN | {"pad_token": "[PAD]"}}
     assert find_tokenizer(str(write_folder(tmp_path, files)), "").vocab_size == 401

@@ -9,6 +9,7 @@ from torchtitan.data.tokenizers.base import Tokenizer
 from torchtitan.data.tokenizers.hugging_face import HuggingFaceTokenizer
 from torchtitan.data.tokenizers.ranks import RankTokenizer
 from torchtitan.data.tokenizers.settings import (
+    ADDED_TOKENS_FILE,
     CONFIG_FILE,
     GENERATION_FILE,
     PLAIN_CLASS,
@@ -39,6 +40,9 @@ def hugging_face_files(tokenizer: Tokenizer) -> dict[str, bytes]:
     stated = json_if_present(folder / CONFIG_FILE)
     settings = tokenizer.markers() | (stated if has_own_settings(tokenizer) else _DEFAULTS)
     settings.pop("auto_map", None)  # its code was not what made the run's tokens
+    if tokenizer.reading == "format 1":  # which did not add these tokens, so the model may have no rows for them
+        files.pop(ADDED_TOKENS_FILE, None)
+        settings.pop("added_tokens_decoder", None)
     if str(settings.get("tokenizer_class")).removesuffix("Fast") != tokenizer.tokenizer_class:
         settings["tokenizer_class"] = tokenizer.tokenizer_class
     return files | {CONFIG_FILE: json_bytes(settings)}
