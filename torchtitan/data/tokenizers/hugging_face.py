@@ -152,7 +152,7 @@ class HuggingFaceTokenizer(base.Tokenizer):
         compact = json.dumps(json.loads(self._text), ensure_ascii=False, separators=(",", ":"))
         return {TOKENIZER_FILE: compact.encode(), CONFIG_FILE: json.dumps(self.markers()).encode()}
 
-    def markers(self) -> dict[str, str]:
+    def markers(self) -> Json:
         roles = (("bos", self.bos_id), ("eos", self.eos_id))
         return {f"{role}_token": self.backend.id_to_token(index) for role, index in roles if index is not None}
 
