@@ -127,6 +127,13 @@ def test_export_needs_the_checkpoint_alone(run, tmp_path):
     assert json.loads((tmp_path / "config.json").read_text())["rope_theta"] == 1e5  # all that version 4 reads
 
 
+def test_the_same_command_resumes_when_the_base_is_gone(jobs, run, tmp_path):
+    shutil.copytree(run[0].dump, tmp_path / "dump")
+    settings = start_from(run[0].values["model.hf_assets_path"]) | ONE_STEP
+    job = jobs.run(settings | {"training.steps": 2, "job.dump_folder": tmp_path / "dump"})
+    assert "is gone" in job.output and as_loaded(exported(job, tmp_path / "out", 2)) == run[1]
+
+
 def test_a_new_run_from_the_checkpoint_changes_only_what_it_trained(jobs, run, tmp_path):
     step = run[0].dump / "checkpoint/step-1"
     sizes = {"dim": 32, "n_layers": 1, "n_heads": 2, "n_kv_heads": 2, "ffn_hidden_dim": 48, "vocab_size": 320}

@@ -3,9 +3,9 @@
 import pytest
 
 from tests.support import tokenizers as made
-from torchtitan.checkpoint.saved_assets import run_tokenizer
 from torchtitan.config.manager import load_config
 from torchtitan.data.tokenizers.loading import find_tokenizer
+from torchtitan.plan import find_inputs
 
 TEXT = "a <formula>"
 
@@ -23,7 +23,7 @@ def tokens_of_run(tmp_path):
         flags = [flag.replace("STEP", str(tmp_path / "old/checkpoint/step-10")) for flag in flags]
         paths = ["--model.tokenizer_path", str(folder), "--job.dump_folder", str(tmp_path / dump)]
         config = load_config(["--checkpoint.enable", *paths, *flags])
-        return run_tokenizer(config, config.model).encode(TEXT)
+        return find_inputs(config).tokenizer.encode(TEXT)
 
     return tokens
 
