@@ -109,7 +109,8 @@ class Stream(Source):
                     yield documents[order[index]], replace(place, document=index)
                 place = _Place(place.passes, place.block + 1, blocks.state, skipped=reader.skipped)
             place = _Place(place.passes + 1, skipped=reader.skipped)
-        raise UserError(f"{self.name} has no usable document.")
+        cause = f" The first: {reader.first_skipped}." if reader.first_skipped else ""
+        raise UserError(f"{self.name} has no usable document.{cause}")
 
     def describe(self) -> str:
         return f"streamed from {self.files:,} files in {self.lanes} lanes"
