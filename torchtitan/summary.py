@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from torchtitan.checkpoint.base_model import stop_ids
 from torchtitan.config.idle import idle_options
 from torchtitan.config.render import to_toml
 from torchtitan.config.schema import Config
@@ -88,8 +89,9 @@ def _log_sample(config: Config, trainer: Trainer) -> None:
         prompt = tokenizer.encode_prompt(_PROMPT)
         if length:
             with torch.compiler.set_stance("force_eager") if config.compile.enable else nullcontext():
-                tokens = itertools.islice(generate(model.eval(), prompt, Sampling(seed=config.debug.seed)), length)
-                logger.info(f"Sample: {_PROMPT + ''.join(tokenizer.stream_text(prompt, tokens))!r}")
+                tokens = generate(model.eval(), prompt, Sampling(seed=config.debug.seed), tokenizer.token_ids())
+                text = tokenizer.stream_text(prompt, itertools.islice(tokens, length), stop_ids(trainer.saver.carried))
+                logger.info(f"Sample: {_PROMPT + ''.join(text)!r}")
 
 
 def _next_commands(config: Config, trainer: Trainer) -> Iterator[str]:

@@ -15,6 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 from tests.integration.test_hugging_face import CPU, LLAMA_3_ROPE, start_from, their_loss
 from tests.support import tokenizers as made
 from tests.support.tokenizers import added_token, write_folder
+from torchtitan import summary
 from torchtitan.checkpoint import export_draft, hf_export
 from torchtitan.checkpoint.standalone import load_model
 from torchtitan.commands import export, generate
@@ -207,7 +208,7 @@ def test_weights_alone_take_their_description_from_the_assets(jobs, tmp_path):
 
 
 @pytest.mark.parametrize(("best", "expected"), [(319, "millwww"), (3, "mill")], ids=["padding", "second EOS"])
-def test_generate_draws_no_padding_and_stops_at_any_eos(tmp_path, capsys, best, expected):
+def test_generate_draws_no_padding_and_stops_at_any_eos(jobs, tmp_path, capsys, best, expected):
     weights = load_file(write_base(tmp_path, tie_word_embeddings=False) / "model.safetensors")
     # After the prompt `best` is the likeliest token, and after that one it is "w".
     embedding, head, word = weights["model.embed_tokens.weight"], weights["lm_head.weight"].zero_(), "w"
@@ -216,6 +217,11 @@ def test_generate_draws_no_padding_and_stops_at_any_eos(tmp_path, capsys, best, 
     save_file(weights, tmp_path / "model.safetensors")
     generate.main([str(tmp_path), "--prompt", "mill", "--temperature", "0", "--max_new_tokens", "3"])
     assert capsys.readouterr().out.splitlines()[-1] == expected
+
+    head *= 50  # so that the sample at the end of a run is as good as greedy
+    save_file(weights, tmp_path / "model.safetensors")
+    output = jobs.run(start_from(tmp_path) | ONE_STEP | {"job.sample_tokens": 3}).output
+    assert f"Sample: {summary._PROMPT + expected.removeprefix('mill')!r}" in output
 
 
 @pytest.mark.parametrize(
