@@ -10,9 +10,8 @@ import pytest
 import torch
 
 from tests.support.scenarios import assert_same_training, full, full_rows, run_scenario
-from torchtitan._compat import cuda
 from torchtitan.config.manager import load_config
-from torchtitan.distributed.joining import arm_flight_recorder
+from torchtitan.distributed.flight_recorder import arm_flight_recorder, flight_recorder_environment
 from torchtitan.metrics.peak_rate import known_rate
 from torchtitan.models.layers import Linear
 
@@ -108,7 +107,7 @@ def test_the_private_names_behind_gpu_features_exist():
     assert callable(torch.cuda.memory._record_memory_history) and callable(torch.cuda.memory._dump_snapshot)
 
 
-@pytest.mark.parametrize("name", cuda.flight_recorder_environment(1, Path()))
+@pytest.mark.parametrize("name", flight_recorder_environment(1, Path()))
 def test_torch_knows_each_of_the_flight_recorders_variables(name):
     """A build without CUDA has NCCL's names only in its headers, and the others may be only in its library."""
     root = Path(torch.__path__[0])

@@ -1,9 +1,7 @@
-"""CUDA's memory history, NCCL's flight recorder and async tensor parallelism."""
+"""CUDA's memory history and async tensor parallelism."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import torch
 from torch.distributed import ProcessGroup
@@ -20,15 +18,6 @@ def record_memory_history() -> Iterator[None]:
 
 def dump_memory_history(path: str) -> None:
     torch.cuda.memory._dump_snapshot(path)
-
-
-def flight_recorder_environment(entries: int, file_prefix: Path) -> dict[str, str]:
-    """Read when a process group is made. On a timeout, each rank writes its last collectives to a file."""
-    return {
-        "TORCH_FR_BUFFER_SIZE": str(entries),
-        "TORCH_NCCL_DUMP_ON_TIMEOUT": "1" if entries else "0",
-        "TORCH_FR_DUMP_TEMP_FILE": os.fspath(file_prefix),
-    }
 
 
 def enable_async_tensor_parallel(group: ProcessGroup) -> None:

@@ -2,16 +2,16 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
-from torchtitan._compat.cuda import flight_recorder_environment
 from torchtitan.config.schema import CommConfig
 from torchtitan.distributed.device import claim_device, collective_backend
+from torchtitan.distributed.flight_recorder import arm_flight_recorder
 from torchtitan.distributed.ranks import LAUNCH_FOLDER, Ranks, use_loopback_only
 
 
@@ -39,14 +39,6 @@ def process_group(ranks: Ranks, comm: CommConfig, dump_folder: Path) -> Iterator
             dist.destroy_process_group()
         raise
     dist.destroy_process_group()
-
-
-def arm_flight_recorder(comm: CommConfig, dump_folder: Path) -> None:
-    folder = dump_folder / comm.save_traces_folder
-    with suppress(OSError):  # an unwritable dump folder is reported when the outputs are claimed
-        folder.mkdir(parents=True, exist_ok=True)
-    for name, value in flight_recorder_environment(comm.trace_buf_size, folder / comm.save_traces_file_prefix).items():
-        os.environ.setdefault(name, value)
 
 
 def _store(ranks: Ranks, comm: CommConfig) -> dist.Store:
