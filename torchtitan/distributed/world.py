@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from torchtitan._compat.collectives import gather_stacked
 from torchtitan._compat.process_groups import set_timeout
 from torchtitan.config.layout import Layout
 from torchtitan.config.schema import CommConfig
@@ -82,12 +83,7 @@ class World:
 
     def gather(self, values: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
         """Every rank's values, stacked. All ranks then reduce the same numbers in the same order."""
-        size = dist.get_world_size(group)
-        if size == 1:
-            return values[None]
-        gathered = values.new_empty(size, values.numel())
-        dist.all_gather(list(gathered), values.flatten(), group)
-        return gathered.view(size, *values.shape)
+        return gather_stacked(values, group)
 
     def sum(self, values: Tensor) -> Tensor:
         return self.gather(values).sum(0)

@@ -55,9 +55,11 @@ class GradientNorm:
         self.pieces[weight.index] = norm
         return norm
 
-    def whole_tensors(self, which: slice = slice(None)) -> Tensor:
-        """The norms of measured weights over all their shards. Collective within a stage."""
-        pieces = self.pieces[which].where(self.first_replicas[which], 0)
+    def whole_tensors(self, weights: Sequence[Weight] | None = None) -> Tensor:
+        """The norms of these measured weights, or of all, over all their shards. Collective within a stage."""
+        pieces = self.pieces.where(self.first_replicas, 0)
+        if weights is not None:
+            pieces = torch.stack([pieces[weight.index] for weight in weights])
         return combine(self.world.gather(pieces, self.world.stage_group), self.p)
 
     def total(self, *shares: Tensor) -> tuple[float, list[float]]:

@@ -30,6 +30,11 @@ class Weight:
         self.exp_avg, self.exp_avg_sq = (local_piece(self.state[key]) for key in ("exp_avg", "exp_avg_sq"))
 
     @property
+    def block(self) -> str:
+        """The top-level module that holds it, such as layers.3."""
+        return ".".join(self.name.split(".")[: 2 if self.name.startswith("layers.") else 1])
+
+    @property
     def values(self) -> Tensor:
         """Not cached: FSDP moves a piece into padded or pinned memory at its first forward."""
         return local_piece(self.parameter)

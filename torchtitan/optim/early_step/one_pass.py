@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchtitan.optim.bundles import Bundles
 from torchtitan.optim.early_step.exact import Exact
 from torchtitan.optim.norm import clip_factor, combine, tensor_norm
 from torchtitan.optim.route import Backward, Deferred, Route, RouteSetup, StepOutcome
@@ -24,6 +25,8 @@ class OnePass(Route):
     def __init__(self, setup: RouteSetup) -> None:
         super().__init__(setup)
         self.norm.whole_tensors()  # makes the process group now, which a hook cannot do
+        is_alone = self.norm.world.stage_group.size() == 1
+        self.bundles = Bundles(() if is_alone else setup.weights)
 
     @abstractmethod
     def clip(self, weight: Weight, gradient: Tensor, norm: Tensor) -> Tensor | bool:
@@ -35,15 +38,17 @@ class OnePass(Route):
     def step(self, backward: Backward) -> StepOutcome:
         clipped, stepped = self.norm.pieces.new_zeros(2)
 
-        def step_at_once(weight: Weight, gradient: Tensor) -> None:
-            self.norm.measure(weight, gradient)
-            norm = self.norm.whole_tensors(slice(weight.index, weight.index + 1))[0]
-            finite = norm.isfinite()
-            clipped.add_(finite & self.clip(weight, gradient, norm))
-            stepped.add_(finite)
-            update({weight: gradient}, unless=(~finite).float())
+        def step_at_once(gradients: dict[Weight, Tensor]) -> None:
+            for weight, gradient in gradients.items():
+                self.norm.measure(weight, gradient)
+            norms = self.norm.whole_tensors(list(gradients))
+            for (weight, gradient), norm in zip(gradients.items(), norms, strict=True):
+                finite = norm.isfinite()
+                clipped.add_(finite & self.clip(weight, gradient, norm))
+                stepped.add_(finite)
+                update({weight: gradient}, unless=(~finite).float())
 
-        shares = backward(step_at_once)
+        shares = backward(self.bundles.collecting(step_at_once))
         norm, (any_clipped, any_stepped, *sums) = self.norm.total(clipped, stepped, shares)
         partial = any_stepped > 0 and not math.isfinite(norm)
         return StepOutcome(norm, sums, clipped=any_clipped > 0, partial=partial)
