@@ -4,11 +4,13 @@ import json
 import mmap
 import os
 import pickle
+import re
 from pathlib import Path
 
 import pytest
 import torch
 
+from tests.support import gpu_paths
 from tests.support.scenarios import assert_same_training, full, full_rows, run_scenario
 from torchtitan.config.manager import load_config
 from torchtitan.distributed.flight_recorder import arm_flight_recorder, flight_recorder_environment
@@ -16,8 +18,42 @@ from torchtitan.metrics.peak_rate import known_rate
 from torchtitan.models.layers import Linear
 
 ON_GPU = torch.cuda.is_available()
+HAS_FLOAT8 = ON_GPU and torch.cuda.get_device_capability() >= (9, 0)
+SHORT = {"training.steps": 3}
 FLOAT8 = {"model.converters": ["quantize.linear.float8"], "model.ffn_hidden_dim": 64, "training.steps": 4}
 EMULATED = FLOAT8 | {"quantize.linear.float8.emulate": True}
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        "flex cp=2 compile ac-op default-collectives early",
+        "flex masked cp=2 alltoall ac-op",
+        "flex masked pp=2 ZBVZeroBubble",
+        *full("flex masked tp=2 compile ac", "flex masked ac bf16 early"),
+        *full("flex masked cp=2 alltoall compile ac-op", "flex masked pp=2 InterleavedZeroBubble cp=2"),
+    ],
+)
+def test_flex_attention_trains_as_the_reference_does(jobs, scenario):
+    job = run_scenario(jobs, scenario, SHORT)
+    assert_same_training(jobs, job)
+    assert "ZBV" not in scenario or "does not split backward" not in job.output
+
+
+@pytest.mark.parametrize("scenario", full("ddp=2 fsdp=2 default-collectives early", "fsdp=6"))
+def test_fsdps_own_collectives_train_as_the_reference_does(jobs, scenario):
+    assert_same_training(jobs, run_scenario(jobs, scenario, SHORT, prepare=gpu_paths.forbid_direct_exchange))
+
+
+@pytest.mark.skipif(ON_GPU, reason="stands in for GPUs")
+@pytest.mark.parametrize("scenario", ["tp=2 flex masked", *full("fsdp=2 tp=2 ac bf16")])
+def test_async_tensor_parallelism_fuses_six_of_a_blocks_eight_collectives(jobs, scenario):
+    """The two that stay sum the gradients of several products, in backward."""
+    job = run_scenario(jobs, f"{scenario} inductor async-tp", SHORT | {"compile.components": ["model"]})
+    graphs = re.findall(r"(\d+) collectives fused, (\d+) plain", job.output)
+    assert graphs == [("4", "0"), ("2", "2")] * len(job.ranks)  # forward, backward
+    assert "deprecated" not in job.output
+    assert_same_training(jobs, job)
 
 
 @pytest.mark.parametrize(
@@ -26,10 +62,12 @@ EMULATED = FLOAT8 | {"quantize.linear.float8.emulate": True}
         ("single", "tensorwise"),
         ("fsdp=2 early bf16", "rowwise"),
         *full_rows(("bf16", "tensorwise"), ("tp=2", "tensorwise")),
+        pytest.param("bf16 inductor", "rowwise", marks=pytest.mark.skipif(not HAS_FLOAT8, reason="needs an H100")),
     ],
 )
 def test_float8_rounds_but_trains_alike(jobs, scenario, recipe):
-    job = run_scenario(jobs, scenario, EMULATED | {"quantize.linear.float8.recipe_name": recipe})
+    settings = FLOAT8 if "inductor" in scenario else EMULATED
+    job = run_scenario(jobs, scenario, settings | {"quantize.linear.float8.recipe_name": recipe})
     oracle = jobs.baseline({name: value for name, value in job.values.items() if name != "model.converters"})[1]
     name = "layers.2.feed_forward.w1.weight"
     error = (job.whole("gradients")[name] - oracle.gradients[name]).norm() / oracle.gradients[name].norm()
@@ -51,9 +89,8 @@ def test_without_a_gpu_each_feature_says_so(jobs):
     assert "--quantize.linear.float8.emulate" in jobs.run(FLOAT8, status=2).output
     settings = {"profiling.enable_memory_snapshot": True, "parallelism.enable_async_tensor_parallel": True}
     output = run_scenario(jobs, "tp=2 compile", settings | {"training.steps": 1}).output
-    assert (
-        "without a GPU: profiling.enable_memory_snapshot" in output and "needs GPUs, so the plain kind runs" in output
-    )
+    assert "without a GPU: profiling.enable_memory_snapshot" in output
+    assert "needs GPUs, so the plain kind runs" in output and 'needs compile.backend = "inductor"' in output
 
 
 def test_traces_are_written_for_each_rank_at_the_interval(jobs):
@@ -101,9 +138,6 @@ def test_cards_are_known_by_name():
 
 
 def test_the_private_names_behind_gpu_features_exist():
-    from torch._inductor import config
-
-    assert config._micro_pipeline_tp is False
     assert callable(torch.cuda.memory._record_memory_history) and callable(torch.cuda.memory._dump_snapshot)
 
 
@@ -124,6 +158,5 @@ def test_memory_snapshots(jobs):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-@pytest.mark.parametrize("scenario", full("tp=2 inductor"))
-def test_async_tensor_parallelism(jobs, scenario):
-    assert_same_training(jobs, run_scenario(jobs, scenario, {"parallelism.enable_async_tensor_parallel": True}))
+def test_async_tensor_parallelism_on_gpus(jobs):
+    assert_same_training(jobs, run_scenario(jobs, "tp=2 inductor async-tp"))

@@ -1,10 +1,12 @@
 """A scenario is a line of words, such as "pp=2 1F1B fsdp=2 early", and passes by matching the reference."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
 
+from tests.support import gpu_paths
 from tests.support.jobs import ROOT, SMALL
 
 DEGREES = {
@@ -64,9 +66,17 @@ WORDS = {
     "3-norm": {"training.norm_type": 3, "training.max_norm": 0.3},
     "unclipped": {"training.max_norm": 0},
     "fastest": {"debug.deterministic": False},  # a GPU then picks its usual kernels
+    "async-tp": {"parallelism.enable_async_tensor_parallel": True},
     "workers": {"training.dataloader.num_workers": 2},
     "tensorboard": {"metrics.enable_tensorboard": True},
 }
+# Words that send CPU ranks down a GPU's path. A GPU takes it unasked.
+GPU_PATHS = {
+    "flex": gpu_paths.use_flex_attention,
+    "default-collectives": gpu_paths.use_default_collectives,
+    "async-tp": gpu_paths.use_async_tensor_parallel,
+}
+WORDS = {word: {} for word in GPU_PATHS} | WORDS
 # Loss; relative gradient norm; first gradients, which in bfloat16 is a share of their largest element;
 # the last weights, as a share of how far they moved. Adam's first steps go by a gradient's sign, which may flip.
 # A bfloat16 rounding is 4e-3 of a value, which on a loss of 6 is 2.4e-2. bfloat16 weights also drop small updates.
@@ -106,9 +116,15 @@ def settings_of(scenario):
     return changes, math.prod(degrees.values())
 
 
-def run_scenario(jobs, scenario, extra=None, **options):
+def run_scenario(jobs, scenario, extra=None, prepare=None, **options):
     changes, ranks = settings_of(scenario)
-    return jobs.run(changes | (extra or {}), ranks, **options)
+    paths = [] if torch.cuda.is_available() else [GPU_PATHS.get(word) for word in scenario.split()]
+    return jobs.run(changes | (extra or {}), ranks, prepare=partial(_call_each, *paths, prepare), **options)
+
+
+def _call_each(*functions):
+    for function in filter(None, functions):
+        function()
 
 
 def assert_same_training(jobs, job, spikes=()):

@@ -1,4 +1,4 @@
-"""FSDP's two collectives as direct exchanges between ranks, for CPUs.
+"""FSDP's two collectives as direct exchanges between a few CPU ranks.
 
 Gloo gathers into a buffer of its own and copies, and its reduce-scatter is an all-reduce of a copy. The cores that
 train do that work, and it takes them twice as long as this.
@@ -14,6 +14,8 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGather, DefaultReduceScatter
 
 from torchtitan._compat.process_groups import wait_for_transfers
+
+MOST_RANKS = 4  # a rank makes two transfers for each peer, so larger groups keep FSDP's own collectives
 
 
 def exchange_directly(module: FSDPModule) -> None:

@@ -12,6 +12,7 @@ from torch.distributed.pipelining import PipelineStage, schedules, stage
 from torch.distributed.pipelining._backward import stage_backward_input
 
 from torchtitan._compat.process_groups import wait_for_transfers
+from torchtitan._compat.settings import override, require
 
 
 class ReportingStage(PipelineStage):
@@ -21,6 +22,12 @@ class ReportingStage(PipelineStage):
     """
 
     on_backward_done: Callable[[], None]  # may be called twice for one backward
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        require(PipelineStage, "perform_reduce_grad")
+        if torch.__version__ >= "2.12" and torch.distributed.get_backend(self.group) == "fake":
+            require(PipelineStage, "_warmup_backward_result")
 
     def perform_reduce_grad(self, *args: Any, **kwargs: Any) -> None:
         super().perform_reduce_grad(*args, **kwargs)
@@ -88,10 +95,11 @@ def weight_backward(
 def time_out_on_gloo() -> None:
     """Make the schedules' waits follow the job's timeout, as they do on NCCL."""
     if torch.distributed.get_backend() == "gloo":
-        vars(schedules).update(_wait_batch_p2p=wait_for_transfers)
+        override(schedules, "_wait_batch_p2p", wait_for_transfers)
 
 
 def repair_weight_backward() -> None:
     """Before 2.13, torch adds up the gradients of all of a node's outputs and feeds them to the first."""
     if torch.__version__ < "2.13":
-        vars(stage).update(stage_backward_input=input_backward, stage_backward_weight=weight_backward)
+        override(stage, "stage_backward_input", input_backward)
+        override(stage, "stage_backward_weight", weight_backward)

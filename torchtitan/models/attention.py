@@ -32,12 +32,17 @@ def attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Mask | None) 
         kernel: Any = flex_attention if torch.compiler.is_compiling() else _compiled(flex_attention)
         output: Any = kernel(q, k, v, block_mask=mask, enable_gqa=True)
         return output.transpose(1, 2)
-    if q.is_cuda and q.dtype == torch.float32:
+    if _takes_gpu_path(q) and q.dtype == torch.float32:
         # The one fused float32 kernel cannot share heads, and the unfused one takes quadratic memory.
         k, v = (tensor.repeat_interleave(q.shape[1] // tensor.shape[1], dim=1) for tensor in (k, v))
-    if mask is None and q.device.type == "cpu" and _CPU_QUERY_BLOCK < q.shape[2] <= _CPU_BLOCKED_UP_TO:
+    if mask is None and not _takes_gpu_path(q) and _CPU_QUERY_BLOCK < q.shape[2] <= _CPU_BLOCKED_UP_TO:
         return _in_query_blocks(q, k, v)
     return _fused(q, k, v, mask)
+
+
+def _takes_gpu_path(tensor: Tensor) -> bool:
+    """The one place that asks for the device, so that tests can send CPU tensors down a GPU's path."""
+    return tensor.is_cuda
 
 
 def _fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
@@ -58,7 +63,7 @@ def _in_query_blocks(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 def visibility(query_positions: Tensor, key_positions: Tensor, documents: Tensor | None) -> Mask:
     """Which keys each query sees. `documents` is [rows, seq_len], indexed by position."""
-    if query_positions.is_cuda:
+    if _takes_gpu_path(query_positions):
         return block_visibility(query_positions, key_positions, documents)
     visible = query_positions[:, None] >= key_positions
     if documents is None:

@@ -3,6 +3,7 @@
 import torch
 
 from torchtitan._compat.compiler import can_compile_checkpointed_dtensors, is_backend
+from torchtitan._compat.settings import undo_later
 from torchtitan.config.schema import CompileConfig, Config
 from torchtitan.errors import UserError, did_you_mean
 from torchtitan.log import logger
@@ -13,6 +14,8 @@ from torchtitan.parallel.activation_checkpoint import apply_activation_checkpoin
 def apply_checkpointing_and_compile(part: Decoder, config: Config) -> None:
     """Where it can, the compiler sees the checkpoints, and plans the recomputation itself."""
     recompute = config.activation_checkpoint
+    if config.parallelism.enable_async_tensor_parallel and config.compile.backend != "inductor":
+        logger.warning('Async tensor parallelism needs compile.backend = "inductor", so the plain kind runs.')
     compiles_dtensors = config.compile.compiles("model") and config.parallelism.tensor_parallel_degree > 1
     if compiles_dtensors and not can_compile_checkpointed_dtensors():
         if recompute.by_operation:
@@ -34,6 +37,7 @@ def _apply_compile(part: Decoder, config: CompileConfig) -> None:
     if not is_backend(config.backend):
         hint = did_you_mean(config.backend, torch.compiler.list_backends(()))
         raise UserError(f"compile.backend = {config.backend!r} is not a backend of torch.compile.{hint}")
+    undo_later(torch.compiler.reset)  # or a later trainer would get these graphs, whatever its own settings
     if "model" in config.components:
         for block in part.layers.values():
             block.forward = torch.compile(block.forward, backend=config.backend, dynamic=False)

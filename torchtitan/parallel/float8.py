@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
+from torchtitan._compat.compiler import keep_precision_casts
 from torchtitan.config.schema import Config
 from torchtitan.errors import UserError
 from torchtitan.log import logger
@@ -34,7 +35,10 @@ def apply_float8(model: Decoder, config: Config, device: torch.device) -> None:
             converted.append(name)
         return name in converted[-1:]
 
-    recipe = Float8LinearConfig.from_recipe_name(options.recipe_name or "tensorwise")
+    recipe_name = options.recipe_name or "tensorwise"
+    if recipe_name.startswith("rowwise") and config.compile.compiles("model"):
+        keep_precision_casts()  # or, fused with RMSNorm, it can stall and then give NaN (pytorch#150859)
+    recipe = Float8LinearConfig.from_recipe_name(recipe_name)
     convert_to_float8_training(
         model, module_filter_fn=converts, config=replace(recipe, emulate=not has_hardware or options.emulate)
     )

@@ -45,5 +45,5 @@ def apply_fsdp(part: Decoder, world: World, training: TrainingConfig, policy: st
             # The loss is already divided by the token count. Both calls are needed, on every module.
             module.set_gradient_divide_factor(1.0)
             module.set_force_sum_reduction_for_comms(True)
-            if dist.get_backend() == "gloo":
+            if dist.get_backend() == "gloo" and world.layout.weight_shards <= gloo.MOST_RANKS:
                 gloo.exchange_directly(module)

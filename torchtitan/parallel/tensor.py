@@ -9,7 +9,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import SequenceParallel, parallelize_module
 
-from torchtitan._compat.cuda import enable_async_tensor_parallel
+from torchtitan._compat.collectives import gather_stacked
+from torchtitan._compat.compiler import enable_async_tensor_parallel
 from torchtitan.config.schema import ParallelismConfig
 from torchtitan.distributed.shards import local_ranges
 from torchtitan.errors import UserError
@@ -20,7 +21,7 @@ from torchtitan.models.loss import OutputHead, chunked_loss, softmax_loss
 
 def apply_tensor_parallel(part: Decoder, mesh: DeviceMesh, config: ParallelismConfig) -> None:
     loss_parallel = not config.disable_loss_parallel
-    if config.enable_async_tensor_parallel and mesh.device_type == "cuda":
+    if config.enable_async_tensor_parallel and _has_symmetric_memory(mesh):
         enable_async_tensor_parallel(mesh.get_group())
     elif config.enable_async_tensor_parallel:
         logger.warning("Async tensor parallelism needs GPUs, so the plain kind runs.")
@@ -43,6 +44,11 @@ def apply_tensor_parallel(part: Decoder, mesh: DeviceMesh, config: ParallelismCo
         if not isinstance(weight, DTensor):
             raise UserError(f"The tensor-parallel plan leaves out {name}, whose copies would drift apart.")
         weight.requires_grad_(name not in frozen)  # a style may make its new parameters trainable
+
+
+def _has_symmetric_memory(mesh: DeviceMesh) -> bool:
+    """Whether ranks can map one another's memory, which async tensor parallelism is built on."""
+    return mesh.device_type == "cuda"
 
 
 def _split_vocabulary(module: nn.Embedding | OutputHead, mesh: DeviceMesh) -> range:
@@ -81,8 +87,6 @@ def _split_softmax_loss(
     group: dist.ProcessGroup, first_row: int, logits: Tensor, labels: Tensor
 ) -> tuple[Tensor, Tensor]:
     def over_ranks(own_total: Tensor) -> Tensor:
-        totals = own_total.new_empty(group.size(), *own_total.shape)
-        dist.all_gather(list(totals), own_total, group)
-        return totals.logsumexp(0)
+        return gather_stacked(own_total, group).logsumexp(0)
 
     return softmax_loss(logits, labels - first_row, over_ranks)
