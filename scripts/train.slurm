@@ -13,6 +13,13 @@ set -euo pipefail
 hosts="$(scontrol show hostnames "$SLURM_JOB_NODELIST")"
 # A store for each attempt: ranks that restart must not find the addresses of those that died.
 export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
+# torchrun would give a rank one thread, for initializing weights and for an offloaded optimizer too.
+ranks="${NGPU:-gpu}"
+[[ $ranks =~ ^[0-9]+$ ]] || ranks="${SLURM_GPUS_ON_NODE:-8}"
+threads=$((${SLURM_CPUS_ON_NODE:-1} / ranks))
+export OMP_NUM_THREADS="${OMP_NUM_THREADS:-$((threads > 0 ? threads : 1))}"
+# Seconds for ranks to save after a SIGTERM to torchrun. Before PyTorch 2.13 it kills them after 30 regardless.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT="${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-600}"
 srun torchrun \
     --nnodes "$SLURM_NNODES" --nproc_per_node "${NGPU:-gpu}" --max_restarts "${MAX_RESTARTS:-3}" \
     --rdzv_backend c10d --rdzv_endpoint "${hosts%%$'\n'*}:${RDZV_PORT:-29500}" --rdzv_id "$SLURM_JOB_ID" \
@@ -20,7 +27,7 @@ srun torchrun \
 job=$!
 
 # Ten minutes before the time limit, ask this node's ranks to stop; all ranks then save and exit. They are
-# signalled past torchrun, which would kill them 30 seconds after passing a signal on.
+# signalled past torchrun, which does not pass this signal on.
 stop_ranks() {
     local rank
     for rank in $(pgrep --uid "$UID" --full -- '-u -m torchtitan\.train'); do

@@ -1,5 +1,6 @@
 """The arithmetic rate that MFU is a share of."""
 
+import re
 import time
 
 import torch
@@ -10,9 +11,12 @@ _KNOWN_CARDS = {
     "H100 NVL": 835,
     "H100 PCIe": 756,
     "H100": 989,
+    "H200 NVL": 835,
     "H200": 989,
+    "GH200": 989,
     "H20": 148,
     "B200": 2250,
+    "GB200": 2500,
     "L40S": 362,
     "MI250X": 191.5,
     "MI300X": 1300,
@@ -23,7 +27,8 @@ _LONG_ENOUGH_SECONDS, _LARGEST_SIZE, _SETTLING_SECONDS = 0.01, 8192, 0.12
 
 
 def known_rate(card: str) -> float | None:
-    return next((rate * 1e12 for name, rate in _KNOWN_CARDS.items() if all(w in card for w in name.split())), None)
+    words = set(re.findall("[A-Z0-9]+", card.upper()))
+    return next((rate * 1e12 for name, rate in _KNOWN_CARDS.items() if words.issuperset(name.upper().split())), None)
 
 
 def peak_rate(device: torch.device, dtype: torch.dtype) -> tuple[float, str]:
