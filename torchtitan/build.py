@@ -9,19 +9,21 @@ from torch.distributed.checkpoint.stateful import Stateful
 from torchtitan.checkpoint.identity import describe_run
 from torchtitan.checkpoint.manager import CheckpointManager
 from torchtitan.checkpoint.restore import CLIPPING_ENTRY
-from torchtitan.config.schema import Config
+from torchtitan.config.layout import Layout, resolve_layout
+from torchtitan.config.schema import CommConfig, Config
 from torchtitan.data.batches import Boundaries
 from torchtitan.data.datasets import Data
 from torchtitan.data.loader import Loader
 from torchtitan.data.mixture import Mixture
 from torchtitan.data.validation import ValidationBatches
-from torchtitan.distributed.device import available_device_type, set_determinism
+from torchtitan.distributed.device import emulates_bfloat16, set_determinism
 from torchtitan.distributed.joining import process_group
 from torchtitan.distributed.lost_ranks import explaining_lost_ranks
 from torchtitan.distributed.ranks import Ranks
 from torchtitan.distributed.signals import listening_for_stop
 from torchtitan.distributed.world import World
 from torchtitan.errors import refuse
+from torchtitan.extensions import import_custom
 from torchtitan.log import logger
 from torchtitan.metrics.profiling import profiling
 from torchtitan.metrics.record import TrainState
@@ -40,7 +42,7 @@ from torchtitan.parallel.float8 import apply_float8
 from torchtitan.parallel.fsdp import apply_fsdp
 from torchtitan.parallel.pipeline import PipelineExecutor, split_into_parts
 from torchtitan.parallel.tensor import apply_tensor_parallel
-from torchtitan.plan import Inputs, Plan, find_inputs, make_plan
+from torchtitan.plan import Inputs, Plan, find_inputs, gpu_problems, make_plan
 from torchtitan.summary import log_start
 from torchtitan.trainer import Trainer
 from torchtitan.validator import Validator
@@ -50,8 +52,8 @@ from torchtitan.validator import Validator
 def build_trainer(config: Config) -> Iterator[Trainer]:
     """A trainer at the step that it starts or resumes from. Every rank of the job must call this."""
     ranks = Ranks.from_environment()
-    inputs = find_inputs(config)
-    plan = make_plan(config, inputs.shape, ranks.world_size, available_device_type())
+    import_custom(config.experimental.custom_import)
+    layout = resolve_layout(config, ranks.world_size)
     set_determinism(config.debug)
 
     with ExitStack() as stack:
@@ -59,7 +61,13 @@ def build_trainer(config: Config) -> Iterator[Trainer]:
 
         hold(explaining_lost_ranks(lambda: ("comm.init_timeout_seconds", config.comm.init_timeout_seconds)))
         device = hold(process_group(ranks, config.comm, config.job.folder))
-        world = World(plan.layout, device, config.comm)
+        world = World(layout, device, _with_time_to_compile(config, layout))
+        hold(world.host.sharing_work())
+        config = _with_native_compute_type(config, world)
+        inputs = find_inputs(config)
+        plan = make_plan(config, inputs.shape, ranks.world_size, device.type)
+        if device.type == "cuda":
+            refuse(gpu_problems(config, inputs.shape, layout))
         world.host.on_first(lambda: hold(claim_outputs(config)))
         hold(explaining_lost_ranks(world.timeout))
 
@@ -107,6 +115,22 @@ def build_trainer(config: Config) -> Iterator[Trainer]:
             profile_step=hold(profiling(config.profiling, config.job.folder, world, state.step)),
             stop_request=hold(listening_for_stop()),
         )
+
+
+def _with_time_to_compile(config: Config, layout: Layout) -> CommConfig:
+    """A stage compiles when its first input arrives, so the stages compile one after another."""
+    if not config.compile.enable or layout.pipeline == 1:
+        return config.comm
+    seconds = config.comm.init_timeout_seconds * layout.pipeline
+    logger.info(f"comm.init_timeout_seconds counts for each pipeline rank, as they compile in turn: {seconds:,} s.")
+    return config.comm.model_copy(update={"init_timeout_seconds": seconds})
+
+
+def _with_native_compute_type(config: Config, world: World) -> Config:
+    if config.training.mixed_precision_param != "auto" or not any(world.host.gather(emulates_bfloat16(world.device))):
+        return config
+    logger.warning("A GPU of this job only emulates bfloat16, so training.mixed_precision_param = auto means float32.")
+    return config.with_values({"training.mixed_precision_param": "float32"})
 
 
 def build_model(config: Config, shape: Shape, device: torch.device) -> Decoder:

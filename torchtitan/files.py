@@ -7,6 +7,8 @@ import itertools
 import json
 import os
 import re
+import socket
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -83,9 +85,14 @@ def flush_to_disk(path: Path) -> None:
         os.close(descriptor)
 
 
+def draft_of(path: Path) -> Path:
+    """Where this machine writes a file before it is whole. On some shared disks a lock keeps out no other machine."""
+    return path.with_name(f".{path.name}.{zlib.crc32(os.fsencode(socket.gethostname())):08x}.draft")
+
+
 def write_atomically(path: Path, content: bytes) -> None:
     """Readers see the old content or the new, never a part."""
-    draft = path.with_name(f".{path.name}.draft")
+    draft = draft_of(path)
     draft.write_bytes(content)
     flush_to_disk(draft)
     draft.replace(path)

@@ -116,6 +116,23 @@ def make_plan(config: Config, shape: Shape, world_size: int, device_type: str = 
     return Plan(layout, stages, decide_clipping(config.optimizer, config.training, layout))
 
 
+def gpu_problems(config: Config, shape: Shape, layout: Layout) -> Iterator[str]:
+    """What a CPU runs, and a GPU's kernels would refuse only in the first step."""
+    tokens = layout.microbatch_size * layout.seq_len // layout.context
+    if config.model.converters and not config.quantize.linear.float8.emulate and tokens % 16:
+        yield (
+            f"float8 needs a multiple of 16 tokens in a rank's microbatch, and training.seq_len = {layout.seq_len} "
+            f"gives {tokens}. Make it a multiple of {16 * layout.context}."
+        )
+    gathers_keys = layout.context > 1 and config.parallelism.context_parallel_rotate_method != "alltoall"
+    if (config.training.mask_documents or gathers_keys) and shape.head_dim < 16:
+        feature = "training.mask_documents" if config.training.mask_documents else "context parallelism by allgather"
+        yield (
+            f"On a GPU, {feature} uses FlexAttention, which needs heads of size 16 or more, not {shape.head_dim}. "
+            "Raise model.dim, or lower model.n_heads."
+        )
+
+
 def _size_problems(config: Config, shape: Shape, layout: Layout) -> Iterator[str]:
     yield from shape.problems()
     yield from head_problems(config, layout, shape.n_heads, shape.n_kv_heads)

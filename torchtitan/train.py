@@ -42,8 +42,14 @@ def main(arguments: Sequence[str]) -> int:
     return status
 
 
+def configure_allocator() -> None:
+    """PyTorch reads the variable for CUDA in preference to the general one, so ours would hide the user's."""
+    if "PYTORCH_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+
+
 def _train(config: Config) -> int:
-    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    configure_allocator()
     # Imported late: torch takes seconds to load, and a fault in the flags should not wait for it.
     from torchtitan.build import build_trainer
     from torchtitan.summary import log_end

@@ -71,6 +71,9 @@ class Trainer:
     def _train_step(self) -> StepRecord:
         started, step = time.perf_counter(), self.state.step + 1
         batch = self.loader.next_batch()
+        if self.config.has_stream:
+            # A read can wait minutes for the hub. In the step's collectives, that would pass for a hang.
+            self.world.host.barrier()
         data_seconds = time.perf_counter() - started
         loss_share = torch.zeros(())
 

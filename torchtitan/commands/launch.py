@@ -9,9 +9,9 @@ from torchtitan.config.manager import load_config
 from torchtitan.config.render import exit_on_help
 from torchtitan.distributed.launcher import launch
 from torchtitan.distributed.ranks import logging_ranks, whole_number_from
-from torchtitan.errors import UserError
+from torchtitan.errors import UserError, refuse
 from torchtitan.log import log_to_console
-from torchtitan.plan import find_inputs, make_plan
+from torchtitan.plan import find_inputs, gpu_problems, make_plan
 
 MAX_LOCAL_RANKS = 256
 
@@ -24,15 +24,22 @@ def main(arguments: Sequence[str]) -> int:
         return train.main(arguments)
     logging_ranks()
     log_to_console(shown=False)  # the ranks will say it all again
-    make_plan(config, find_inputs(config).shape, world_size)
+    shape = find_inputs(config).shape
+    problems = list(gpu_problems(config, shape, make_plan(config, shape, world_size).layout))
+    if problems and _gpu_count():
+        refuse(problems)
     return launch([sys.executable, "-m", "torchtitan.train", *arguments], world_size)
+
+
+def _gpu_count() -> int:
+    import torch  # takes seconds, so only where the answer matters
+
+    return torch.cuda.device_count()
 
 
 def _world_size() -> int:
     if not os.environ.get("NGPU"):
-        import torch
-
-        return max(1, torch.cuda.device_count())
+        return max(1, _gpu_count())
     asked = whole_number_from("NGPU", 1)
     if not 1 <= asked <= MAX_LOCAL_RANKS:
         raise UserError(f"NGPU is the number of ranks on this machine, from 1 to {MAX_LOCAL_RANKS}, not {asked}.")

@@ -133,7 +133,7 @@ class TrainingConfig(DatasetConfig):
     max_skipped_steps: Int = key(10, "Stop after this many steps in a row whose norm is not finite.", gt=0)
     dtype: DType = key("float32", "The type of the master weights and the optimizer's moments.")
     mixed_precision_param: Literal["auto", "bfloat16", "float32"] = key(
-        "auto", "The type to compute in. auto: bfloat16 on a GPU, float32 on a CPU."
+        "auto", "The type to compute in. auto: bfloat16 on a GPU that has it, otherwise float32."
     )
     mixed_precision_reduce: Literal["float32"] = key("float32", "The type that FSDP sums gradients in.")
     enable_cpu_offload: bool = key(False, "Keep weights, gradients and moments in host memory.")
@@ -301,7 +301,7 @@ class MetricsConfig(Section):
 class CommConfig(Section):
     init_timeout_seconds: Timeout = key(300, "How long a rank waits for others until the first step ends.", gt=0)
     train_timeout_seconds: Timeout = key(100, "How long it waits after that.", gt=0)
-    file_timeout_seconds: Timeout = key(1800, "How long it waits while others save, load or download.", gt=0)
+    file_timeout_seconds: Timeout = key(1800, "How long it waits while others save, load, download or stream.", gt=0)
     trace_buf_size: Int = key(20_000, "Collectives that NCCL's flight recorder keeps; 0 turns it off.", ge=0)
     save_traces_folder: str = key("comm_traces", "Where it writes them on a timeout, under the dump folder.")
     save_traces_file_prefix: str = key("rank_", "The start of those files' names.")

@@ -7,9 +7,11 @@ written last and so marks the entry as whole. KEY is a hash of the tokenizer and
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +23,13 @@ from torchtitan.data.encoding import encode_documents, token_dtype
 from torchtitan.data.segments import Segment, token_file, token_header
 from torchtitan.data.tokenizers.base import Tokenizer
 from torchtitan.errors import UserError
-from torchtitan.files import MEBIBYTE, flush_to_disk, user_path, write_atomically
+from torchtitan.files import MEBIBYTE, draft_of, flush_to_disk, user_path, write_atomically
 from torchtitan.log import logger
+from torchtitan.once import once_each
 
 FORMAT_VERSION = 2
 _KEY_VERSION = 1  # changes only if the same source would give other tokens
+_MOST_BATCHES = 128  # each costs every rank a few calls to the store
 _RECORDED = ("dtype", "length", "digest", "has_text", "skipped")
 
 
@@ -36,6 +40,19 @@ def cache_folder(configured: str | None) -> Path:
 
 def _key(inputs: list[Any]) -> str:
     return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:32]
+
+
+def token_files(paths: Sequence[Path], vocab_size: int, folder: Path) -> list[Segment]:
+    """These .npy files with their digests. Ranks that see the same files divide the hashing."""
+
+    def digests(batch: list[Segment]) -> list[str]:
+        return [remembered_token_file(segment.path, vocab_size, folder).digest for segment in batch]
+
+    headers = [token_header(path) for path in paths]
+    size = max(1, -(-len(headers) // _MOST_BATCHES))
+    batches = [headers[start : start + size] for start in range(0, len(headers), size)]
+    found = once_each({repr((index, batch)): partial(digests, batch) for index, batch in enumerate(batches)})
+    return [replace(header, digest=digest) for header, digest in zip(headers, chain(*found), strict=True)]
 
 
 def remembered_token_file(path: Path, vocab_size: int, folder: Path) -> Segment:
@@ -146,7 +163,7 @@ class CacheEntry:
         return self._record(segment, table)
 
     def _write(self, expected_digest: str | None = None) -> Segment | None:
-        draft, sums, reader = self.path.with_suffix(".draft"), checksums.Summer(), self.reader
+        draft, sums, reader = draft_of(self.path), checksums.Summer(), self.reader
         length = documents = 0
         reader.skipped, reader.first_skipped = 0, ""
         try:
@@ -159,7 +176,9 @@ class CacheEntry:
                     if self.max_tokens is not None and length >= self.max_tokens:
                         break
             flush_to_disk(draft)
-            self.record_path.unlink(missing_ok=True)
+            recorded = self.recorded()
+            if recorded is None or recorded.digest != sums.digest:  # or another machine may be using it already
+                self.record_path.unlink(missing_ok=True)
             if expected_digest not in (None, sums.digest):
                 raise UserError("Its source now gives other tokens than the run started with.")
             draft.replace(self.path)

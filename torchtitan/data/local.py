@@ -1,7 +1,6 @@
 """Opens local files, and the built-in corpus, as one sequence of tokens."""
 
 import itertools
-import random
 import sysconfig
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from pathlib import Path
 
 from rich.progress import DownloadColumn, Progress
 
-from torchtitan.data.cache import CachedSegment, CacheEntry, remembered_token_file
+from torchtitan.data.cache import CachedSegment, CacheEntry, token_files
 from torchtitan.data.discovery import format_of, listed
 from torchtitan.data.documents import Document, DocumentReader
 from torchtitan.data.opening import uncounted
@@ -40,10 +39,9 @@ class Tokenizing:
 def open_files(paths: Sequence[Path], text_field: str, how: Tokenizing) -> Corpus:
     reader = DocumentReader(text_field, how.skip_bad)
     parts = list(_parts(paths, reader, how))
-    token_files = [part for part, _ in parts if isinstance(part, Path)]
-    random.Random().shuffle(token_files)  # so that ranks that start together each hash other files
     ready: dict[Path | CacheEntry, Segment | None] = {
-        path: remembered_token_file(path, how.vocab_size, how.cache) for path in token_files
+        segment.path: segment
+        for segment in token_files([part for part, _ in parts if isinstance(part, Path)], how.vocab_size, how.cache)
     }
     entries = {part: run for part, run in parts if isinstance(part, CacheEntry)}
     ready.update({entry: entry.find() for entry in entries})

@@ -3,6 +3,8 @@
 import glob
 import hashlib
 import os
+import pickle
+import posixpath
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -16,11 +18,11 @@ from torchtitan.data.json_rows import Broken
 from torchtitan.errors import JobError, UserError
 from torchtitan.files import user_path
 from torchtitan.log import logger
+from torchtitan.once import once
 
 T = TypeVar("T")
 
-# Seconds. Their sum stays under the default comm.train_timeout_seconds.
-RETRY_PAUSES = (0.5, 1, 2, 4, 8, 16, 30)
+RETRY_PAUSES = (0.5, 1, 2, 4, 8, 16, 30)  # seconds
 _PAUSES_AT_START = 3
 _NETWORK_PACKAGES = ("aiohttp", "http", "requests", "urllib", "fsspec")
 
@@ -30,6 +32,7 @@ class Remote:
     config: DatasetConfig
     usual_split: str
     left_out: frozenset[FileId] = frozenset()  # local files that are not to be read
+    _resolved: bytes | None = field(default=None, repr=False)
     _opened: dict[int, Any] = field(default_factory=dict)  # by process: connections do not survive a fork
 
     @property
@@ -54,18 +57,35 @@ class Remote:
         return datasets.load_dataset_builder(**arguments), split
 
     def open(self) -> Any:
+        """The library's stream. Its files are looked up once, for all ranks and their workers."""
+        if self._resolved is None:
+            pauses = RETRY_PAUSES[:_PAUSES_AT_START]
+            self._resolved, _ = self._once("files", lambda: self.retrying(self._resolve, pauses))
+        if os.getpid() not in self._opened:
+            self._opened = {os.getpid(): pickle.loads(self._resolved)}
+        return self._opened[os.getpid()]
+
+    def _resolve(self) -> tuple[bytes, object]:
+        """The pickled stream, and the hub's file system, which brings its listings to each rank that unpickles it."""
+        from huggingface_hub import HfFileSystem
+
         from torchtitan.data.text_column import stream_text
 
-        def load() -> Any:
-            builder, split = self._builder()
-            if self.left_out:
-                files = builder.config.data_files
-                files[split] = [file for file in files[split] if file_id(Path(file)) not in self.left_out]
-            return stream_text(builder, split, self.config.text_field, _may_pass)
+        builder, split = self._builder()
+        files = builder.config.data_files or {}
+        if self.left_out:
+            files[split] = [file for file in files[split] if file_id(Path(file)) not in self.left_out]
+        stream = stream_text(builder, split, self.config.text_field, _may_pass)
+        hub = HfFileSystem()
+        for file in {
+            posixpath.dirname(file): file for file in files.get(split, ()) if file.startswith("hf://")
+        }.values():
+            hub.info(file)  # lists its folder, as each reader otherwise would
+        return pickle.dumps(stream), hub
 
-        if os.getpid() not in self._opened:
-            self._opened = {os.getpid(): self.retrying(load, RETRY_PAUSES[:_PAUSES_AT_START])}
-        return self._opened[os.getpid()]
+    def _once(self, what: str, work: Callable[[], T]) -> T:
+        """Local files can differ between machines, so each rank looks at those itself."""
+        return work() if self._local_paths() else once((what, self._arguments(), self.config.text_field), work)
 
     def split_files(self) -> list[Path]:
         """The local files that the library resolves this split to."""
@@ -86,6 +106,9 @@ class Remote:
 
     def identity(self) -> str:
         """A stream cannot be read through to hash it, so its start and its files stand in."""
+        return self._once("identity", self._identity)
+
+    def _identity(self) -> str:
         first, name = Blocks(self, 1, 0, 8, None).read(), self.config.text_field
         if not first:
             raise UserError(f"{self.name} is empty.")

@@ -26,15 +26,25 @@ def claim_device(ranks: Ranks) -> torch.device:
     if available_device_type() == "cpu":
         _keep_freed_memory()
         return torch.device("cpu")
-    count = torch.cuda.device_count()
-    if ranks.local_size > count:
-        logger.warning(f"{ranks.local_size} ranks share {count} GPUs. That is slow, and meant for tests.")
-        # NCCL refuses two ranks on one GPU unless it takes them for different hosts.
-        os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-{ranks.rank}"
-        os.environ.update(NCCL_P2P_DISABLE="1", NCCL_SHM_DISABLE="1", NCCL_IB_DISABLE="1")
-    device = torch.device("cuda", ranks.local_rank % count)
+    device = torch.device("cuda", ranks.local_rank % torch.cuda.device_count())
     torch.cuda.set_device(device)
     return device
+
+
+def gpu_identity(device: torch.device) -> str | None:
+    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
+
+
+def allow_shared_gpus(rank: int) -> None:
+    """NCCL refuses two ranks on one GPU unless it takes them for different hosts."""
+    logger.warning("Several ranks share a GPU. That is slow, and meant for tests.")
+    os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-{rank}"
+    os.environ.update(NCCL_P2P_DISABLE="1", NCCL_SHM_DISABLE="1", NCCL_IB_DISABLE="1")
+
+
+def emulates_bfloat16(device: torch.device) -> bool:
+    """As a V100 or a T4 does."""
+    return device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def _keep_freed_memory() -> None:

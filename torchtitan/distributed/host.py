@@ -1,7 +1,8 @@
 """Agreement between ranks on Python objects, such as the outcome of work on files."""
 
+import uuid
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -9,6 +10,7 @@ import torch.distributed as dist
 
 from torchtitan.distributed.lost_ranks import explaining_lost_ranks
 from torchtitan.errors import JobError
+from torchtitan.once import sharing_through
 
 T = TypeVar("T")
 
@@ -25,6 +27,18 @@ class HostGroup:
 
     def explaining_lost_ranks(self) -> AbstractContextManager[None]:
         return explaining_lost_ranks(lambda: ("comm.file_timeout_seconds", self.timeout_seconds))
+
+    def sharing_work(self) -> AbstractContextManager[None]:
+        """Collective. Inside, what `torchtitan.once` is asked for is done by one rank."""
+        if self.size == 1 or self.group is None:
+            return nullcontext()
+        attempt = self.on_first(lambda: uuid.uuid4().hex)  # torchrun can keep a store through restarts
+        return sharing_through(dist.PrefixStore(attempt, self.group.get_group_store()), self.timeout_seconds)
+
+    def barrier(self) -> None:
+        if self.size > 1:
+            with self.explaining_lost_ranks():
+                dist.barrier(self.group)
 
     def gather(self, value: T) -> list[T]:
         values: list[Any] = [value] * self.size

@@ -10,9 +10,13 @@ import torch
 import torch.distributed as dist
 
 from torchtitan.config.schema import CommConfig
-from torchtitan.distributed.device import claim_device, collective_backend
+from torchtitan.distributed.device import allow_shared_gpus, claim_device, collective_backend
 from torchtitan.distributed.flight_recorder import arm_flight_recorder
+from torchtitan.distributed.machine import descriptor_problem
 from torchtitan.distributed.ranks import LAUNCH_FOLDER, Ranks, use_loopback_only
+from torchtitan.distributed.roll_call import any_share_a_gpu, problems, roll_call
+from torchtitan.errors import refuse
+from torchtitan.log import logger
 
 
 @contextmanager
@@ -24,9 +28,17 @@ def process_group(ranks: Ranks, comm: CommConfig, dump_folder: Path) -> Iterator
         return
     if device.type == "cuda" and ranks.world_size > 1:
         arm_flight_recorder(comm, dump_folder)
+    if problem := descriptor_problem(ranks.world_size):
+        logger.warning(problem)
+    store = _store(ranks, comm)
+    if ranks.world_size > 1:
+        answers = roll_call(store, ranks, device, comm.init_timeout_seconds)
+        refuse(problems(answers))
+        if any_share_a_gpu(answers):
+            allow_shared_gpus(ranks.rank)
     dist.init_process_group(
         collective_backend(device),
-        store=_store(ranks, comm),
+        store=store,
         rank=ranks.rank,
         world_size=ranks.world_size,
         timeout=timedelta(seconds=comm.init_timeout_seconds),

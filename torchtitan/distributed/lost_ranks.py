@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torchtitan.errors import JobError
 
 # Gloo raises plain RuntimeErrors, which only their text tells apart.
-_TIMED_OUT = re.compile(r"Timed out waiting|Application timeout|wait timeout|Timed out after|timed out after")
-_CLOSED = re.compile(r"Connection (closed|reset) by peer|Broken pipe")
+_TIMED_OUT = re.compile(r"Timed out waiting|Application timeout|[Ww]ait timeout|Timed out after|timed out after")
+_CLOSED = re.compile(r"Connection (closed|reset) by peer|Broken pipe|Connection was likely closed")
 
 
 class LostRank(JobError):

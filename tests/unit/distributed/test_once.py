@@ -1,0 +1,63 @@
+"""Threads stand for ranks here, around a real store."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch.distributed as dist
+
+from torchtitan.data import cache
+from torchtitan.data.segments import token_file
+from torchtitan.errors import JobError, UserError
+from torchtitan.once import once, sharing_through
+
+
+def on_ranks(work, count=4):
+    with sharing_through(dist.HashStore(), 60), ThreadPoolExecutor(count) as ranks:
+        return [ranks.submit(work, rank) for rank in range(count)]
+
+
+@pytest.mark.parametrize(("error", "others"), [(UserError("gone"), "^gone"), (KeyError("bug"), "Another rank failed")])
+def test_all_ranks_get_the_error_of_the_one_that_worked(error, others):
+    tries = []
+
+    def fail():
+        tries.append(1)
+        raise error
+
+    errors = [rank.exception() for rank in on_ranks(lambda rank: once("name", fail))]
+    assert len(tries) == 1 and errors.count(error) == 1
+    for other in set(errors) - {error}:
+        with pytest.raises(JobError, match=others):
+            raise other
+
+
+def test_a_wait_for_a_result_ends():
+    with sharing_through(dist.HashStore(), 0), pytest.raises(JobError, match="file_timeout_seconds"):
+        once("name", lambda: once("name", int))
+
+
+def test_a_result_may_be_larger_than_a_value_of_the_store(tmp_path):
+    content = bytes(range(256)) * 40_000
+    with sharing_through(dist.FileStore(str(tmp_path / "store"), 1), 60):
+        assert once("name", lambda: content) == once("name", bytes) == content
+
+
+def test_ranks_without_a_common_cache_hash_each_token_file_once(tmp_path, monkeypatch):
+    paths = [tmp_path / f"{number}.npy" for number in range(7)]
+    for number, path in enumerate(paths):
+        np.save(path, np.arange(number, 50, dtype=np.uint16))
+    hashed, all_at_work = [], threading.Barrier(4)
+
+    def counted(path, vocab_size):
+        hashed.append(path)
+        if path in paths[::2]:
+            all_at_work.wait(60)
+        return token_file(path, vocab_size)
+
+    monkeypatch.setattr(cache, "token_file", counted)
+    monkeypatch.setattr(cache, "_MOST_BATCHES", 4)
+    ranks = on_ranks(lambda rank: cache.token_files(paths, 50, tmp_path / f"cache-{rank}"))
+    assert [rank.result() for rank in ranks] == [[token_file(path, 50) for path in paths]] * 4
+    assert sorted(hashed) == paths
