@@ -173,10 +173,10 @@ def test_a_routes_history_is_in_the_checkpoint(jobs, name):
     settings = route(name) | {"lr_scheduler.total_steps": 10, "checkpoint.enable": True, "training.steps": 10}
     unbroken = jobs.run(settings)
     settings["job.dump_folder"] = jobs.run(settings | {"training.steps": 5, "checkpoint.interval": 2}).dump
+    elsewhere = run_scenario(jobs, "pp=2", settings | {"checkpoint.load_only": True})
     for step in (5, 2):
         resumed = jobs.run(settings | {"checkpoint.load_step": step})
         torch.testing.assert_close(resumed.whole("weights"), unbroken.whole("weights"), rtol=0, atol=0)
-    elsewhere = run_scenario(jobs, "pp=2", settings | {"checkpoint.load_step": 5})
     assert elsewhere.column("loss") == pytest.approx(unbroken.column("loss")[5:], rel=0, abs=1e-5)
 
 
