@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from torchtitan.checkpoint.saved_assets import model_with_saved_assets, run_tokenizer
+from torchtitan.checkpoint.saved_assets import model_with_saved_assets, run_tokenizer, saved_sources
 from torchtitan.config.checks import unknown_route
 from torchtitan.config.layout import Layout, batch_problems, head_problems, resolve_layout, sequence_problems
 from torchtitan.config.schema import Config
@@ -39,7 +39,7 @@ class Inputs:
         )
         for warning in _data_warnings(config, [*self.datasets, *filter(None, [self.validation])]):
             logger.warning(warning)
-        datasets = without_validation_files(config, self.datasets, how)
+        datasets = without_validation_files(config, self.datasets, how, lambda: saved_sources(config))
         return open_data(config, datasets, self.validation, how, batch_size)
 
 

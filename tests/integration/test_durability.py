@@ -17,8 +17,8 @@ import torch
 
 from tests.support.jobs import ROOT, as_flags, read_metrics
 from tests.support.scenarios import full, full_rows, run_scenario, settings_of
-from torchtitan.checkpoint import saver
 from torchtitan.checkpoint.folder import CheckpointFolder
+from torchtitan.checkpoint.writer import Writer
 
 SAVING = {"checkpoint.enable": True, "lr_scheduler.total_steps": 20, "checkpoint.interval": 2}
 ENDLESS = {"checkpoint.enable": True, "training.steps": 10**6}
@@ -114,12 +114,12 @@ def test_nothing_that_we_did_not_write_is_deleted(jobs, unbroken, tmp_path):
 
 
 def fill_the_disk_of(rank):
-    def write_tensors(state, folder, group, real=saver.write_tensors):
+    def write(writer, snapshot, folder, real=Writer.write):
         if os.environ["RANK"] == rank and "step-4" in folder.name:
             resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
-        real(state, folder, group)
+        return real(writer, snapshot, folder)
 
-    saver.write_tensors = write_tensors
+    Writer.write = write
 
 
 @pytest.mark.parametrize(("mode", "steps"), [("disabled", 20), ("async", 4), ("async", 20)])

@@ -16,6 +16,7 @@ from tests.integration.test_durability import saves
 from tests.support.jobs import as_flags, command, read_metrics
 from tests.support.scenarios import full, settings_of
 from torchtitan.checkpoint import saver
+from torchtitan.checkpoint.writer import Writer
 from torchtitan.distributed.signals import stop_signals
 from torchtitan.metrics.reporter import Reporter
 from torchtitan.optim.container import OptimizerContainer
@@ -165,7 +166,7 @@ def test_weights_that_are_not_finite_are_never_saved_and_fail_the_job(jobs, scen
 
 
 def fail_to_export():
-    def export(*arguments):
+    def export(*arguments, **options):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     saver.export_checkpoint = export
@@ -181,7 +182,7 @@ def test_a_failed_export_leaves_the_checkpoint(jobs):
 
 def stop_in_a_save():
     if os.environ["RANK"] == "1":
-        saver.write_tensors = lambda *arguments: os.kill(os.getpid(), signal.SIGSTOP)
+        Writer.write = lambda *arguments: os.kill(os.getpid(), signal.SIGSTOP)
 
 
 @pytest.mark.parametrize("mode", ["disabled", *full("async")])

@@ -50,21 +50,17 @@ def _locked(out: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def publish(draft: Path, last: str) -> list[str]:
-    """Move the draft's files beside it, `last` at the end. Returns their relative paths."""
+def publish(draft: Path, last: str) -> None:
+    """Move the draft's files beside it, `last` at the end. Their writers have flushed them to disk."""
     out = draft.parent
     names = sorted((path.name for path in draft.iterdir()), key=lambda name: (name == last, name))
     if taken := [name for name in names if os.path.lexists(out / name)]:
         raise UserError(f"{out} has {', '.join(taken)} already, and nothing is overwritten.")
-    files = sorted(path for path in draft.rglob("*") if path.is_file())
-    for path in files:
-        flush_to_disk(path)
     write_atomically(draft / _MOVING, json.dumps(names).encode())
     for name in names:
         (draft / name).rename(out / name)
     flush_to_disk(out)
     (draft / _MOVING).unlink()
-    return [str(path.relative_to(draft)) for path in files]
 
 
 def _take_back(draft: Path) -> None:

@@ -31,14 +31,15 @@ class CheckpointFolder:
         found = (re.fullmatch("step-(0|[1-9][0-9]*)", name) for name in names)
         return sorted((int(match[1]) for match in found if match), reverse=True)
 
-    def new_draft(self, step: int) -> Path:
+    def draft_of(self, step: int) -> Path:
+        return self.path / f".step-{step}.draft"
+
+    def new_draft(self, step: int) -> None:
         """Also clears up after a job that died while it saved or pruned."""
         for stale in self.path.glob(".step-*"):
             if re.fullmatch(r"\.step-[0-9]+\.(draft|trash)", stale.name):
-                shutil.rmtree(stale)
-        draft = self.path / f".step-{step}.draft"
-        draft.mkdir(parents=True)
-        return draft
+                shutil.rmtree(stale, ignore_errors=True)  # NFS keeps a file for as long as any program reads it
+        self.draft_of(step).mkdir(parents=True)
 
     def commit(self, draft: Path, step: int) -> None:
         flush_to_disk(draft)
@@ -53,7 +54,10 @@ class CheckpointFolder:
     def prune(self, keep: int) -> None:
         ours = [step for step in self.steps() if (self.of_step(step) / MANIFEST_FILE).exists()]
         for step in ours[keep:] if keep else ():
-            self._delete(self.of_step(step))
+            try:
+                self._delete(self.of_step(step))
+            except OSError as error:
+                logger.warning(f"Could not remove the old {self.of_step(step)}: {error}")
 
     def _delete(self, folder: Path) -> None:
         """Remove what we wrote there."""

@@ -1,6 +1,7 @@
 """Writes a Hugging Face model folder from a checkpoint, holding one shard in memory at a time."""
 
 import math
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
@@ -8,6 +9,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from torchtitan.checkpoint.base_model import BASE_FILES, settings_in
+from torchtitan.checkpoint.exchange import Alone
 from torchtitan.checkpoint.export_draft import drafting, publish
 from torchtitan.checkpoint.hf_import import INDEX_FILE, SINGLE_FILE
 from torchtitan.checkpoint.manifest import TOKENIZER_FOLDER, Manifest
@@ -16,7 +18,9 @@ from torchtitan.checkpoint.state import SavedTensors
 from torchtitan.data.tokenizers.conversion import hugging_face_files, token_ids_by_role
 from torchtitan.data.tokenizers.loading import find_tokenizer
 from torchtitan.data.tokenizers.settings import GENERATION_FILE, MODEL_CONFIG_FILE
+from torchtitan.distributed.host import HostGroup
 from torchtitan.errors import JobError, UserError
+from torchtitan.files import flush_to_disk
 from torchtitan.hub import json_bytes, read_files
 from torchtitan.models.decoder import OUTPUT_WEIGHT
 from torchtitan.models.llama.hugging_face import is_rotated, their_config, their_name
@@ -26,22 +30,42 @@ SHARD_BYTES = 4 * 10**9
 
 
 def export_checkpoint(
-    checkpoint: Path, out: Path, dtype_name: str | None = None, shard_bytes: int = SHARD_BYTES
+    checkpoint: Path,
+    out: Path,
+    dtype_name: str | None = None,
+    shard_bytes: int | None = None,
+    host: HostGroup | None = None,
 ) -> list[str]:
-    """Export a committed step folder, from its own files alone. Returns the paths of the files added to `out`.
+    """Export a committed step folder, from its own files alone. It overwrites nothing, and leaves nothing if it fails.
 
-    It overwrites nothing, and leaves nothing if it fails.
+    The ranks of `host` divide the shards among them. Returns the paths in `out` of the files that this rank wrote.
     """
-    manifest = Manifest.read(checkpoint)
+    host = host or Alone()
+    manifest = host.on_first(lambda: Manifest.read(checkpoint))
     if manifest.run.architecture != "llama3":
         raise UserError(f"Only a Llama can be exported, not {manifest.run.architecture}.")
     shape, dtype_name = Shape(**manifest.run.shape), dtype_name or manifest.config["checkpoint"]["export_dtype"]
-    with drafting(out) as draft:
-        for name, content in _descriptions(checkpoint, manifest, shape, dtype_name).items():
+    dtype = getattr(torch, dtype_name)
+
+    def write_share() -> list[str]:
+        saved = SavedTensors(checkpoint)
+        shards, index = _divide_weights(saved, shape, dtype, shard_bytes or SHARD_BYTES)
+        files = {} if host.rank else _descriptions(checkpoint, manifest, shape, dtype_name) | {INDEX_FILE: index}
+        for name, content in files.items():
             (draft / name).parent.mkdir(exist_ok=True)
             (draft / name).write_bytes(content)
-        _write_weights(checkpoint, draft, shape, dtype_name, shard_bytes)
-        return publish(draft, last=MODEL_CONFIG_FILE)  # so that a folder that opens is whole
+        own = list(shards)[host.rank :: host.size]
+        for name in own:
+            _write_shard(saved, shards[name], dtype, shape.head_dim, draft / name)
+        for name in (*files, *own):
+            flush_to_disk(draft / name)
+        return [*files, *own]
+
+    with ExitStack() as stack:
+        draft = host.on_first(lambda: stack.enter_context(drafting(out)))
+        written = host.on_all(write_share)
+        host.on_first(lambda: publish(draft, last=MODEL_CONFIG_FILE))  # so that a folder that opens is whole
+    return written[host.rank]
 
 
 def _descriptions(checkpoint: Path, manifest: Manifest, shape: Shape, dtype_name: str) -> dict[str, bytes]:
@@ -63,21 +87,20 @@ def _descriptions(checkpoint: Path, manifest: Manifest, shape: Shape, dtype_name
     return files | {MODEL_CONFIG_FILE: json_bytes(config)}
 
 
-def _write_weights(checkpoint: Path, out: Path, shape: Shape, dtype_name: str, shard_bytes: int) -> None:
-    saved, dtype = SavedTensors(checkpoint), getattr(torch, dtype_name)
+def _divide_weights(
+    saved: SavedTensors, shape: Shape, dtype: torch.dtype, shard_bytes: int
+) -> tuple[dict[str, list[str]], bytes]:
+    """The weights of each file, and the index that lists them."""
     modules = tuple(f"{module}." for module in shape.module_names())
     names = [name for module in modules for name in sorted(saved.entries) if name.startswith(module)]
     if shape.tie_embeddings:
         names.remove(OUTPUT_WEIGHT)
     sizes = {name: math.prod(saved.entries[name].size) * dtype.itemsize for name in names}
     shards = _shards(sizes, shard_bytes)
-    weight_map: dict[str, str] = {}
-    for number, shard in enumerate(shards, 1):
-        file_name = SINGLE_FILE if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
-        _write_shard(saved, shard, dtype, shape.head_dim, out / file_name)
-        weight_map |= {their_name(name): file_name for name in shard}
-    index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
-    (out / INDEX_FILE).write_bytes(json_bytes(index))
+    numbered = {f"model-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, 1)}
+    files = {SINGLE_FILE: shards[0]} if len(shards) == 1 else numbered
+    weight_map = {their_name(name): file_name for file_name, shard in files.items() for name in shard}
+    return files, json_bytes({"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map})
 
 
 def _shards(sizes: dict[str, int], limit: int) -> list[list[str]]:

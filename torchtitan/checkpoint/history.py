@@ -5,7 +5,6 @@ moves them has gone back all the same, and the next job finishes the move.
 """
 
 import json
-import shutil
 import time
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
@@ -65,8 +64,7 @@ class History:
     def set_aside(self, branch: Branch, copies: Iterable[Path]) -> None:
         """Move the branch's saves out of the history, with a copy of the files that describe them."""
         self.finish_moving()
-        shutil.rmtree(self._draft, ignore_errors=True)  # copies only, as it has no record
-        self._draft.mkdir(parents=True)
+        self._draft.mkdir(parents=True, exist_ok=True)
         for path in filter(Path.exists, copies):
             write_atomically(self._draft / path.name, path.read_bytes())
         write_atomically(self._draft / RECORD_FILE, json.dumps(asdict(branch), indent=1).encode())

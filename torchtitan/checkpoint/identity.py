@@ -1,13 +1,15 @@
 """What a checkpoint records of its run, to tell at a resume whether this is still the same one."""
 
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torchtitan.config.schema import Config
 from torchtitan.data.history import Member, Phase
-from torchtitan.data.loader import Loader
 from torchtitan.data.tokenizers.base import Tokenizer
 from torchtitan.models.shape import Shape
+
+if TYPE_CHECKING:  # a manifest is read before torch is imported
+    from torchtitan.data.loader import Loader
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class RunIdentity:
 
 
 def describe_run(
-    config: Config, shape: Shape, tokenizer: Tokenizer | None, loader: Loader, *, has_text: bool
+    config: Config, shape: Shape, tokenizer: Tokenizer | None, loader: "Loader", *, has_text: bool
 ) -> RunIdentity:
     return RunIdentity(
         architecture=config.model.name,

@@ -1,13 +1,14 @@
 """A run's checkpoints from the outside: find the start, load it, and hand out the saver."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from torch.distributed.checkpoint.stateful import Stateful
 
 from torchtitan.checkpoint.base_model import carried_files
-from torchtitan.checkpoint.folder import CheckpointFolder
-from torchtitan.checkpoint.history import Branch, History
+from torchtitan.checkpoint.candidates import history_of
+from torchtitan.checkpoint.history import Branch
 from torchtitan.checkpoint.identity import RunIdentity
 from torchtitan.checkpoint.restore import check_start, restore
 from torchtitan.checkpoint.saver import Saver
@@ -24,8 +25,8 @@ class CheckpointManager:
 
     def __init__(self, config: Config, run: RunIdentity, tokenizer: Tokenizer | None, world: World) -> None:
         self.config, self.run, self.tokenizer, self.world = config, run, tokenizer, world
-        self.folder = CheckpointFolder(config.job.folder / config.checkpoint.folder)
-        self.history = History(self.folder)
+        self.history = history_of(config)
+        self.folder = self.history.folder
         self.start = choose_start(config, self.history, world.host)
         as_applied = config.with_values({"checkpoint.exclude_from_loading": self.start.excluded})
         check_start(self.start, as_applied, run, tokenizer if run.data["has_text"] else None)
@@ -40,6 +41,7 @@ class CheckpointManager:
         weights, excluded = ModelState(parts), self.start.excluded
         sizes = {name: weight.shape for name, weight in whole_model.named_weights()}
         self.world.host.on_all(lambda: restore(self.start, weights, sizes, states, excluded))
+        self.start = replace(self.start, tensors=None)  # a large model's metadata takes gigabytes
         carried = self.world.host.on_first(lambda: carried_files(self.config, self.start.path))
         return Saver(self.config, self.run, self.tokenizer, self.folder, weights, states, self.world, carried)
 

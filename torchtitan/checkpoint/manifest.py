@@ -1,8 +1,9 @@
 """A checkpoint's manifest: what run it belongs to, and the size and checksum of each of its files."""
 
 import json
+import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -49,9 +50,13 @@ class Manifest:
             raise UserError(f"{folder} has format version {version}; this release reads up to {FORMAT_VERSION}.")
         return Manifest(**{**body, "run": RunIdentity(**body["run"])})
 
-    def verify(self, folder: Path, share: int = 0, shares: int = 1) -> None:
-        """Check every file, or one rank's share of them."""
-        for name in sorted(self.files)[share::shares]:
+    def verify(self, folder: Path, rank: int = 0, ranks: int = 1) -> None:
+        """Check every file, or one rank's share of them.
+
+        That has the file which the rank wrote. In the same layout it loads the same one, then from the page cache.
+        """
+        in_order = dict.fromkeys([*map(data_file, range(len(self.files))), *sorted(self.files)])
+        for name in [name for name in in_order if name in self.files][rank::ranks]:
             with reading(folder / name):
                 size, crc = size_and_crc(folder / name)
             if size != self.files[name][0]:
@@ -76,6 +81,21 @@ def reading(path: Path) -> Iterator[None]:
 
 def _crc_of(body: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(body, sort_keys=True).encode())
+
+
+def data_file(rank: int) -> str:
+    return f"__{rank}_0.distcp"
+
+
+def write_with_checksum(path: Path, blocks: Iterable[bytes | memoryview]) -> list[int]:
+    """Write a file through to the disk, and return its size and CRC-32."""
+    size = crc = 0
+    with path.open("wb") as file:
+        for block in blocks:
+            size, crc = size + file.write(block), zlib.crc32(block, crc)
+        file.flush()
+        os.fsync(file.fileno())
+    return [size, crc]
 
 
 def size_and_crc(path: Path) -> list[int]:

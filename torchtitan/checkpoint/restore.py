@@ -30,6 +30,8 @@ def check_start(start: Start, config: Config, run: RunIdentity, text_tokenizer: 
         refuse(hf_refusals(start.path, config, Shape(**run.shape), text_tokenizer))
     if config.checkpoint.create_seed_checkpoint and (start.is_resume or not start.weights_only):
         raise UserError(f"checkpoint.create_seed_checkpoint is for a new run, but this one goes on from {start.path}.")
+    if config.checkpoint.create_seed_checkpoint and any(start.saves):
+        raise UserError(f"checkpoint.create_seed_checkpoint is for a new run, but this one has step {start.saves[0]}.")
     if start.manifest is None:
         return
     if start.is_resume and start.weights_only and start.manifest.step < config.training.steps:
@@ -58,7 +60,7 @@ def restore(
     if start.is_hugging_face:
         load_hf_weights(start.path, model, sizes)
         return
-    saved = SavedTensors(start.path)
+    saved = start.tensors or SavedTensors(start.path)
     _restore_weights(saved, model, sizes, is_foreign=start.manifest is None)
     if start.weights_only:
         if start.is_resume and start.manifest:  # a finished run, whose last save holds no counters

@@ -1,11 +1,14 @@
 """What a run takes from its own checkpoint before it opens any data. Imports no torch."""
 
-import json
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from torchtitan.checkpoint.candidates import candidates
+from torchtitan.checkpoint.manifest import TOKENIZER_FOLDER, Damaged, Manifest
 from torchtitan.config.schema import Config, ModelConfig
+from torchtitan.data.history import known_sources
 from torchtitan.data.tokenizers.base import Tokenizer
 from torchtitan.data.tokenizers.hugging_face import HuggingFaceTokenizer
 from torchtitan.data.tokenizers.loading import configured_tokenizer, is_missing
@@ -19,55 +22,91 @@ BASE_FOLDER = "base"  # in a step folder
 @dataclass(frozen=True)
 class SavedAssets:
     folder: Path
-    model: dict[str, Any]  # the configuration's table
-    fingerprint: str | None
+    manifest: Manifest
+    is_own: bool = False  # and not checkpoint.initial_load_path
+    gives_data_position: bool = False
 
     @staticmethod
     def of(folder: Path) -> "SavedAssets | None":
-        """None for a folder without a readable manifest, which is reported when the start is chosen."""
+        """None for a folder without a sound manifest, which is reported when the start is chosen."""
         try:
-            manifest = json.loads((folder / "manifest.json").read_bytes())
-            tokenizer = manifest["run"]["tokenizer"]
-            return SavedAssets(folder, manifest["config"]["model"], tokenizer and tokenizer["fingerprint"])
-        except (OSError, ValueError, KeyError, TypeError, RecursionError):
+            return SavedAssets(folder, Manifest.read(folder))
+        except Damaged:
             return None
 
+    @property
+    def model(self) -> dict[str, Any]:
+        """The configuration's table."""
+        return dict(self.manifest.config["model"])
 
-def _newest_save(config: Config) -> SavedAssets | None:
-    found = (config.job.folder / config.checkpoint.folder).glob("step-*") if config.checkpoint.enable else ()
-    steps = {int(number): path for path in found if (number := path.name.removeprefix("step-")).isdecimal()}
-    return next(filter(None, (SavedAssets.of(steps[step]) for step in sorted(steps, reverse=True))), None)
+    @property
+    def fingerprint(self) -> str | None:
+        return (self.manifest.run.tokenizer or {}).get("fingerprint")
+
+    def has_sound_copies(self) -> bool:
+        files = self.manifest.files
+        copies = {name: files[name] for name in files if name.startswith((f"{BASE_FOLDER}/", f"{TOKENIZER_FOLDER}/"))}
+        try:
+            replace(self.manifest, files=copies).verify(self.folder)
+        except Damaged:
+            return False
+        return True
 
 
-def _initial_save(config: Config) -> SavedAssets | None:
+def _expected_starts(config: Config) -> Iterator[SavedAssets]:
+    """The run starts from the first of these whose files then match their checksums."""
     options = config.checkpoint
+    for candidate in candidates(config):
+        if saved := SavedAssets.of(candidate.path):
+            has_position = not saved.manifest.weights_only and "dataloader" not in candidate.excluded
+            yield replace(saved, is_own=True, gives_data_position=has_position)
     is_step_folder = options.initial_load_path and not options.initial_load_in_hf
-    return SavedAssets.of(user_path(str(options.initial_load_path))) if is_step_folder else None
+    if is_step_folder and (saved := SavedAssets.of(user_path(str(options.initial_load_path)))):
+        has_position = not options.initial_load_model_only and "dataloader" not in options.exclude_from_loading
+        yield replace(saved, gives_data_position=has_position)
+
+
+def saved_sources(config: Config) -> set[str]:
+    """The identities of the data sources whose positions the run will take from a checkpoint."""
+    saved = next(_expected_starts(config), None)
+    if saved is None or not saved.gives_data_position:
+        return set()
+    return {source["identity"] for source in known_sources(saved.manifest.run.history)}
+
+
+def _gone_since(saved: SavedAssets, model: ModelConfig) -> list[str]:
+    has_copies = any(name.startswith(f"{BASE_FOLDER}/") for name in saved.manifest.files)
+    return [
+        key
+        for key in ("tokenizer_path", "hf_assets_path")
+        if has_copies
+        and (location := getattr(model, key))
+        and location == saved.model.get(key)
+        and is_missing(location)
+    ]
 
 
 def model_with_saved_assets(config: Config, *, quiet: bool = False) -> ModelConfig:
     """The model's keys, with the checkpoint's copies in place of a folder that it was saved with and that is gone."""
-    model, saved = config.model, _newest_save(config) or _initial_save(config)
-    if saved is None or not (saved.folder / BASE_FOLDER).is_dir():
+    model = config.model
+    for saved in _expected_starts(config):
+        if not (gone := _gone_since(saved, model)) or saved.has_sound_copies():
+            break
+    else:
         return model
-    gone = [
-        key
-        for key in ("tokenizer_path", "hf_assets_path")
-        if (location := getattr(model, key)) and location == saved.model.get(key) and is_missing(location)
-    ]
     for key in () if quiet else gone:
         logger.warning(f"model.{key}: {getattr(model, key)} is gone, so the copy in {saved.folder} is used.")
     copies = {"hf_assets_path": str(saved.folder / BASE_FOLDER)} if "hf_assets_path" in gone else {}
     if saved.fingerprint and ("tokenizer_path" if model.tokenizer_path else "hf_assets_path") in gone:
-        copies["tokenizer_path"] = str(saved.folder / "tokenizer")
+        copies["tokenizer_path"] = str(saved.folder / TOKENIZER_FOLDER)
     return model.model_copy(update=copies)
 
 
 def run_tokenizer(config: Config, model: ModelConfig, *, quiet: bool = False) -> Tokenizer | None:
     """The configured tokenizer. A run that began with the format 1 reading of it keeps that, and so its tokens."""
-    options, saved = config.checkpoint, _newest_save(config)
-    if saved is None and not (options.allow_tokenizer_change and options.initial_load_model_only):
-        saved = _initial_save(config)
+    options, saved = config.checkpoint, next(_expected_starts(config), None)
+    if saved and not saved.is_own and options.allow_tokenizer_change and options.initial_load_model_only:
+        saved = None
     try:
         tokenizer = configured_tokenizer(model)
     except UserError:

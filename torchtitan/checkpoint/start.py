@@ -3,13 +3,12 @@
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from torchtitan.checkpoint.candidates import Candidate, candidates, was_finished
 from torchtitan.checkpoint.folder import SET_ASIDE_FOLDER, CheckpointFolder
 from torchtitan.checkpoint.hf_import import HUB_FILES
 from torchtitan.checkpoint.history import History
 from torchtitan.checkpoint.manifest import CONFIG_FILE, DCP_METADATA_FILE, MANIFEST_FILE, Damaged, Manifest, reading
-from torchtitan.checkpoint.request import has_request, is_same_request
 from torchtitan.checkpoint.state import SavedTensors
-from torchtitan.config.render import to_table
 from torchtitan.config.schema import CheckpointConfig, Config
 from torchtitan.distributed.host import HostGroup
 from torchtitan.errors import UserError
@@ -28,11 +27,12 @@ class Start:
     excluded: list[str] = field(default_factory=list)  # the state that starts afresh
     goes_back: bool = False  # checkpoint.load_step applies
     saves: list[int] = field(default_factory=list)  # in the run's history, newest first
+    tensors: SavedTensors | None = None  # where they had to be opened to check them
 
 
 def choose_start(config: Config, history: History, host: HostGroup) -> Start:
     options, folder = config.checkpoint, history.folder
-    found = host.on_first(lambda: {step: _was_finished(folder.of_step(step)) for step in history.steps()})
+    found = host.on_first(lambda: {step: was_finished(folder.of_step(step)) for step in history.steps()})
     steps = [step for step, is_finished in found.items() if is_finished]
     if not options.enable:
         if steps:
@@ -43,50 +43,48 @@ def choose_start(config: Config, history: History, host: HostGroup) -> Start:
             f"Passed over in {folder.path}, with neither {MANIFEST_FILE} nor {DCP_METADATA_FILE}: "
             f"{', '.join(unfinished)}. If they are copies of checkpoints, copy them again, hidden files included."
         )
-    start = _after_request(config, folder, host, steps) or _as_asked(config, history, host, steps)
-    return replace(start, saves=steps)
+    return replace(_own_save(config, host, steps) or _without_own_save(config, folder, host, steps), saves=steps)
 
 
-def _after_request(config: Config, folder: CheckpointFolder, host: HostGroup, steps: list[int]) -> Start | None:
-    """Where the newest saves come from this very command, it has gone back already, and now goes on."""
+def _own_save(config: Config, host: HostGroup, steps: list[int]) -> Start | None:
+    for candidate in host.on_first(lambda: list(candidates(config))):
+        try:
+            start = _resume(candidate.path, host)
+        except Damaged as error:
+            if not candidate.may_be_passed_over:
+                raise
+            logger.warning(f"CHECKPOINT {candidate.path.name} IS DAMAGED and is passed over: {error}")
+        else:
+            _explain(candidate, config, steps)
+            return replace(start, excluded=candidate.excluded, goes_back=candidate.reason == "load_step")
+    return None
+
+
+def _explain(chosen: Candidate, config: Config, steps: list[int]) -> None:
     options = config.checkpoint
-    if options.load_only or not has_request(options):
-        return None
-    own = host.on_first(lambda: _saved_by(config, folder, steps))
-    start = _newest_good(folder, host, own)
-    if start:
+    if chosen.reason == "request applied":
         keys = [key for key in ("checkpoint.load_step", "checkpoint.exclude_from_loading") if config.sets(key)]
         logger.warning(
-            f"This command has applied {' and '.join(keys)} already, so the run goes on from {start.path}. "
+            f"This command has applied {' and '.join(keys)} already, so the run goes on from {chosen.path}. "
             "To apply it once more, add --checkpoint.branch with a new name."
         )
-    return start
+    elif chosen.reason == "load_step" and steps[0] > options.load_step and not options.load_only:
+        logger.warning(
+            f"Going back from step {steps[0]} to {options.load_step}. Once a step is trained, the later saves and "
+            "their metrics are set aside. The same command then goes on from its newest save; to go back once more, "
+            "add --checkpoint.branch with a new name."
+        )
 
 
-def _saved_by(config: Config, folder: CheckpointFolder, steps: list[int]) -> list[int]:
-    """The newest steps, as far back as this request made them."""
-    own, table = [], to_table(config)
-    for step in steps:
-        try:
-            if not is_same_request(Manifest.read(folder.of_step(step)).config, table):
-                break
-        except Damaged:
-            continue
-        own.append(step)
-    return own
-
-
-def _as_asked(config: Config, history: History, host: HostGroup, steps: list[int]) -> Start:
-    options, folder = config.checkpoint, history.folder
-    excluded = options.exclude_from_loading
-    origin = None if steps else host.on_first(history.origin)
-    if origin and options.load_step in (-1, origin[1].loaded_step):
-        path, branch = origin
-        return replace(_resume(path, host), excluded=list(dict.fromkeys(branch.excluded + excluded)))
-    if options.load_step >= 0:
-        return replace(_go_back(options, folder, host, steps), excluded=excluded, goes_back=True)
-    if start := _newest_good(folder, host, steps) or _first_start(config, host):
-        return replace(start, excluded=excluded)
+def _without_own_save(config: Config, folder: CheckpointFolder, host: HostGroup, steps: list[int]) -> Start:
+    options = config.checkpoint
+    if (step := options.load_step) >= 0:
+        held = f"It has steps {', '.join(map(str, sorted(steps)))}" if steps else "It has none"
+        aside = sorted(folder.path.glob(f"{SET_ASIDE_FOLDER}/branch-*/step-{step}"))
+        hint = f" A new run can start from {aside[-1]} with checkpoint.initial_load_path." if aside else ""
+        raise UserError(f"checkpoint.load_step: {folder.path} has no checkpoint of step {step}. {held}.{hint}")
+    if start := _first_start(config, host):
+        return replace(start, excluded=options.exclude_from_loading)
     if steps:
         raise UserError(
             f"Every checkpoint in {folder.path} is damaged. Restore one, or move the folder away to start from "
@@ -95,31 +93,6 @@ def _as_asked(config: Config, history: History, host: HostGroup, steps: list[int
     if options.load_only:
         raise UserError(f"checkpoint.load_only is set, but {folder.path} holds no checkpoint.")
     return Start()
-
-
-def _go_back(options: CheckpointConfig, folder: CheckpointFolder, host: HostGroup, steps: list[int]) -> Start:
-    step = options.load_step
-    if step not in steps:
-        held = f"It has steps {', '.join(map(str, sorted(steps)))}" if steps else "It has none"
-        aside = sorted(folder.path.glob(f"{SET_ASIDE_FOLDER}/branch-*/step-{step}"))
-        hint = f" A new run can start from {aside[-1]} with checkpoint.initial_load_path." if aside else ""
-        raise UserError(f"checkpoint.load_step: {folder.path} has no checkpoint of step {step}. {held}.{hint}")
-    if steps[0] > step and not options.load_only:
-        logger.warning(
-            f"Going back from step {steps[0]} to {step}. Once a step is trained, the later saves and their metrics "
-            "are set aside. The same command then goes on from its newest save; to go back once more, add "
-            "--checkpoint.branch with a new name."
-        )
-    return _resume(folder.of_step(step), host)
-
-
-def _newest_good(folder: CheckpointFolder, host: HostGroup, steps: list[int]) -> Start | None:
-    for step in steps:
-        try:
-            return _resume(folder.of_step(step), host)
-        except Damaged as error:
-            logger.warning(f"CHECKPOINT step-{step} IS DAMAGED and is passed over: {error}")
-    return None
 
 
 def _first_start(config: Config, host: HostGroup) -> Start | None:
@@ -134,45 +107,39 @@ def _first_start(config: Config, host: HostGroup) -> Start | None:
     return None
 
 
-def _was_finished(path: Path) -> bool:
-    """Either file is written last, so a folder with neither is a save that never ended."""
-    return (path / MANIFEST_FILE).exists() or (path / DCP_METADATA_FILE).exists()
+def _verified(path: Path, host: HostGroup) -> Start:
+    if host.on_first(lambda: (path / MANIFEST_FILE).exists() or (path / CONFIG_FILE).exists()):
+        manifest = host.on_first(lambda: Manifest.read(path))
+        host.on_all(lambda: manifest.verify(path, host.rank, host.size))
+        return Start(path, manifest, manifest.weights_only)
+    opened: list[SavedTensors] = []
+    host.on_all(lambda: opened.append(_open_foreign(path)))
+    return Start(path, tensors=opened[0])
 
 
-def _verified(path: Path, host: HostGroup) -> Manifest | None:
-    """None for a DCP folder that another program wrote."""
-    if not host.on_first(lambda: _is_ours(path)):
-        return None
-    manifest = host.on_first(lambda: Manifest.read(path))
-    host.on_all(lambda: manifest.verify(path, host.rank, host.size))
-    return manifest
-
-
-def _is_ours(path: Path) -> bool:
-    if (path / MANIFEST_FILE).exists() or (path / CONFIG_FILE).exists():
-        return True
+def _open_foreign(path: Path) -> SavedTensors:
+    """A DCP folder that another program wrote has no checksums."""
     with reading(path / DCP_METADATA_FILE), (path / DCP_METADATA_FILE).open("rb") as file:
         file.read(1)  # so that a file that cannot be read is not taken for one that does not unpickle
     try:
-        SavedTensors(path)
+        return SavedTensors(path)
     except UserError as error:
         raise Damaged(str(error)) from None
-    return False
 
 
 def _resume(path: Path, host: HostGroup) -> Start:
-    manifest, is_seed = _verified(path, host), path.name == "step-0"
-    if manifest is None and not is_seed:
+    start, is_seed = _verified(path, host), path.name == "step-0"
+    if start.manifest is None and not is_seed:
         raise UserError(
             f"{path} was written by another trainer, whose data position cannot be carried over. Start from "
             f"its weights with --checkpoint.initial_load_path {path} and a new job.dump_folder."
         )
-    return Start(path, manifest, weights_only=manifest is None or manifest.weights_only, is_resume=not is_seed)
+    return replace(start, is_resume=not is_seed)
 
 
 def _initial(path: Path, options: CheckpointConfig, host: HostGroup) -> Start:
     def check() -> None:
-        if not _was_finished(path):
+        if not was_finished(path):
             steps = CheckpointFolder(path).steps()
             if steps:
                 hint = f"Name one step, such as {path / f'step-{steps[0]}'}."
@@ -183,7 +150,7 @@ def _initial(path: Path, options: CheckpointConfig, host: HostGroup) -> Start:
             raise UserError(f"checkpoint.initial_load_path: {path} is not a checkpoint. {hint}")
 
     host.on_first(check)
-    manifest = _verified(path, host)
-    if not options.initial_load_model_only and (manifest is None or manifest.weights_only):
+    start = _verified(path, host)
+    if start.weights_only and not options.initial_load_model_only:
         raise UserError(f"Only weights can be loaded from {path}: leave checkpoint.initial_load_model_only on.")
-    return Start(path, manifest, options.initial_load_model_only, excluded=options.exclude_from_loading)
+    return replace(start, weights_only=options.initial_load_model_only, excluded=options.exclude_from_loading)

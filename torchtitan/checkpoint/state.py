@@ -1,8 +1,9 @@
 """Saved state as DCP sees it: tensors only, under names that do not depend on the layout."""
 
+import gc
 import json
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,11 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed import ProcessGroup
-from torch.distributed.checkpoint.metadata import TensorStorageMetadata
+from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
 from torchtitan._compat.checkpoint import placed_at
 from torchtitan.distributed.shards import local_piece, local_ranges
-from torchtitan.errors import JobError, UserError
+from torchtitan.errors import UserError
 from torchtitan.models.decoder import EMBEDDING_WEIGHT, OUTPUT_WEIGHT, Decoder
 
 
@@ -41,39 +41,39 @@ class ModelState:
 
 def as_tensor(value: Any) -> Tensor:
     """A whole number as int64, and other JSON as its UTF-8 bytes, so that nothing is pickled."""
-    if isinstance(value, Tensor):
-        return value
     if isinstance(value, int):
         return torch.tensor(value)
     return torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
 
 
-def map_tensors(change: Callable[[Tensor], Tensor], state: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: change(item) if isinstance(item, Tensor) else map_tensors(change, item) for key, item in state.items()}
-
-
-def _placed(tensor: Tensor) -> Tensor:
-    return placed_at(tensor, local_ranges(tensor))
-
-
 @contextmanager
-def _dcp_errors(action: str, kind: type[JobError]) -> Iterator[None]:
+def _explaining_failures(folder: Path) -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*assuming the intent is to.*")  # that is our intent
             yield
     except dcp.CheckpointException as failure:
-        rank, (error, _) = min(failure.failures.items())
+        ((error, _),) = failure.failures.values()
         while isinstance(error.__context__, OSError):
             error = error.__context__
-        raise kind(f"{action} failed on rank {rank}: {error}") from None
+        raise UserError(f"Reading {folder} failed: {error}") from None
 
 
-def write_tensors(state: dict[str, Any], folder: Path, group: ProcessGroup | None) -> None:
-    # Copying ahead would use CUDA from the saving thread, which puts a context on GPU 0 from every rank.
-    writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
-    with _dcp_errors("writing", JobError):
-        dcp.save(map_tensors(_placed, state), storage_writer=writer, process_group=group)
+class _Reader(dcp.FileSystemReader):
+    """Unpickles `.metadata` once, where DCP does so at every load."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        was_collecting = gc.isenabled()
+        gc.disable()  # it would scan millions of new objects again and again, and find no garbage
+        try:
+            self.metadata = super().read_metadata()
+        finally:
+            if was_collecting:
+                gc.enable()
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+        return self.metadata
 
 
 class SavedTensors:
@@ -82,7 +82,8 @@ class SavedTensors:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         try:
-            entries = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+            self._reader = _Reader(folder)
+            entries = self._reader.metadata.state_dict_metadata
         except Exception as error:  # unpickling can raise anything
             raise UserError(f"{folder} is not a readable DCP checkpoint: {error}") from None
         self.entries = {name: entry for name, entry in entries.items() if isinstance(entry, TensorStorageMetadata)}
@@ -96,8 +97,9 @@ class SavedTensors:
             prefix + key: value if isinstance(value, Tensor) else self.empty_like(prefix + key)
             for key, value in template.items()
         }
-        with _dcp_errors(f"Reading {self.folder}", UserError):
-            dcp.load(map_tensors(_placed, targets), storage_reader=dcp.FileSystemReader(self.folder), no_dist=True)
+        placed = {name: placed_at(tensor, local_ranges(tensor)) for name, tensor in targets.items()}
+        with _explaining_failures(self.folder):
+            dcp.load(placed, storage_reader=self._reader, no_dist=True)
         return {key: _like(value, targets[prefix + key]) for key, value in template.items()}
 
 

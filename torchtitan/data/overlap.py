@@ -1,8 +1,6 @@
 """Keeps the validation files out of the training data, except in a run that has already trained on them."""
 
-import json
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,7 +10,6 @@ from torchtitan.data.discovery import FileId, file_id, listed
 from torchtitan.data.local import Tokenizing, is_tokenized, open_files
 from torchtitan.data.remote import Remote
 from torchtitan.errors import UserError
-from torchtitan.files import user_path
 from torchtitan.log import logger
 
 
@@ -24,8 +21,13 @@ class _PartOfStream(Dataset):
         return replace(super().remote(), left_out=self.left_out)
 
 
-def without_validation_files(config: Config, datasets: list[Dataset], how: Tokenizing) -> list[Dataset]:
-    """Applies even with validation off, so that turning it on changes nothing."""
+def without_validation_files(
+    config: Config, datasets: list[Dataset], how: Tokenizing, saved_sources: Callable[[], set[str]]
+) -> list[Dataset]:
+    """Applies even with validation off, so that turning it on changes nothing.
+
+    `saved_sources` gives the identities of the sources that the run goes on with from a checkpoint.
+    """
     try:
         files = _files_of(find_dataset(config.validation, "validation"))
     except UserError:
@@ -33,7 +35,7 @@ def without_validation_files(config: Config, datasets: list[Dataset], how: Token
             raise
         return datasets
     held_out = frozenset(filter(None, map(file_id, files)))
-    return [_without(held_out, dataset, config, how) for dataset in datasets] if held_out else datasets
+    return [_without(held_out, dataset, how, saved_sources) for dataset in datasets] if held_out else datasets
 
 
 def _files_of(dataset: Dataset) -> list[Path]:
@@ -42,7 +44,9 @@ def _files_of(dataset: Dataset) -> list[Path]:
     return dataset.remote().split_files() if dataset.config.is_streamed else []
 
 
-def _without(held_out: frozenset[FileId], whole: Dataset, config: Config, how: Tokenizing) -> Dataset:
+def _without(
+    held_out: frozenset[FileId], whole: Dataset, how: Tokenizing, saved_sources: Callable[[], set[str]]
+) -> Dataset:
     kept: list[Path] = []
     shared: list[Path] = []
     for path in _files_of(whole):
@@ -57,7 +61,7 @@ def _without(held_out: frozenset[FileId], whole: Dataset, config: Config, how: T
         part = replace(whole, files=replace(whole.files, taken=kept))
     else:
         part = _PartOfStream(**vars(whole), left_out=held_out)
-    if _was_saved_with(whole, part, config, replace(how, mask_documents=False)):
+    if _was_saved_with(whole, part, saved_sources(), replace(how, mask_documents=False)):
         logger.warning(
             f"{trained_on}: the checkpoint's run had it among its training files, and goes on as it began. To leave "
             "it out, start the data afresh with --checkpoint.exclude_from_loading dataloader."
@@ -67,9 +71,8 @@ def _without(held_out: frozenset[FileId], whole: Dataset, config: Config, how: T
     return part
 
 
-def _was_saved_with(whole: Dataset, part: Dataset, config: Config, how: Tokenizing) -> bool:
+def _was_saved_with(whole: Dataset, part: Dataset, saved: set[str], how: Tokenizing) -> bool:
     """Whether the checkpoint knows the whole source, as told by its content."""
-    saved = _saved_run(config)
     if not saved:
         return False
     # Neither list of files is tokenized only to be ruled out, unless the cache has been lost.
@@ -83,21 +86,3 @@ def _identity(dataset: Dataset, how: Tokenizing) -> str:
     if dataset.files:
         return open_files(dataset.files.taken, dataset.config.text_field, how).digest
     return dataset.remote().identity()
-
-
-def _saved_run(config: Config) -> str:
-    """What the checkpoint that gives the position in the data records of its run, as JSON, in any format."""
-    if "dataloader" not in config.checkpoint.exclude_from_loading:
-        for folder in _checkpoints(config):
-            with suppress(OSError, ValueError, KeyError, TypeError):  # the loading of checkpoints reports damage
-                return json.dumps(json.loads((folder / "manifest.json").read_bytes())["run"])
-    return ""
-
-
-def _checkpoints(config: Config) -> Iterator[Path]:
-    options = config.checkpoint
-    if options.enable:
-        saves = (config.job.folder / options.folder).glob("step-*")
-        yield from sorted(saves, key=lambda path: (len(path.name), path.name), reverse=True)
-    if options.initial_load_path and not options.initial_load_model_only:
-        yield user_path(options.initial_load_path)

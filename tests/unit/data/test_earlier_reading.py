@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support import tokenizers as made
+from tests.support.manifests import write_manifest
 from torchtitan.config.manager import load_config
 from torchtitan.data.tokenizers.loading import find_tokenizer
 from torchtitan.plan import find_inputs
@@ -16,8 +17,8 @@ def tokens_of_run(tmp_path):
     folder = made.write_folder(tmp_path / "base", {"tokenizer.json": raw, "added_tokens.json": {"<formula>": 300}})
     earlier = find_tokenizer(str(folder), "", "format 1")
     assert earlier.encode(TEXT) == raw.encode(TEXT).ids
-    manifest = {"run": {"tokenizer": {"fingerprint": earlier.fingerprint}}, "config": {"model": {}}}
-    made.write_folder(tmp_path / "old/checkpoint", {"step-10/manifest.json": manifest, "step-20/manifest.json": "{"})
+    write_manifest(tmp_path / "old/checkpoint", 10, fingerprint=earlier.fingerprint)
+    made.write_folder(tmp_path / "old/checkpoint", {"step-20/manifest.json": "{"})
 
     def tokens(dump, *flags):
         flags = [flag.replace("STEP", str(tmp_path / "old/checkpoint/step-10")) for flag in flags]

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.support.manifests import write_manifest
 from torchtitan.config.manager import load_config
 from torchtitan.data.documents import DocumentReader
 from torchtitan.errors import UserError
@@ -72,9 +73,7 @@ def test_validating_on_all_of_a_source_is_named(splits, logged):
 @pytest.mark.parametrize("training", [{"dataset_path": "corpus"}, STREAM])
 def test_a_run_that_was_saved_with_the_validation_file_keeps_it(splits, training, logged):
     def save(step, source):
-        Path(f"outputs/checkpoint/step-{step}").mkdir(parents=True)
-        manifest = {"format_version": 1, "run": {"data": {"content": [source.identity]}}}
-        Path(f"outputs/checkpoint/step-{step}/manifest.json").write_text(json.dumps(manifest))
+        write_manifest(Path("outputs/checkpoint"), step, phases=[[source.identity]])
 
     def start(cache="cache", **checkpoint):
         return sources(training | {"data_cache_path": cache}, validation=VALIDATION, checkpoint=checkpoint)[0]
