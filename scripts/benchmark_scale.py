@@ -260,8 +260,8 @@ def report_reading(saver: Any, scale: float) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, default=4)
-    parser.add_argument("--seconds", type=float, default=8, help="how long to measure each rate (default: 8)")
+    parser.add_argument("--layers", type=int, default=2)
+    parser.add_argument("--seconds", type=float, default=6, help="how long to measure each rate (default: 6)")
     options = parser.parse_args()
     torch.set_num_threads(1)
     start_fake_group(0, RANKS)
