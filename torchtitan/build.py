@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing, contextmanager
 import torch
 from torch.distributed.checkpoint.stateful import Stateful
 
+from torchtitan._compat.settings import restoring_settings
 from torchtitan.checkpoint.identity import describe_run
 from torchtitan.checkpoint.manager import CheckpointManager
 from torchtitan.checkpoint.restore import CLIPPING_ENTRY
@@ -54,10 +55,10 @@ def build_trainer(config: Config) -> Iterator[Trainer]:
     ranks = Ranks.from_environment()
     import_custom(config.experimental.custom_import)
     layout = resolve_layout(config, ranks.world_size)
-    set_determinism(config.debug)
 
-    with ExitStack() as stack:
+    with restoring_settings(), ExitStack() as stack:
         hold = stack.enter_context  # until the run ends
+        set_determinism(config.debug)
 
         hold(explaining_lost_ranks(lambda: ("comm.init_timeout_seconds", config.comm.init_timeout_seconds)))
         device = hold(process_group(ranks, config.comm, config.job.folder))

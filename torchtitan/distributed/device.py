@@ -12,6 +12,7 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from torchtitan._compat.settings import undo_later
 from torchtitan.config.schema import DebugConfig
 from torchtitan.distributed.ranks import Ranks
 from torchtitan.files import GIB
@@ -77,6 +78,9 @@ def fastest_attention(device: torch.device) -> AbstractContextManager[object]:
 def set_determinism(debug: DebugConfig) -> None:
     if debug.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
+        was_on = torch.are_deterministic_algorithms_enabled()
+        undo_later(torch.use_deterministic_algorithms, was_on, warn_only=only_warned)
         torch.use_deterministic_algorithms(True, warn_only=debug.deterministic_warn_only)
 
 

@@ -14,6 +14,7 @@ from tests.unit.models.test_llama import make
 from torchtitan._compat import compiler, pipelining
 from torchtitan._compat.process_groups import start_fake_group
 from torchtitan._compat.settings import override, restoring_settings
+from torchtitan.build import build_trainer
 from torchtitan.config.manager import load_config
 from torchtitan.errors import UserError
 from torchtitan.parallel.compile import apply_checkpointing_and_compile
@@ -32,6 +33,17 @@ def test_each_scope_undoes_its_own_changes_even_after_an_error():
         assert owner.value == 2
         override(owner, "value", 5)
     assert owner.value == 1
+
+
+def test_a_trainers_settings_end_with_it(tmp_path):
+    def settings():
+        return torch.are_deterministic_algorithms_enabled(), autograd_config.activation_memory_budget
+
+    values = {"job.dump_folder": str(tmp_path), "model.n_layers": 1, "debug.deterministic": True}
+    values |= {"compile.enable": True, "compile.backend": "aot_eager", "activation_checkpoint.mode": "memory_budget"}
+    with build_trainer(load_config(overrides=values | {"activation_checkpoint.memory_budget": 0.25})):
+        assert settings() == (True, 0.25)
+    assert settings() == (False, 1.0)
 
 
 @pytest.fixture
