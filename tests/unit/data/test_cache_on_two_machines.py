@@ -1,32 +1,43 @@
 """A shared disk whose locks hold only within a machine, as with NFS's nolock or Lustre's localflock."""
 
 import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+
+import numpy as np
 
 from torchtitan.data import cache
 from torchtitan.data.documents import DocumentReader
 from torchtitan.data.tokenizers.ranks import byte_tokenizer
 
+TOKENS = np.full(20_000, 7, np.uint16)
 
-def test_two_machines_that_build_one_entry_at_once_both_get_it(tmp_path, monkeypatch):
+
+def test_a_machine_that_starts_the_same_entry_later_does_not_damage_it(tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "FileLock", lambda path, timeout: nullcontext())
-    built, real_record = [], cache.CacheEntry._record
+    monkeypatch.setattr(cache, "encode_documents", lambda tokens, tokenizer: tokens)
+    has_started, may_finish, later = threading.Event(), threading.Event(), []
 
     def build(read):
         entry = cache.CacheEntry(tmp_path, byte_tokenizer(), DocumentReader("text", False), "source", read)
-        built.append(entry.build(wait=True))
+        return entry.build(wait=True)
 
-    def while_the_other_machine_builds(reader):
-        with monkeypatch.context() as other:
-            other.setattr(socket, "gethostname", lambda: "other")
-            build(lambda reader: [("text",)])
-        monkeypatch.setattr(cache.CacheEntry, "_record", record_while_the_other_reads)
-        yield ("text",)
+    def on_the_first_machine(reader):
+        yield TOKENS[:-1]
+        monkeypatch.setattr(socket, "gethostname", lambda: "second")
+        later.append(second_machine.submit(build, on_the_second_machine))
+        assert has_started.wait(60)
+        yield TOKENS[-1:]
 
-    def record_while_the_other_reads(entry, *arguments):
-        assert built[0].entry.find()
-        return real_record(entry, *arguments)
+    def on_the_second_machine(reader):
+        has_started.set()
+        assert may_finish.wait(60)
+        yield TOKENS
 
-    build(while_the_other_machine_builds)
-    assert [segment.read(0, 9, 258).tolist() for segment in built] == [[256, *b"text", 257]] * 2
-    assert not list(tmp_path.glob("*.draft"))
+    with ThreadPoolExecutor(1) as second_machine:
+        first = build(on_the_first_machine)
+        written = np.fromfile(first.path, np.uint16)
+        may_finish.set()
+    assert np.array_equal(written, TOKENS)
+    assert later[0].result().digest == first.digest and not list(tmp_path.glob("*.draft"))
