@@ -4,12 +4,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from torchtitan._compat.memory_tracker import tracking_memory
 from torchtitan._compat.process_groups import fake_tensors, start_fake_group
 from torchtitan.batch import Batch
 from torchtitan.build import build_executor, build_model, build_parts, materialize
 from torchtitan.config.schema import Config
 from torchtitan.distributed.world import World
 from torchtitan.errors import UserError
+from torchtitan.files import GIB
 from torchtitan.log import logger
 from torchtitan.optim.container import OptimizerContainer
 from torchtitan.plan import find_shape, make_plan
@@ -42,7 +44,7 @@ def dry_run(config: Config, rank: int, world_size: int) -> None:
         world = _FakeWorld(plan.layout, device, config.comm)
         model = build_model(config, shape, device)
         parts = build_parts(config, plan, model, world)
-        with fake_tensors():
+        with fake_tensors(), tracking_memory() as memory:
             materialize(parts, config, device, seed=None)
             executor = build_executor(config, plan, parts, world)
             on_one_thread = config.with_values({"training.enable_cpu_offload": False}).training  # as fake tensors need
@@ -55,4 +57,6 @@ def dry_run(config: Config, rank: int, world_size: int) -> None:
     finally:
         dist.destroy_process_group()
     own = sum(weight.exp_avg.numel() for weight in optimizers.weights.values())
+    where = ", on the device and the host together" if training.enable_cpu_offload else ""
+    logger.info(f"Peak memory: {memory.peak_bytes / GIB:,.4g} GiB of tensors on this rank{where}.")
     logger.info(f"The dry run passed: this rank stepped {own:,} of {model.parameter_count():,} parameters.")

@@ -71,6 +71,7 @@ SMALL_RUN = {
     **{"training.steps": 2, "training.seq_len": 32, "training.loss_chunk_tokens": 256},
 }
 FEW_TOKENS = {"training.seq_len": 4}
+DRY_RUN_SCENARIOS = ("early", "fsdp=2 ac early", "tp=2", "cp=2", "pp=2", "pp=2 GPipe", "pp=2 Interleaved1F1B fsdp=2")
 
 
 @pytest.mark.skipif(
@@ -94,6 +95,10 @@ def test_the_estimate_is_within_a_tenth_of_tracked_memory(jobs, estimate, scenar
     print(f"estimated over tracked: {figures['peak_memory_gib'] / tracked:.3f}")
     assert figures["peak_memory_gib"] == pytest.approx(tracked, rel=0.1)
     assert figures["parameters"] == sum(weight.numel() for weight in job.whole("weights").values())
+    if scenario in DRY_RUN_SCENARIOS:
+        peaks = [dry_run(as_flags(job.values), ranks, rank)[1] for rank in range(ranks if "pp" in scenario else 1)]
+        print(f"dry run over tracked: {max(peaks) / tracked:.3f}")
+        assert max(peaks) == pytest.approx(tracked, rel=0.05)
 
 
 def test_the_estimate_is_within_a_tenth_of_peaks_measured_on_an_h200(estimate):
@@ -113,7 +118,35 @@ def test_bubble_traffic_checkpoint_and_duration_by_hand(estimate):
     assert sharded["traffic_gib_per_step"] == pytest.approx({"fsdp": count * 7 / 8 * (2 + 2 + 4) / 2**30})
     assert sharded["checkpoint_gib"] == pytest.approx(12 * count / 2**30)
     flops = (6 * (count - 128_256 * 4096) + 12 * 32 * 4096 * 8192) * 12 * 8192
-    assert sharded["run_hours"] == pytest.approx(100 * flops / 500e12 / 3600)
+    compute = flops / 500e12 * (1 + 256 / (12 * 8192))
+    seconds = compute + count * 7 / 300e9 / 10  # nine tenths of FSDP's traffic hide
+    assert sharded["run_hours"] == pytest.approx(100 * seconds / 3600)
+    assert sharded["mfu"] == pytest.approx(flops / 1000e12 / seconds)
+    assert pipelined["step_seconds_by_part"]["bubble"] == pytest.approx(pipelined["step_seconds"] * 3 / 15)
+
+
+def test_the_duration_tells_layouts_apart_as_the_ranking_does(estimate):
+    job = ["--world_size", 8, "--job.config_file", "llama3_8b", "--memory_gib", 80]
+    tensor, offload = "--parallelism.tensor_parallel_degree=2", "--training.enable_cpu_offload"
+    slower_in_turn = [[], [tensor], [tensor, offload, "--optimizer.early_step_in_backward"], [tensor, offload]]
+    figures = [estimate(*job, *flags) for flags in slower_in_turn]
+    seconds = [each["step_seconds"] for each in figures]
+    assert seconds == sorted(set(seconds)) == [each["own_layout"]["modelled_step_seconds"] for each in figures]
+    shard_bytes, passes = 4 * 8_030_261_248 / 8, 32
+    assert figures[-1]["traffic_gib_per_step"]["offload"] == pytest.approx(3 * shard_bytes * passes / 2**30)
+    assert figures[-1]["step_seconds_by_part"]["host"] == pytest.approx((3 * (passes - 1) + 8) * shard_bytes / 25e9)
+
+
+@pytest.mark.parametrize(
+    ("flags", "tokens_a_second"),
+    [
+        ("1B --model.tie_embeddings false --training.seq_len 4096 --training.local_batch_size 2", 57_012),
+        ("8B --training.seq_len 8192 --training.local_batch_size 1 --activation_checkpoint.mode full", 7_749),
+    ],
+)
+def test_the_default_mfu_gives_about_the_rates_measured_on_an_h200(estimate, flags, tokens_a_second):
+    seconds = estimate("--compile.enable", "--model.flavor", *flags.split())["step_seconds"]
+    assert 8192 / seconds == pytest.approx(tokens_a_second, rel=0.15)
 
 
 def test_listed_layouts_are_flags_that_fit(estimate):
@@ -121,9 +154,18 @@ def test_listed_layouts_are_flags_that_fit(estimate):
     layouts = estimate(*job, "--memory_gib", 80)["layouts"]
     assert len(layouts) == 5 and layouts == sorted(layouts, key=lambda layout: layout["modelled_step_seconds"])
     for layout in layouts:
-        assert estimate(*job, *layout["flags"].split())["peak_memory_gib"] == layout["peak_memory_gib"] <= 72
-    assert estimate(*job, "--memory_gib", 8)["layouts"] == []
-    assert "The ranking is a model" in command("estimate", *job, "--memory_gib", 80).stdout
+        figures = estimate(*job, *layout["flags"].split())
+        assert figures["peak_memory_gib"] == layout["peak_memory_gib"] <= 72
+        assert figures["step_seconds"] == layout["modelled_step_seconds"]
+    own = layouts[-1]
+    assert [layout["is_own"] for layout in layouts] == [False] * 4 + [True] and own["place"] > 5
+    assert own["modelled_step_seconds"] == estimate(*job)["step_seconds"]
+    with_the_best = estimate(*job, *layouts[0]["flags"].split(), "--memory_gib", 80)["layouts"]
+    assert with_the_best[:4] == [layouts[0] | {"is_own": True}, *layouts[1:4]]
+    too_small = estimate(*job, "--memory_gib", 8)
+    assert (too_small["layouts"], too_small["own_layout"]) == ([], own | {"place": None})
+    text = command("estimate", *job, "--memory_gib", 80).stdout
+    assert "The ranking is a model" in text and re.search(rf"  {own['place']}\. .* \(your layout\)", text)
 
 
 @pytest.mark.parametrize("name", SHIPPED)
@@ -133,17 +175,23 @@ def test_a_shipped_config_is_estimated_to_fit_80_gb(estimate, name):
 
 
 def dry_run(flags, ranks, rank=0):
+    """The model's size over the rank's share of it, and the rank's peak in GiB."""
     environment = {"NGPU": str(ranks), "RANK": str(rank)}
     result = command("launch", "--comm.mode", "fake_backend", *flags, environment=environment, timeout=800)
     assert (result.returncode, result.stderr) == (0, "")
     own, whole = re.search(r"passed: this rank stepped ([\d,]+) of ([\d,]+)", result.stdout).groups()
-    return int(whole.replace(",", "")) / int(own.replace(",", ""))
+    peak = re.search(r"Peak memory: (\S+) GiB", result.stdout)[1]
+    return int(whole.replace(",", "")) / int(own.replace(",", "")), float(peak)
 
 
 @pytest.mark.parametrize("name", full(*SHIPPED))
-def test_a_shipped_config_passes_the_dry_run(name):
+def test_a_shipped_config_passes_the_dry_run(estimate, name):
     flags = ["--job.config_file", ROOT / f"train_configs/{name}.toml"]
-    assert dry_run(flags, SHIPPED[name]) == pytest.approx(SHIPPED[name], rel=0.01)
+    shares, peak = dry_run(flags, SHIPPED[name])
+    estimated = estimate(*flags, "--world_size", SHIPPED[name], "--compile.enable", "false")["peak_memory_gib"]
+    print(f"dry run {peak}, estimate {estimated:.2f}")
+    assert shares == pytest.approx(SHIPPED[name], rel=0.01)
+    assert peak == pytest.approx(estimated, rel=0.1)
 
 
 @pytest.mark.parametrize(
@@ -156,5 +204,5 @@ def test_a_shipped_config_passes_the_dry_run(name):
 def test_the_dry_run_plays_any_rank_of_any_layout(jobs, scenario, rank):
     changes, ranks = settings_of(scenario)
     values = jobs.values(changes)
-    assert ranks / 2 < dry_run(as_flags(values), ranks, rank) < ranks * 2
+    assert ranks / 2 < dry_run(as_flags(values), ranks, rank)[0] < ranks * 2
     assert not any(values["job.dump_folder"].iterdir())

@@ -1,16 +1,16 @@
 """Predict a run's memory, traffic and duration without the hardware. Other flags configure the run."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
 from torchtitan.commands.arguments import Parser, number, read_config
 from torchtitan.errors import UserError
-from torchtitan.estimate.job import Job
+from torchtitan.estimate.job import Job, checkpoint_bytes
 from torchtitan.estimate.memory import fullest_rank
-from torchtitan.estimate.search import HEADROOM, fitting_layouts
-from torchtitan.estimate.speed import Hardware, pipeline_bubble, step_seconds, traffic
+from torchtitan.estimate.search import HEADROOM, Candidate, fitting_layouts, own_layout
+from torchtitan.estimate.speed import Hardware, pipeline_bubble, seconds_at_peak, step_time, traffic
 from torchtitan.files import GIB
 from torchtitan.plan import find_shape, make_plan
 
@@ -21,7 +21,7 @@ def main(arguments: Sequence[str]) -> int:
     parser = Parser("estimate", __doc__)
     parser.option("world_size", type=number(int, 1, 2**20), default=1, help="ranks in the job (default: 1)")
     parser.option("memory_gib", type=number(float, 0.001), help="list the layouts that fit this much for each rank")
-    parser.option("mfu", type=number(float, 0.001, 1), default=0.4, help="for the duration (default: 0.4)")
+    parser.option("mfu", type=number(float, 0.001, 1), default=0.55, help="of the kernels alone (default: 0.55)")
     parser.option("peak_tflops", type=number(float, 0.001), default=989.0, help="of one rank (default: an H100's)")
     parser.option("device", choices=["cuda", "cpu"], default="cuda", help="sets the defaults (default: cuda)")
     parser.option("json", action="store_true")
@@ -34,10 +34,7 @@ def main(arguments: Sequence[str]) -> int:
     hardware = Hardware(options.peak_tflops, options.mfu)
     figures = estimate(job, hardware)
     if options.memory_gib:
-        figures["layouts"] = [
-            {"flags": layout.flags, "peak_memory_gib": layout.peak_bytes / GIB, "modelled_step_seconds": layout.seconds}
-            for layout in fitting_layouts(job, options.memory_gib * GIB, hardware)[:_LISTED_LAYOUTS]
-        ]
+        figures |= _ranking(job, hardware, options.memory_gib * GIB)
     print(json.dumps(figures, indent=2) if options.json else _as_text(job, hardware, figures, options.memory_gib))
     return 0
 
@@ -48,21 +45,40 @@ def estimate(job: Job, hardware: Hardware) -> dict[str, Any]:
         plan = make_plan(config, job.shape, job.layout.world_size)
         return fullest_rank(replace(job, config=config, plan=plan)).total
 
-    memory, seconds = fullest_rank(job), step_seconds(job, hardware)
-    tied_copy = job.end_parameters * job.shape.tie_embeddings
-    offloaded = 4 * job.master_bytes * job.parameters * job.config.training.enable_cpu_offload
+    memory, time = fullest_rank(job), step_time(job, hardware)
     return {
         "parameters": job.parameters,
         "peak_memory_gib": memory.total / GIB,
         "memory_gib": {name: size / GIB for name, size in asdict(memory).items()},
-        "offloaded_gib": offloaded * job.layout.replicate / job.layout.world_size / GIB,
+        "offloaded_gib": job.offloaded_bytes / GIB,
         "early_step_saving_gib": (peak(False) - peak(True)) / GIB,
         "pipeline_bubble": pipeline_bubble(job),
         "traffic_gib_per_step": {kind: size / GIB for kind, size in traffic(job).items() if size},
-        "checkpoint_gib": (3 * job.parameters + tied_copy) * job.master_bytes / GIB,
-        "step_seconds": seconds,
-        "run_hours": seconds * job.config.training.steps / 3600,
+        "checkpoint_gib": checkpoint_bytes(job.config, job.shape, job.parameters) / GIB,
+        "step_seconds": time.total,
+        "step_seconds_by_part": asdict(time),
+        "mfu": seconds_at_peak(job, hardware) / time.total,
+        "run_hours": time.total * job.config.training.steps / 3600,
     }
+
+
+def _ranking(job: Job, hardware: Hardware, memory_bytes: float) -> dict[str, Any]:
+    """The best layouts that fit. The job's own takes the last row if it fits and ranks lower."""
+    own, ranked = own_layout(job, hardware), fitting_layouts(job, memory_bytes, hardware)
+    listed = ranked[:_LISTED_LAYOUTS]
+    if own in ranked[_LISTED_LAYOUTS:]:
+        listed[-1] = own
+
+    def row(layout: Candidate) -> dict[str, Any]:
+        return {
+            "flags": layout.flags,
+            "peak_memory_gib": layout.peak_bytes / GIB,
+            "modelled_step_seconds": layout.seconds,
+            "place": ranked.index(layout) + 1 if layout in ranked else None,
+            "is_own": layout == own,
+        }
+
+    return {"layouts": [row(layout) for layout in listed], "own_layout": row(own)}
 
 
 def _as_text(job: Job, hardware: Hardware, figures: dict[str, Any], memory_gib: float | None) -> str:
@@ -70,6 +86,7 @@ def _as_text(job: Job, hardware: Hardware, figures: dict[str, Any], memory_gib: 
         return ", ".join(f"{name} {size:,.2f}" for name, size in sizes.items())
 
     layout, is_early = job.layout, job.config.optimizer.early_step_in_backward
+    parts = figures["step_seconds_by_part"]
     rows = {
         "Model": f"{job.config.model.flavor}, {figures['parameters']:,} parameters",
         "Layout": f"{layout.describe()}; {layout.tokens_per_step:,} tokens a step",
@@ -80,17 +97,25 @@ def _as_text(job: Job, hardware: Hardware, figures: dict[str, Any], memory_gib: 
         "Traffic a step": f"{listed(figures['traffic_gib_per_step']) or 0} GiB from each rank",
         "Checkpoint": f"{figures['checkpoint_gib']:,.2f} GiB",
         "Duration": f"{figures['step_seconds']:,.3g} s a step, {figures['run_hours']:,.1f} h for "
-        f"{job.config.training.steps:,} steps, at {hardware.mfu:.0%} of {hardware.peak_tflops:g} TFLOP/s",
+        f"{job.config.training.steps:,} steps",
+        "Seconds a step": ", ".join(f"{name} {part:,.3g}" for name, part in parts.items() if part),
+        "MFU": f"{figures['mfu']:.0%} of {hardware.peak_tflops:g} TFLOP/s, with kernels that reach {hardware.mfu:.0%}",
     }
     lines = [f"{name:<16} {text}" for name, text in rows.items() if text]
-    if memory_gib and not figures["layouts"]:
-        lines.append(f"\nNo layout fits {memory_gib:g} GiB. Add ranks, early stepping or CPU offload.")
-    elif memory_gib:
-        lines.append(
+    return "\n".join([*lines, *(_ranking_lines(figures, memory_gib) if memory_gib else ())])
+
+
+def _ranking_lines(figures: dict[str, Any], memory_gib: float) -> Iterator[str]:
+    layouts, own = figures["layouts"], figures["own_layout"]
+    if layouts:
+        yield (
             f"\nLayouts within {HEADROOM:.0%} of {memory_gib:g} GiB, best first. The ranking is a model, not a "
             "measurement: time the first few."
         )
-        for found in figures["layouts"]:
-            lines.append(f"  {found['peak_memory_gib']:.1f} GiB, {found['modelled_step_seconds']:.3g} s a step:")
-            lines.append(f"    {found['flags']}")
-    return "\n".join(lines)
+    else:
+        yield f"\nNo layout fits {memory_gib:g} GiB. Add ranks, early stepping or CPU offload."
+    for row in layouts if own["place"] else [*layouts, own]:
+        place = f"{row['place']}." if row["place"] else "Does not fit:"
+        whose = " (your layout)" if row["is_own"] else ""
+        yield f"  {place} {row['peak_memory_gib']:.1f} GiB, {row['modelled_step_seconds']:,.3g} s a step{whose}:"
+        yield f"    {row['flags']}"

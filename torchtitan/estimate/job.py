@@ -7,7 +7,18 @@ from torchtitan.config.schema import Config
 from torchtitan.models.shape import Shape
 from torchtitan.plan import Plan
 
-_BYTES = {"float32": 4, "bfloat16": 2}
+_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+_STATE_TENSORS = 2  # the optimizer's, for each weight
+
+
+def checkpoint_bytes(config: Config, shape: Shape, parameters: int) -> int:
+    tied_copy = shape.vocab_size * shape.dim * shape.tie_embeddings
+    return ((1 + _STATE_TENSORS) * parameters + tied_copy) * _BYTES[config.training.dtype]
+
+
+def export_bytes(config: Config, parameters: int) -> int:
+    """The Hugging Face files that the last save adds."""
+    return parameters * _BYTES[config.checkpoint.export_dtype] * config.checkpoint.last_save_in_hf
 
 
 @dataclass(frozen=True)
@@ -46,6 +57,16 @@ class Job:
     def parameters(self) -> int:
         ends = 1 if self.shape.tie_embeddings else 2
         return self.shape.n_layers * self.block_parameters + ends * self.end_parameters + self.shape.dim
+
+    @property
+    def shard_bytes(self) -> float:
+        """The master weights of a typical rank."""
+        return self.parameters * self.master_bytes * self.layout.replicate / self.layout.world_size
+
+    @property
+    def offloaded_bytes(self) -> float:
+        """The weights, gradients and optimizer state that a typical rank keeps on the host."""
+        return (2 + _STATE_TENSORS) * self.shard_bytes * self.config.training.enable_cpu_offload
 
     @property
     def microbatch_tokens(self) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 from torchtitan.errors import UserError
 from torchtitan.estimate.job import Job
 from torchtitan.estimate.memory import fullest_rank
-from torchtitan.estimate.speed import Hardware, modelled_seconds
+from torchtitan.estimate.speed import Hardware, step_time
 from torchtitan.plan import make_plan
 
 HEADROOM = 0.9  # the rest is for the CUDA context, NCCL and fragmentation
@@ -26,15 +26,41 @@ class Candidate:
     def flags(self) -> str:
         return " ".join(f"--{name} {value}" for name, value in self.settings.items())
 
+    def fits(self, memory_bytes: float) -> bool:
+        return self.peak_bytes <= HEADROOM * memory_bytes
+
+
+def own_layout(job: Job, hardware: Hardware) -> Candidate:
+    layout = job.layout
+    settings = _degree_settings(layout.tensor, layout.context, layout.pipeline, layout.replicate, layout.shard)
+    settings |= _batch_settings(job, layout.local_batch_size, job.config.activation_checkpoint.mode)
+    return Candidate(settings, fullest_rank(job).total, step_time(job, hardware).total)
+
 
 def fitting_layouts(job: Job, memory_bytes: float, hardware: Hardware) -> list[Candidate]:
-    """Best first, with the best batch size and recomputation for each set of degrees."""
-    found = []
+    """Best first: the job's own if it fits, and the best batch size and recomputation for each set of degrees."""
+    own = own_layout(job, hardware)
+    found = [own] if own.fits(memory_bytes) else []
     for degrees, data_ranks in _degrees(job):
-        candidates = _candidates(job, degrees, data_ranks, hardware)
-        fitting = [candidate for candidate in candidates if candidate.peak_bytes <= HEADROOM * memory_bytes]
-        found += sorted(fitting, key=lambda candidate: candidate.seconds)[:1]
+        fitting = [other for other in _candidates(job, degrees, data_ranks, hardware) if other.fits(memory_bytes)]
+        best = min(fitting, key=lambda candidate: candidate.seconds, default=None)
+        if best and best.settings != own.settings:
+            found.append(best)
     return sorted(found, key=lambda candidate: candidate.seconds)
+
+
+def _degree_settings(tensor: int, context: int, pipeline: int, replicate: int, shard: int) -> dict[str, Any]:
+    degrees = {"tensor_parallel": tensor, "context_parallel": context, "pipeline_parallel": pipeline}
+    degrees |= {"data_parallel_replicate": replicate, "data_parallel_shard": shard}
+    return {f"parallelism.{kind}_degree": degree for kind, degree in degrees.items()}
+
+
+def _batch_settings(job: Job, rows: int, recomputation: str) -> dict[str, Any]:
+    return {
+        "training.global_batch_size": job.layout.global_batch_size,
+        "training.local_batch_size": rows,
+        "activation_checkpoint.mode": recomputation,
+    }
 
 
 def _divisors(number: int, limit: int) -> list[int]:
@@ -51,21 +77,17 @@ def _degrees(job: Job) -> Iterator[tuple[dict[str, Any], int]]:
         # Shard over all data-parallel ranks, or within one machine, or not at all.
         for shard in sorted({data, max(1, 8 // (tensor * context)), 1}):
             if data % shard == 0:
-                degrees = {"tensor_parallel": tensor, "context_parallel": context, "pipeline_parallel": pipeline}
-                degrees |= {"data_parallel_replicate": data // shard, "data_parallel_shard": shard}
-                yield {f"parallelism.{kind}_degree": degree for kind, degree in degrees.items()}, data
+                yield _degree_settings(tensor, context, pipeline, data // shard, shard), data
 
 
 def _candidates(job: Job, degrees: dict[str, Any], data_ranks: int, hardware: Hardware) -> Iterator[Candidate]:
-    batch_size = job.layout.global_batch_size
-    sizes = _divisors(batch_size // data_ranks, _MAX_LOCAL_BATCH)
+    sizes = _divisors(job.layout.global_batch_size // data_ranks, _MAX_LOCAL_BATCH)
     is_pipelined = degrees["parallelism.pipeline_parallel_degree"] > 1
     for rows, mode in itertools.product(sizes[-1:] if is_pipelined else sizes, _RECOMPUTATIONS):
-        settings = {**degrees, "training.global_batch_size": batch_size, "training.local_batch_size": rows}
-        settings["activation_checkpoint.mode"] = mode
+        settings = degrees | _batch_settings(job, rows, mode)
         config = job.config.with_values(settings)
         try:
             other = replace(job, config=config, plan=make_plan(config, job.shape, job.layout.world_size))
         except UserError:
             continue
-        yield Candidate(settings, fullest_rank(other).total, modelled_seconds(other, hardware))
+        yield Candidate(settings, fullest_rank(other).total, step_time(other, hardware).total)

@@ -1,26 +1,40 @@
-"""A step's arithmetic, idle time and traffic."""
+"""The model of a step's time, which gives both a run's duration and the ranking of layouts."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from torchtitan.estimate.job import Job
 
-# Typical of an H100 cluster, in bytes a second for one GPU. They only rank layouts against each other.
+# Typical of an H100 cluster, in bytes a second for one GPU.
 _GPUS_IN_A_MACHINE, _WITHIN_A_MACHINE, _BETWEEN_MACHINES = 8, 300e9, 40e9
+_TO_THE_HOST, _HOST_MEMORY = 25e9, 25e9
 _TOKENS_FOR_HALF_SPEED = 256  # small products leave a GPU idle
 
 
 @dataclass(frozen=True)
 class Hardware:
     peak_tflops: float
-    mfu: float
+    mfu: float  # the share of the peak that large kernels reach while they run
 
 
-def flops_per_step(job: Job) -> float:
-    return job.shape.flops_per_token(job.parameters, job.layout.seq_len) * job.layout.tokens_per_step
+@dataclass(frozen=True)
+class StepTime:
+    """In seconds. Of communication and the host's work, only what does not hide behind compute."""
+
+    compute: float
+    recomputation: float
+    communication: float
+    bubble: float
+    host: float
+
+    @property
+    def total(self) -> float:
+        return sum(astuple(self))
 
 
-def step_seconds(job: Job, hardware: Hardware) -> float:
-    return flops_per_step(job) / (job.layout.world_size * hardware.peak_tflops * 1e12 * hardware.mfu)
+def seconds_at_peak(job: Job, hardware: Hardware) -> float:
+    """A step's time at an MFU of 100%."""
+    flops = job.shape.flops_per_token(job.parameters, job.layout.seq_len) * job.layout.tokens_per_step
+    return flops / (job.layout.world_size * hardware.peak_tflops * 1e12)
 
 
 def pipeline_bubble(job: Job) -> float:
@@ -37,7 +51,7 @@ def _recomputed(job: Job) -> float:
 
 
 def traffic(job: Job) -> dict[str, float]:
-    """Bytes that a typical rank sends in a step."""
+    """Bytes that a typical rank sends in a step, and that offload copies to and from its host."""
     layout, parallelism = job.layout, job.config.parallelism
     own = job.parameters / (layout.pipeline * layout.tensor)
     layers, passes = job.shape.n_layers / layout.pipeline, layout.accumulation_steps
@@ -48,27 +62,49 @@ def traffic(job: Job) -> dict[str, float]:
         context = 2 * kv_share * (layout.context - 1)
     else:
         context = (2 + 2 * kv_share) * (1 - 1 / layout.context)
+    offloads = job.config.training.enable_cpu_offload and job.device_type == "cuda"
     return {
         "fsdp": own * (1 - 1 / layout.weight_shards) * (gathers * job.compute_bytes + 4) * passes,
         "replicate": 2 * 4 * own / layout.weight_shards * (1 - 1 / layout.replicate),
         "tensor": hidden * (layout.tensor - 1) * 4 * attentions * layers,
         "context": hidden * context * attentions * layers,
         "pipeline": hidden * 2 * (len(job.plan.stages.ranks) - 1) / layout.pipeline,
+        "offload": job.shard_bytes * (gathers + 1) * passes * offloads,
     }
 
 
-def modelled_seconds(job: Job, hardware: Hardware) -> float:
-    """For ranking layouts: arithmetic, recomputation, the bubble, and the traffic that does not hide."""
+def step_time(job: Job, hardware: Hardware) -> StepTime:
     layout = job.layout
     efficiency = job.microbatch_tokens / (job.microbatch_tokens + _TOKENS_FOR_HALF_SPEED * layout.tensor**0.5)
-    compute = step_seconds(job, hardware) * (1 + _recomputed(job) / 3) / efficiency
+    compute = seconds_at_peak(job, hardware) / (hardware.mfu * efficiency)
+    recomputation = compute * _recomputed(job) / 3
+    busy = compute + recomputation
+
+    seconds = {kind: size / _bandwidth(job, kind) for kind, size in traffic(job).items()}
+    # Weights and gradients travel while other layers compute; activations are waited for.
+    weights = seconds.pop("fsdp") + seconds.pop("replicate") + seconds.pop("offload")
+    exposed = max(weights - busy, weights / 10) if layout.pipeline == 1 else weights / 2
+    activations = sum(seconds.values())
+    bubble = (busy + activations) * (1 / (1 - pipeline_bubble(job)) - 1)
+    return StepTime(compute, recomputation, activations + exposed, bubble, _host_seconds(job, busy - compute / 3))
+
+
+def _bandwidth(job: Job, kind: str) -> float:
+    if kind == "offload":
+        return _TO_THE_HOST
+    layout = job.layout
     spans = {"tensor": layout.tensor, "context": layout.tensor * layout.context}
     spans["fsdp"] = layout.tensor * layout.weight_shards
-    seconds = {
-        kind: size
-        / (_WITHIN_A_MACHINE if spans.get(kind, layout.world_size) <= _GPUS_IN_A_MACHINE else _BETWEEN_MACHINES)
-        for kind, size in traffic(job).items()
-    }
-    weights = seconds.pop("fsdp") + seconds.pop("replicate")
-    exposed = max(weights - compute, weights / 10) if layout.pipeline == 1 else weights / 2
-    return (compute + sum(seconds.values())) / (1 - pipeline_bubble(job)) + exposed
+    return _WITHIN_A_MACHINE if spans.get(kind, layout.world_size) <= _GPUS_IN_A_MACHINE else _BETWEEN_MACHINES
+
+
+def _host_seconds(job: Job, backward_seconds: float) -> float:
+    """With offload the host accumulates gradients and steps the weights, at the speed of its memory."""
+    if not job.offloaded_bytes:
+        return 0.0
+    passes = job.layout.accumulation_steps
+    accumulation = 3 * job.shard_bytes * (passes - 1) / _HOST_MEMORY  # two reads and a write
+    update = 2 * job.offloaded_bytes / _HOST_MEMORY  # a read and a write
+    if job.plan.clipping.route != "deferred":  # a worker thread steps during the last backward
+        update = max(0.0, update - backward_seconds / (passes * job.layout.microbatches))
+    return accumulation + update
