@@ -12,6 +12,7 @@ COMMANDS = {
     "launch": "Train on NGPU ranks of this machine.",
     "config": "Print the resolved configuration as TOML.",
     "estimate": "Predict a run's memory and duration, without the hardware.",
+    "check": "Test the machines and folders for a run, started as the run would be.",
     "prepare": "Tokenize the configured data ahead of the run.",
     "export": "Write a Hugging Face model folder from a checkpoint.",
     "generate": "Continue a prompt with a checkpoint or a Hugging Face model.",

@@ -1,0 +1,207 @@
+"""`torchtitan check` on real ranks, with each fault planted on one of them."""
+
+import os
+import re
+import resource
+import runpy
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support import probe
+from tests.support.jobs import ROOT, _fork, command
+from torchtitan.check.findings import spell_ranks
+from torchtitan.check.storage import room_needed
+from torchtitan.checkpoint.manifest import MANIFEST_FILE
+
+SAVING = ["--checkpoint.enable", "--job.dump_folder", "run"]
+
+
+def run_rank(environment, flags, output, cwd, plant):
+    probe._enter(environment, output, output)
+    os.chdir(cwd)
+    if plant:
+        plant()
+    sys.argv[1:] = ["check", *map(str, flags)]
+    runpy.run_module("torchtitan", run_name="__main__")
+
+
+@pytest.fixture
+def work(tmp_path):
+    (tmp_path / "work").mkdir()
+    return tmp_path / "work"
+
+
+@pytest.fixture
+def started(tmp_path, work):
+    """Starts ranks as torchrun does, with a store on rank 0. `plants` has a function or None for each."""
+
+    @contextmanager
+    def started(plants, flags=SAVING, size=None, local_size=None):
+        size, processes = size or len(plants), []
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            store = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free.getsockname()[1]}
+        try:
+            for rank, plant in enumerate(plants):
+                place = {"RANK": rank, "WORLD_SIZE": size, "LOCAL_RANK": rank % (local_size or size)}
+                variables = {**os.environ, **store, **place, "LOCAL_WORLD_SIZE": local_size or size}
+                variables = {name: str(value) for name, value in variables.items()}
+                processes.append(_fork(run_rank, variables, flags, tmp_path / f"output-{rank}", work, plant))
+            yield processes
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+
+    return started
+
+
+@pytest.fixture
+def check(started, tmp_path):
+    def check(plants, status, **options):
+        with started(plants, **options) as processes:
+            for process in processes:
+                process.join(90)
+            output = (tmp_path / "output-0").read_text()
+            assert [process.exitcode for process in processes] == [status] * len(plants), output
+        return output
+
+    return check
+
+
+def faults(output):
+    return dict(re.findall(r"^FAULT +(\w+(?: folder)?) +(.*(?:\n {9}.*)*)", output, re.MULTILINE))
+
+
+def test_healthy_ranks_pass_and_leave_nothing(check, work):
+    output = check([None] * 3, 0)
+    assert f"ranks 0-2 on {socket.gethostname()}: " in output and f"torch {torch.__version__}" in output
+    assert float(re.search(r"gloo joins every pair of the 3 ranks.* ([\d.]+) GB/s", output)[1]) > 0
+    assert output.endswith("The check found no fault.\n") and not any(work.iterdir())
+
+
+def be_another_machine(folder):
+    os.chdir(folder)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+    socket.gethostname = lambda: "localhost"
+    torch.__version__ = "2.99.0"
+
+
+def name_an_interface():
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+
+
+def test_a_machine_that_differs_is_named_with_each_fix(check, work, tmp_path):
+    (other := tmp_path / "other").mkdir()
+    for folder, steps in ((work, 5), (other, 6)):
+        (folder / "job.toml").write_text(f"[training]\nsteps = {steps}\n")
+    flags = [*SAVING, "--job.config_file", "job.toml"]
+    found = faults(check([name_an_interface, partial(be_another_machine, other)], 1, flags=flags, local_size=1))
+    assert set(found) == {"Versions", "Configuration", "Descriptors", "Dump folder", "Checkpoint folder", "Network"}
+    assert re.search(r"rank 1 on localhost: .*torch 2\.99\.0", found["Versions"])
+    assert "may open 256 files" in found["Descriptors"] and "ulimit" in found["Descriptors"]
+    assert "not seen by rank 1 on localhost. Set job.dump_folder" in found["Dump folder"]
+    assert "host name localhost" in found["Network"] and "GLOO_SOCKET_IFNAME" in found["Network"]
+    assert [path.name for path in (*work.iterdir(), *other.iterdir())] == ["job.toml"] * 2
+
+
+def test_a_rank_that_is_paused_most_of_the_time_is_slow(started, tmp_path):
+    output = tmp_path / "output-0"
+    with started([None, None]) as (first, second):
+        while first.is_alive() and not (output.exists() and "Room" in output.read_text()):
+            time.sleep(0.01)
+        while first.is_alive() and "Speed" not in output.read_text():
+            for number, seconds in ((signal.SIGSTOP, 0.04), (signal.SIGCONT, 0.005)):
+                os.kill(second.pid, number)
+                time.sleep(seconds)
+        first.join(60)
+    found = faults(output.read_text())
+    assert (first.exitcode, set(found)) == (1, {"Speed"})
+    assert re.findall(r"rank (\d) on \S+ is slow", found["Speed"]) == ["1"]
+
+
+def test_ranks_that_never_start_are_named(check):
+    assert "No answer from ranks 1-2 within 1 s" in check([None], 1, size=3, flags=["--timeout", 1])
+
+
+def name_no_interface():
+    os.environ["GLOO_SOCKET_IFNAME"] = "nowhere0"
+
+
+def test_a_rank_that_cannot_connect_is_named_and_hangs_no_other(check):
+    found = faults(check([None, name_no_interface], 1, flags=["--timeout", 3]))
+    assert set(found) == {"Network"} and "Set GLOO_SOCKET_IFNAME" in found["Network"]
+    assert re.search(r"rank 0 on \S+: no result within 3 s\.\n.*rank 1 on \S+: .*nowhere0", found["Network"])
+
+
+def freeze_at_the_first_write():
+    os.fsync = lambda descriptor: os.kill(os.getpid(), signal.SIGSTOP)
+
+
+@pytest.mark.full
+def test_a_rank_that_freezes_is_named_and_the_marker_goes(started, tmp_path, work):
+    with started([None, freeze_at_the_first_write], flags=["--timeout", 3]) as (first, _):
+        first.join(30)
+    assert first.exitcode == 1 and not any(work.iterdir())
+    assert f"No answer from rank 1 on {socket.gethostname()}" in (tmp_path / "output-0").read_text()
+
+
+def test_room_counts_the_saves_that_are_there_and_changes_none(work):
+    flags = [*SAVING, "--model.flavor", "1B", "--model.n_layers", 1, "--checkpoint.keep_latest_k"]
+    save_bytes = 4 * (3 * (128_256 * 2048 + 60_821_504 + 2048) + 128_256 * 2048)
+    keep = shutil.disk_usage(work).free // save_bytes + 3
+    result = command("check", *flags, keep, cwd=work)
+    assert (result.returncode, set(faults(result.stdout))) == (1, {"Room"}) and not any(work.iterdir())
+    assert f"{(keep + 1) * save_bytes / 2**30:,.1f} GiB" in result.stdout and "larger disk" in result.stdout
+
+    for step in range(6):
+        (save := work / f"run/checkpoint/step-{step}").mkdir(parents=True)
+        (save / MANIFEST_FILE).touch()
+        with (save / "tensors").open("wb") as sparse:
+            sparse.truncate(save_bytes)
+    before = sorted(work.rglob("*"))
+    result = command("check", *flags, max(keep, 6), cwd=work)
+    assert result.returncode == 0 and "beyond the 6 there" in result.stdout and sorted(work.rglob("*")) == before
+
+
+@given(st.lists(st.integers(0, 30), max_size=8), st.integers(2, 6), st.integers(1, 20))
+def test_the_room_needed_is_the_peak_of_saving_and_pruning(present, keep, save_bytes):
+    saves, peak = list(present), 0
+    for _ in range(20):
+        saves.insert(0, save_bytes)
+        peak = max(peak, sum(saves))
+        del saves[keep:]
+    assert room_needed(present, keep, save_bytes) == peak - sum(present)
+
+
+def test_a_folder_that_cannot_be_made_is_a_fault(work):
+    (work / "run").touch()
+    result = command("check", *SAVING, cwd=work)
+    assert result.returncode == 1 and "Not a directory" in faults(result.stdout)["Dump folder"]
+
+
+def test_ranks_are_spelled_as_spans():
+    assert (spell_ranks([3]), spell_ranks([9, 0, 1, 2, 4, 8])) == ("rank 3", "ranks 0-2, 4, 8-9")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("keep", "status"), [(2, 0), (10**9, 1)])
+@pytest.mark.parametrize("starter", ["NGPU", "torchrun"])
+def test_it_starts_as_the_job_would(work, starter, keep, status):
+    torchrun = "-m torch.distributed.run --nproc_per_node 2 --rdzv_backend c10d --rdzv_endpoint 127.0.0.1:0"
+    start = [*torchrun.split(), "--local-addr", "127.0.0.1"] if starter == "torchrun" else []
+    line = [sys.executable, *start, "-m", "torchtitan", "check", *SAVING, f"--checkpoint.keep_latest_k={keep}"]
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), "NGPU": "2"}
+    result = subprocess.run(line, cwd=work, env=environment, capture_output=True, text=True, timeout=200)
+    assert result.returncode == status and result.stdout.count("every pair of the 2 ranks") == 1, result.stderr
+    assert ("faults in: room" in result.stderr) == bool(status) and not any(work.iterdir())

@@ -1,0 +1,76 @@
+"""Runs the checks in turn, and prints what they find."""
+
+import textwrap
+from collections.abc import Iterator
+
+import torch
+
+from torchtitan.check.findings import Finding
+from torchtitan.check.machines import Devices, check_configuration, check_descriptors, check_versions
+from torchtitan.check.meeting import Meeting, ProbeFailed
+from torchtitan.check.network import check_network
+from torchtitan.check.speed import check_speed
+from torchtitan.check.storage import check_room, check_shared
+from torchtitan.config.schema import Config
+from torchtitan.distributed.device import available_device_type
+from torchtitan.distributed.machine import raise_descriptor_limit
+from torchtitan.distributed.ranks import Ranks, use_loopback_only
+from torchtitan.errors import JobError, refuse
+from torchtitan.estimate.job import checkpoint_bytes, export_bytes
+from torchtitan.log import printable
+from torchtitan.models.registry import architecture
+from torchtitan.plan import find_shape, gpu_problems, make_plan
+
+_LEVEL_WIDTH, _TOPIC_WIDTH = 9, 19
+
+
+def run_checks(config: Config, ranks: Ranks, timeout: float) -> None:
+    """Raises on every rank if there is a fault."""
+    shape = find_shape(config)
+    plan = make_plan(config, shape, ranks.world_size, available_device_type())
+    if available_device_type() == "cuda":
+        refuse(gpu_problems(config, shape, plan.layout))
+    with torch.device("meta"):
+        model = architecture(config.model.name).build(shape)
+    model.tie_weights()
+    parameters = model.parameter_count()
+    raise_descriptor_limit(ranks.world_size)
+    if ranks.local_size == ranks.world_size:
+        use_loopback_only()
+    meeting, faults = Meeting(ranks, timeout), []
+
+    def report(topic: str, findings: Iterator[Finding]) -> None:
+        for finding in _with_failure(findings):
+            if finding.level == "FAULT":
+                faults.append(topic.lower())
+            if ranks.rank == 0:
+                text = textwrap.indent(printable(finding.text), " " * (_LEVEL_WIDTH + _TOPIC_WIDTH)).lstrip()
+                print(f"{finding.level:<{_LEVEL_WIDTH}}{topic:<{_TOPIC_WIDTH}}{text}", flush=True)
+
+    devices = Devices(meeting)
+    report("Devices", devices.check())
+    report("Versions", check_versions(meeting))
+    report("Configuration", check_configuration(meeting, config))
+    report("Descriptors", check_descriptors(meeting))
+    # Whatever its own configuration says, each rank must take part in every check.
+    report("Dump folder", check_shared(meeting, config.job.folder, "job.dump_folder"))
+    checkpoints = config.job.folder / config.checkpoint.folder
+    report("Checkpoint folder", check_shared(meeting, checkpoints, "checkpoint.folder"))
+    sizes = checkpoint_bytes(config, shape, parameters), export_bytes(config, parameters)
+    report("Room", check_room(meeting, config, *sizes))
+    dtype = getattr(torch, config.training.compute_dtype(devices.common.type))
+    report("Speed", check_speed(meeting, devices.common, dtype))
+    report("Network", check_network(meeting, devices.common))  # last: a collective that hangs blocks the GPU
+
+    if ranks.rank == 0 and not faults:
+        print("The check found no fault.", flush=True)
+    meeting.leave()
+    if faults:
+        raise JobError(f"The check found faults in: {', '.join(faults)}. Rank 0's output has each with its fix.")
+
+
+def _with_failure(findings: Iterator[Finding]) -> Iterator[Finding]:
+    try:
+        yield from findings
+    except ProbeFailed as failure:
+        yield Finding("FAULT", str(failure))
