@@ -27,7 +27,7 @@ def check_network(meeting: Meeting, device: torch.device) -> Iterator[Finding]:
         yield Finding("ok", "One rank needs none. Set NGPU, or start under torchrun, to check more.")
         return
     # A connection of its own: a back end that hangs in the store would otherwise silence the meeting.
-    store = dist.PrefixStore("group", meeting.store.clone())
+    store = dist.PrefixStore("group", meeting.store.clone())  # type: ignore[attr-defined]
 
     def refusals() -> list[str]:
         answers = roll_call(store, ranks, device, math.ceil(meeting.timeout))
