@@ -6,15 +6,16 @@ from torch import Tensor
 
 from torchtitan._compat.memory_tracker import tracking_memory
 from torchtitan._compat.process_groups import fake_tensors, start_fake_group
+from torchtitan._compat.settings import restoring_settings
 from torchtitan.batch import Batch
 from torchtitan.build import build_executor, build_model, build_parts, materialize
 from torchtitan.config.schema import Config
 from torchtitan.distributed.world import World
-from torchtitan.errors import UserError
+from torchtitan.errors import UserError, refuse
 from torchtitan.files import GIB
 from torchtitan.log import logger
 from torchtitan.optim.container import OptimizerContainer
-from torchtitan.plan import find_shape, make_plan
+from torchtitan.plan import find_shape, gpu_problems, make_plan
 
 
 class _FakeWorld(World):
@@ -23,6 +24,7 @@ class _FakeWorld(World):
         return [0.0] * len(values)
 
 
+@restoring_settings()
 def dry_run(config: Config, rank: int, world_size: int) -> None:
     if not 0 <= rank < world_size:
         raise UserError(f"RANK is {rank}, but the world size (NGPU) is {world_size}.")
@@ -32,6 +34,7 @@ def dry_run(config: Config, rank: int, world_size: int) -> None:
     config = config.with_values(as_on_a_gpu | {"training.loss_chunk_tokens": training.chunk_tokens("cuda")})
     shape = find_shape(config)
     plan, device = make_plan(config, shape, world_size), torch.device("cpu")
+    refuse(gpu_problems(config, shape, plan.layout))
     logger.info(f"Dry run of rank {rank} of {world_size}: {plan.layout.describe()}. No data or checkpoint is opened.")
     logger.info(f"Clipping: {plan.clipping.description}")
     for notice in plan.stages.notices():
