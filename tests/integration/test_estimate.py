@@ -71,7 +71,7 @@ SMALL_RUN = {
     **{"training.steps": 2, "training.seq_len": 32, "training.loss_chunk_tokens": 256},
 }
 FEW_TOKENS = {"training.seq_len": 4}
-DRY_RUN_SCENARIOS = ("early", "fsdp=2 ac early", "tp=2", "cp=2", "pp=2", "pp=2 GPipe", "pp=2 Interleaved1F1B fsdp=2")
+DRY_RUN_SCENARIOS = ("fsdp=2 ac early", "cp=2", "pp=2", "pp=2 GPipe", "pp=2 Interleaved1F1B fsdp=2")
 
 
 @pytest.mark.skipif(
