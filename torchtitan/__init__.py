@@ -9,12 +9,16 @@ if TYPE_CHECKING:
     from torchtitan.data.datasets import register_dataset as register_dataset
     from torchtitan.models.registry import register_model as register_model
     from torchtitan.optim.early_step.routes import register_route as register_route
+    from torchtitan.optim.rules.base import UpdateRule as UpdateRule
+    from torchtitan.optim.rules.registry import register_optimizer as register_optimizer
 
 _MODULES = {
+    "UpdateRule": "optim.rules.base",
     "build_trainer": "build",
     "load_config": "config.manager",
     "register_dataset": "data.datasets",
     "register_model": "models.registry",
+    "register_optimizer": "optim.rules.registry",
     "register_route": "optim.early_step.routes",
 }
 

@@ -33,7 +33,7 @@ from torchtitan.models.decoder import Decoder
 from torchtitan.models.registry import architecture
 from torchtitan.models.shape import Shape
 from torchtitan.optim.container import OptimizerContainer
-from torchtitan.optim.groups import empty_group_problems
+from torchtitan.optim.groups import freeze
 from torchtitan.optim.schedule import Schedule, SchedulerContainer
 from torchtitan.outputs import Outputs, claim_outputs
 from torchtitan.parallel.compile import apply_checkpointing_and_compile
@@ -83,9 +83,9 @@ def build_trainer(config: Config) -> Iterator[Trainer]:
         parts = build_parts(config, plan, model, world)
         materialize(parts, config, device, checkpoints.seed)
         executor = build_executor(config, plan, parts, world)
-        optimizers = hold(closing(OptimizerContainer(parts, config.optimizer, config.training, plan.clipping, world)))
+        optimizers = hold(closing(OptimizerContainer(parts, plan.groups, config.training, plan.clipping, world)))
         schedule = Schedule(config.lr_scheduler, config.training.steps)
-        schedulers = SchedulerContainer(optimizers.optimizers, schedule, config.optimizer.lr)
+        schedulers = SchedulerContainer(optimizers.optimizers, schedule)
 
         state = TrainState()
         saved_beside_weights: dict[str, Stateful] = {
@@ -96,6 +96,8 @@ def build_trainer(config: Config) -> Iterator[Trainer]:
             "train_state": state,
         }
         saver = hold(checkpoints.restore(model, parts, saved_beside_weights))
+        if checkpoints.start.path and (checkpoints.start.weights_only or "optimizer" in checkpoints.start.excluded):
+            optimizers.load_state_dict({})  # a rule may make its state from the weights, which are only now in place
         outputs = Outputs(config, checkpoints, world, state.step)
 
         flops_per_token = inputs.shape.flops_per_token(model.parameter_count(), plan.layout.seq_len)
@@ -146,12 +148,13 @@ def build_model(config: Config, shape: Shape, device: torch.device) -> Decoder:
         apply_float8(model, config, device)
     if config.model.print_after_conversion:
         logger.info(str(model))
-    refuse(empty_group_problems([name for name, _ in model.named_weights()], config.optimizer))
+    freeze(model, config.model.frozen)
     return model
 
 
 def build_parts(config: Config, plan: Plan, model: Decoder, world: World) -> list[Decoder]:
     """This rank's stages, with each kind of parallelism applied, still on the meta device."""
+    plan.groups.refuse_empty(model)
     parts = split_into_parts(model, plan.stages, world.pipeline_rank)
     for part in parts:
         if plan.layout.tensor > 1:

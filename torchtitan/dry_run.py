@@ -51,7 +51,7 @@ def dry_run(config: Config, rank: int, world_size: int) -> None:
             materialize(parts, config, device, seed=None)
             executor = build_executor(config, plan, parts, world)
             on_one_thread = config.with_values({"training.enable_cpu_offload": False}).training  # as fake tensors need
-            optimizers = OptimizerContainer(parts, config.optimizer, on_one_thread, plan.clipping, world)
+            optimizers = OptimizerContainer(parts, plan.groups, on_one_thread, plan.clipping, world)
             rows = plan.layout.local_batch_size * min(2, plan.layout.accumulation_steps)
             tokens = torch.zeros(rows, plan.layout.seq_len, dtype=torch.long, device=device)
             batch = Batch(tokens, tokens, tokens if config.training.mask_documents else None)
@@ -59,7 +59,7 @@ def dry_run(config: Config, rank: int, world_size: int) -> None:
             optimizers.close()
     finally:
         dist.destroy_process_group()
-    own = sum(weight.exp_avg.numel() for weight in optimizers.weights.values())
+    own = sum(weight.values.numel() for weight in optimizers.weights.values())
     where = ", on the device and the host together" if training.enable_cpu_offload else ""
     logger.info(f"Peak memory: {memory.peak_bytes / GIB:,.4g} GiB of tensors on this rank{where}.")
     logger.info(f"The dry run passed: this rank stepped {own:,} of {model.parameter_count():,} parameters.")

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from torchtitan.checkpoint.saved_assets import model_with_saved_assets, run_tokenizer, saved_sources
-from torchtitan.config.checks import unknown_route
+from torchtitan.config.checks import unregistered_names
 from torchtitan.config.layout import Layout, batch_problems, head_problems, resolve_layout, sequence_problems
 from torchtitan.config.schema import Config
 from torchtitan.data.cache import cache_folder
@@ -18,8 +20,11 @@ from torchtitan.extensions import import_custom
 from torchtitan.log import logger
 from torchtitan.models.registry import architecture, resolve_shape
 from torchtitan.models.shape import Shape
-from torchtitan.optim.guard import Clipping, decide_clipping
 from torchtitan.parallel.stages import Stages, plan_stages
+
+if TYPE_CHECKING:
+    from torchtitan.optim.groups import ParamGroups
+    from torchtitan.optim.guard import Clipping
 
 
 @dataclass(frozen=True)
@@ -45,11 +50,23 @@ class Inputs:
 
 @dataclass(frozen=True)
 class Plan:
-    """How the work is divided."""
+    """How the work is divided. The optimizer's part needs torch, so the launcher does not ask for it."""
 
+    config: Config
     layout: Layout
     stages: Stages
-    clipping: Clipping
+
+    @cached_property
+    def groups(self) -> "ParamGroups":
+        from torchtitan.optim.groups import ParamGroups
+
+        return ParamGroups(self.config)
+
+    @cached_property
+    def clipping(self) -> "Clipping":
+        from torchtitan.optim.guard import decide_clipping
+
+        return decide_clipping(self.groups, self.config.training, self.layout)
 
 
 def find_inputs(config: Config) -> Inputs:
@@ -111,9 +128,9 @@ def find_shape(config: Config) -> Shape:
 
 def make_plan(config: Config, shape: Shape, world_size: int, device_type: str = "cuda") -> Plan:
     layout = resolve_layout(config, world_size)
-    refuse([*unknown_route(config), *_size_problems(config, shape, layout)])
+    refuse([*unregistered_names(config), *_size_problems(config, shape, layout)])
     stages = plan_stages(config, layout, shape, device_type)
-    return Plan(layout, stages, decide_clipping(config.optimizer, config.training, layout))
+    return Plan(config, layout, stages)
 
 
 def gpu_problems(config: Config, shape: Shape, layout: Layout) -> Iterator[str]:

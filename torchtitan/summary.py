@@ -49,7 +49,12 @@ def log_start(config: Config, inputs: Inputs, plan: Plan, device: torch.device, 
         logger.info(line)
     (logger.warning if plan.clipping.is_warning else logger.info)(f"Clipping: {plan.clipping.description}")
     schedule = Schedule(config.lr_scheduler, training.steps)
-    for notice in (*plan.stages.notices(), *schedule.notices(), *idle_options(config, layout, device.type)):
+    for notice in (
+        *plan.stages.notices(),
+        *plan.groups.notices(),
+        *schedule.notices(),
+        *idle_options(config, layout, device.type),
+    ):
         logger.warning(notice)
     if config.job.print_config:
         logger.info(f"Configuration:\n{to_toml(config)}")

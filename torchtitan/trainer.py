@@ -91,7 +91,7 @@ class Trainer:
             step=step,
             loss=loss,
             grad_norm=outcome.grad_norm,
-            lr=self.schedulers.lr,
+            lr=self.optimizers.lr,
             tokens_seen=self.state.ntokens_seen + self.world.layout.tokens_per_step,
             clipped=outcome.clipped,
             replayed=outcome.replayed,

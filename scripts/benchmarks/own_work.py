@@ -9,7 +9,7 @@ from typing import Any
 
 from torchtitan.build import build_trainer
 from torchtitan.config.manager import load_config
-from torchtitan.optim import weight
+from torchtitan.optim.rules import adam
 
 seconds = {"model": 0.0, "hand-over": 0.0, "adam": 0.0}
 
@@ -30,7 +30,7 @@ with tempfile.TemporaryDirectory() as folder:
         model = timed("model", trainer.executor.forward_backward)
         # Norms are taken as gradients are handed over, inside that call, and are our own work.
         trainer.executor.forward_backward = lambda batch, on_final: model(batch, timed("hand-over", on_final))
-        weight.adam = timed("adam", weight.adam)
+        adam.adam = timed("adam", adam.adam)
         started = time.perf_counter()
         trainer.run()
         total = time.perf_counter() - started

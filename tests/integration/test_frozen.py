@@ -1,7 +1,6 @@
-"""Weights that a model freezes stay as they are in every layout, and the others train as in the reference loop."""
+"""Frozen weights stay as they are in every layout, and the others train as in the reference loop."""
 
 import shutil
-from functools import partial
 
 import pytest
 import torch
@@ -9,21 +8,12 @@ import torch
 from tests.support import reference
 from tests.support.scenarios import full_rows, run_scenario
 from torchtitan.checkpoint.state import SavedTensors
-from torchtitan.models.llama.model import Llama
 
 # With the word "lists", the first of two pipeline ranks has only the embedding, and so nothing to train.
 FROZEN = ("tok_embeddings.", "layers.0.", "layers.3.ffn_norm.", "norm.")
 SETTINGS = {"checkpoint.enable": True, "lr_scheduler.warmup_steps": 3, "training.max_norm": 0.3}
+SETTINGS["model.frozen"] = [f"{prefix}*" for prefix in FROZEN]
 FLOAT8 = {"model.converters": ["float8"], "quantize.linear.float8.emulate": True, "model.ffn_hidden_dim": 64}
-
-
-def freeze(prefixes=FROZEN):
-    def build(model, shape, real=Llama.__init__):
-        real(model, shape)
-        for name, weight in model.named_parameters():
-            weight.requires_grad_(not name.startswith(prefixes))
-
-    Llama.__init__ = build
 
 
 def saved_weights(job, step):
@@ -60,14 +50,14 @@ def test_a_save_of_one_rank_resumes_with_the_same_weights_frozen(jobs, first_ste
     alone = " ".join(word for word in scenario.split() if word in ("tied", "inf-norm"))
     settings = SETTINGS | extra | {"lr_scheduler.total_steps": 3}
     if (key := repr((alone, extra))) not in first_steps:
-        seed = run_scenario(jobs, alone, settings | {"checkpoint.create_seed_checkpoint": True}, prepare=freeze)
+        seed = run_scenario(jobs, alone, settings | {"checkpoint.create_seed_checkpoint": True})
         first_steps[key] = (
             saved_weights(seed, 0),
-            run_scenario(jobs, alone, settings | {"training.steps": 1}, prepare=freeze),
+            run_scenario(jobs, alone, settings | {"training.steps": 1}),
         )
     initial, first = first_steps[key]
     settings |= {"training.steps": 3, "job.dump_folder": shutil.copytree(first.dump, tmp_path / "dump")}
-    job = run_scenario(jobs, scenario, settings, prepare=freeze)
+    job = run_scenario(jobs, scenario, settings)
 
     frozen, last = {name for name in initial if name.startswith(FROZEN)}, saved_weights(job, 3)
     assert len(frozen) == 12 and {name for name in initial if torch.equal(initial[name], last[name])} == frozen
@@ -79,4 +69,17 @@ def test_a_save_of_one_rank_resumes_with_the_same_weights_frozen(jobs, first_ste
 
 
 def test_a_model_with_nothing_to_train_is_refused(jobs):
-    assert "Every weight of the model is frozen" in jobs.run(prepare=partial(freeze, ""), status=2).output
+    assert "Every weight of the model is frozen" in jobs.run({"model.frozen": ["*"]}, status=2).output
+
+
+def test_what_is_frozen_may_change_at_a_resume(jobs):
+    settings = (
+        SETTINGS | route("adaptive") | {"lr_scheduler.total_steps": 3, "job.dump_folder": jobs.new_folder("dump")}
+    )
+    run_scenario(jobs, "early", settings | {"training.steps": 2})
+    job = run_scenario(jobs, "pp=2 lists early", settings | {"training.steps": 3, "model.frozen": ["layers.1.*"]})
+    counts = job.whole("step")
+    assert not any(name.startswith("layers.1.") for name in counts)
+    assert all(count == (1 if name.startswith(FROZEN) else 3) for name, count in counts.items())
+    thawed, factor = "tok_embeddings.weight", 0.3 / job.column("grad_norm")[0]
+    torch.testing.assert_close(job.whole("exp_avg")[thawed], 0.1 * factor * job.whole("gradients")[thawed])

@@ -161,8 +161,9 @@ class Job:
         return [pickle.loads((self.folder / f"seen-{rank}.pickle").read_bytes()) for rank in range(len(self.processes))]
 
     def whole(self, key):
-        """initial, gradients (of the first step), weights, exp_avg, exp_avg_sq or step."""
-        return assemble(piece for rank in self.ranks for piece in rank[key])
+        """initial, gradients (of the first step), weights, or a key of the optimizer's state."""
+        assert any(key in rank for rank in self.ranks), f"no rank has {key}"
+        return assemble(piece for rank in self.ranks for piece in rank.get(key, ()))
 
     @property
     def batches(self):

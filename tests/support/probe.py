@@ -60,8 +60,9 @@ def run_rank(environment, flags, folder, spikes, prepare):
             seen = _observe(trainer, spikes)
             yield trainer
             seen["weights"] = _pieces(trainer, lambda weight: weight.parameter)
-            for key in ("exp_avg", "exp_avg_sq", "step"):
-                seen[key] = _pieces(trainer, lambda weight, key=key: weight.state[key])
+            for weight in trainer.optimizers.weights.values():
+                for key, tensor in weight.state.items():
+                    seen.setdefault(key, []).append(_piece(weight.name, tensor))
             _save(seen, folder / f"seen-{rank}.pickle")
 
     build.build_trainer = observed_build

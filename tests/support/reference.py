@@ -65,14 +65,14 @@ class Training:
     weights: dict = field(default_factory=dict)  # after the last
 
 
-def train(initial, batches, values, spikes=(), end_token=None, clip=None, frozen=()):
+def train(initial, batches, values, spikes=(), end_token=None, clip=None, frozen=(), make_optimizer=None):
     """`values` holds the settings by their dotted keys. `clip(named gradients)` replaces norm clipping."""
     weights = {name: weight.clone().float().requires_grad_(name not in frozen) for name, weight in initial.items()}
     groups = []
     for name, weight in weights.items():
         own = [group for group in values.get("optimizer.param_groups", []) if fnmatch.fnmatch(name, group["pattern"])]
         groups.append({"params": [weight], **(own[0] if own else {})})
-    kind = getattr(torch.optim, values.get("optimizer.name", "AdamW"))
+    kind = make_optimizer or getattr(torch.optim, values.get("optimizer.name", "AdamW"))
     betas = values.get("optimizer.beta1", 0.9), values.get("optimizer.beta2", 0.95)
     eps, decay = values.get("optimizer.eps", 1e-8), values.get("optimizer.weight_decay", 0.1)
     optimizer = kind(groups, lr=values["optimizer.lr"], betas=betas, eps=eps, weight_decay=decay, foreach=False)

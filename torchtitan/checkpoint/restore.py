@@ -68,17 +68,28 @@ def restore(
         logger.info(f"Loaded the weights of {start.path}")
         return
     for entry, owner in states.items():
-        template, is_clipping = owner.state_dict(), entry.startswith(CLIPPING_ENTRY)
-        if ("optimizer" if is_clipping else entry) in excluded:
+        if ("optimizer" if entry.startswith(CLIPPING_ENTRY) else entry) in excluded:
             logger.info(f"Starting {entry} afresh, as checkpoint.exclude_from_loading asks")
-        elif is_clipping and not all(f"{entry}.{key}" in saved.entries for key in template):
-            logger.info(f"The checkpoint has no history for {entry}, so the route starts without one")
-        elif template and not isinstance(owner, Loader):
-            owner.load_state_dict(saved.read(template, f"{entry}."))
+        elif not isinstance(owner, Loader):
+            _restore_entry(saved, entry, owner)
     if isinstance(loader := states.get("dataloader"), Loader) and start.manifest:
         step = states["train_state"].state_dict()["step"]
         _restore_data(saved, start.manifest, loader, step, afresh="dataloader" in excluded)
     logger.info(f"Resumed from {start.path}")
+
+
+def _restore_entry(saved: SavedTensors, entry: str, owner: Stateful) -> None:
+    """What the checkpoint lacks starts afresh, as with a thawed weight, or a route or callback that is new."""
+    template, prefix = owner.state_dict(), f"{entry}."
+    keys = {name.removeprefix(prefix) for name in saved.entries if name.startswith(prefix)}
+    found = {key: value for key, value in template.items() if key in keys}
+    if hasattr(owner, "check_saved"):  # it decides for itself about keys that are missing or unknown
+        owner.check_saved(keys)
+        owner.load_state_dict(saved.read(found, prefix) if found else {})
+    elif template and keys:
+        owner.load_state_dict(template | saved.read(found, prefix))
+    elif template:
+        logger.info(f"The checkpoint has no history for {entry}, so it starts without one")
 
 
 def _restore_data(saved: SavedTensors, manifest: Manifest, loader: Loader, step: int, *, afresh: bool) -> None:

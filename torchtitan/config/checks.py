@@ -6,7 +6,7 @@ import reprlib
 from collections.abc import Iterator
 
 from torchtitan.config.paths import path_problems
-from torchtitan.config.schema import CLIPPING_ROUTES, KEYS, Config, DatasetConfig
+from torchtitan.config.schema import CLIPPING_ROUTES, KEYS, OPTIMIZERS, Config, DatasetConfig
 from torchtitan.errors import did_you_mean
 from torchtitan.files import is_unicode
 
@@ -20,7 +20,7 @@ def conflicts(config: Config) -> Iterator[str]:
     yield from _norm_conflicts(config)
     yield from path_problems(config)
     if not config.experimental.custom_import:  # which may register more
-        yield from unknown_route(config)
+        yield from unregistered_names(config)
     if config.model.flavor == "auto" and not config.model.hf_assets_path:
         yield 'model.flavor = "auto" takes the shape from config.json in model.hf_assets_path, which is not set.'
     for name in ("training.global_batch_size", "parallelism.data_parallel_shard_degree", "validation.steps"):
@@ -55,10 +55,16 @@ def _norm_conflicts(config: Config) -> Iterator[str]:
         )
 
 
-def unknown_route(config: Config) -> Iterator[str]:
-    if (route := config.optimizer.early_step_clipping) not in CLIPPING_ROUTES:
-        hint = did_you_mean(route, CLIPPING_ROUTES)
-        yield f"optimizer.early_step_clipping takes {', '.join(CLIPPING_ROUTES)}, not {route!r}.{hint}"
+def unregistered_names(config: Config) -> Iterator[str]:
+    optimizer = config.optimizer
+    named = [
+        ("optimizer.early_step_clipping", optimizer.early_step_clipping, CLIPPING_ROUTES),
+        ("optimizer.name", optimizer.name, OPTIMIZERS),
+        *(("optimizer.param_groups: name", group.name, OPTIMIZERS) for group in optimizer.param_groups if group.name),
+    ]
+    for key, name, known in named:
+        if name not in known:
+            yield f"{key} takes {', '.join(known)}, not {name!r}.{did_you_mean(name, known)}"
 
 
 def _unknown_items(config: Config, name: str, choices: tuple[str, ...]) -> Iterator[str]:

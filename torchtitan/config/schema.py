@@ -3,16 +3,19 @@
 from collections.abc import Sequence
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import model_validator
+from pydantic import AfterValidator, model_validator
 
 from torchtitan.config.fields import Float, Int, Rate, Section, Timeout, key, keys_of
 from torchtitan.files import user_path
 
 DType = Literal["float32", "bfloat16"]
-# register_route adds to these.
+# register_optimizer and register_route add to these.
+OPTIMIZERS = ["AdamW", "Adam"]
+_OPTIMIZERS_IN_ANY_CASE = {name.lower(): name for name in OPTIMIZERS}
 CLIPPING_ROUTES = ["exact", "deferred", "value", "running", "median", "adaptive", "off"]
+OptimizerName = Annotated[str, AfterValidator(lambda name: _OPTIMIZERS_IN_ANY_CASE.get(name.lower(), name))]
 PipelineSchedule = Literal[
     "1F1B", "GPipe", "Interleaved1F1B", "LoopedBFS", "InterleavedZeroBubble", "ZBVZeroBubble", "DualPipeV"
 ]
@@ -48,18 +51,20 @@ class ModelConfig(Section):
     rope_theta: Float | None = key(None, "The base of RoPE's wavelengths.", gt=0)
     rope_scaling: Float | None = key(None, "Llama 3.1's scaling factor; 1 turns it off.", ge=1)
     tie_embeddings: bool | None = key(None, "Share one weight between the embedding and the output.")
+    frozen: list[str] = key([], "Globs over parameter names. These weights do not train, and have no optimizer state.")
     converters: list[str] = key([], "quantize.linear.float8 turns on float8, which needs the float8 extra.")
     print_after_conversion: bool = key(False, "Log the model's modules.")
 
 
 class ParamGroupConfig(Section):
     pattern: str = key(..., "A glob over parameter names, such as *norm.weight.")
+    name: OptimizerName | None = key(None, "This group's optimizer.")
     lr: Rate | None = key(None, "This group's peak learning rate.", ge=0)
     weight_decay: Rate | None = key(None, "This group's weight decay.", ge=0)
 
 
 class OptimizerConfig(Section):
-    name: Literal["AdamW", "Adam"] = key("AdamW", "Adam adds its weight decay to the gradient.")
+    name: OptimizerName = key("AdamW", "AdamW, Adam (which adds its weight decay to the gradient) or a registered one.")
     lr: Rate = key(8e-4, "The peak learning rate.", ge=0)
     beta1: Float = key(0.9, "Decay of the first moment.", ge=0, lt=1)
     beta2: Float = key(0.95, "Decay of the second moment.", ge=0, lt=1)
@@ -67,7 +72,7 @@ class OptimizerConfig(Section):
     weight_decay: Rate = key(0.1, "Applies to all parameters, unless a group says otherwise.", ge=0)
     implementation: Literal["fused", "foreach", "for-loop"] = key("fused", "Which of PyTorch's kernels.")
     param_groups: list[ParamGroupConfig] = key(
-        [], "Tables of pattern, lr and weight_decay. A parameter joins the first that matches its name."
+        [], "Tables of pattern, name, lr and weight_decay. A parameter joins the first that matches its name."
     )
     early_step_in_backward: bool = key(False, "Step each weight as soon as its gradient is final.")
     early_step_clipping: str = key("exact", f"What clipping then becomes: {', '.join(CLIPPING_ROUTES)}.")

@@ -1,23 +1,24 @@
-"""One optimizer for the whole model, however many parts this rank holds. It owns clipping."""
+"""One optimizer for the whole model, however many parts this rank holds. It owns the groups, clipping and state."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from torchtitan.config.schema import OptimizerConfig, TrainingConfig
+from torchtitan.config.schema import TrainingConfig
 from torchtitan.distributed.device import mark_queued_work
 from torchtitan.distributed.shards import local_piece
 from torchtitan.distributed.world import World
 from torchtitan.errors import JobError, UserError
+from torchtitan.log import logger
 from torchtitan.models.decoder import EMBEDDING_WEIGHT, Decoder
 from torchtitan.optim.early_step.routes import ROUTES
-from torchtitan.optim.groups import make_groups
+from torchtitan.optim.groups import ParamGroups
 from torchtitan.optim.guard import Clipping
 from torchtitan.optim.norm import GradientNorm
+from torchtitan.optim.part_optimizer import PartOptimizer, PartOptimizers, refuse_change
 from torchtitan.optim.route import OnGradient, RouteSetup, StepOutcome
 from torchtitan.optim.weight import SMALLEST_FACTOR, Weight
 
@@ -27,78 +28,73 @@ RunStep = Callable[[Callable[[nn.Parameter], None]], Tensor]
 
 class OptimizerContainer:
     def __init__(
-        self,
-        parts: Sequence[Decoder],
-        config: OptimizerConfig,
-        training: TrainingConfig,
-        clipping: Clipping,
-        world: World,
+        self, parts: Sequence[Decoder], groups: ParamGroups, training: TrainingConfig, clipping: Clipping, world: World
     ) -> None:
         _check_parts(parts, in_pipeline=world.layout.pipeline > 1)
-        self.world, self._max_norm, self._norm_type = world, training.max_norm, training.norm_type
-        self.optimizers: list[torch.optim.Optimizer] = []
+        self.parts, self.world, self.training = parts, world, training
+        # Made now, on all ranks together, since a hook cannot make a process group.
+        needs_stage_group = any(group.rule.needs_whole_matrix for group in groups.all)
+        self._stage_group = world.stage_group if needs_stage_group and world.stage_group.size() > 1 else None
         self.weights: dict[nn.Parameter, Weight] = {}
-        for part in parts:
-            self._add(part, config, clipping.implementation)
+        self._optimizers = PartOptimizers([self._add(part, groups, clipping.implementation) for part in parts])
         weights = list(self.weights.values())
         norm = GradientNorm(weights, world, training.norm_type)
-        setup = RouteSetup(weights, norm, config, training.max_norm, clipping.frees_gradients, clipping.can_undo)
+        setup = RouteSetup(weights, norm, groups.config, training.max_norm, clipping.frees_gradients, clipping.can_undo)
         self.route = ROUTES[clipping.route](setup)
         overlaps = clipping.in_backward and training.enable_cpu_offload
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="optimizer") if overlaps else None
 
-    def _add(self, part: Decoder, config: OptimizerConfig, implementation: str) -> None:
-        trained = [(name, weight) for name, weight in part.named_weights() if weight.requires_grad]
-        if not trained:
-            return
-        fused = implementation == "fused"
-        optimizer = getattr(torch.optim, config.name)(
-            make_groups(trained, config),
-            lr=config.lr,
-            betas=(config.beta1, config.beta2),
-            eps=config.eps,
-            weight_decay=config.weight_decay,
-            fused=fused,
-            foreach=implementation == "foreach",
-        )
-        self.optimizers.append(optimizer)
-        tie_is_cut = part.shape.tie_embeddings and None in (part.tok_embeddings, part.output)
-        for group in optimizer.param_groups:
-            for name, parameter in zip(group["param_names"], group["params"], strict=True):
-                # Made now and not at the first step, so that it can be saved and loaded as it is.
-                state = optimizer.state[parameter] = {
-                    "step": torch.zeros((), device=parameter.device if fused else "cpu"),
-                    "exp_avg": torch.zeros_like(parameter),
-                    "exp_avg_sq": torch.zeros_like(parameter),
-                }
-                shared = tie_is_cut and name == EMBEDDING_WEIGHT
-                is_copy = shared and part.tok_embeddings is None
-                self.weights[parameter] = Weight(name, parameter, group, state, len(self.weights), shared, is_copy)
+    optimizers = property(lambda self: self._optimizers, refuse_change, doc="One PartOptimizer for each model part.")
 
-    def step(self, run: RunStep) -> StepOutcome:
-        """Take one training step. `run` is called once, or twice where a step has to be replayed."""
-        outcome = self.route.step(partial(self._backward, run))
+    @property
+    def lr(self) -> float:
+        """The rate of the coming step, for parameters in no group of their own."""
+        return float(self._optimizers[0].param_groups[0]["lr"])
+
+    def _add(self, part: Decoder, groups: ParamGroups, implementation: str) -> PartOptimizer:
+        # Every part has every group, so that the first is always the default one.
+        own = {group: {**group.options, "implementation": implementation, "params": []} for group in groups.all}
+        tie_is_cut = part.shape.tie_embeddings and None in (part.tok_embeddings, part.output)
+        weights = []
+        for name, parameter in _trained(part):
+            group, is_shared = groups.of(name), tie_is_cut and name == EMBEDDING_WEIGHT
+            own[group]["params"].append(parameter)
+            self.weights[parameter] = weight = Weight(
+                name,
+                parameter,
+                own[group],
+                group.rule,
+                index=len(self.weights),
+                on_two_stages=is_shared,
+                is_second_copy=is_shared and part.tok_embeddings is None,
+                stage_group=self._stage_group if group.rule.needs_whole_matrix else None,
+            )
+            weights.append(weight)
+        return PartOptimizer(list(own.values()), weights)
+
+    def step(self, run: RunStep, observe: OnGradient | None = None) -> StepOutcome:
+        """Take one training step. `run` is called once, or twice where the step has to be replayed.
+
+        `observe` sees each gradient's local shard once, before it is clipped.
+        """
+        self._refuse_late_freezing()
+        observers = iter([observe])
+        outcome = self.route.step(lambda on_gradient: self._backward(run, next(observers, None), on_gradient))
         self._refuse_clipping_to_nothing(outcome)
         return outcome
 
-    def _refuse_clipping_to_nothing(self, outcome: StepOutcome) -> None:
-        """With ordinary settings only a spike gets here, and that is no reason to stop."""
-        if not outcome.clipped or outcome.skipped or not (self._norm_type < 1 or self._max_norm < 1e-30):
-            return
-        if self._max_norm < SMALLEST_FACTOR * outcome.grad_norm:
-            raise UserError(
-                f"Clipping a gradient norm of {outcome.grad_norm:.3g} to {self._max_norm:g} leaves nothing of the "
-                f"gradient in float32. Raise training.max_norm or training.norm_type, which is {self._norm_type:g}."
-            )
-
-    def _backward(self, run: RunStep, on_gradient: OnGradient) -> Tensor:
+    def _backward(self, run: RunStep, observe: OnGradient | None, on_gradient: OnGradient) -> Tensor:
         waiting = dict(self.weights)
         queued: list[Future[None]] = []
 
         @torch.no_grad()
-        def hand_over(weight: Weight, gradient: Tensor, wait: Callable[[], None] = lambda: None) -> None:
-            wait()
-            on_gradient(weight, local_piece(gradient).contiguous())
+        def hand_over(weight: Weight, gradient: Tensor, wait_for_copy: Callable[[], None] | None = None) -> None:
+            if wait_for_copy:
+                wait_for_copy()
+            shard = local_piece(gradient).contiguous()
+            if observe:
+                observe(weight, shard)
+            on_gradient(weight, shard)
 
         def take(parameter: nn.Parameter) -> None:
             gradient, parameter.grad = parameter.grad, None
@@ -116,8 +112,27 @@ class OptimizerContainer:
             work.result()
         if waiting:
             name = next(iter(waiting.values())).name
-            raise JobError(f"{name} got no gradient, so it would never train. Use it in forward, or freeze it.")
+            raise JobError(f"{name} got no gradient, so it would never train. Use it, or name it in model.frozen.")
         return shares
+
+    def _refuse_late_freezing(self) -> None:
+        now = {name for part in self.parts for name, _ in _trained(part)}
+        if changed := sorted(now ^ {weight.name for weight in self.weights.values()}):
+            raise UserError(
+                f"{changed[0]} was frozen, thawed, added or removed after the trainer was built, which the optimizer "
+                "cannot follow. Set model.frozen; it may change at a resume."
+            )
+
+    def _refuse_clipping_to_nothing(self, outcome: StepOutcome) -> None:
+        """With ordinary settings only a spike gets here, and that is no reason to stop."""
+        max_norm, norm_type = self.training.max_norm, self.training.norm_type
+        if not outcome.clipped or outcome.skipped or not (norm_type < 1 or max_norm < 1e-30):
+            return
+        if max_norm < SMALLEST_FACTOR * outcome.grad_norm:
+            raise UserError(
+                f"Clipping a gradient norm of {outcome.grad_norm:.3g} to {max_norm:g} leaves nothing of the "
+                f"gradient in float32. Raise training.max_norm or training.norm_type, which is {norm_type:g}."
+            )
 
     def state_dict(self) -> dict[str, Any]:
         """The live tensors, by parameter name. Hyperparameters come from the configuration."""
@@ -127,15 +142,37 @@ class OptimizerContainer:
             for key, tensor in weight.state.items()
         }
 
+    def check_saved(self, saved: Collection[str]) -> None:
+        """Refuse a checkpoint whose keys, as state_dict names them, are another rule's."""
+        keys_of: dict[str, set[str]] = {}
+        for name, _, key in (entry.removeprefix("state.").rpartition(".") for entry in saved):
+            keys_of.setdefault(name, set()).add(key)
+        for weight in self.weights.values():
+            if keys_of.get(weight.name, set(weight.state)) != set(weight.state):
+                raise UserError(
+                    f"{weight.name} was trained with another optimizer than {weight.group['name']}: its saved state is "
+                    f"{', '.join(sorted(keys_of[weight.name]))}. Set optimizer.name and param_groups back, or start "
+                    "the state afresh with --checkpoint.exclude_from_loading optimizer."
+                )
+        if thawed := [weight.name for weight in self.weights.values() if weight.name not in keys_of]:
+            logger.info(f"{len(thawed)} weights were frozen, such as {thawed[0]}, so their state starts afresh")
+
     @torch.no_grad()
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """A weight that has no entries gets fresh state, made from the values that it has now."""
         for weight in self.weights.values():
-            for key, tensor in weight.state.items():
-                local_piece(tensor).copy_(local_piece(state[f"state.{weight.name}.{key}"]))
+            prefix = f"state.{weight.name}."
+            own = {key: state[prefix + key] for key in weight.state} if prefix + "step" in state else None
+            for key, tensor in (own or weight.fresh_state()).items():
+                weight.local_state[key].copy_(local_piece(tensor))
 
     def close(self) -> None:
         if self._worker:
             self._worker.shutdown(cancel_futures=True)
+
+
+def _trained(part: Decoder) -> list[tuple[str, nn.Parameter]]:
+    return [(name, weight) for name, weight in part.named_weights() if weight.requires_grad]
 
 
 def _check_parts(parts: Sequence[Decoder], *, in_pipeline: bool) -> None:
@@ -143,7 +180,7 @@ def _check_parts(parts: Sequence[Decoder], *, in_pipeline: bool) -> None:
         raise ValueError("an optimizer needs at least one model part")
     seen: set[nn.Parameter] = set()
     for index, part in enumerate(parts):
-        trained = {parameter for parameter in part.parameters() if parameter.requires_grad}
+        trained = {parameter for _, parameter in _trained(part)}
         if not (trained or in_pipeline):  # a stage may hold only frozen weights
             raise ValueError(f"model part {index} has no parameter to train")
         if any(parameter.is_meta for parameter in trained):

@@ -1,14 +1,10 @@
-"""The one place that decides what clipping becomes, and says so in one line. Imports no torch."""
+"""The one place that decides what clipping becomes, and says so in one line."""
 
 from dataclasses import dataclass
 
 from torchtitan.config.layout import Layout
-from torchtitan.config.schema import OptimizerConfig, TrainingConfig
-
-# Undoing an update divides by both betas and by 1 − lr × weight_decay, and needs β1² < β2.
-MIN_BETA = 0.1
-MAX_BETA_RATIO = 0.995
-MAX_DECAY_PER_STEP = 0.5
+from torchtitan.config.schema import TrainingConfig
+from torchtitan.optim.groups import ParamGroups
 
 
 @dataclass(frozen=True)
@@ -22,24 +18,14 @@ class Clipping:
     is_warning: bool = False
 
 
-def why_not_invertible(optimizer: OptimizerConfig, master_dtype: str) -> str | None:
+def why_no_undo(groups: ParamGroups, master_dtype: str) -> str | None:
     if master_dtype != "float32":
         return f"{master_dtype} master weights round an update too coarsely to undo it"
-    if min(optimizer.beta1, optimizer.beta2) < MIN_BETA:
-        return f"an update with a beta under {MIN_BETA} cannot be undone safely"
-    if optimizer.beta1**2 > MAX_BETA_RATIO * optimizer.beta2:
-        return f"an update with beta1² over {MAX_BETA_RATIO} × beta2 cannot be undone safely"
-    decays = [
-        (optimizer.lr if group.lr is None else group.lr)
-        * (optimizer.weight_decay if group.weight_decay is None else group.weight_decay)
-        for group in optimizer.param_groups
-    ]
-    if optimizer.name == "AdamW" and max([optimizer.lr * optimizer.weight_decay, *decays]) > MAX_DECAY_PER_STEP:
-        return f"an update with lr × weight_decay over {MAX_DECAY_PER_STEP} cannot be undone safely"
-    return None
+    return next(filter(None, (group.rule.why_no_undo(group.options) for group in groups.all)), None)
 
 
-def decide_clipping(optimizer: OptimizerConfig, training: TrainingConfig, layout: Layout) -> Clipping:
+def decide_clipping(groups: ParamGroups, training: TrainingConfig, layout: Layout) -> Clipping:
+    optimizer = groups.config
     by_norm = f"to a whole-model {training.norm_type:g}-norm of {training.max_norm:g}"
     if not training.max_norm:
         by_norm = "none, as training.max_norm is 0"
@@ -47,7 +33,7 @@ def decide_clipping(optimizer: OptimizerConfig, training: TrainingConfig, layout
         return Clipping("deferred", optimizer.implementation, False, False, False, f"{by_norm}, after backward")
 
     route = optimizer.early_step_clipping
-    obstacle = why_not_invertible(optimizer, training.dtype)
+    obstacle = why_no_undo(groups, training.dtype)
     changes = []
     if route not in ("exact", "deferred", "off") and not training.max_norm:
         changes.append(f"rerouted from {route}, because training.max_norm = 0 turns clipping off")
@@ -62,7 +48,7 @@ def decide_clipping(optimizer: OptimizerConfig, training: TrainingConfig, layout
 
     start = "deferred" if obstacle else "exact"
     rule = {
-        "exact": f"{by_norm}, the same update as without early stepping",
+        "exact": f"{by_norm}, the same update as when stepping after backward",
         "deferred": f"{by_norm}, with the update after backward",
         "value": f"each element to ± {optimizer.clip_value:g}, in place of training.max_norm",
         "running": f"about {by_norm}, judged by the gradients so far; the result depends on the layout",

@@ -74,15 +74,9 @@ class Scheduler:
 class SchedulerContainer:
     """One scheduler for each model part, saved as one entry whatever the number of parts."""
 
-    def __init__(self, optimizers: Sequence["Optimizer"], schedule: Schedule, peak_lr: float) -> None:
-        self.schedule, self.peak_lr = schedule, peak_lr
+    def __init__(self, optimizers: Sequence["Optimizer"], schedule: Schedule) -> None:
         self.schedulers = [Scheduler(optimizer, schedule) for optimizer in optimizers]
         self._move_to(0)
-
-    @property
-    def lr(self) -> float:
-        """The rate of the coming step, for parameters in no group of their own."""
-        return self.peak_lr * self.schedule.factor(self.steps_done + 1)
 
     def step(self) -> None:
         self._move_to(self.steps_done + 1)

@@ -1,4 +1,5 @@
 import gc
+import operator
 import threading
 import weakref
 
@@ -11,6 +12,7 @@ from torchtitan.build import build_trainer
 from torchtitan.config.manager import load_config
 from torchtitan.errors import JobError, UserError
 from torchtitan.optim.container import OptimizerContainer
+from torchtitan.optim.groups import ParamGroups
 from torchtitan.optim.guard import decide_clipping
 
 
@@ -21,7 +23,6 @@ def trainer_for(jobs, changes=None):
 def test_it_is_stateful_and_reading_its_state_takes_no_step(jobs):
     with trainer_for(jobs) as trainer:
         assert isinstance(trainer.optimizers, Stateful)
-        assert [type(optimizer) for optimizer in trainer.optimizers.optimizers] == [torch.optim.AdamW]
         state = trainer.optimizers.state_dict()
         assert all((tensor == 0).all() for tensor in state.values())
         next(trainer.steps())
@@ -31,10 +32,11 @@ def test_it_is_stateful_and_reading_its_state_takes_no_step(jobs):
 def test_parts_are_checked_at_once(jobs):
     config = load_config()
     with trainer_for(jobs) as trainer:
-        clipping = decide_clipping(config.optimizer, config.training, trainer.world.layout)
+        groups = ParamGroups(config)
+        clipping = decide_clipping(groups, config.training, trainer.world.layout)
         for parts, message in [([], "at least one"), (trainer.executor.parts * 2, "step it twice")]:
             with pytest.raises(ValueError, match=message):
-                OptimizerContainer(parts, config.optimizer, config.training, clipping, trainer.world)
+                OptimizerContainer(parts, groups, config.training, clipping, trainer.world)
 
 
 def test_a_weight_without_a_gradient_is_an_error(jobs):
@@ -43,10 +45,45 @@ def test_a_weight_without_a_gradient_is_an_error(jobs):
         trainer.run()
 
 
-def test_a_pattern_that_matches_nothing_is_refused(jobs):
-    changes = {"optimizer.param_groups": [{"pattern": "norms", "lr": 0}]}
-    with pytest.raises(UserError, match="pattern 'norms'"), trainer_for(jobs, changes):
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"optimizer.param_groups": [{"pattern": "norms", "lr": 0}]}, "pattern 'norms'"),
+        ({"model.frozen": ["layers.0"]}, "model.frozen: no parameter is left for the pattern 'layers.0'"),
+        ({"model.frozen": ["output.*"], "model.tie_embeddings": True}, "names the head, which is tied"),
+    ],
+)
+def test_a_pattern_that_matches_nothing_is_refused(jobs, changes, message):
+    with pytest.raises(UserError, match=message), trainer_for(jobs, changes):
         pass
+
+
+def test_changes_to_the_optimizers_that_would_have_no_effect_raise(jobs):
+    with trainer_for(jobs) as trainer:
+        container, model = trainer.optimizers, trainer.executor.parts[0]
+        other, (own,) = torch.optim.SGD(model.parameters()), container.optimizers
+        for change in (
+            lambda: operator.setitem(container.optimizers, 0, other),
+            lambda: container.optimizers.append(other),
+            lambda: setattr(container, "optimizers", [other]),
+            lambda: own.add_param_group({"params": []}),
+            lambda: own.register_step_post_hook(print),
+            own.step,
+        ):
+            with pytest.raises(UserError, match="register_optimizer"):
+                change()
+        model.norm.requires_grad_(False)
+        with pytest.raises(UserError, match=r"norm\.weight was frozen.* Set model\.frozen"):
+            trainer.run()
+
+
+def test_a_rate_that_is_set_between_steps_is_applied_and_logged(jobs):
+    with trainer_for(jobs, {"training.steps": 2}) as trainer:
+        steps, weight = trainer.steps(), trainer.executor.parts[0].norm.weight
+        next(steps)
+        before = weight.detach().clone()
+        trainer.optimizers.optimizers[0].param_groups[0]["lr"] = 0.0
+        assert [record.lr for record in steps] == [0.0] and torch.equal(weight, before)
 
 
 def test_closing_ends_the_worker_thread(jobs):

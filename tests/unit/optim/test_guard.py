@@ -6,13 +6,15 @@ from torchtitan.config.layout import resolve_layout
 from torchtitan.config.manager import load_config
 from torchtitan.config.schema import CLIPPING_ROUTES, KEYS
 from torchtitan.optim.early_step.routes import ROUTES
+from torchtitan.optim.groups import ParamGroups
 from torchtitan.optim.guard import decide_clipping
+from torchtitan.optim.rules.registry import BUILT_IN
 
 
 def decide(flags):
     config = load_config(["--optimizer.early_step_in_backward", *flags.split()])
     layout = resolve_layout(config, config.parallelism.pipeline_parallel_degree)
-    return decide_clipping(config.optimizer, config.training, layout)
+    return decide_clipping(ParamGroups(config), config.training, layout)
 
 
 @pytest.mark.parametrize(
@@ -41,7 +43,7 @@ def test_one_line_says_what_runs_why_and_what_it_gains(flags, route, words):
 
 def test_no_combination_is_changed_in_silence():
     names = ("optimizer.early_step_clipping", "optimizer.name", "optimizer.implementation", "training.dtype")
-    for values in itertools.product(CLIPPING_ROUTES, *(KEYS[name].choices for name in names[1:])):
+    for values in itertools.product(CLIPPING_ROUTES, BUILT_IN, *(KEYS[name].choices for name in names[2:])):
         clipping = decide(" ".join(f"--{name} {value}" for name, value in zip(names, values, strict=True)))
         assert clipping.route in ROUTES
         assert (clipping.route != values[0]) == ("rerouted" in clipping.description)

@@ -53,7 +53,7 @@ def count_a_step(route, world_size):
         parts = build_parts(config, plan, build_model(config, shape, cpu), world)
         materialize(parts, config, cpu, seed=0)
         executor = build_executor(config, plan, parts, world)
-        optimizers = OptimizerContainer(parts, config.optimizer, config.training, plan.clipping, world)
+        optimizers = OptimizerContainer(parts, plan.groups, config.training, plan.clipping, world)
         tokens = torch.zeros(1, 24, dtype=torch.long)
         for _ in range(2):  # the first step warms up
             with Counting() as counting:

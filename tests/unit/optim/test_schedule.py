@@ -48,7 +48,7 @@ def test_loading_sets_the_rate_of_every_group_of_every_part():
     def make(parts):
         groups = [[{"params": torch.zeros(1)}, {"params": torch.zeros(1), "lr": 3.0}] for _ in range(parts)]
         optimizers = [torch.optim.AdamW(own, lr=1.0) for own in groups]
-        return optimizers, SchedulerContainer(optimizers, Schedule(LRSchedulerConfig(warmup_steps=8), 10), 1.0)
+        return optimizers, SchedulerContainer(optimizers, Schedule(LRSchedulerConfig(warmup_steps=8), 10))
 
     _, saved = make(1)
     for _ in range(3):

@@ -4,12 +4,17 @@ import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from torchtitan.config.schema import OptimizerConfig
-from torchtitan.optim.early_step.undo import moment_bound, restore_moments, restore_values
-from torchtitan.optim.guard import why_not_invertible
-from torchtitan.optim.weight import Weight, update
+from torchtitan.config.schema import Config, OptimizerConfig
+from torchtitan.optim.groups import ParamGroups
+from torchtitan.optim.guard import why_no_undo
+from torchtitan.optim.rules.adam import moment_bound
+from torchtitan.optim.weight import Weight, undo_state, undo_weight, update
 
 ULP = torch.finfo(torch.float32).eps
+
+
+def can_undo(config):
+    return why_no_undo(ParamGroups(Config(optimizer=config)), "float32") is None
 
 
 def powers(low, high):
@@ -24,19 +29,15 @@ CONFIGS = st.builds(
     beta2=st.floats(0, 0.9999),
     eps=powers(-15, -4),
     weight_decay=st.just(0.0) | powers(-3, 1),
-).filter(lambda config: why_not_invertible(config, "float32") is None)
+).filter(can_undo)
 
 
 def trained_weight(config, steps, scale, seed):
     """Half of its elements have never had a gradient, as with rare tokens."""
     torch.manual_seed(seed)
     parameter = torch.nn.Parameter(torch.randn(2000) * 0.02)
-    options = {"lr": config.lr, "eps": config.eps, "weight_decay": config.weight_decay, "fused": True}
-    (group,) = getattr(torch.optim, config.name)(
-        [parameter], betas=(config.beta1, config.beta2), **options
-    ).param_groups
-    state = {"step": torch.zeros(()), "exp_avg": torch.zeros(2000), "exp_avg_sq": torch.zeros(2000)}
-    weight = Weight("w", parameter, group, state, 0)
+    group = ParamGroups(Config(optimizer=config)).default
+    weight = Weight("w", parameter, group.options, group.rule)
     for _ in range(steps):
         update({weight: torch.randn(2000) * scale * (torch.arange(2000) % 2)})
     return weight
@@ -53,8 +54,8 @@ def test_the_inverse_restores_weights_and_moments(config, steps, scale, seed):
     (w, m, v), gradient = snapshot(weight), torch.randn(2000) * scale
     update({weight: gradient})
     new_w, new_m, new_v = snapshot(weight)
-    restore_values(weight, steps + 1)
-    restore_moments(weight, gradient, steps + 1)
+    undo_weight(weight, steps + 1)
+    undo_state(weight, gradient, steps + 1)
 
     # The errors are roundings of what the update left, enlarged by the divisions that undo it.
     assert weight.step == steps
@@ -78,12 +79,12 @@ def test_the_inverse_restores_weights_and_moments(config, steps, scale, seed):
 )
 def test_a_replay_that_differs_moves_no_weight_far(betas, name, eps, steps, difference, factor, seed):
     config = OptimizerConfig(name=name, lr=1e-3, beta1=betas[0], beta2=betas[1], eps=eps, weight_decay=0.0)
-    assume(why_not_invertible(config, "float32") is None)
+    assume(can_undo(config))
     weight = trained_weight(config, steps, 1e-3, seed)
     before, gradient = weight.values.detach().clone(), torch.randn(2000) * 1e-2
     update({weight: gradient})
     replayed = gradient * (1 + difference * torch.randn(2000))
-    restore_values(weight, steps + 1)
-    restore_moments(weight, replayed, steps + 1)
+    undo_weight(weight, steps + 1)
+    undo_state(weight, replayed, steps + 1)
     update({weight: replayed}, factor)
     assert (weight.values - before).abs().max() < 3 * config.lr

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from torchtitan.log import logger
-from torchtitan.optim.early_step.undo import restore_moments, restore_values
+from torchtitan.optim.bundles import Bundles
 from torchtitan.optim.norm import clip_factor, combine
 from torchtitan.optim.route import Backward, Route, RouteSetup, StepOutcome
-from torchtitan.optim.weight import Weight, update
+from torchtitan.optim.weight import Weight, undo_state, undo_weight, update
 
 _WATCHED_STEPS = 20
 
@@ -22,7 +22,8 @@ class Exact(Route):
         self.limit = setup.max_norm or torch.finfo(torch.float64).max
         # Copies of one weight that decided differently would round differently and drift apart,
         # so those that cannot decide alike wait for the verdict.
-        self.speculating = [weight for weight in setup.weights if not weight.has_unlike_twin]
+        self.speculating = [weight for weight in setup.weights if not weight.is_replicated_over_tp_or_pp]
+        self.bundles = Bundles(weight for weight in self.speculating if weight.rule.needs_whole_matrix)
         self.recent_replays: deque[bool] | None = deque(maxlen=_WATCHED_STEPS)
 
     def step(self, backward: Backward) -> StepOutcome:
@@ -46,25 +47,30 @@ class Exact(Route):
         stepped = torch.zeros_like(self.norm.pieces, dtype=torch.bool)
         kept: dict[Weight, Tensor] = {}
 
-        def speculate(weight: Weight, gradient: Tensor) -> None:
-            norm = self.norm.measure(weight, gradient)
-            if not weight.has_unlike_twin:
+        def speculate(gradients: dict[Weight, Tensor]) -> None:
+            norms = [self.norm.measure(weight, gradient) for weight, gradient in gradients.items()]
+            first = next(iter(gradients))  # a bundle's weights are all of one kind
+            if not first.is_replicated_over_tp_or_pp:
                 # A lower bound of the true norm. Once past the limit or NaN, it stays so.
-                running.copy_(combine(torch.stack([running, norm]), self.norm.p))
-                stepped[weight.index] = within = running <= self.limit
-                update({weight: gradient}, unless=(~within).float())
+                running.copy_(combine(torch.stack([running, *norms]), self.norm.p))
+                found_inf = (~(running <= self.limit)).float()
+                if first.stage_group:  # the shards of a whole-matrix update must decide alike
+                    found_inf = self.norm.world.gather(found_inf, first.stage_group).amax()
+                for weight in gradients:
+                    stepped[weight.index] = found_inf == 0
+                update(gradients, found_inf=found_inf)
             if not self.setup.frees_gradients:
-                kept[weight] = gradient
-            elif weight.has_unlike_twin:
-                kept[weight] = gradient.clone()  # FSDP's piece is a view that holds its whole block's
+                kept.update(gradients)
+            elif first.is_replicated_over_tp_or_pp:
+                kept[first] = gradients[first].clone()  # FSDP's shard is a view that holds its whole block's
 
-        shares = backward(speculate)
+        shares = backward(self.bundles.collecting(speculate))
         count = stepped.sum()
         norm, (taken, declined, *sums) = self.norm.total(count, len(self.speculating) - count, shares)
         factor = clip_factor(norm, self.setup.max_norm) if math.isfinite(norm) else None
         outcome = StepOutcome(norm, sums, clipped=factor is not None and factor < 1)
         if factor == 1 and not declined:
-            update({weight: gradient for weight, gradient in kept.items() if weight.has_unlike_twin})
+            update({weight: gradient for weight, gradient in kept.items() if weight.is_replicated_over_tp_or_pp})
         elif factor is not None or taken:
             self._repair(backward, stepped, kept, factor)
             return replace(outcome, replayed=self.setup.frees_gradients)
@@ -76,18 +82,18 @@ class Exact(Route):
         counts = torch.stack([weight.step for weight in weights]).mul(stepped).tolist() if weights else []
         undone = {weight: int(count) for weight, count in zip(weights, counts, strict=True) if count}
         for weight, step in undone.items():
-            restore_values(weight, step)
+            undo_weight(weight, step)
 
-        def redo(weight: Weight, gradient: Tensor) -> None:
-            if self.setup.frees_gradients:
-                gradient.nan_to_num_(0, 0, 0)  # the verdict was on the first pass, not on this one
-            if weight in undone:
-                restore_moments(weight, gradient, undone[weight])
+        def redo(gradients: dict[Weight, Tensor]) -> None:
+            for weight, gradient in gradients.items():
+                if self.setup.frees_gradients:
+                    gradient.nan_to_num_(0, 0, 0)  # the verdict was on the first pass, not on this one
+                if weight in undone:
+                    undo_state(weight, gradient, undone[weight])
             if factor is not None:
-                update({weight: gradient}, factor)
+                update(gradients, factor)
 
         if self.setup.frees_gradients:
-            backward(redo)
+            backward(self.bundles.collecting(redo))
         else:
-            for weight, gradient in kept.items():
-                redo(weight, gradient)
+            redo(kept)

@@ -46,7 +46,7 @@ class OnePass(Route):
                 finite = norm.isfinite()
                 clipped.add_(finite & self.clip(weight, gradient, norm))
                 stepped.add_(finite)
-                update({weight: gradient}, unless=(~finite).float())
+                update({weight: gradient}, found_inf=(~finite).float())
 
         shares = backward(self.bundles.collecting(step_at_once))
         norm, (any_clipped, any_stepped, *sums) = self.norm.total(clipped, stepped, shares)

@@ -1,0 +1,73 @@
+"""Optimizers that do not ship follow a plain loop, in any layout, through spikes and a resume."""
+
+import math
+from functools import partial
+
+import pytest
+import torch
+
+from tests.support import reference
+from tests.support.jobs import ROOT
+from tests.support.probe import Spike
+from tests.support.scenarios import full_rows, run_scenario
+
+SIGNUM, WHOLE = ROOT / "examples/signum.py", ROOT / "tests/support/whole_matrix_rule.py"
+SETTINGS = {"training.steps": 6, "optimizer.eps": 1e-3, "optimizer.lr": 1e-3, "model.n_layers": 2}
+SPIKES = (Spike(2, "tok_embeddings.weight", 100), Spike(4, "layers.0.feed_forward.w1.weight", math.nan, 60))
+
+
+class PlainMomentum(torch.optim.Optimizer):
+    def __init__(self, groups, signum, lr, eps, weight_decay, **unused):
+        super().__init__(groups, {"lr": lr, "eps": eps, "weight_decay": weight_decay})
+        self.signum = signum
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for weight in (weight for weight in group["params"] if weight.grad is not None):
+                m = self.state[weight]["m"] = 0.9 * self.state[weight].get("m", 0) + 0.1 * weight.grad
+                if self.signum:
+                    weight -= group["lr"] * (m / (m.abs() + group["eps"]) + group["weight_decay"] * weight)
+                else:
+                    weight -= group["lr"] * m / (m.norm(dim=-1, keepdim=True) + m.norm() / 10)
+
+
+def plain_rmsprop(groups, betas, **options):
+    return torch.optim.RMSprop(groups, momentum=0.9, **options)
+
+
+RULES = {
+    "Signum": (SIGNUM, partial(PlainMomentum, signum=True), "route exact:"),
+    "RMSprop": (SIGNUM, plain_rmsprop, "rerouted from exact, because RMSprop has no undo"),
+    "RowNormalized": (WHOLE, partial(PlainMomentum, signum=False), "No effect with RowNormalized: optimizer.eps"),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "scenario"),
+    [
+        *(("Signum", "single"), ("Signum", "pp=2 tp=2"), ("RMSprop", "fsdp=2"), ("RowNormalized", "fsdp=2 tp=2")),
+        *full_rows(("RMSprop", "single"), ("RMSprop", "pp=2 tp=2"), ("Signum", "fsdp=2 offload")),
+        *full_rows(*(("RowNormalized", each) for each in ("single", "pp=2 tp=2 tied", "ddp=2 fsdp=2", "cp=2 offload"))),
+    ],
+)
+def test_a_rule_of_ones_own_steps_in_backward_as_in_a_plain_loop(jobs, name, scenario):
+    module, plain, logged = RULES[name]
+    settings = SETTINGS | {"experimental.custom_import": module, "optimizer.name": name, "checkpoint.enable": True}
+    settings["lr_scheduler.total_steps"] = 6
+    first = run_scenario(jobs, f"{scenario} early", settings | {"training.steps": 4}, spikes=SPIKES)
+    second = run_scenario(jobs, "tied" if "tied" in scenario else "", settings | {"job.dump_folder": first.dump})
+    initial, batches = first.whole("initial"), first.batches + second.batches
+    oracle = reference.train(initial, batches, second.values, SPIKES, make_optimizer=plain)
+    assert first.column("loss") + second.column("loss") == pytest.approx(oracle.losses, rel=0, abs=1e-5)
+    torch.testing.assert_close(second.whole("weights"), oracle.weights, rtol=0, atol=1e-5)
+    assert logged in first.output and first.column("clipped")[1] and first.column("skipped")[3]
+
+
+def test_another_rule_at_a_resume_is_refused_with_the_way_ahead(jobs):
+    settings = SETTINGS | {"experimental.custom_import": SIGNUM, "checkpoint.enable": True}
+    settings["job.dump_folder"] = jobs.run(settings | {"training.steps": 1}).dump
+    settings["optimizer.param_groups"] = [{"pattern": "layers.1.*", "name": "Signum"}]
+    assert "--checkpoint.exclude_from_loading optimizer" in jobs.run(settings, status=2).output
+    job = jobs.run(settings | {"checkpoint.exclude_from_loading": ["optimizer"]})
+    assert {name[:8] for name in job.whole("momentum")} == {"layers.1"} and len(job.whole("exp_avg")) == 12

@@ -1,0 +1,1 @@
+"""Update rules: each optimizer's arithmetic."""

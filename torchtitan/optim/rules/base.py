@@ -1,0 +1,67 @@
+"""The interface of an optimizer's arithmetic."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from torchtitan.optim.weight import Gradients
+
+State = Mapping[str, Tensor]
+Group = Mapping[str, Any]
+
+
+class UpdateRule:
+    """Write `make_state` and `update`. With `undo_weight` and `undo_state` too, it steps in backward under `exact`.
+
+    The methods get plain tensors, which they change in place: this rank's shards, or with `needs_whole_matrix` the
+    whole tensors. A rule keeps nothing on itself, since only its state is saved.
+    """
+
+    # What it reads of its group, beside "lr": betas, eps, weight_decay, momentum, or any key by its dotted name.
+    options: tuple[str, ...] = ()
+    # An element's update depends on other elements, as through a norm.
+    needs_whole_matrix = False
+
+    def make_state(self, weight: Tensor, group: Group) -> dict[str, Tensor]:
+        """Scalars, and tensors made from the weight, as by torch.zeros_like(weight), so that they are sharded alike."""
+        return {}
+
+    def update(self, weight: Tensor, gradient: Tensor, state: State, group: Group) -> None:
+        """Take one step with a clipped gradient. state["step"] counts the updates, this one included."""
+        raise NotImplementedError
+
+    def undo_weight(self, weight: Tensor, state: State, group: Group, step: int) -> None:
+        """Take update number `step` out of the weight, by the state that it left. The gradient is gone by now."""
+        raise NotImplementedError
+
+    def undo_state(self, weight: Tensor, gradient: Tensor, state: State, group: Group, step: int) -> None:
+        """Then take the gradient out of the state. It comes from a replay, so its last bits may differ."""
+        raise NotImplementedError
+
+    def why_no_undo(self, group: Group) -> str | None:
+        has_undo = type(self).undo_weight is not UpdateRule.undo_weight
+        return None if has_undo else f"{group['name']} has no undo_weight and undo_state"
+
+    def state_bytes(self, weight: Tensor, group: Group) -> int:
+        """For the estimate, from a whole weight on the meta device."""
+        return sum(tensor.nbytes for tensor in self.make_state(weight, group).values() if tensor.ndim)
+
+    def apply(self, gradients: "Gradients", factor: float, found_inf: Tensor | None) -> None:
+        """Step weights of one group. A rule with a kernel for many weights overrides this in place of `update`.
+
+        Where `found_inf` is 1 nothing may change, and the host must not have to read it.
+        """
+        for weight, gradient in gradients.items():
+            with weight.as_its_rule_needs(gradient) as (values, state, (seen,)):
+                changed = [values, *state.values()]
+                # A copy in any case, as the gradient may be needed again.
+                clipped = seen * factor if found_inf is None else torch.where(found_inf.bool(), 0, seen * factor)
+                before = [] if found_inf is None else [tensor.clone() for tensor in changed]
+                state["step"].add_(1)
+                self.update(values, clipped, state, weight.group)
+                if found_inf is not None:
+                    for tensor, old in zip(changed, before, strict=True):
+                        tensor.copy_(torch.where(found_inf.bool(), old, tensor))

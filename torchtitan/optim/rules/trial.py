@@ -1,0 +1,40 @@
+"""Tries a user's rule on a small matrix, for the two faults that would train on in silence."""
+
+import torch
+from torch import Tensor
+
+from torchtitan.errors import UserError
+from torchtitan.optim.rules.base import Group, UpdateRule
+from torchtitan.optim.weight import Weight, undo_state, undo_weight, update
+
+_STEPS = 3
+
+
+def try_rule(rule: UpdateRule, options: Group) -> None:
+    group = {**options, "lr": 0.01}  # a run's own rate may be too small to show anything
+    start, *gradients = torch.randn(1 + _STEPS, 4, 6, generator=torch.Generator().manual_seed(0), device="cpu")
+
+    def trained(index: tuple[slice, slice] = (slice(None), slice(None)), steps: int = _STEPS) -> Weight:
+        weight = Weight("trial", torch.nn.Parameter(start[index].clone()), group, rule)
+        for gradient in gradients[:steps]:
+            update({weight: gradient[index].clone()})
+        return weight
+
+    whole, corner = trained(), (slice(2), slice(3))
+    if not rule.needs_whole_matrix and not _agree(whole.values[corner], trained(corner).values):
+        raise UserError(
+            f"{group['name']} moves a part of a matrix differently from the whole, so its result would depend on "
+            "the layout. Write it as an UpdateRule with needs_whole_matrix = True, and draw no random numbers."
+        )
+    if rule.why_no_undo(group) is None:
+        undo_weight(whole, _STEPS)
+        undo_state(whole, gradients[-1], _STEPS)
+        earlier = trained(steps=_STEPS - 1)
+        found, expected = ({"the weight": each.values, **each.local_state} for each in (whole, earlier))
+        if wrong := [key for key in found if not _agree(found[key], expected[key])]:
+            raise UserError(f"{group['name']}'s undo_weight and undo_state do not restore {' or '.join(wrong)}.")
+
+
+def _agree(first: Tensor, second: Tensor) -> bool:
+    rounding = max(1e-6, 4 * torch.finfo(first.dtype).eps) if first.is_floating_point() else 0
+    return bool((first - second).abs().max() <= rounding * max(1, second.abs().max()))
