@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from torchtitan.log import log_to_file
+from torchtitan.utils.log import log_to_file
 
 # Set before torch loads. Threads that spin for a core would slow down the other worker and the ranks.
 os.environ.setdefault("OMP_NUM_THREADS", "1")

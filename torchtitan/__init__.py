@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torchtitan.build import build_trainer as build_trainer
     from torchtitan.config.manager import load_config as load_config
-    from torchtitan.data.datasets import register_dataset as register_dataset
+    from torchtitan.data.catalog import register_dataset as register_dataset
     from torchtitan.models.registry import register_model as register_model
     from torchtitan.optim.early_step.routes import register_route as register_route
     from torchtitan.optim.rules.base import UpdateRule as UpdateRule
@@ -16,7 +16,7 @@ _MODULES = {
     "UpdateRule": "optim.rules.base",
     "build_trainer": "build",
     "load_config": "config.manager",
-    "register_dataset": "data.datasets",
+    "register_dataset": "data.catalog",
     "register_model": "models.registry",
     "register_optimizer": "optim.rules.registry",
     "register_route": "optim.early_step.routes",

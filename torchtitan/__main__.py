@@ -5,7 +5,7 @@ import os
 import sys
 
 from torchtitan.errors import UserError, did_you_mean, explain
-from torchtitan.log import allow_any_text, print_error
+from torchtitan.utils.log import allow_any_text, print_error
 
 COMMANDS = {
     "train": "Train, alone or under torchrun.",

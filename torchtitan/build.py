@@ -13,7 +13,7 @@ from torchtitan.checkpoint.restore import CLIPPING_ENTRY
 from torchtitan.config.layout import Layout, resolve_layout
 from torchtitan.config.schema import CommConfig, Config
 from torchtitan.data.batches import Boundaries
-from torchtitan.data.datasets import Data
+from torchtitan.data.catalog import Data
 from torchtitan.data.loader import Loader
 from torchtitan.data.mixture import Mixture
 from torchtitan.data.validation import ValidationBatches
@@ -24,8 +24,6 @@ from torchtitan.distributed.ranks import Ranks
 from torchtitan.distributed.signals import listening_for_stop
 from torchtitan.distributed.world import World
 from torchtitan.errors import refuse
-from torchtitan.extensions import import_custom
-from torchtitan.log import logger
 from torchtitan.metrics.profiling import profiling
 from torchtitan.metrics.record import TrainState
 from torchtitan.metrics.reporter import Reporter
@@ -35,7 +33,6 @@ from torchtitan.models.shape import Shape
 from torchtitan.optim.container import OptimizerContainer
 from torchtitan.optim.groups import freeze
 from torchtitan.optim.schedule import Schedule, SchedulerContainer
-from torchtitan.outputs import Outputs, claim_outputs
 from torchtitan.parallel.compile import apply_checkpointing_and_compile
 from torchtitan.parallel.context import SequenceSplit
 from torchtitan.parallel.executor import Executor, LocalExecutor
@@ -46,7 +43,10 @@ from torchtitan.parallel.tensor import apply_tensor_parallel
 from torchtitan.plan import Inputs, Plan, find_inputs, gpu_problems, make_plan
 from torchtitan.summary import log_start
 from torchtitan.trainer import Trainer
-from torchtitan.validator import Validator
+from torchtitan.training.outputs import Outputs, claim_outputs
+from torchtitan.training.validator import Validator
+from torchtitan.utils.extensions import import_custom
+from torchtitan.utils.log import logger
 
 
 @contextmanager

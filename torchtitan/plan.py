@@ -9,18 +9,18 @@ from torchtitan.checkpoint.saved_assets import model_with_saved_assets, run_toke
 from torchtitan.config.checks import unregistered_names
 from torchtitan.config.layout import Layout, batch_problems, head_problems, resolve_layout, sequence_problems
 from torchtitan.config.schema import Config
-from torchtitan.data.cache import cache_folder
-from torchtitan.data.datasets import Data, Dataset, find_dataset, open_data
-from torchtitan.data.discovery import format_of
-from torchtitan.data.local import Tokenizing
-from torchtitan.data.overlap import without_validation_files
+from torchtitan.data.catalog import Data, Dataset, find_dataset, open_data
+from torchtitan.data.readers.discovery import format_of
 from torchtitan.data.tokenizers.base import Tokenizer
+from torchtitan.data.tokens.cache import cache_folder
+from torchtitan.data.tokens.from_files import Tokenizing
+from torchtitan.data.validation_files import without_validation_files
 from torchtitan.errors import UserError, refuse
-from torchtitan.extensions import import_custom
-from torchtitan.log import logger
 from torchtitan.models.registry import architecture, resolve_shape
 from torchtitan.models.shape import Shape
 from torchtitan.parallel.stages import Stages, plan_stages
+from torchtitan.utils.extensions import import_custom
+from torchtitan.utils.log import logger
 
 if TYPE_CHECKING:
     from torchtitan.optim.groups import ParamGroups

@@ -10,17 +10,17 @@ from pathlib import Path
 
 import torch
 
-from torchtitan.checkpoint.base_model import stop_ids
+from torchtitan.checkpoint.hugging_face.base_model import stop_ids
 from torchtitan.config.idle import idle_options
 from torchtitan.config.render import to_toml
 from torchtitan.config.schema import Config
-from torchtitan.data.datasets import Data
+from torchtitan.data.catalog import Data
 from torchtitan.distributed.device import device_name
-from torchtitan.log import logger
 from torchtitan.models.generation import Sampling, generate
 from torchtitan.optim.schedule import Schedule
 from torchtitan.plan import Inputs, Plan
 from torchtitan.trainer import Trainer
+from torchtitan.utils.log import logger
 
 _PROMPT, _SAMPLE_TOKENS = "The", 120
 

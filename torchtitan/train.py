@@ -12,8 +12,8 @@ from torchtitan.config.schema import Config
 from torchtitan.distributed.launcher import end_with_launcher, exit_now, report_failure
 from torchtitan.distributed.ranks import Ranks, logging_ranks, simulated_place
 from torchtitan.errors import explain
-from torchtitan.log import allow_any_text, log_to_console, logger
-from torchtitan.out_of_memory import explaining_out_of_memory
+from torchtitan.training.out_of_memory import explaining_out_of_memory
+from torchtitan.utils.log import allow_any_text, log_to_console, logger
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -28,7 +28,7 @@ def main(arguments: Sequence[str]) -> int:
         for notice in notices:
             logger.warning(notice)
         if config.comm.mode == "fake_backend":
-            from torchtitan.dry_run import dry_run
+            from torchtitan.estimate.dry_run import dry_run
 
             dry_run(config, *simulated_place())
             return 0

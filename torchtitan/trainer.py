@@ -15,14 +15,14 @@ from torchtitan.distributed.garbage import collecting_every
 from torchtitan.distributed.signals import StopRequest
 from torchtitan.distributed.world import World
 from torchtitan.errors import JobError
-from torchtitan.log import logger
 from torchtitan.metrics.record import StepRecord, TrainState, ValidationRecord
 from torchtitan.metrics.reporter import Reporter
 from torchtitan.optim.container import OptimizerContainer
 from torchtitan.optim.schedule import SchedulerContainer
-from torchtitan.outputs import Outputs
 from torchtitan.parallel.executor import Executor, OnFinal
-from torchtitan.validator import Validator
+from torchtitan.training.outputs import Outputs
+from torchtitan.training.validator import Validator
+from torchtitan.utils.log import logger
 
 
 @dataclass

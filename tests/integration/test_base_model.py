@@ -16,7 +16,8 @@ from tests.integration.test_hugging_face import CPU, LLAMA_3_ROPE, start_from, t
 from tests.support import tokenizers as made
 from tests.support.tokenizers import added_token, write_folder
 from torchtitan import summary
-from torchtitan.checkpoint import export_draft, hf_export
+from torchtitan.checkpoint.hugging_face import export_draft
+from torchtitan.checkpoint.hugging_face import exporting as hf_export
 from torchtitan.checkpoint.standalone import load_model
 from torchtitan.commands import export, generate
 from torchtitan.errors import JobError, UserError

@@ -17,8 +17,8 @@ from tests.support.jobs import END_TOKEN, ROOT, command, read_metrics
 from tests.support.reference import llama_logits
 from tests.support.scenarios import full, full_rows, run_scenario
 from torchtitan.checkpoint.manifest import Manifest
-from torchtitan.data import cache
-from torchtitan.data.history import rows_of_step
+from torchtitan.data.mix_history import rows_of_step
+from torchtitan.data.tokens import cache
 
 FIXED_WEIGHTS = {"optimizer.lr": 0, "training.steps": 1, "validation.enable": True}
 

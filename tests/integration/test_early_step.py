@@ -182,7 +182,7 @@ def test_a_routes_history_is_in_the_checkpoint(jobs, name):
 
 def report_steps():
     """Makes a rank print, at each gradient's arrival, its thread and how many earlier gradients still live."""
-    real, storages = container.local_piece, []
+    real, storages = container.local_shard, []
 
     def watched(gradient):
         piece = real(gradient)
@@ -191,7 +191,7 @@ def report_steps():
         storages.append(weakref.ref(piece.untyped_storage()))
         return piece
 
-    container.local_piece = watched
+    container.local_shard = watched
 
 
 def arrivals(jobs, scenario):

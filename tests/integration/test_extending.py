@@ -10,8 +10,8 @@ import torchtitan
 from tests.support.jobs import ROOT, read_metrics
 from tests.support.scenarios import run_scenario
 from torchtitan.errors import UserError
-from torchtitan.extensions import import_custom
 from torchtitan.models.shape import Shape
+from torchtitan.utils.extensions import import_custom
 
 GPT = {"experimental.custom_import": ROOT / "examples/parallel_gpt.py", "model.name": "parallel_gpt"}
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.jobs import SMALL
 from torchtitan.checkpoint.manifest import Manifest
-from torchtitan.data.history import rows_of_step
+from torchtitan.data.mix_history import rows_of_step
 from torchtitan.errors import UserError
 
 FIXTURES = Path(__file__).parents[1] / "fixtures/format_1"

@@ -13,11 +13,12 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-from torchtitan.checkpoint import hf_export, writer
+from torchtitan.checkpoint import writer
 from torchtitan.checkpoint.exchange import Alone
+from torchtitan.checkpoint.hugging_face import exporting as hf_export
 from torchtitan.checkpoint.manifest import Manifest, data_file
-from torchtitan.checkpoint.pieces import Piece, divide
 from torchtitan.checkpoint.saver import Saver
+from torchtitan.checkpoint.write_plan import Piece, divide
 from torchtitan.commands import export
 from torchtitan.data.loader import Loader
 from torchtitan.errors import JobError

@@ -12,7 +12,7 @@ from torchtitan.check.findings import Finding
 from torchtitan.check.meeting import Meeting
 from torchtitan.distributed.device import allow_shared_gpus, collective_backend
 from torchtitan.distributed.roll_call import any_share_a_gpu, problems, roll_call
-from torchtitan.files import MEBIBYTE
+from torchtitan.utils.files import MEBIBYTE
 
 _MESSAGE_BYTES = {"cuda": 128 * MEBIBYTE, "cpu": 4 * MEBIBYTE}
 _REPEATS = 3

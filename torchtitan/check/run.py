@@ -17,9 +17,9 @@ from torchtitan.distributed.machine import raise_descriptor_limit
 from torchtitan.distributed.ranks import Ranks, use_loopback_only
 from torchtitan.errors import JobError, refuse
 from torchtitan.estimate.job import checkpoint_bytes, export_bytes
-from torchtitan.log import printable
 from torchtitan.models.registry import architecture
 from torchtitan.plan import find_shape, gpu_problems, make_plan
+from torchtitan.utils.log import printable
 
 _LEVEL_WIDTH, _TOPIC_WIDTH = 9, 19
 

@@ -13,7 +13,7 @@ from torchtitan.check.meeting import Meeting, within
 from torchtitan.checkpoint.folder import CheckpointFolder
 from torchtitan.checkpoint.manifest import MANIFEST_FILE
 from torchtitan.config.schema import Config
-from torchtitan.files import GIB
+from torchtitan.utils.files import GIB
 
 _PREFIX = ".torchtitan-check-"
 

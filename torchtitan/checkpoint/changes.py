@@ -7,7 +7,7 @@ from torchtitan.checkpoint.manifest import Manifest
 from torchtitan.config.render import to_table
 from torchtitan.config.schema import CheckpointConfig, Config
 from torchtitan.config.settings import flatten
-from torchtitan.data.history import obstacles
+from torchtitan.data.mix_history import obstacles
 from torchtitan.models.shape import ADJUSTABLE
 
 # By the start of a key's name; the first that matches applies.

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from torchtitan.checkpoint.manifest import MANIFEST_FILE, Manifest
 from torchtitan.errors import JobError
-from torchtitan.files import flush_to_disk, unused_name
-from torchtitan.log import logger
+from torchtitan.utils.files import flush_to_disk, unused_name
+from torchtitan.utils.log import logger
 
 SET_ASIDE_FOLDER = "set-aside"
 

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from torchtitan.checkpoint.folder import SET_ASIDE_FOLDER, CheckpointFolder
 from torchtitan.errors import UserError
-from torchtitan.files import flush_to_disk, read_json_object, write_atomically
-from torchtitan.log import logger
+from torchtitan.utils.files import flush_to_disk, read_json_object, write_atomically
+from torchtitan.utils.log import logger
 
 FORMAT_VERSION = 1
 RECORD_FILE = "branch.json"

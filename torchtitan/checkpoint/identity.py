@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
 from torchtitan.config.schema import Config
-from torchtitan.data.history import Member, Phase
+from torchtitan.data.mix_history import Member, Phase
 from torchtitan.data.tokenizers.base import Tokenizer
 from torchtitan.models.shape import Shape
 

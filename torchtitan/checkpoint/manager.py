@@ -6,9 +6,9 @@ from pathlib import Path
 
 from torch.distributed.checkpoint.stateful import Stateful
 
-from torchtitan.checkpoint.base_model import carried_files
 from torchtitan.checkpoint.candidates import history_of
 from torchtitan.checkpoint.history import Branch
+from torchtitan.checkpoint.hugging_face.base_model import carried_files
 from torchtitan.checkpoint.identity import RunIdentity
 from torchtitan.checkpoint.restore import check_start, restore
 from torchtitan.checkpoint.saver import Saver

@@ -11,7 +11,7 @@ from typing import Any
 
 from torchtitan.checkpoint.identity import RunIdentity
 from torchtitan.errors import JobError, UserError
-from torchtitan.files import write_atomically
+from torchtitan.utils.files import write_atomically
 
 FORMAT_VERSION = 2
 MANIFEST_FILE, DCP_METADATA_FILE = "manifest.json", ".metadata"

@@ -7,20 +7,20 @@ import torch
 from torch.distributed.checkpoint.stateful import Stateful
 
 from torchtitan.checkpoint.changes import notes, refusals
-from torchtitan.checkpoint.hf_import import hf_refusals, load_hf_weights
+from torchtitan.checkpoint.hugging_face.importing import hf_refusals, load_hf_weights
 from torchtitan.checkpoint.identity import RunIdentity
 from torchtitan.checkpoint.manifest import Manifest
 from torchtitan.checkpoint.start import Start
 from torchtitan.checkpoint.state import ModelState, SavedTensors, size_problems
 from torchtitan.config.schema import Config
-from torchtitan.data.history import part_of
 from torchtitan.data.loader import Loader
+from torchtitan.data.mix_history import part_of
 from torchtitan.data.tokenizers.base import Tokenizer
-from torchtitan.distributed.shards import local_piece
+from torchtitan.distributed.shards import local_shard
 from torchtitan.errors import UserError, refuse
-from torchtitan.log import logger
 from torchtitan.models.decoder import EMBEDDING_WEIGHT, OUTPUT_WEIGHT
 from torchtitan.models.shape import Shape
+from torchtitan.utils.log import logger
 
 CLIPPING_ENTRY = "clipping."  # and the route's name
 
@@ -127,5 +127,5 @@ def _restore_weights(
     model.load_state_dict(saved.read(template, prefix))
     if is_foreign and output is not None and prefix + OUTPUT_WEIGHT in saved.entries:
         other = saved.read({OUTPUT_WEIGHT: torch.empty_like(output)}, prefix)[OUTPUT_WEIGHT]
-        if not torch.equal(local_piece(other), local_piece(output)):
+        if not torch.equal(local_shard(other), local_shard(output)):
             raise UserError(f"{saved.folder} has an output weight of its own. Add --model.no-tie_embeddings.")

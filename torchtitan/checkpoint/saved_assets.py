@@ -8,13 +8,13 @@ from typing import Any
 from torchtitan.checkpoint.candidates import candidates
 from torchtitan.checkpoint.manifest import TOKENIZER_FOLDER, Damaged, Manifest
 from torchtitan.config.schema import Config, ModelConfig
-from torchtitan.data.history import known_sources
+from torchtitan.data.mix_history import known_sources
 from torchtitan.data.tokenizers.base import Tokenizer
 from torchtitan.data.tokenizers.hugging_face import HuggingFaceTokenizer
 from torchtitan.data.tokenizers.loading import configured_tokenizer, is_missing
 from torchtitan.errors import UserError
-from torchtitan.files import user_path
-from torchtitan.log import logger
+from torchtitan.utils.files import user_path
+from torchtitan.utils.log import logger
 
 BASE_FOLDER = "base"  # in a step folder
 

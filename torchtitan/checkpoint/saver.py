@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.stateful import Stateful
 
 from torchtitan.checkpoint.exchange import by_first, together
 from torchtitan.checkpoint.folder import CheckpointFolder
-from torchtitan.checkpoint.hf_export import export_checkpoint
+from torchtitan.checkpoint.hugging_face.exporting import export_checkpoint
 from torchtitan.checkpoint.identity import RunIdentity
 from torchtitan.checkpoint.manifest import (
     CONFIG_FILE,
@@ -33,11 +33,11 @@ from torchtitan.data.tokenizers.base import Tokenizer
 from torchtitan.distributed.device import mark_queued_work
 from torchtitan.distributed.host import HostGroup
 from torchtitan.distributed.lost_ranks import LostRank
-from torchtitan.distributed.shards import local_piece
+from torchtitan.distributed.shards import local_shard
 from torchtitan.distributed.world import World
 from torchtitan.errors import JobError
-from torchtitan.files import flush_to_disk
-from torchtitan.log import logger
+from torchtitan.utils.files import flush_to_disk
+from torchtitan.utils.log import logger
 
 
 class Saver:
@@ -169,7 +169,7 @@ class Saver:
 
 def _refuse_non_finite(tensors: Mapping[str, Any], step: int) -> None:
     """Saves of such weights would push the good ones out, and a job that ends with them has failed."""
-    shards = {name: local_piece(tensor) for name, tensor in tensors.items() if isinstance(tensor, Tensor)}
+    shards = {name: local_shard(tensor) for name, tensor in tensors.items() if isinstance(tensor, Tensor)}
     # The two extremes show any NaN or infinity, and need no temporary of the tensor's size.
     ends = {name: torch.stack(shard.aminmax()) for name, shard in shards.items() if shard.numel()}
     for name, pair in ends.items():

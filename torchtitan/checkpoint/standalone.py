@@ -5,17 +5,17 @@ from pathlib import Path
 import torch
 
 from torchtitan.checkpoint.folder import CheckpointFolder
-from torchtitan.checkpoint.hf_import import HUB_FILES, has_own_head, load_hf_weights
+from torchtitan.checkpoint.hugging_face.importing import HUB_FILES, has_own_head, load_hf_weights
 from torchtitan.checkpoint.manifest import DCP_METADATA_FILE, MANIFEST_FILE, TOKENIZER_FOLDER, Manifest
 from torchtitan.checkpoint.state import ModelState, SavedTensors
 from torchtitan.data.tokenizers.base import Tokenizer
 from torchtitan.data.tokenizers.loading import find_tokenizer
 from torchtitan.errors import UserError
-from torchtitan.hub import local_folder
 from torchtitan.models.decoder import Decoder
 from torchtitan.models.llama.hugging_face import read_sizes
 from torchtitan.models.registry import architecture
 from torchtitan.models.shape import Shape
+from torchtitan.utils.hub import local_folder
 
 
 def open_step(folder: Path) -> tuple[Manifest, Tokenizer | None]:

@@ -5,16 +5,16 @@ from pathlib import Path
 
 from torchtitan.checkpoint.candidates import Candidate, candidates, was_finished
 from torchtitan.checkpoint.folder import SET_ASIDE_FOLDER, CheckpointFolder
-from torchtitan.checkpoint.hf_import import HUB_FILES
 from torchtitan.checkpoint.history import History
+from torchtitan.checkpoint.hugging_face.importing import HUB_FILES
 from torchtitan.checkpoint.manifest import CONFIG_FILE, DCP_METADATA_FILE, MANIFEST_FILE, Damaged, Manifest, reading
 from torchtitan.checkpoint.state import SavedTensors
 from torchtitan.config.schema import CheckpointConfig, Config
 from torchtitan.distributed.host import HostGroup
 from torchtitan.errors import UserError
-from torchtitan.files import user_path
-from torchtitan.hub import local_folder
-from torchtitan.log import logger
+from torchtitan.utils.files import user_path
+from torchtitan.utils.hub import local_folder
+from torchtitan.utils.log import logger
 
 
 @dataclass(frozen=True)

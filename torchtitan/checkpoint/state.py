@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
 from torchtitan._compat.checkpoint import placed_at
-from torchtitan.distributed.shards import local_piece, local_ranges
+from torchtitan.distributed.shards import local_ranges, local_shard
 from torchtitan.errors import UserError
 from torchtitan.models.decoder import EMBEDDING_WEIGHT, OUTPUT_WEIGHT, Decoder
 
@@ -36,7 +36,7 @@ class ModelState:
     @torch.no_grad()
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         for name, weight in self.weights:
-            local_piece(weight).copy_(local_piece(state[name]))
+            local_shard(weight).copy_(local_shard(state[name]))
 
 
 def as_tensor(value: Any) -> Tensor:

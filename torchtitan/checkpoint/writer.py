@@ -19,10 +19,10 @@ from torch.distributed.checkpoint.metadata import MetadataIndex, TensorStorageMe
 from torchtitan._compat.checkpoint import framing, pickled_items, pickled_metadata, stored_at
 from torchtitan.checkpoint.exchange import by_first, collect, on_any_rank, together
 from torchtitan.checkpoint.manifest import DCP_METADATA_FILE, data_file, write_with_checksum
-from torchtitan.checkpoint.pieces import Key, Piece, divide, entry_of
 from torchtitan.checkpoint.state import as_tensor
+from torchtitan.checkpoint.write_plan import Key, Piece, divide, entry_of
 from torchtitan.distributed.host import HostGroup
-from torchtitan.distributed.shards import local_piece
+from torchtitan.distributed.shards import local_shard
 from torchtitan.errors import JobError
 
 
@@ -39,7 +39,7 @@ class Snapshot:
         tensors = {key: item.detach() for key, item in state.items() if isinstance(item, Tensor)}
         pieces = {key: Piece.of(tensor) for key, tensor in tensors.items()}
         values = {key: as_tensor(item) for key, item in state.items() if key not in tensors}
-        return Snapshot(pieces, {key: local_piece(tensor) for key, tensor in tensors.items()}, values)
+        return Snapshot(pieces, {key: local_shard(tensor) for key, tensor in tensors.items()}, values)
 
     def copied(self, copy: Callable[[Tensor], Tensor]) -> "Snapshot":
         """`copy` gives a contiguous tensor on the host."""

@@ -12,7 +12,7 @@ from torchtitan.config.paths import why_not_a_path
 from torchtitan.config.render import exit_on_help
 from torchtitan.config.schema import Config
 from torchtitan.errors import UserError
-from torchtitan.log import printable
+from torchtitan.utils.log import printable
 
 
 class Parser(argparse.ArgumentParser):

@@ -12,7 +12,7 @@ from torchtitan.distributed.launcher import end_with_launcher, exit_now, launch,
 from torchtitan.distributed.ranks import Ranks
 from torchtitan.distributed.signals import stop_signals
 from torchtitan.errors import UserError, explain
-from torchtitan.log import log_to_console
+from torchtitan.utils.log import log_to_console
 
 _TIMEOUT_SECONDS = 30
 

@@ -11,8 +11,8 @@ from torchtitan.estimate.job import Job, checkpoint_bytes
 from torchtitan.estimate.memory import fullest_rank
 from torchtitan.estimate.search import HEADROOM, Candidate, fitting_layouts, own_layout
 from torchtitan.estimate.speed import Hardware, pipeline_bubble, seconds_at_peak, step_time, traffic
-from torchtitan.files import GIB
 from torchtitan.plan import find_shape, make_plan
+from torchtitan.utils.files import GIB
 
 _LISTED_LAYOUTS = 5
 

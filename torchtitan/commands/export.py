@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torchtitan.commands.arguments import Parser, number
 from torchtitan.errors import JobError, UserError
-from torchtitan.log import log_to_console, logger
+from torchtitan.utils.log import log_to_console, logger
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -18,8 +18,8 @@ def main(arguments: Sequence[str]) -> int:
     options = parser.parse_args(arguments)
     log_to_console()
 
-    from torchtitan.checkpoint.export_draft import clear_killed_exports
-    from torchtitan.checkpoint.hf_export import export_checkpoint
+    from torchtitan.checkpoint.hugging_face.export_draft import clear_killed_exports
+    from torchtitan.checkpoint.hugging_face.exporting import export_checkpoint
     from torchtitan.checkpoint.standalone import open_step
 
     out = options.out.resolve()

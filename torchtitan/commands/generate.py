@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from torchtitan.commands.arguments import Parser, number
 from torchtitan.errors import UserError
-from torchtitan.extensions import import_custom
-from torchtitan.files import is_unicode
-from torchtitan.hub import local_folder
-from torchtitan.log import printable
+from torchtitan.utils.extensions import import_custom
+from torchtitan.utils.files import is_unicode
+from torchtitan.utils.hub import local_folder
+from torchtitan.utils.log import printable
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -30,8 +30,8 @@ def main(arguments: Sequence[str]) -> int:
 
     import torch
 
-    from torchtitan.checkpoint.base_model import stop_ids_in
-    from torchtitan.checkpoint.hf_import import HUB_FILES
+    from torchtitan.checkpoint.hugging_face.base_model import stop_ids_in
+    from torchtitan.checkpoint.hugging_face.importing import HUB_FILES
     from torchtitan.checkpoint.standalone import load_model
     from torchtitan.distributed.device import claim_device
     from torchtitan.distributed.ranks import Ranks

@@ -10,8 +10,8 @@ from torchtitan.config.render import exit_on_help
 from torchtitan.distributed.launcher import launch
 from torchtitan.distributed.ranks import logging_ranks, whole_number_from
 from torchtitan.errors import UserError, refuse
-from torchtitan.log import log_to_console
 from torchtitan.plan import find_inputs, gpu_problems, make_plan
+from torchtitan.utils.log import log_to_console
 
 MAX_LOCAL_RANKS = 256
 

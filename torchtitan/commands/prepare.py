@@ -4,8 +4,8 @@ import time
 from collections.abc import Sequence
 
 from torchtitan.commands.arguments import read_config
-from torchtitan.log import log_to_console, logger
 from torchtitan.plan import find_inputs
+from torchtitan.utils.log import log_to_console, logger
 
 
 def main(arguments: Sequence[str]) -> int:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from torchtitan.config.paths import path_problems
 from torchtitan.config.schema import CLIPPING_ROUTES, KEYS, OPTIMIZERS, Config, DatasetConfig
 from torchtitan.errors import did_you_mean
-from torchtitan.files import is_unicode
+from torchtitan.utils.files import is_unicode
 
 RESTARTABLE_STATE = ("optimizer", "lr_scheduler", "dataloader", "train_state")
 DATASET_KEYS = tuple(f"training.{name}" for name in DatasetConfig.model_fields)

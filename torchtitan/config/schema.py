@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, model_validator
 
 from torchtitan.config.fields import Float, Int, Rate, Section, Timeout, key, keys_of
-from torchtitan.files import user_path
+from torchtitan.utils.files import user_path
 
 DType = Literal["float32", "bfloat16"]
 # register_optimizer and register_route add to these.

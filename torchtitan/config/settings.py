@@ -10,7 +10,7 @@ import tomli
 
 from torchtitan.config.shipped import find_config
 from torchtitan.errors import UserError
-from torchtitan.files import read_text
+from torchtitan.utils.files import read_text
 
 MAX_NESTING = 16
 MAX_EXTENDED_FILES = 16

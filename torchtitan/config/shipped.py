@@ -4,7 +4,7 @@ from pathlib import Path
 
 from torchtitan.config.paths import why_not_a_path
 from torchtitan.errors import UserError, did_you_mean
-from torchtitan.files import user_path
+from torchtitan.utils.files import user_path
 
 _PACKAGE = Path(__file__).parents[1]
 # Inside the package when installed from a wheel, and beside it in a checkout.

@@ -13,14 +13,14 @@ from torchtitan.batch import Batch
 from torchtitan.config.layout import Layout
 from torchtitan.config.schema import DataLoaderConfig
 from torchtitan.data.batches import Boundaries, make_batch, to_device
-from torchtitan.data.history import Member, Phase, Turns, continued, describe_change, part_of, steps_done
+from torchtitan.data.mix_history import Member, Phase, Turns, continued, describe_change, part_of, steps_done
 from torchtitan.data.mixture import Mixture
-from torchtitan.data.source import Draw, Slots, Source
+from torchtitan.data.sequences import Draw, Slots, Source
 from torchtitan.data.workers import Workers
 from torchtitan.distributed.host import HostGroup
 from torchtitan.distributed.shards import chunk_of
 from torchtitan.errors import JobError
-from torchtitan.log import logger
+from torchtitan.utils.log import logger
 
 
 @dataclass

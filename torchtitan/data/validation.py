@@ -8,7 +8,7 @@ from torch.utils.data import Dataset
 
 from torchtitan.batch import IGNORED_LABEL, Batch
 from torchtitan.data.batches import Boundaries, make_batch
-from torchtitan.data.segments import Corpus
+from torchtitan.data.tokens.corpus import Corpus
 from torchtitan.errors import JobError
 
 

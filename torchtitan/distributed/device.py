@@ -15,8 +15,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torchtitan._compat.settings import undo_later
 from torchtitan.config.schema import DebugConfig
 from torchtitan.distributed.ranks import Ranks
-from torchtitan.files import GIB
-from torchtitan.log import logger
+from torchtitan.utils.files import GIB
+from torchtitan.utils.log import logger
 
 
 def available_device_type() -> str:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from torchtitan.config.schema import CommConfig
-from torchtitan.log import logger
+from torchtitan.utils.log import logger
 
 _ON_ERROR, _ABORT_THEN_EXIT, _ONLY_EXIT = "TORCH_NCCL_ASYNC_ERROR_HANDLING", "1", "3"
 

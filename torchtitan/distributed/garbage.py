@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 
 from torch import Tensor
 
-from torchtitan.log import logger
+from torchtitan.utils.log import logger
 
 
 @contextmanager

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from torchtitan.distributed.lost_ranks import explaining_lost_ranks
 from torchtitan.errors import JobError
-from torchtitan.once import sharing_through
+from torchtitan.utils.once import sharing_through
 
 T = TypeVar("T")
 
@@ -29,7 +29,7 @@ class HostGroup:
         return explaining_lost_ranks(lambda: ("comm.file_timeout_seconds", self.timeout_seconds))
 
     def sharing_work(self) -> AbstractContextManager[None]:
-        """Collective. Inside, what `torchtitan.once` is asked for is done by one rank."""
+        """Collective. Inside, what `torchtitan.utils.once` is asked for is done by one rank."""
         if self.size == 1 or self.group is None:
             return nullcontext()
         attempt = self.on_first(lambda: uuid.uuid4().hex)  # torchrun can keep a store through restarts

@@ -16,7 +16,7 @@ from torchtitan.distributed.machine import descriptor_problem
 from torchtitan.distributed.ranks import LAUNCH_FOLDER, Ranks, use_loopback_only
 from torchtitan.distributed.roll_call import any_share_a_gpu, problems, roll_call
 from torchtitan.errors import refuse
-from torchtitan.log import logger
+from torchtitan.utils.log import logger
 
 
 @contextmanager

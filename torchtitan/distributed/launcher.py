@@ -18,7 +18,7 @@ from types import FrameType
 
 from torchtitan.distributed.ranks import LAUNCH_FOLDER, usable_cores
 from torchtitan.distributed.signals import stop_signals
-from torchtitan.log import print_error
+from torchtitan.utils.log import print_error
 
 _LIFELINE = "TORCHTITAN_LAUNCHER_PIPE"
 _POLL_SECONDS = 0.05

@@ -4,7 +4,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 
-def local_piece(tensor: Tensor) -> Tensor:
+def local_shard(tensor: Tensor) -> Tensor:
     """Shares its memory with the tensor."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 

@@ -1,1 +1,1 @@
-"""Predicts a run from its configuration, by arithmetic. Imports no torch."""
+"""Predicts a run from its configuration: by arithmetic, or by a dry run on fake tensors."""

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from torchtitan.errors import UserError
-from torchtitan.files import MEBIBYTE, read_text
 from torchtitan.metrics.jsonl import FILE_NAME
+from torchtitan.utils.files import MEBIBYTE, read_text
 
 FIELDS = ("loss", "grad_norm")
 

@@ -2,8 +2,8 @@
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from torchtitan.log import logger, terminal
 from torchtitan.metrics.record import Pace, Sink, StepRecord, ValidationRecord
+from torchtitan.utils.log import logger, terminal
 
 
 class LogSink(Sink):

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from torchtitan.errors import JobError
-from torchtitan.files import unused_name, write_atomically
-from torchtitan.log import logger
 from torchtitan.metrics.record import Pace, Sink, StepRecord, ValidationRecord
+from torchtitan.utils.files import unused_name, write_atomically
+from torchtitan.utils.log import logger
 
 FILE_NAME = "metrics.jsonl"
 _STEP_FIELDS = ("step", "loss", "grad_norm", "lr", "tokens_seen", "clipped", "replayed", "skipped", "partial")

@@ -9,7 +9,7 @@ from torch.profiler import ProfilerAction, profile
 from torchtitan._compat.cuda import dump_memory_history, record_memory_history
 from torchtitan.config.schema import ProfilingConfig
 from torchtitan.distributed.world import World
-from torchtitan.log import logger
+from torchtitan.utils.log import logger
 
 
 @contextmanager

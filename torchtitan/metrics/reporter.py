@@ -6,10 +6,10 @@ from torch import Tensor
 from torchtitan.config.schema import Config
 from torchtitan.distributed.device import allocator_figures, peak_memory_gib
 from torchtitan.distributed.world import World
-from torchtitan.log import logger
 from torchtitan.metrics.console import LogSink, ProgressBar
 from torchtitan.metrics.peak_rate import peak_rate
 from torchtitan.metrics.record import Pace, Sink, StepRecord, ValidationRecord
+from torchtitan.utils.log import logger
 
 
 class Reporter:

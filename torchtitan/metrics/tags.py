@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from torchtitan.errors import UserError
-from torchtitan.files import write_atomically
 from torchtitan.metrics.record import Pace, Sink, StepRecord, ValidationRecord
+from torchtitan.utils.files import write_atomically
 
 
 class TaggedSink(Sink):

@@ -19,7 +19,7 @@ class CausalAttention:
     """Made once for each forward pass, and shared by its layers."""
 
     def __init__(self, positions: Tensor, documents: Tensor | None) -> None:
-        self.mask = None if documents is None else visibility(positions, positions, documents)
+        self.mask = None if documents is None else attention_mask(positions, positions, documents)
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         return attention(queries, keys, values, self.mask)
@@ -61,17 +61,17 @@ def _in_query_blocks(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return torch.cat(outputs, dim=1)
 
 
-def visibility(query_positions: Tensor, key_positions: Tensor, documents: Tensor | None) -> Mask:
+def attention_mask(query_positions: Tensor, key_positions: Tensor, documents: Tensor | None) -> Mask:
     """Which keys each query sees. `documents` is [rows, seq_len], indexed by position."""
     if _takes_gpu_path(query_positions):
-        return block_visibility(query_positions, key_positions, documents)
+        return block_mask(query_positions, key_positions, documents)
     visible = query_positions[:, None] >= key_positions
     if documents is None:
         return visible
     return visible & (documents[:, None, query_positions, None] == documents[:, None, None, key_positions])
 
 
-def block_visibility(query_positions: Tensor, key_positions: Tensor, documents: Tensor | None) -> BlockMask:
+def block_mask(query_positions: Tensor, key_positions: Tensor, documents: Tensor | None) -> BlockMask:
     """The same for FlexAttention, which never holds the whole mask and skips the hidden blocks."""
 
     def sees(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:

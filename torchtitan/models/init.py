@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtitan.distributed.shards import local_piece, local_ranges
+from torchtitan.distributed.shards import local_ranges, local_shard
 
 TILE_ROWS, TILE_COLUMNS = 32, 2048
 
@@ -26,7 +26,7 @@ class Normal:
 def initialize(weight: Tensor, name: str, values: Normal | float, seed: int) -> None:
     """Fill this rank's piece of a weight with a constant or with draws."""
     with torch.no_grad():
-        piece = local_piece(weight).detach()
+        piece = local_shard(weight).detach()
     if not isinstance(values, Normal):
         piece.fill_(values)
     elif weight.ndim == 1:

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 from torchtitan.config.schema import ModelConfig
 from torchtitan.errors import UserError, did_you_mean
-from torchtitan.hub import local_folder
 from torchtitan.models.llama.flavors import FLAVORS
 from torchtitan.models.llama.hugging_face import read_sizes
 from torchtitan.models.shape import Shape, complete_shape
+from torchtitan.utils.hub import local_folder
 
 if TYPE_CHECKING:
     from torchtitan.models.decoder import Decoder

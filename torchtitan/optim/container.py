@@ -9,10 +9,9 @@ from torch import Tensor, nn
 
 from torchtitan.config.schema import TrainingConfig
 from torchtitan.distributed.device import mark_queued_work
-from torchtitan.distributed.shards import local_piece
+from torchtitan.distributed.shards import local_shard
 from torchtitan.distributed.world import World
 from torchtitan.errors import JobError, UserError
-from torchtitan.log import logger
 from torchtitan.models.decoder import EMBEDDING_WEIGHT, Decoder
 from torchtitan.optim.early_step.routes import ROUTES
 from torchtitan.optim.groups import ParamGroups
@@ -21,6 +20,7 @@ from torchtitan.optim.norm import GradientNorm
 from torchtitan.optim.part_optimizer import PartOptimizer, PartOptimizers, refuse_change
 from torchtitan.optim.route import OnGradient, RouteSetup, StepOutcome
 from torchtitan.optim.weight import SMALLEST_FACTOR, Weight
+from torchtitan.utils.log import logger
 
 # Runs forward and backward, the same way each time, and names each parameter whose gradient is final.
 RunStep = Callable[[Callable[[nn.Parameter], None]], Tensor]
@@ -91,7 +91,7 @@ class OptimizerContainer:
         def hand_over(weight: Weight, gradient: Tensor, wait_for_copy: Callable[[], None] | None = None) -> None:
             if wait_for_copy:
                 wait_for_copy()
-            shard = local_piece(gradient).contiguous()
+            shard = local_shard(gradient).contiguous()
             if observe:
                 observe(weight, shard)
             on_gradient(weight, shard)
@@ -164,7 +164,7 @@ class OptimizerContainer:
             prefix = f"state.{weight.name}."
             own = {key: state[prefix + key] for key in weight.state} if prefix + "step" in state else None
             for key, tensor in (own or weight.fresh_state()).items():
-                weight.local_state[key].copy_(local_piece(tensor))
+                weight.local_state[key].copy_(local_shard(tensor))
 
     def close(self) -> None:
         if self._worker:

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from torchtitan.distributed.shards import local_piece, local_ranges, replicated_axes
+from torchtitan.distributed.shards import local_ranges, local_shard, replicated_axes
 from torchtitan.errors import UserError
 from torchtitan.optim.rules.base import State, UpdateRule
 
@@ -35,7 +35,7 @@ class Weight:
         self.is_replicated_over_tp_or_pp = "tensor" in replicas or self.on_two_stages
         # Made now and not at the first step, so that it can be saved and loaded as it is.
         self.state: State = MappingProxyType(self.fresh_state())
-        self.local_state: State = MappingProxyType({key: local_piece(tensor) for key, tensor in self.state.items()})
+        self.local_state: State = MappingProxyType({key: local_shard(tensor) for key, tensor in self.state.items()})
         self.step = self.state["step"]
 
     @torch.no_grad()
@@ -67,7 +67,7 @@ class Weight:
     @property
     def values(self) -> Tensor:
         """This rank's shard. Not cached: FSDP moves it into padded or pinned memory at its first forward."""
-        return local_piece(self.parameter)
+        return local_shard(self.parameter)
 
     @contextmanager
     def as_its_rule_needs(self, *gradients: Tensor) -> Iterator[tuple[Tensor, State, list[Tensor]]]:

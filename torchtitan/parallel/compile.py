@@ -6,9 +6,9 @@ from torchtitan._compat.compiler import can_compile_checkpointed_dtensors, is_ba
 from torchtitan._compat.settings import undo_later
 from torchtitan.config.schema import CompileConfig, Config
 from torchtitan.errors import UserError, did_you_mean
-from torchtitan.log import logger
 from torchtitan.models.decoder import Decoder
 from torchtitan.parallel.activation_checkpoint import apply_activation_checkpointing
+from torchtitan.utils.log import logger
 
 
 def apply_checkpointing_and_compile(part: Decoder, config: Config) -> None:

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Partial, Shard
 
 from torchtitan.config.schema import ParallelismConfig
 from torchtitan.distributed.world import World
-from torchtitan.models.attention import Attend, CausalAttention, Mask, attention, visibility
+from torchtitan.models.attention import Attend, CausalAttention, Mask, attention, attention_mask
 
 _DEALT_RUN = 128  # FlexAttention's block
 
@@ -53,8 +53,8 @@ class SequenceSplit:
             return CausalAttention(positions, documents)
         all_positions = self.all_positions(len(positions) * self.ranks).flatten()
         if self.trades_heads:
-            return _TradedAttention(self.mesh.get_group(), CausalAttention(all_positions, documents))
-        return _GatheredAttention(self.mesh, visibility(positions, all_positions, documents))
+            return _UlyssesAttention(self.mesh.get_group(), CausalAttention(all_positions, documents))
+        return _GatheredAttention(self.mesh, attention_mask(positions, all_positions, documents))
 
 
 class _GatheredAttention:
@@ -70,7 +70,7 @@ class _GatheredAttention:
         return attention(queries, keys, values, self.mask)
 
 
-class _TradedAttention:
+class _UlyssesAttention:
     """Trades a share of the positions for a share of the heads, attends, and trades back (Ulysses)."""
 
     def __init__(self, group: dist.ProcessGroup, attend: Attend) -> None:

@@ -8,8 +8,8 @@ from torch import nn
 from torchtitan._compat.compiler import keep_precision_casts
 from torchtitan.config.schema import Config
 from torchtitan.errors import UserError
-from torchtitan.log import logger
 from torchtitan.models.decoder import Decoder
+from torchtitan.utils.log import logger
 
 
 def apply_float8(model: Decoder, config: Config, device: torch.device) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torchtitan._compat import compiler, pipelining
 from torchtitan._compat.process_groups import wait_for_transfers
 from torchtitan.batch import Batch
-from torchtitan.distributed.shards import local_piece
+from torchtitan.distributed.shards import local_shard
 from torchtitan.distributed.world import World
 from torchtitan.errors import UserError
 from torchtitan.models.decoder import EMBEDDING_WEIGHT, Decoder
@@ -110,7 +110,7 @@ class PipelineExecutor(Executor):
 
     @torch.no_grad()
     def _sum_tied_gradients(self) -> None:
-        pieces = [local_piece(weight.grad) for weight in self.tied_copies if weight.grad is not None]
+        pieces = [local_shard(weight.grad) for weight in self.tied_copies if weight.grad is not None]
         if self.ends_group is None:
             pieces[1].copy_(pieces[0].add_(pieces[1]))
         else:

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from torchtitan.errors import UserError
-from torchtitan.files import MEBIBYTE, read_text
-from torchtitan.log import logger
+from torchtitan.utils.files import MEBIBYTE, read_text
+from torchtitan.utils.log import logger
 
 _COMPUTE = re.compile(r"([0-9]{1,6})([FBIW])([0-9]{1,6})")
 _COMMUNICATION = re.compile(r"[0-9]+((SEND|RECV)_[FB][0-9]+|UNSHARD|RESHARD|REDUCE_GRAD)")

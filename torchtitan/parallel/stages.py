@@ -7,9 +7,9 @@ from itertools import accumulate, chain, pairwise
 from torchtitan.config.layout import Layout
 from torchtitan.config.schema import Config, ParallelismConfig
 from torchtitan.errors import UserError, did_you_mean, nearest_values, refuse
-from torchtitan.files import user_path
 from torchtitan.models.shape import Shape
 from torchtitan.parallel.schedule_file import ScheduleFile, read_schedule
+from torchtitan.utils.files import user_path
 
 ONE_STAGE_A_RANK = ("GPipe", "1F1B")
 V_SHAPED = ("ZBVZeroBubble", "DualPipeV")

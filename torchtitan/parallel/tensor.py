@@ -14,9 +14,9 @@ from torchtitan._compat.compiler import enable_async_tensor_parallel
 from torchtitan.config.schema import ParallelismConfig
 from torchtitan.distributed.shards import local_ranges
 from torchtitan.errors import UserError
-from torchtitan.log import logger
 from torchtitan.models.decoder import Decoder
 from torchtitan.models.loss import OutputHead, chunked_loss, softmax_loss
+from torchtitan.utils.log import logger
 
 
 def apply_tensor_parallel(part: Decoder, mesh: DeviceMesh, config: ParallelismConfig) -> None:

@@ -11,10 +11,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from torchtitan.data.cache import CacheEntry
-from torchtitan.data.documents import DocumentReader
-from torchtitan.data.local import Tokenizing, join, open_files
-from torchtitan.data.tokenizers.ranks import byte_tokenizer
+from torchtitan.data.readers.documents import DocumentReader
+from torchtitan.data.tokenizers.tiktoken import byte_tokenizer
+from torchtitan.data.tokens.cache import CacheEntry
+from torchtitan.data.tokens.from_files import Tokenizing, join, open_files
 from torchtitan.errors import UserError
 
 TEXT = " ".join(map(str, range(20_000)))

@@ -7,9 +7,9 @@ from contextlib import nullcontext
 
 import numpy as np
 
-from torchtitan.data import cache
-from torchtitan.data.documents import DocumentReader
-from torchtitan.data.tokenizers.ranks import byte_tokenizer
+from torchtitan.data.readers.documents import DocumentReader
+from torchtitan.data.tokenizers.tiktoken import byte_tokenizer
+from torchtitan.data.tokens import cache
 
 TOKENS = np.full(20_000, 7, np.uint16)
 

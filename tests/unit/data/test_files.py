@@ -12,10 +12,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torchtitan.data import json_rows
-from torchtitan.data.discovery import find_files
-from torchtitan.data.local import Tokenizing, open_files
-from torchtitan.data.tokenizers.ranks import byte_tokenizer
+from torchtitan.data.readers import json_rows
+from torchtitan.data.readers.discovery import find_files
+from torchtitan.data.tokenizers.tiktoken import byte_tokenizer
+from torchtitan.data.tokens.from_files import Tokenizing, open_files
 from torchtitan.errors import UserError
 
 TEXTS = ['Ünïcode, "quoted"; text', "two\nlines", " <|end_of_text|> 007"]

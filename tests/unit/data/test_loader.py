@@ -8,8 +8,8 @@ from torchtitan.config.schema import DataLoaderConfig
 from torchtitan.data.batches import Boundaries
 from torchtitan.data.loader import Loader
 from torchtitan.data.mixture import Mixture
-from torchtitan.data.segments import Corpus, token_file
-from torchtitan.data.source import ShuffledCorpus
+from torchtitan.data.sequences import ShuffledCorpus
+from torchtitan.data.tokens.corpus import Corpus, token_file
 
 
 @pytest.fixture

@@ -16,13 +16,13 @@ from torchtitan.checkpoint.changes import refusals
 from torchtitan.checkpoint.identity import RunIdentity
 from torchtitan.config.layout import Layout
 from torchtitan.config.schema import CheckpointConfig, DataLoaderConfig, TrainingConfig
-from torchtitan.data.history import obstacles, rows_of_step
-from torchtitan.data.lanes import Lanes
 from torchtitan.data.loader import Loader
+from torchtitan.data.mix_history import obstacles, rows_of_step
 from torchtitan.data.mixture import Mixture
 from torchtitan.data.order import shuffled
-from torchtitan.data.source import Draw, ShuffledCorpus, Slots
-from torchtitan.data.stream import Stream
+from torchtitan.data.sequences import Draw, ShuffledCorpus, Slots
+from torchtitan.data.streaming.lanes import Lanes
+from torchtitan.data.streaming.stream import Stream
 
 SEQ_LEN, WINDOWS = 3, 11
 

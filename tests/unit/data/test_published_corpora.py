@@ -13,9 +13,9 @@ import pyarrow.parquet
 import pytest
 
 from torchtitan.config.schema import DatasetConfig
-from torchtitan.data.discovery import find_files
-from torchtitan.data.documents import DocumentReader
-from torchtitan.data.remote import Blocks, Remote
+from torchtitan.data.readers.discovery import find_files
+from torchtitan.data.readers.documents import DocumentReader
+from torchtitan.data.streaming.hub_dataset import Blocks, Remote
 from torchtitan.errors import UserError
 
 TEXTS = [f"document {number}" for number in range(30)]

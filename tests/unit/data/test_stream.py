@@ -12,9 +12,10 @@ import torch
 from torchtitan.batch import Batch
 from torchtitan.config.layout import Layout
 from torchtitan.config.manager import load_config
-from torchtitan.data import remote, stream
 from torchtitan.data.loader import Loader
 from torchtitan.data.mixture import Mixture
+from torchtitan.data.streaming import hub_dataset as remote
+from torchtitan.data.streaming import stream
 from torchtitan.errors import JobError, UserError
 from torchtitan.plan import find_inputs
 

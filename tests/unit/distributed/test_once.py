@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import torch.distributed as dist
 
-from torchtitan.data import cache
-from torchtitan.data.segments import token_file
+from torchtitan.data.tokens import cache
+from torchtitan.data.tokens.corpus import token_file
 from torchtitan.errors import JobError, UserError
-from torchtitan.once import once, sharing_through
+from torchtitan.utils.once import once, sharing_through
 
 
 def on_ranks(work, count=4):

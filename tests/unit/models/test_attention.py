@@ -3,7 +3,7 @@ import torch
 
 from torchtitan.distributed.device import fastest_attention
 from torchtitan.models import attention as module
-from torchtitan.models.attention import attention, block_visibility, visibility
+from torchtitan.models.attention import attention, attention_mask, block_mask
 from torchtitan.parallel.context import deal_positions
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -17,7 +17,7 @@ def test_the_gpus_block_mask_hides_what_the_dense_mask_hides(monkeypatch, masked
     positions = deal_positions(1024, 2, "headtail")
     documents = (torch.rand(2, 1024) < 0.01).cumsum(1) if masked else None
     tensors = torch.randn(2, 512, 4, 16), torch.randn(2, 1024, 2, 16), torch.randn(2, 1024, 2, 16)
-    dense, blocks = (make(positions[1], positions.flatten(), documents) for make in (visibility, block_visibility))
+    dense, blocks = (make(positions[1], positions.flatten(), documents) for make in (attention_mask, block_mask))
     torch.testing.assert_close(attention(*tensors, blocks), attention(*tensors, dense))
     assert blocks.sparsity() > 40
 
@@ -54,7 +54,7 @@ def test_context_parallel_attention_takes_linear_memory():
             torch.randn(1, size, 4, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
             for size in (length // 2, length, length)
         )
-        attention(q, k, v, visibility(positions[0], positions.flatten(), None)).sum().backward()
+        attention(q, k, v, attention_mask(positions[0], positions.flatten(), None)).sum().backward()
         return torch.cuda.max_memory_allocated()
 
     assert peak(65536) < 5 * peak(16384)

@@ -7,7 +7,6 @@ from tokenizers import decoders, models, pre_tokenizers, processors
 
 from torchtitan.data.tokenizers.base import Tokenizer
 from torchtitan.data.tokenizers.hugging_face import HuggingFaceTokenizer
-from torchtitan.data.tokenizers.ranks import RankTokenizer
 from torchtitan.data.tokenizers.settings import (
     ADDED_TOKENS_FILE,
     CONFIG_FILE,
@@ -20,7 +19,8 @@ from torchtitan.data.tokenizers.settings import (
     listed_ids,
     token_text,
 )
-from torchtitan.hub import json_bytes, read_files
+from torchtitan.data.tokenizers.tiktoken import RankTokenizer
+from torchtitan.utils.hub import json_bytes, read_files
 
 _DEFAULTS = {
     "tokenizer_class": PLAIN_CLASS,

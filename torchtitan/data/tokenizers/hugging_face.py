@@ -27,7 +27,7 @@ from torchtitan.data.tokenizers.settings import (
     token_text,
 )
 from torchtitan.errors import UserError
-from torchtitan.files import MEBIBYTE, read_text
+from torchtitan.utils.files import MEBIBYTE, read_text
 
 # "folder": as AutoTokenizer reads it. "file": the same, but no class rebuilds the pipeline.
 # "format 1": as runs with checkpoints of that format read it, which they need in order to resume.

@@ -7,12 +7,12 @@ import tiktoken
 from torchtitan.config.schema import ModelConfig
 from torchtitan.data.tokenizers.base import Tokenizer
 from torchtitan.data.tokenizers.hugging_face import HuggingFaceTokenizer, Reading
-from torchtitan.data.tokenizers.ranks import RANK_FILE, byte_tokenizer, from_encoding_name, from_rank_file
 from torchtitan.data.tokenizers.settings import GENERATION_FILE, MODEL_CONFIG_FILE, TOKENIZER_FILE, TOKENIZER_FILES
+from torchtitan.data.tokenizers.tiktoken import RANK_FILE, byte_tokenizer, from_encoding_name, from_rank_file
 from torchtitan.errors import UserError
-from torchtitan.files import refuse_lfs_pointer, text_encoding, user_path
-from torchtitan.hub import local_folder
-from torchtitan.log import logger
+from torchtitan.utils.files import refuse_lfs_pointer, text_encoding, user_path
+from torchtitan.utils.hub import local_folder
+from torchtitan.utils.log import logger
 
 _UPSTREAMS_TEST_TOKENIZERS = (Path("tests/assets/tokenizer"), Path("tests/assets/test_tiktoken.model"))
 _FILE_NAMES = (TOKENIZER_FILE, RANK_FILE, f"original/{RANK_FILE}")

@@ -7,7 +7,7 @@ from typing import Any
 from tokenizers import pre_tokenizers
 
 from torchtitan.errors import UserError
-from torchtitan.files import read_json_object
+from torchtitan.utils.files import read_json_object
 
 TOKENIZER_FILE, CONFIG_FILE, SPECIAL_TOKENS_FILE = "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"
 ADDED_TOKENS_FILE, MODEL_CONFIG_FILE, GENERATION_FILE = "added_tokens.json", "config.json", "generation_config.json"

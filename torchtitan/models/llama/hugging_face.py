@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from torchtitan.errors import UserError, refuse
-from torchtitan.files import read_json_object
 from torchtitan.models.shape import HIGH_FREQUENCY_FACTOR, LOW_FREQUENCY_FACTOR, ORIGINAL_CONTEXT, Shape
+from torchtitan.utils.files import read_json_object
 
 CONTEXT_KEY = "max_position_embeddings"
 _DEFAULT_CONTEXT = 2048  # LlamaConfig's

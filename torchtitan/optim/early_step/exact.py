@@ -7,11 +7,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from torchtitan.log import logger
 from torchtitan.optim.bundles import Bundles
 from torchtitan.optim.norm import clip_factor, combine
 from torchtitan.optim.route import Backward, Route, RouteSetup, StepOutcome
 from torchtitan.optim.weight import Weight, undo_state, undo_weight, update
+from torchtitan.utils.log import logger
 
 _WATCHED_STEPS = 20
 

@@ -1,0 +1,1 @@
+"""Hugging Face model folders: import, export, and the base model's files."""

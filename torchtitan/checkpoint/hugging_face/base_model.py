@@ -1,0 +1,139 @@
+"""The files that a Hugging Face base model came with, which every save of the run carries.
+
+They make a model folder without weights. They are the base's own bytes, but for what the run changes: another
+tokenizer with its token ids, and a longer context.
+"""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from torchtitan.checkpoint.saved_assets import BASE_FOLDER, SavedAssets, model_with_saved_assets, run_tokenizer
+from torchtitan.config.schema import Config, ModelConfig
+from torchtitan.data.tokenizers.base import Tokenizer
+from torchtitan.data.tokenizers.conversion import has_own_settings, hugging_face_files, token_ids_by_role
+from torchtitan.data.tokenizers.hugging_face import HuggingFaceTokenizer
+from torchtitan.data.tokenizers.settings import (
+    CONFIG_FILE,
+    GENERATION_FILE,
+    MODEL_CONFIG_FILE,
+    TOKENIZER_FILE,
+    TOKENIZER_FILES,
+    listed_ids,
+)
+from torchtitan.errors import UserError
+from torchtitan.models.llama.hugging_face import CONTEXT_KEY, context_of
+from torchtitan.utils.hub import json_bytes, local_folder, read_files
+
+MODEL_FILES = (
+    *(MODEL_CONFIG_FILE, GENERATION_FILE, "configuration_*.py", "modeling_*.py"),
+    *("LICENSE*", "NOTICE*", "USE_POLICY*"),
+)
+BASE_FILES = [*MODEL_FILES, *TOKENIZER_FILES]
+# Generation settings that list token ids, besides the keys that end in _token_id.
+_TOKEN_LISTS = ("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "force_words_ids", "sequence_bias")
+
+
+def carried_files(config: Config, start: Path | None) -> dict[str, bytes]:
+    """By their paths within a step folder. `start` is the folder that the run's weights are loaded from."""
+    model = model_with_saved_assets(config, quiet=True)
+    tokenizer, base = run_tokenizer(config, model, quiet=True), _base_folder(config, model, start)
+    if base is None and not isinstance(tokenizer, HuggingFaceTokenizer):
+        return {}
+    files = read_files(base, MODEL_FILES) if base else {}
+    own = _own_tokenizer(base, tokenizer) if base else None
+    if base and (tokenizer is None or _keeps_tokenizer(config, start, base, own, tokenizer)):
+        files |= read_files(base, TOKENIZER_FILES)
+    elif tokenizer:
+        files |= hugging_face_files(tokenizer)
+        if not (own.agrees_with(tokenizer) if own else tokenizer.eos_id in _stop_ids(files)):
+            _change_token_ids(files, token_ids_by_role(tokenizer))
+    if not config.checkpoint.create_seed_checkpoint:
+        _extend_context(files, config.training.seq_len)
+    return {f"{BASE_FOLDER}/{name}": content for name, content in files.items()}
+
+
+def stop_ids(carried: Mapping[str, bytes]) -> list[int]:
+    """The tokens at which the base model stops generating, from the result of carried_files."""
+    return _stop_ids({name.removeprefix(f"{BASE_FOLDER}/"): content for name, content in carried.items()})
+
+
+def stop_ids_in(folder: Path) -> list[int]:
+    """The same, from a step folder or a Hugging Face folder."""
+    base = folder / BASE_FOLDER if SavedAssets.of(folder) else folder
+    return _stop_ids(read_files(base, [GENERATION_FILE, MODEL_CONFIG_FILE]))
+
+
+def _stop_ids(files: Mapping[str, bytes]) -> list[int]:
+    stated = (settings_in(files, name).get("eos_token_id") for name in (GENERATION_FILE, MODEL_CONFIG_FILE))
+    return next(filter(None, map(listed_ids, stated)), [])
+
+
+def settings_in(files: Mapping[str, bytes], name: str) -> dict[str, Any]:
+    """Empty where there is no such file or, as in transformers, where generation settings do not parse."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(settings := json.loads(files.get(name, b"{}")), dict):
+            return settings
+    return {}
+
+
+def _base_folder(config: Config, model: ModelConfig, start: Path | None) -> Path | None:
+    options = config.checkpoint
+    carried = start / BASE_FOLDER if start and SavedAssets.of(start) else None
+    if carried and (carried / MODEL_CONFIG_FILE).exists():
+        return carried
+    weights = options.initial_load_path if options.initial_load_in_hf else None
+    assets = model.hf_assets_path if options.initial_load_in_hf or model.flavor == "auto" else None
+    for location in filter(None, (weights, assets)):
+        with suppress(UserError):  # a resume does not need the folder that the first weights came from
+            if ((folder := local_folder(location, "", BASE_FILES)) / MODEL_CONFIG_FILE).exists():
+                return folder
+    return carried if carried and carried.is_dir() else None
+
+
+def _own_tokenizer(base: Path, in_use: Tokenizer | None) -> HuggingFaceTokenizer | None:
+    is_earlier = isinstance(in_use, HuggingFaceTokenizer) and in_use.reading == "format 1"
+    if isinstance(in_use, HuggingFaceTokenizer) and in_use.reading != "file" and in_use.path.parent == base:
+        return in_use
+    with suppress(UserError):  # there is none, or one that we cannot read
+        return HuggingFaceTokenizer(base / TOKENIZER_FILE, str(base), "format 1" if is_earlier else "folder")
+    return None
+
+
+def _keeps_tokenizer(
+    config: Config, start: Path | None, base: Path, own: HuggingFaceTokenizer | None, in_use: Tokenizer
+) -> bool:
+    """Whether the base's tokenizer files still describe the run's tokens."""
+    model = config.model
+    if not (model.tokenizer_path or model.hf_assets_path or config.checkpoint.allow_tokenizer_change):
+        return any(base.glob("tokenizer.*"))  # bytes only stand in, for token files
+    if own is None:
+        return False
+    if not isinstance(in_use, HuggingFaceTokenizer):
+        return own.agrees_with(in_use)
+    saved = SavedAssets.of(start) if start else None
+    is_new_choice = model.tokenizer_path not in (None, saved and saved.model.get("tokenizer_path"))
+    # The same tokens may come with another chat template.
+    brings_settings = is_new_choice and in_use.path.parent != base and has_own_settings(in_use)
+    return own.fingerprint == in_use.fingerprint and not brings_settings
+
+
+def _change_token_ids(files: dict[str, bytes], ids: dict[str, Any]) -> None:
+    if MODEL_CONFIG_FILE not in files:
+        files.setdefault(GENERATION_FILE, b"{}")
+    for name in files.keys() & {MODEL_CONFIG_FILE, GENERATION_FILE}:
+        settings = settings_in(files, name)
+        stale = [key for key in settings if key.endswith("_token_id") or key in _TOKEN_LISTS]
+        files[name] = json_bytes({key: value for key, value in settings.items() if key not in stale} | ids)
+
+
+def _extend_context(files: dict[str, bytes], seq_len: int) -> None:
+    config, settings = settings_in(files, MODEL_CONFIG_FILE), settings_in(files, CONFIG_FILE)
+    if config and context_of(config) >= seq_len:
+        return
+    if config:
+        files[MODEL_CONFIG_FILE] = json_bytes(config | {CONTEXT_KEY: seq_len})
+    if any(length < seq_len for length in listed_ids(settings.get("model_max_length"))):
+        files[CONFIG_FILE] = json_bytes(settings | {"model_max_length": seq_len})

@@ -1,0 +1,135 @@
+"""Writes a Hugging Face model folder from a checkpoint, holding one shard in memory at a time."""
+
+import math
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from torchtitan.checkpoint.exchange import Alone
+from torchtitan.checkpoint.hugging_face.base_model import BASE_FILES, settings_in
+from torchtitan.checkpoint.hugging_face.export_draft import drafting, publish
+from torchtitan.checkpoint.hugging_face.importing import INDEX_FILE, SINGLE_FILE
+from torchtitan.checkpoint.manifest import TOKENIZER_FOLDER, Manifest
+from torchtitan.checkpoint.saved_assets import BASE_FOLDER
+from torchtitan.checkpoint.state import SavedTensors
+from torchtitan.data.tokenizers.conversion import hugging_face_files, token_ids_by_role
+from torchtitan.data.tokenizers.loading import find_tokenizer
+from torchtitan.data.tokenizers.settings import GENERATION_FILE, MODEL_CONFIG_FILE
+from torchtitan.distributed.host import HostGroup
+from torchtitan.errors import JobError, UserError
+from torchtitan.models.decoder import OUTPUT_WEIGHT
+from torchtitan.models.llama.hugging_face import is_rotated, their_config, their_name
+from torchtitan.models.shape import Shape
+from torchtitan.utils.files import flush_to_disk
+from torchtitan.utils.hub import json_bytes, read_files
+
+SHARD_BYTES = 4 * 10**9
+
+
+def export_checkpoint(
+    checkpoint: Path,
+    out: Path,
+    dtype_name: str | None = None,
+    shard_bytes: int | None = None,
+    host: HostGroup | None = None,
+) -> list[str]:
+    """Export a committed step folder, from its own files alone. It overwrites nothing, and leaves nothing if it fails.
+
+    The ranks of `host` divide the shards among them. Returns the paths in `out` of the files that this rank wrote.
+    """
+    host = host or Alone()
+    manifest = host.on_first(lambda: Manifest.read(checkpoint))
+    if manifest.run.architecture != "llama3":
+        raise UserError(f"Only a Llama can be exported, not {manifest.run.architecture}.")
+    shape, dtype_name = Shape(**manifest.run.shape), dtype_name or manifest.config["checkpoint"]["export_dtype"]
+    dtype = getattr(torch, dtype_name)
+
+    def write_share() -> list[str]:
+        saved = SavedTensors(checkpoint)
+        shards, index = _divide_weights(saved, shape, dtype, shard_bytes or SHARD_BYTES)
+        files = {} if host.rank else _descriptions(checkpoint, manifest, shape, dtype_name) | {INDEX_FILE: index}
+        for name, content in files.items():
+            (draft / name).parent.mkdir(exist_ok=True)
+            (draft / name).write_bytes(content)
+        own = list(shards)[host.rank :: host.size]
+        for name in own:
+            _write_shard(saved, shards[name], dtype, shape.head_dim, draft / name)
+        for name in (*files, *own):
+            flush_to_disk(draft / name)
+        return [*files, *own]
+
+    with ExitStack() as stack:
+        draft = host.on_first(lambda: stack.enter_context(drafting(out)))
+        written = host.on_all(write_share)
+        host.on_first(lambda: publish(draft, last=MODEL_CONFIG_FILE))  # so that a folder that opens is whole
+    return written[host.rank]
+
+
+def _descriptions(checkpoint: Path, manifest: Manifest, shape: Shape, dtype_name: str) -> dict[str, bytes]:
+    """All files but the weights."""
+    files = read_files(checkpoint / BASE_FOLDER, BASE_FILES)
+    if base := settings_in(files, MODEL_CONFIG_FILE):
+        config = their_config(shape, 0, base)  # its context is the run's already
+    else:
+        ids = {"bos_token_id": None, "eos_token_id": None}
+        if not manifest.run.tokenizer:
+            files = {}
+        elif files:
+            ids |= settings_in(files, GENERATION_FILE)
+        elif tokenizer := find_tokenizer(str(checkpoint / TOKENIZER_FOLDER), "FOLDER"):
+            files, ids = hugging_face_files(tokenizer), token_ids_by_role(tokenizer)
+        config = their_config(shape, manifest.config["training"]["seq_len"]) | ids
+    # transformers 4 names the key torch_dtype, and 5 reads that too.
+    config |= {key: dtype_name for key in ("dtype", "torch_dtype") if key in config or key == "torch_dtype"}
+    return files | {MODEL_CONFIG_FILE: json_bytes(config)}
+
+
+def _divide_weights(
+    saved: SavedTensors, shape: Shape, dtype: torch.dtype, shard_bytes: int
+) -> tuple[dict[str, list[str]], bytes]:
+    """The weights of each file, and the index that lists them."""
+    modules = tuple(f"{module}." for module in shape.module_names())
+    names = [name for module in modules for name in sorted(saved.entries) if name.startswith(module)]
+    if shape.tie_embeddings:
+        names.remove(OUTPUT_WEIGHT)
+    sizes = {name: math.prod(saved.entries[name].size) * dtype.itemsize for name in names}
+    shards = _shards(sizes, shard_bytes)
+    numbered = {f"model-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, 1)}
+    files = {SINGLE_FILE: shards[0]} if len(shards) == 1 else numbered
+    weight_map = {their_name(name): file_name for file_name, shard in files.items() for name in shard}
+    return files, json_bytes({"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map})
+
+
+def _shards(sizes: dict[str, int], limit: int) -> list[list[str]]:
+    shards: list[list[str]] = []
+    room = 0
+    for name, size in sizes.items():
+        if size > room:
+            shards.append([])
+            room = limit
+        shards[-1].append(name)
+        room -= size
+    return shards
+
+
+def _write_shard(saved: SavedTensors, names: list[str], dtype: torch.dtype, head_dim: int, path: Path) -> None:
+    tensors = saved.read({name: torch.empty(saved.entries[name].size, dtype=dtype) for name in names})
+    for name in names:
+        if not _is_finite(tensors[name]):
+            if _is_finite(saved.read({name: saved.empty_like(name)})[name]):
+                raise UserError(f"{name} has values too large for {dtype}. Export in bfloat16 or float32.")
+            raise JobError(f"{name} in {saved.folder} is not finite, so it is not exported. Use an earlier step.")
+    for name in filter(is_rotated, names):
+        tensors[name] = tensors[name].unflatten(0, (-1, head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
+    renamed = {their_name(name): tensor.contiguous() for name, tensor in tensors.items()}
+    try:
+        save_file(renamed, path, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(str(error)) from None
+
+
+def _is_finite(tensor: torch.Tensor) -> bool:
+    return all(bound.isfinite() for bound in tensor.aminmax())  # NaN spreads to both, and no copy is made

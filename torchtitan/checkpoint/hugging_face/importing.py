@@ -1,0 +1,138 @@
+"""Loads weights from a Hugging Face folder. Each rank reads only its own share."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from torchtitan.checkpoint.hugging_face.base_model import BASE_FILES
+from torchtitan.checkpoint.state import ModelState, size_problems
+from torchtitan.config.schema import Config
+from torchtitan.data.tokenizers.base import Tokenizer
+from torchtitan.data.tokenizers.hugging_face import HuggingFaceTokenizer
+from torchtitan.data.tokenizers.loading import find_tokenizer
+from torchtitan.distributed.shards import local_ranges, local_shard
+from torchtitan.errors import UserError
+from torchtitan.models.decoder import EMBEDDING_WEIGHT, OUTPUT_WEIGHT
+from torchtitan.models.llama.hugging_face import is_rotated, read_sizes, their_name
+from torchtitan.models.shape import ADJUSTABLE, Shape
+from torchtitan.utils.files import read_json_object, refuse_lfs_pointer
+from torchtitan.utils.hub import local_folder
+from torchtitan.utils.log import logger
+
+INDEX_FILE, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
+HUB_FILES = ["*.json", "model*.safetensors", *BASE_FILES]
+_COMPARED_ROWS = 4096
+_EMBEDDING, _HEAD = their_name(EMBEDDING_WEIGHT), their_name(OUTPUT_WEIGHT)
+
+
+def hf_refusals(folder: Path, config: Config, shape: Shape, tokenizer: Tokenizer | None) -> Iterator[str]:
+    """What the weights' sizes would not show: head counts, RoPE, and what the tokens mean."""
+    if config.model.name != "llama3":
+        yield f"{folder} holds a Llama, and model.name is {config.model.name}."
+    described_in = folder
+    if not (folder / "config.json").exists():  # as in upstream's exports
+        if not config.model.hf_assets_path:
+            yield f"{folder} has no config.json. Point model.hf_assets_path at a folder with this model's."
+            return
+        described_in = local_folder(config.model.hf_assets_path, "model.hf_assets_path", ["config.json"])
+    for name, theirs in read_sizes(described_in).items():
+        ours = getattr(shape, name)
+        change = f"model.{name} is {ours}, but {theirs} in {described_in / 'config.json'}"
+        can_differ = name in ADJUSTABLE or (name == "tie_embeddings" and theirs)
+        if ours != theirs and can_differ and getattr(config.model, name) is not None:
+            logger.warning(f"{change}; yours is used.")
+        elif ours != theirs:
+            yield f'{change}. Use model.flavor = "auto", with model.hf_assets_path at that folder.'
+    if shape.tie_embeddings and has_own_head(folder):
+        yield (
+            f"{folder} has an {_HEAD} that differs from its embedding, but the model ties the two. "
+            "Add --model.no-tie_embeddings to load both, as transformers does."
+        )
+    if isinstance(tokenizer, HuggingFaceTokenizer) and tokenizer.unknown_class:
+        yield (
+            f"{tokenizer.name} names the class {tokenizer.unknown_class}, under which transformers may give other "
+            f"tokens than its tokenizer.json. To take that file as it is, set model.tokenizer_path to {tokenizer.path}."
+        )
+    if tokenizer and not config.checkpoint.allow_tokenizer_change:
+        try:
+            own = find_tokenizer(str(folder), "checkpoint.initial_load_path")
+        except UserError:
+            own = None  # one that we cannot read is why the user named another
+        if own and not own.agrees_with(tokenizer):
+            yield (
+                f"{folder} has another tokenizer than this run ({tokenizer.name}). Point model.hf_assets_path "
+                "at it, or add --checkpoint.allow_tokenizer_change."
+            )
+
+
+def has_own_head(folder: Path) -> bool:
+    """Whether the folder stores an output weight that is not a copy of the embedding."""
+    with ExitStack() as files:
+        stored = _open_tensors(folder, files)
+        if _HEAD not in stored or _EMBEDDING not in stored:
+            return False
+        head, embedding = stored[_HEAD], stored[_EMBEDDING]
+        rows = head.get_shape()[0]
+        spans = (slice(start, min(rows, start + _COMPARED_ROWS)) for start in range(0, rows, _COMPARED_ROWS))
+        return head.get_shape() != embedding.get_shape() or not all(head[at].equal(embedding[at]) for at in spans)
+
+
+@torch.no_grad()
+def load_hf_weights(folder: Path, model: ModelState, sizes: Mapping[str, torch.Size]) -> None:
+    shape = model.shape
+    with ExitStack() as files:
+        stored = _open_tensors(folder, files)
+        if shape.tie_embeddings:
+            head = stored.pop(_HEAD, None)  # some writers store a tied weight under both names, or the head's
+            if head is not None:
+                stored.setdefault(_EMBEDDING, head)
+        elif _EMBEDDING in stored and (folder / "config.json").exists() and read_sizes(folder)["tie_embeddings"]:
+            stored.setdefault(_HEAD, stored[_EMBEDDING])
+        found = {name: torch.Size(tensor.get_shape()) for name, tensor in stored.items() if "rotary_emb" not in name}
+        if problem := next(size_problems(found, {their_name(name): size for name, size in sizes.items()}), None):
+            raise UserError(f"{folder} does not fit the configured model: {problem}.")
+        for name, weight in model.weights:
+            if local_shard(weight).numel():
+                piece = _read_piece(stored[their_name(name)], local_ranges(weight), is_rotated(name), shape.head_dim)
+                local_shard(weight).copy_(piece)
+    logger.info(f"Loaded the weights of {folder}")
+
+
+def _read_piece(stored: Any, ranges: list[range], rotated: bool, head_dim: int) -> Tensor:
+    rows, *others = (slice(span.start, span.stop) for span in ranges)
+    if not rotated:
+        return stored[(rows, *others)]
+    first, last = rows.start // head_dim * head_dim, -(-rows.stop // head_dim) * head_dim  # whole heads
+    heads = stored[(slice(first, last), *others)]
+    paired = heads.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
+    return paired[rows.start - first : rows.stop - first]
+
+
+def _open_tensors(folder: Path, files: ExitStack) -> dict[str, Any]:
+    if (folder / SINGLE_FILE).exists():
+        names = [SINGLE_FILE]
+    elif (folder / INDEX_FILE).exists():
+        listed = read_json_object(folder / INDEX_FILE).get("weight_map")
+        if not isinstance(listed, dict):
+            raise UserError(f"{folder / INDEX_FILE} has no weight_map.")
+        names = sorted({Path(str(name)).name for name in listed.values()})
+    else:
+        hint = " Its .bin files are pickles; save it again with transformers." if any(folder.glob("*.bin")) else ""
+        raise UserError(f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}.{hint}")
+    stored: dict[str, Any] = {}
+    for name in names:
+        try:
+            refuse_lfs_pointer(folder / name)
+            file = files.enter_context(safe_open(folder / name, "pt"))
+        except (OSError, SafetensorError) as error:
+            raise UserError(f"Cannot read {folder / name}: {error}") from None
+        stored |= {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+    for key, tensor in stored.items():
+        if tensor.get_dtype() not in ("F64", "F32", "F16", "BF16"):
+            raise UserError(f"{folder}: {key} is quantized ({tensor.get_dtype()}), which cannot be trained.")
+    return stored

@@ -1,0 +1,117 @@
+"""From the configuration's dataset names to tokens. Imports no torch."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+from torchtitan.config.schema import Config, DatasetConfig
+from torchtitan.data.readers.discovery import DataFiles, find_files
+from torchtitan.data.readers.documents import Document, DocumentReader
+from torchtitan.data.sequences import ShuffledCorpus, Source
+from torchtitan.data.streaming.hub_dataset import Remote
+from torchtitan.data.streaming.stream import Stream
+from torchtitan.data.tokens.cache import CacheEntry
+from torchtitan.data.tokens.corpus import Corpus
+from torchtitan.data.tokens.from_files import Tokenizing, join, open_builtin, open_files
+from torchtitan.errors import UserError, did_you_mean
+from torchtitan.utils.log import logger
+
+_BUILTIN_HELD_OUT = 0.01  # never trained on, so that validating on `builtin` means something
+_NAMES = ("builtin", "local", "c4", "c4_validation")
+
+ReadTexts = Callable[[str | None], Iterable[str]]
+_REGISTERED: dict[str, tuple[ReadTexts, str]] = {}
+
+
+def register_dataset(name: str, read: ReadTexts, *, version: str) -> None:
+    """`read(dataset_path)` yields documents. Their tokens are cached until `version` changes."""
+    if name in (*_NAMES, *_REGISTERED) or name.startswith("hf:"):
+        raise UserError(f"There is a dataset named {name} already.")
+    _REGISTERED[name] = read, version
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """A dataset that has been found, but not yet read."""
+
+    config: DatasetConfig
+    role: str  # training or validation
+    files: DataFiles | None = None
+
+    @property
+    def name(self) -> str:
+        return str(self.config.dataset_path) if self.files else self.config.dataset
+
+    @property
+    def is_tokens(self) -> bool:
+        return self.files is not None and self.files.are_tokens
+
+    def remote(self) -> Remote:
+        return Remote(self.config, "train" if self.role == "training" else "validation")
+
+    def open(self, how: Tokenizing, max_tokens: int | None = None) -> Corpus:
+        """A stream is read into the cache, as far as `max_tokens`."""
+        config = self.config
+        if self.files:
+            logger.info(f"Files for {self.role}: {self.files.describe()}")
+            return open_files(self.files.taken, config.text_field, how)
+        if config.dataset == "builtin":
+            return open_builtin(how).split(_BUILTIN_HELD_OUT)[self.role == "validation"]
+        reader = DocumentReader(config.text_field, how.skip_bad)
+        if config.is_streamed:
+            remote = self.remote()
+            changed = [file.st_ctime_ns for file in remote.local_files()]
+            source = [remote.name, config.dataset_split, remote.identity(), changed]
+            entry = CacheEntry(how.cache, how.need_tokenizer(), reader, source, remote.documents, max_tokens)
+        else:
+            source = [config.dataset, config.dataset_path, _REGISTERED[config.dataset][1]]
+            entry = CacheEntry(how.cache, how.need_tokenizer(), reader, source, self._registered_documents)
+        return join([entry.find() or entry.build(wait=True)], how.vocab_size)
+
+    def _registered_documents(self, reader: DocumentReader) -> Iterator[Document]:
+        texts = _REGISTERED[self.config.dataset][0](self.config.dataset_path)
+        return reader.documents(enumerate(texts, 1), f"{self.name}, document")
+
+
+def find_dataset(config: DatasetConfig, role: str) -> Dataset:
+    names = (*_NAMES, *_REGISTERED)
+    if config.dataset not in names and not config.is_streamed:
+        hint = did_you_mean(config.dataset, names)
+        raise UserError(f"{role}.dataset takes {', '.join(names)} or hf:NAME, not {config.dataset!r}.{hint}")
+    is_local = config.dataset == "local"
+    return Dataset(config, role, find_files(str(config.dataset_path), role) if is_local else None)
+
+
+@dataclass(frozen=True)
+class Data:
+    sources: list[Source]
+    validation: list[Corpus]
+
+
+def open_data(
+    config: Config, training: list[Dataset], validation: Dataset | None, how: Tokenizing, batch_size: int
+) -> Data:
+    options, seq_len = config.training, config.training.seq_len
+    data = Data([], [])
+    for index, dataset in enumerate(training):
+        key = f"{config.debug.seed}/{index}"
+        if dataset.config.is_streamed:
+            data.sources.append(Stream(dataset.remote(), how.need_tokenizer(), options, key))
+            continue
+        whole = dataset.open(how)
+        corpus, held_out = whole.split(config.validation.held_out_share or 0)
+        if len(whole) == 0:
+            raise UserError(f"{dataset.name} is empty.")
+        if len(corpus) <= seq_len:
+            raise UserError(
+                f"{dataset.name} has {len(corpus)} tokens to train on, less than one window of "
+                f"training.seq_len + 1 = {seq_len + 1}. Add data, or lower training.seq_len."
+            )
+        data.sources.append(ShuffledCorpus(dataset.name, corpus, seq_len, key))
+        if config.validation.enable and config.validation.held_out_share:
+            data.validation.append(held_out)
+    if validation:
+        tokens = config.validation.steps * batch_size * (config.validation.seq_len or seq_len) + 1
+        data.validation.append(validation.open(how, tokens if config.validation.steps > 0 else None))
+    if any(len(corpus) < 2 for corpus in data.validation):
+        raise UserError("The validation data is empty. Check validation.dataset_path, or raise held_out_share.")
+    return data

@@ -1,0 +1,100 @@
+"""Opens a data file, whatever its compression and encoding."""
+
+import codecs
+import io
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any, Literal
+
+from xopen import xopen
+
+from torchtitan.errors import UserError
+from torchtitan.utils.files import MEBIBYTE, refuse_lfs_pointer, text_encoding
+
+# Bytes that do not decode are marked and not refused, so that their line can be named later.
+codecs.register_error("torchtitan.mark", lambda error: ("\udcff", getattr(error, "end")))  # noqa: B009
+
+OnRead = Callable[[int], None]
+
+
+def uncounted(count: int) -> None:
+    """The OnRead of a reader that shows no progress."""
+
+
+class _Reading(io.RawIOBase):
+    """Reads another stream, with no name for xopen to go by, and with every fault as an OSError."""
+
+    def __init__(self, stream: IO[bytes], on_read: OnRead = uncounted) -> None:
+        self.stream, self.on_read = stream, on_read
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return self.stream.seekable()
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        return self.stream.seek(offset, whence)
+
+    def tell(self) -> int:
+        return self.stream.tell()
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            content = self.stream.read(len(buffer))
+        except OSError:
+            raise
+        except Exception as error:  # each codec has its own kind
+            raise OSError(str(error)) from error
+        buffer[: len(content)] = content
+        self.on_read(len(content))
+        return len(content)
+
+
+@contextmanager
+def decompressed(
+    file: IO[bytes], name: str, on_read: OnRead = uncounted, *, seekable: bool = False
+) -> Iterator[IO[bytes]]:
+    """Decompresses by what the content is, as downloads are often misnamed. `on_read` counts bytes as stored."""
+    with io.BufferedReader(_Reading(file, on_read), MEBIBYTE) as stored:
+        head, suffix = stored.peek(4)[:4], Path(name).suffix.lower()
+        # xopen does not know pzstd's first frame or the lzma format, and takes any text that starts "BZh" for bzip2.
+        codec: Literal["zst", "xz"] | None = (
+            "zst" if head[1:] == b"\x2a\x4d\x18" else "xz" if suffix == ".lzma" else None
+        )
+        is_plain = head.startswith(b"BZh") and suffix != ".bz2"
+        with stored if is_plain else xopen(stored, "rb", threads=0, format=codec) as stream:
+            if stream is stored:
+                yield stored
+            elif seekable:
+                with tempfile.TemporaryFile() as copy:
+                    shutil.copyfileobj(_Reading(stream), copy)
+                    copy.seek(0)
+                    yield copy
+            else:
+                yield io.BufferedReader(_Reading(stream), MEBIBYTE)
+
+
+def as_text(stream: IO[bytes]) -> IO[str]:
+    """Without a byte-order mark, and with every kind of line end as a line feed."""
+    encoding = text_encoding(stream.peek(256))  # type: ignore[attr-defined]
+    return io.TextIOWrapper(stream, encoding, errors="torchtitan.mark")
+
+
+@contextmanager
+def open_bytes(path: Path, on_read: OnRead, *, seekable: bool = False) -> Iterator[IO[bytes]]:
+    try:
+        refuse_lfs_pointer(path)
+        with path.open("rb") as file, decompressed(file, path.name, on_read, seekable=seekable) as stream:
+            yield stream
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror or error}.") from None
+
+
+@contextmanager
+def open_text(path: Path, on_read: OnRead) -> Iterator[IO[str]]:
+    with open_bytes(path, on_read) as stream, as_text(stream) as text:
+        yield text

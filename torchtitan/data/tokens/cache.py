@@ -1,0 +1,221 @@
+"""The token cache: text is tokenized once, into files whose every block is checked as it is read.
+
+An entry is KEY.tokens, the raw little-endian tokens; KEY.tokens.crc, their checksums; and KEY.tokens.json, which is
+written last and so marks the entry as whole. KEY is a hash of the tokenizer and the source. Format 1 has no checksums.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from torchtitan.data.readers.documents import Document, DocumentReader
+from torchtitan.data.tokenizers.base import Tokenizer
+from torchtitan.data.tokens import checksums
+from torchtitan.data.tokens.corpus import Segment, token_file, token_header
+from torchtitan.data.tokens.tokenization import encode_documents, token_dtype
+from torchtitan.errors import UserError
+from torchtitan.utils.files import MEBIBYTE, draft_of, flush_to_disk, user_path, write_atomically
+from torchtitan.utils.log import logger
+from torchtitan.utils.once import once_each
+
+FORMAT_VERSION = 2
+_KEY_VERSION = 1  # changes only if the same source would give other tokens
+_MOST_BATCHES = 128  # each costs every rank a few calls to the store
+_RECORDED = ("dtype", "length", "digest", "has_text", "skipped")
+
+
+def cache_folder(configured: str | None) -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "torchtitan")
+    return user_path(configured or default)
+
+
+def _key(inputs: list[Any]) -> str:
+    return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:32]
+
+
+def token_files(paths: Sequence[Path], vocab_size: int, folder: Path) -> list[Segment]:
+    """These .npy files with their digests. Ranks that see the same files divide the hashing."""
+
+    def digests(batch: list[Segment]) -> list[str]:
+        return [remembered_token_file(segment.path, vocab_size, folder).digest for segment in batch]
+
+    headers = [token_header(path) for path in paths]
+    size = max(1, -(-len(headers) // _MOST_BATCHES))
+    batches = [headers[start : start + size] for start in range(0, len(headers), size)]
+    found = once_each({repr((index, batch)): partial(digests, batch) for index, batch in enumerate(batches)})
+    return [replace(header, digest=digest) for header, digest in zip(headers, chain(*found), strict=True)]
+
+
+def remembered_token_file(path: Path, vocab_size: int, folder: Path) -> Segment:
+    """A .npy file whose digest is kept in the cache as KEY.tokens.digest, so that only one start reads it."""
+    segment = token_header(path)
+    if segment.size_in_bytes < MEBIBYTE:
+        return token_file(path, vocab_size)
+    record = folder / f"{_key([_KEY_VERSION, str(path.resolve()), segment.stamp, vocab_size])}.tokens.digest"
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return replace(segment, digest=json.loads(record.read_bytes())["digest"])
+    segment = token_file(path, vocab_size)
+    with suppress(OSError):  # token files need no writable cache
+        folder.mkdir(parents=True, exist_ok=True)
+        write_atomically(record, json.dumps({"format_version": FORMAT_VERSION, "digest": segment.digest}).encode())
+    return segment
+
+
+class CacheEntry:
+    def __init__(
+        self,
+        folder: Path,
+        tokenizer: Tokenizer,
+        reader: DocumentReader,
+        source: Any,
+        read: Callable[[DocumentReader], Iterable[Document]],
+        max_tokens: int | None = None,
+    ) -> None:
+        """`source` is JSON that changes whenever what `read` yields could."""
+        self.tokenizer, self.reader, self.read, self.max_tokens = tokenizer, reader, read, max_tokens
+        inputs = [_KEY_VERSION, tokenizer.fingerprint, reader.text_field, reader.skip_bad, source, max_tokens]
+        self.path = folder / f"{_key(inputs)}.tokens"
+        self.record_path = self.path.with_suffix(".tokens.json")
+        self.checksums_path = self.path.with_suffix(".tokens.crc")
+
+    def find(self) -> Segment | None:
+        """The entry, if it is ready to be read. No token is read yet."""
+        segment = self.recorded()
+        return segment if segment and segment.has_checksums else None
+
+    def recorded(self) -> "CachedSegment | None":
+        """The entry in any format."""
+        try:
+            record = json.loads(self.record_path.read_bytes())
+            segment = CachedSegment(
+                self.path,
+                **{name: record["segment"][name] for name in _RECORDED},
+                first_skipped=record.get("first_skipped", ""),
+                entry=self,
+                has_checksums=record["format_version"] >= 2 and self.checksums_path.exists(),
+            )
+            is_whole = self.path.stat().st_size == segment.size_in_bytes and isinstance(segment.digest, str)
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
+        return segment if is_whole else None
+
+    def build(self, *, wait: bool) -> Segment | None:
+        """Only one process builds an entry. Others wait on its lock, which trips no collective's timeout."""
+        try:
+            with self._locked(wait=wait):
+                return self.find() or self._upgrade() or self._write()
+        except Timeout:
+            return None
+        except OSError as error:
+            if segment := self.recorded():
+                return segment  # of format 1, in a cache that is not ours to write
+            raise UserError(self._unwritable(error)) from None
+
+    def repair(self, segment: "CachedSegment", read: Callable[[], bytes | None]) -> bytes:
+        """What `read` gives once the damaged entry holds the segment's tokens again."""
+        damaged = f"The token cache's {self.path} is damaged or missing"
+        try:
+            with self._locked(wait=True):
+                content = read()  # another rank or worker may have been here first
+                if content is None:
+                    logger.warning(f"{damaged}. Tokenizing its text again.")
+                    self._write(segment.digest)
+                    segment.has_checksums = True
+                    content = read()
+        except OSError as error:
+            raise UserError(f"{damaged}. {self._unwritable(error)}") from None
+        except UserError as error:
+            raise UserError(f"{damaged}, and cannot be rebuilt. {error}") from None
+        if content is None:
+            raise UserError(f"{damaged} even after it was rebuilt. Check that disk, or set training.data_cache_path.")
+        return content
+
+    @contextmanager
+    def _locked(self, *, wait: bool) -> Iterator[None]:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.path.with_suffix(".lock"), timeout=-1 if wait else 0):
+            yield
+
+    def _unwritable(self, error: OSError) -> str:
+        return (
+            f"Cannot write the token cache in {self.path.parent}: {error.strerror}. "
+            "Choose another place with training.data_cache_path."
+        )
+
+    def _upgrade(self) -> Segment | None:
+        """Gives checksums to an entry that has none, if it still matches its digest."""
+        segment = self.recorded()
+        if segment is None:
+            return None
+        table = checksums.of_file(self.path, segment.digest)
+        if table is None:
+            logger.warning(f"The token cache's {self.path} is damaged. Tokenizing its text again.")
+            return None
+        return self._record(segment, table)
+
+    def _write(self, expected_digest: str | None = None) -> Segment | None:
+        draft, sums, reader = draft_of(self.path), checksums.Summer(), self.reader
+        length = documents = 0
+        reader.skipped, reader.first_skipped = 0, ""
+        try:
+            with draft.open("wb") as file:
+                for tokens in encode_documents(self.read(reader), self.tokenizer):
+                    file.write(tokens.data)
+                    sums.add(tokens.tobytes())
+                    length += len(tokens)
+                    documents += int((tokens == self.tokenizer.eos_id).sum())
+                    if self.max_tokens is not None and length >= self.max_tokens:
+                        break
+            flush_to_disk(draft)
+            recorded = self.recorded()
+            if recorded is None or recorded.digest != sums.digest:  # or another machine may be using it already
+                self.record_path.unlink(missing_ok=True)
+            if expected_digest not in (None, sums.digest):
+                raise UserError("Its source now gives other tokens than the run started with.")
+            draft.replace(self.path)
+        finally:
+            draft.unlink(missing_ok=True)
+        markers = documents * (1 if self.tokenizer.bos_id in (None, self.tokenizer.eos_id) else 2)
+        segment = Segment(self.path, token_dtype(self.tokenizer).str, length, sums.digest, has_text=length > markers)
+        return self._record(replace(segment, skipped=reader.skipped, first_skipped=reader.first_skipped), sums.table())
+
+    def _record(self, segment: Segment, table: bytes) -> Segment | None:
+        record = {
+            "format_version": FORMAT_VERSION,
+            "segment": {name: getattr(segment, name) for name in _RECORDED},
+            "first_skipped": segment.first_skipped,
+        }
+        write_atomically(self.checksums_path, table)
+        write_atomically(self.record_path, json.dumps(record).encode())
+        return self.find()
+
+
+@dataclass(kw_only=True)
+class CachedSegment(Segment):
+    """An entry's tokens. None is served before its block has matched its checksum."""
+
+    entry: CacheEntry
+    has_checksums: bool
+    _table: bytes | None = field(default=None, repr=False)  # in memory, for an entry that has none on disk
+
+    def _checked_bytes(self, start: int, stop: int, vocab_size: int) -> bytes:
+        content = self._intact_bytes(start, stop)
+        return self.entry.repair(self, lambda: self._intact_bytes(start, stop)) if content is None else content
+
+    def _intact_bytes(self, start: int, stop: int) -> bytes | None:
+        try:
+            if not self.has_checksums and self._table is None:
+                self._table = checksums.of_file(self.path, self.digest)
+            table = self.entry.checksums_path if self.has_checksums else self._table
+            return None if table is None else checksums.read_checked(self.path, table, self.digest, start, stop)
+        except OSError:
+            return None

@@ -1,0 +1,160 @@
+"""Opens local files, and the built-in corpus, as one sequence of tokens."""
+
+import itertools
+import sysconfig
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from rich.progress import DownloadColumn, Progress
+
+from torchtitan.data.readers.decompression import uncounted
+from torchtitan.data.readers.discovery import format_of, listed
+from torchtitan.data.readers.documents import Document, DocumentReader
+from torchtitan.data.tokenizers.base import Tokenizer
+from torchtitan.data.tokens.cache import CachedSegment, CacheEntry, token_files
+from torchtitan.data.tokens.corpus import Corpus, Segment
+from torchtitan.errors import UserError
+from torchtitan.utils.log import logger, terminal
+
+# Files are cached in runs of about this size: an interrupt loses one run, and ranks can build several.
+_ENTRY_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class Tokenizing:
+    tokenizer: Tokenizer | None
+    vocab_size: int
+    cache: Path
+    skip_bad: bool
+    mask_documents: bool = False
+
+    def need_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise UserError("Text needs a tokenizer, and model.hf_assets_path holds none. Set model.tokenizer_path.")
+        return self.tokenizer
+
+
+def open_files(paths: Sequence[Path], text_field: str, how: Tokenizing) -> Corpus:
+    reader = DocumentReader(text_field, how.skip_bad)
+    parts = list(_parts(paths, reader, how))
+    ready: dict[Path | CacheEntry, Segment | None] = {
+        segment.path: segment
+        for segment in token_files([part for part, _ in parts if isinstance(part, Path)], how.vocab_size, how.cache)
+    }
+    entries = {part: run for part, run in parts if isinstance(part, CacheEntry)}
+    ready.update({entry: entry.find() for entry in entries})
+    ready.update(_build({entry: run for entry, run in entries.items() if ready[entry] is None}, reader, how).items())
+    corpus = join([ready[part] for part, _ in parts], how.vocab_size)
+    if how.mask_documents and len(corpus) > 1:
+        _check_document_ends(corpus, paths, how.need_tokenizer())
+    return corpus
+
+
+def is_tokenized(paths: Sequence[Path], text_field: str, how: Tokenizing) -> bool:
+    """Whether the cache holds all the text of these files."""
+    parts = _parts(paths, DocumentReader(text_field, how.skip_bad), how)
+    return all(isinstance(part, Path) or part.recorded() for part, _ in parts)
+
+
+def _parts(
+    paths: Sequence[Path], reader: DocumentReader, how: Tokenizing
+) -> Iterator[tuple[Path | CacheEntry, list[Path]]]:
+    """Token files and cache entries in order, each with the files that it stands for."""
+    for are_tokens, group in itertools.groupby(paths, lambda path: format_of(path) == "tokens"):
+        if are_tokens:
+            yield from ((path, [path]) for path in group)
+            continue
+        for run in _runs(list(group)):
+            yield CacheEntry(how.cache, how.need_tokenizer(), reader, _stamps(run), partial(_read_files, run)), run
+
+
+def _build(
+    missing: dict[CacheEntry, list[Path]], reader: DocumentReader, how: Tokenizing
+) -> dict[CacheEntry, Segment | None]:
+    new = [path for entry, run in missing.items() if not entry.recorded() for path in run]
+    size = sum(path.stat().st_size for path in new)
+    if new:
+        logger.info(f"Tokenizing {size / 1e6:,.1f} MB into {how.cache}")
+    if len(new) < sum(map(len, missing.values())):
+        logger.info(f"Verifying the entries in {how.cache} that have no checksums yet")
+    console = terminal() if new else None
+    columns = (*Progress.get_default_columns(), DownloadColumn())
+    with Progress(*columns, console=console, transient=True, disable=console is None) as progress:
+        reader.on_read = partial(progress.advance, progress.add_task("Tokenizing", total=size))
+        built = {entry: entry.build(wait=False) for entry in missing}
+    reader.on_read = uncounted  # the reader outlives the bar, to rebuild a damaged entry
+    # What another process was building is waited for.
+    return {entry: segment or entry.build(wait=True) for entry, segment in built.items()}
+
+
+def _check_document_ends(corpus: Corpus, paths: Sequence[Path], tokenizer: Tokenizer) -> None:
+    if not any(tokenizer.eos_id in sample for sample in corpus.samples()):
+        logger.warning(
+            f"training.mask_documents may have no effect on {listed(paths)}: no document ends within the tokens "
+            f"sampled. Token files must end each with token {tokenizer.eos_id}, the EOS of the tokenizer "
+            f"({tokenizer.name}), and a text file is one document."
+        )
+
+
+def join(built: Sequence[Segment | None], vocab_size: int) -> Corpus:
+    segments = [segment for segment in built if segment is not None]
+    if len(segments) < len(built):
+        raise UserError("The token cache changed while it was being built. Run again.")
+    if old := [segment for segment in segments if isinstance(segment, CachedSegment) and not segment.has_checksums]:
+        logger.warning(
+            f"Cannot add checksums to the token cache in {old[0].path.parent}, so each process reads an entry whole "
+            "before it first uses it. To spare that, run `torchtitan prepare` once as a user who may write there."
+        )
+    has_text = any(segment.has_text for segment in segments)
+    if skipped := sum(segment.skipped for segment in segments):
+        first = next((f" The first: {segment.first_skipped}." for segment in segments if segment.first_skipped), "")
+        if not has_text:
+            cause = first or " Run without it to see why."
+            raise UserError(f"training.skip_bad_documents skipped {skipped:,} rows or lines, and left no text.{cause}")
+        logger.warning(f"Skipped {skipped:,} bad rows or lines, as training.skip_bad_documents allows.{first}")
+    return Corpus(segments if has_text else [], vocab_size)
+
+
+def _runs(paths: list[Path]) -> Iterator[list[Path]]:
+    run: list[Path] = []
+    size = 0
+    for path in paths:
+        run.append(path)
+        try:
+            size += path.stat().st_size
+        except OSError as error:
+            raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+        if size >= _ENTRY_BYTES or path is paths[-1]:
+            yield run
+            run, size = [], 0
+
+
+def _stamps(paths: list[Path]) -> list[tuple[str, str, int, int, int]]:
+    """The change time catches an edit that kept the size and restored the modification time."""
+    stats = [(path, path.stat()) for path in paths]
+    return [(str(path.resolve()), path.name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in stats]
+
+
+def _read_files(paths: list[Path], reader: DocumentReader) -> Iterator[Document]:
+    for path in paths:
+        yield from reader.read(path)
+
+
+def open_builtin(how: Tokenizing) -> Corpus:
+    """The reference text and top-level modules of this Python. It differs between Python versions."""
+    library = Path(sysconfig.get_path("stdlib"))
+    # Names with a leading underscore include files that record how this Python was built.
+    modules = sorted(path for path in library.glob("[a-z]*.py") if path.name != "sitecustomize.py")
+    source = ["builtin", _stamps(modules)]
+    read = partial(_read_builtin, modules)
+    entry = CacheEntry(how.cache, how.need_tokenizer(), DocumentReader("", False), source, read)
+    return join([entry.find() or entry.build(wait=True)], how.vocab_size)
+
+
+def _read_builtin(modules: list[Path], reader: DocumentReader) -> Iterator[Document]:
+    from pydoc_data.topics import topics
+
+    yield from ((text,) for _, text in sorted(topics.items()))
+    yield from ((path.read_text(encoding="utf-8", errors="replace"),) for path in modules)

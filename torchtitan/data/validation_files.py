@@ -1,0 +1,88 @@
+"""Keeps the validation files out of the training data, except in a run that has already trained on them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from torchtitan.config.schema import Config
+from torchtitan.data.catalog import Dataset, find_dataset
+from torchtitan.data.readers.discovery import FileId, file_id, listed
+from torchtitan.data.streaming.hub_dataset import Remote
+from torchtitan.data.tokens.from_files import Tokenizing, is_tokenized, open_files
+from torchtitan.errors import UserError
+from torchtitan.utils.log import logger
+
+
+@dataclass(frozen=True)
+class _PartOfStream(Dataset):
+    left_out: frozenset[FileId] = frozenset()
+
+    def remote(self) -> Remote:
+        return replace(super().remote(), left_out=self.left_out)
+
+
+def without_validation_files(
+    config: Config, datasets: list[Dataset], how: Tokenizing, saved_sources: Callable[[], set[str]]
+) -> list[Dataset]:
+    """Applies even with validation off, so that turning it on changes nothing.
+
+    `saved_sources` gives the identities of the sources that the run goes on with from a checkpoint.
+    """
+    try:
+        files = _files_of(find_dataset(config.validation, "validation"))
+    except UserError:
+        if config.validation.enable:
+            raise
+        return datasets
+    held_out = frozenset(filter(None, map(file_id, files)))
+    return [_without(held_out, dataset, how, saved_sources) for dataset in datasets] if held_out else datasets
+
+
+def _files_of(dataset: Dataset) -> list[Path]:
+    if dataset.files:
+        return dataset.files.taken
+    return dataset.remote().split_files() if dataset.config.is_streamed else []
+
+
+def _without(
+    held_out: frozenset[FileId], whole: Dataset, how: Tokenizing, saved_sources: Callable[[], set[str]]
+) -> Dataset:
+    kept: list[Path] = []
+    shared: list[Path] = []
+    for path in _files_of(whole):
+        (shared if file_id(path) in held_out else kept).append(path)
+    if not shared:
+        return whole
+    trained_on = f"The validation data {listed(shared)} is also trained on, so its loss will look too good"
+    if not kept:
+        logger.warning(f"{trained_on}: it is all of a training source. Use other files, or validation.held_out_share.")
+        return whole
+    if whole.files:
+        part = replace(whole, files=replace(whole.files, taken=kept))
+    else:
+        part = _PartOfStream(**vars(whole), left_out=held_out)
+    if _was_saved_with(whole, part, saved_sources(), replace(how, mask_documents=False)):
+        logger.warning(
+            f"{trained_on}: the checkpoint's run had it among its training files, and goes on as it began. To leave "
+            "it out, start the data afresh with --checkpoint.exclude_from_loading dataloader."
+        )
+        return whole
+    logger.info(f"Left out of training, as it is validation data: {listed(shared)}")
+    return part
+
+
+def _was_saved_with(whole: Dataset, part: Dataset, saved: set[str], how: Tokenizing) -> bool:
+    """Whether the checkpoint knows the whole source, as told by its content."""
+    if not saved:
+        return False
+    # Neither list of files is tokenized only to be ruled out, unless the cache has been lost.
+    is_at_hand = not whole.files or is_tokenized(whole.files.taken, whole.config.text_field, how)
+    if not is_at_hand and _identity(part, how) in saved:
+        return False
+    return _identity(whole, how) in saved
+
+
+def _identity(dataset: Dataset, how: Tokenizing) -> str:
+    if dataset.files:
+        return open_files(dataset.files.taken, dataset.config.text_field, how).digest
+    return dataset.remote().identity()

@@ -1,0 +1,1 @@
+"""What the training loop calls beside the step itself."""

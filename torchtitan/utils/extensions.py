@@ -1,0 +1,32 @@
+"""Loads the user's module, which registers models, datasets or clipping routes when it is imported."""
+
+import importlib
+import sys
+from pathlib import Path
+
+from torchtitan.errors import UserError
+from torchtitan.utils.files import user_path
+
+
+def import_custom(location: str) -> None:
+    """A module's name or a Python file. Errors inside it keep their traceback, as it is code to debug."""
+    if not location:
+        return
+    path = user_path(location).resolve()
+    is_file = location.endswith(".py")
+    name = path.stem if is_file else location
+    if is_file and not path.is_file():
+        raise UserError(f"experimental.custom_import: {location} does not exist.")
+    if not (name.isidentifier() if is_file else all(part.isidentifier() for part in name.split("."))):
+        raise UserError(f"experimental.custom_import: {name!r} is not a name that Python can import.")
+    folder = str(path.parent if is_file else Path.cwd())
+    if folder not in sys.path:
+        sys.path.append(folder)
+    try:
+        module = importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+        raise UserError(f"experimental.custom_import: there is no module {name}. Name one, or a .py file.") from None
+    if is_file and Path(module.__file__ or "").resolve() != path:
+        raise UserError(f"experimental.custom_import: another module is named {name} already. Rename {location}.")
