@@ -105,8 +105,6 @@ def _checkpoint_conflicts(config: Config) -> Iterator[str]:
         yield "checkpoint.initial_load_in_hf needs checkpoint.initial_load_path or model.hf_assets_path."
     if checkpoint.initial_load_in_hf and not checkpoint.initial_load_model_only:
         yield "A Hugging Face folder holds only weights: leave checkpoint.initial_load_model_only on."
-    if checkpoint.last_save_in_hf and config.model.name != "llama3":
-        yield f"checkpoint.last_save_in_hf can write only a Llama, not {config.model.name}."
     if checkpoint.create_seed_checkpoint and checkpoint.load_only:
         yield "checkpoint.create_seed_checkpoint saves, and checkpoint.load_only forbids that. Drop one."
     for name in ("load_step", "load_only", "create_seed_checkpoint", "last_save_in_hf"):

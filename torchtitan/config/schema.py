@@ -47,6 +47,8 @@ class ModelConfig(Section):
     n_kv_heads: Int | None = key(None, "Key and value heads; debugmodel has one for each query head.", gt=0)
     ffn_hidden_dim: Int | None = key(None, "Feed-forward width; debugmodel derives it from dim.", gt=0)
     vocab_size: Int | None = key(None, "Rows of the embedding; debugmodel takes the tokenizer's.", gt=0)
+    head_dim: Int | None = key(None, "The size of a head; by default dim / n_heads.", gt=0, le=2**16)
+    sliding_window: Int | None = key(None, "Positions that a token attends to, itself included; 0 for all.", ge=0)
     norm_eps: Float | None = key(None, "RMSNorm's epsilon.", gt=0)
     rope_theta: Float | None = key(None, "The base of RoPE's wavelengths.", gt=0)
     rope_scaling: Float | None = key(None, "Llama 3.1's scaling factor; 1 turns it off.", ge=1)
@@ -135,6 +137,8 @@ class TrainingConfig(DatasetConfig):
     )
     max_norm: Float = key(1.0, "Clip the whole model's gradient to this norm; 0 turns clipping off.", ge=0)
     norm_type: float = key(2.0, "The p of that norm; inf is allowed.", gt=0)
+    loss: str = key("cross_entropy", "What is minimized: cross_entropy, or a registered loss.")
+    z_loss: Rate = key(0.0, "Adds this × the mean of logsumexp(logits)² to it.", ge=0)
     max_skipped_steps: Int = key(10, "Stop after this many steps in a row whose norm is not finite.", gt=0)
     dtype: DType = key("float32", "The type of the master weights and the optimizer's moments.")
     mixed_precision_param: Literal["auto", "bfloat16", "float32"] = key(

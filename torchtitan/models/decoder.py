@@ -11,6 +11,7 @@ from torchtitan.models.attention import Attend, CausalAttention
 from torchtitan.models.init import Normal, initialize
 from torchtitan.models.layers import RMSNorm
 from torchtitan.models.loss import OutputHead
+from torchtitan.models.loss_terms import LossTerms
 from torchtitan.models.rope import rotations
 from torchtitan.models.shape import Shape
 
@@ -23,9 +24,12 @@ class Decoder(nn.Module):
     A pipeline stage is this model with modules removed, so a weight has one name in every layout.
     """
 
+    loss_term_names: tuple[str, ...] = ()  # of the terms that its blocks pass to add_loss
+
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.shape = shape
+        self.loss_terms = LossTerms()
         self.compute_dtype: torch.dtype = torch.float32
         self.make_attention: Callable[[Tensor, Tensor | None], Attend] = CausalAttention
         self.tok_embeddings: nn.Embedding | None = nn.Embedding(shape.vocab_size, shape.dim)
@@ -63,7 +67,7 @@ class Decoder(nn.Module):
             x = self.tok_embeddings(x).to(self.compute_dtype)
         rope, attend = rotations(self.shape, where), self.make_attention(where, documents)
         for block in self.layers.values():
-            x = block(x, rope, attend)
+            x = self.loss_terms.attach(block(x, rope, attend))
         if self.norm is not None:
             x = self.norm(x)
         return x if self.output is None else self.output(x, labels)
@@ -84,6 +88,11 @@ class Decoder(nn.Module):
         """As named_parameters, but a tied weight has the embedding's name on every stage."""
         for name, weight in self.named_parameters():
             yield EMBEDDING_WEIGHT if self.shape.tie_embeddings and name == OUTPUT_WEIGHT else name, weight
+
+    def hidden_matrices(self) -> set[str]:
+        """The weights of the blocks' linear layers: not embeddings, the head, norms or biases."""
+        modules = self.layers.named_modules(prefix="layers")
+        return {f"{name}.weight" for name, module in modules if isinstance(module, nn.Linear)}
 
     def materialize(self, device: torch.device, seed: int | None) -> None:
         """Leave the meta device. With no seed, the caller loads the weights."""

@@ -37,4 +37,4 @@ def try_rule(rule: UpdateRule, options: Group) -> None:
 
 def _agree(first: Tensor, second: Tensor) -> bool:
     rounding = max(1e-6, 4 * torch.finfo(first.dtype).eps) if first.is_floating_point() else 0
-    return bool((first - second).abs().max() <= rounding * max(1, second.abs().max()))
+    return (first - second).abs().max().item() <= rounding * max(1, second.abs().max().item())
