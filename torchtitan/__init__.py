@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torchtitan.build import build_trainer as build_trainer
     from torchtitan.config.manager import load_config as load_config
+    from torchtitan.config.sections import register_config as register_config
     from torchtitan.data.catalog import register_dataset as register_dataset
     from torchtitan.models.registry import register_model as register_model
     from torchtitan.optim.early_step.routes import register_route as register_route
@@ -16,6 +17,7 @@ _MODULES = {
     "UpdateRule": "optim.rules.base",
     "build_trainer": "build",
     "load_config": "config.manager",
+    "register_config": "config.sections",
     "register_dataset": "data.catalog",
     "register_model": "models.registry",
     "register_optimizer": "optim.rules.registry",

@@ -13,6 +13,7 @@ from torchtitan.checkpoint.manifest import Manifest
 from torchtitan.checkpoint.start import Start
 from torchtitan.checkpoint.state import ModelState, SavedTensors, size_problems
 from torchtitan.config.schema import Config
+from torchtitan.config.sections import registered_changes
 from torchtitan.data.loader import Loader
 from torchtitan.data.mix_history import part_of
 from torchtitan.data.tokenizers.base import Tokenizer
@@ -43,7 +44,8 @@ def check_start(start: Start, config: Config, run: RunIdentity, text_tokenizer: 
         start.manifest.run, run, config.checkpoint, weights_only=start.weights_only, is_resume=start.is_resume
     )
     refuse(f"{start.path}: {problem}" for problem in problems)
-    for note in notes(start.manifest, config, run, weights_only=start.weights_only):
+    of_plugins = () if start.weights_only else registered_changes(start.manifest.config, config)
+    for note in (*notes(start.manifest, config, run, weights_only=start.weights_only), *of_plugins):
         logger.warning(f"Changed since the checkpoint: {note}.")
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from torchtitan.config.paths import path_problems
 from torchtitan.config.schema import CLIPPING_ROUTES, KEYS, OPTIMIZERS, Config, DatasetConfig
+from torchtitan.config.sections import registered_keys
 from torchtitan.errors import did_you_mean
 from torchtitan.utils.files import is_unicode
 
@@ -35,7 +36,7 @@ def conflicts(config: Config) -> Iterator[str]:
         yield "parallelism.enable_async_tensor_parallel is the compiler's work: add --compile.enable."
     if config.activation_checkpoint.mode == "memory_budget" and not compiles_model:
         yield 'activation_checkpoint.mode = "memory_budget" is the compiler\'s work: add --compile.enable.'
-    for name in KEYS:
+    for name in (*KEYS, *registered_keys()):
         value = config.value_of(name)
         has_nul = isinstance(value, str) and "\0" in value
         if has_nul or not is_unicode(json.dumps(value, ensure_ascii=False, default=dict)):

@@ -2,10 +2,11 @@
 
 import types
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from dataclasses import dataclass, fields
+from typing import Annotated, Any, Literal, Union, cast, get_args, get_origin, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, Field
+from pydantic.fields import FieldInfo
 
 
 class Section(BaseModel):
@@ -50,7 +51,7 @@ class Key:
         if self.choices:
             return " | ".join(self.choices)
         if self.item_kind:
-            return "tables" if self.holds_tables else "list" if self.item_kind is str else "lists"
+            return "tables" if self.holds_tables else "lists" if get_origin(self.item_kind) is list else "list"
         return str(self.kind.__name__)
 
 
@@ -58,15 +59,29 @@ def is_section(kind: Any) -> bool:
     return get_origin(kind) is None and isinstance(kind, type) and issubclass(kind, Section)
 
 
+def fields_of(kind: type) -> dict[str, FieldInfo]:
+    """The fields of a pydantic model or of a dataclass."""
+    if issubclass(kind, BaseModel):
+        return kind.model_fields
+    hints = get_type_hints(kind, include_extras=True)
+    given = (field for field in fields(kind) if field.init)
+    return {field.name: FieldInfo.from_annotated_attribute(hints[field.name], field) for field in given}
+
+
+def key_of(name: str, field: FieldInfo) -> Key:
+    kind: Any = field.annotation
+    members = get_args(kind) if get_origin(kind) in (Union, types.UnionType) else ()
+    optional = len(members) == 2 and type(None) in members
+    if optional:
+        (kind,) = (member for member in members if member is not type(None))
+    if get_origin(kind) is Annotated:
+        kind = get_args(kind)[0]
+    return Key(name, kind, optional, field.get_default(call_default_factory=True), field.description or "")
+
+
 def keys_of(section: type[Section], prefix: str = "") -> Iterator[Key]:
     for name, field in section.model_fields.items():
-        kind: Any = field.annotation
-        optional = get_origin(kind) in (Union, types.UnionType)
-        if optional:
-            (kind,) = (member for member in get_args(kind) if member is not type(None))
-        if get_origin(kind) is Annotated:
-            kind = get_args(kind)[0]
-        if is_section(kind):
+        if is_section(kind := cast(Any, field.annotation)):
             yield from keys_of(kind, f"{prefix}{name}.")
         else:
-            yield Key(prefix + name, kind, optional, field.default, field.description or "")
+            yield key_of(prefix + name, field)

@@ -3,7 +3,7 @@
 import re
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -11,15 +11,18 @@ from pydantic import ValidationError
 
 from torchtitan.config.checks import DATASET_KEYS, conflicts
 from torchtitan.config.fields import keys_of
-from torchtitan.config.older_names import OLDER_KEYS, RENAMED
+from torchtitan.config.older_names import RENAMED
+from torchtitan.config.paths import why_not_a_path
 from torchtitan.config.schema import KEYS, Config
+from torchtitan.config.sections import REGISTERED, registered_keys, section_names
 from torchtitan.config.settings import Setting, Words, flatten, read_files, read_flags
 from torchtitan.config.shipped import find_config
 from torchtitan.config.translation import Translator, find_key, without_negation
+from torchtitan.config.values import typed_value
 from torchtitan.errors import UserError, did_you_mean, refuse
+from torchtitan.utils.extensions import import_custom
 
-_SECTIONS = {name.rpartition(".")[0] for name in (*KEYS, *OLDER_KEYS, *RENAMED)}
-_SECTIONS |= {name.rsplit(".", depth)[0] for name in _SECTIONS for depth in (1, 2)}
+_PLUGIN = "experimental.custom_import"
 _SOURCES = "training.sources"
 _LONGEST_TIMEOUT = 10**9  # 31 years; a deadline in nanoseconds overflows at about 7e9
 _MAX_SUGGESTIONS = 50  # each one costs a search, and a wrong file can have thousands of keys
@@ -33,8 +36,10 @@ def load_config(arguments: Sequence[str] = (), overrides: Mapping[str, Any] | No
 def resolve(arguments: Sequence[str], overrides: Mapping[str, Any] | None = None) -> tuple[Config, list[str]]:
     """The configuration, and notices of what was translated on the way."""
     given = [read_flags(arguments), list(flatten(overrides or {}, "overrides"))]
+    files = _config_files(given)
+    _import_plugin([*files, *given])
     resolver = _Resolver()
-    for settings in _config_files(given):
+    for settings in files:
         resolver.add(settings, last_repeat_wins=False)
     for settings in given:
         resolver.add(settings, last_repeat_wins=True)
@@ -49,8 +54,19 @@ def _config_files(given: list[list[Setting]]) -> list[list[Setting]]:
     return read_files(find_config(str(paths[0]))) if paths else []
 
 
+def _import_plugin(layers: list[list[Setting]]) -> None:
+    """Import experimental.custom_import before any other key is read, as it may register sections."""
+    location = ""
+    for setting in (setting for layer in layers for setting in layer if setting.name == _PLUGIN):
+        with suppress(ValueError):  # a bad value is reported with those of the other keys
+            location = typed_value(KEYS[_PLUGIN], setting.value)
+    if isinstance(location, str) and not why_not_a_path(location):
+        import_custom(location)
+
+
 class _Resolver:
     def __init__(self) -> None:
+        self.sections = section_names()
         self.settings: dict[str, Setting] = {}
         self.problems: list[str] = []
         self.notices: list[str] = []
@@ -67,7 +83,7 @@ class _Resolver:
         """Lay one file, or the flags, over what came before."""
         own: dict[str, Setting] = {}
         for setting in map(without_negation, layer):
-            if setting.name in _SECTIONS and setting.value == {}:
+            if setting.name in self.sections and setting.value == {}:
                 continue
             with self._noting_problems(setting):
                 key = find_key(setting.name)
@@ -104,7 +120,7 @@ class _Resolver:
         for name, setting in list(self.settings.items()):
             with self._noting_problems(setting):
                 self.translator.settle(name, self.settings)
-        values = {name: setting.value for name, setting in self.settings.items()}
+        values = {name: setting.value for name, setting in self.settings.items() if name in KEYS}
         try:
             config = Config.model_validate(_nested(values))
         except ValidationError as error:
@@ -114,12 +130,28 @@ class _Resolver:
                 self.problems.append(self._explain(name, path, detail))
                 values.pop(name, None)
             config = Config.model_validate(_nested(values))  # the rest, so that its conflicts are listed too
+        config = self._with_registered_sections(config)
         self.problems += conflicts(config)
         refuse(self.problems)
         return self._cut_timeouts(config), [*self.translator.notices(), *self.notices]
 
+    def _with_registered_sections(self, config: Config) -> Config:
+        for section_name, section in REGISTERED.items():
+            values = {}
+            for name in filter(self.settings.__contains__, section.keys):
+                try:
+                    values[name.partition(".")[2]] = section.validate(name, self.settings[name].value)
+                except ValidationError as error:
+                    self.problems.append(self._explain(name, name, error.errors()[0]))
+            try:
+                config = config.with_section(section_name, section.kind(**values))
+            except ValueError as error:  # from the class's own checks
+                cause = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
+                refuse([*self.problems, f"[{section_name}] is refused by {section.kind.__name__}: {cause}"])
+        return config
+
     def _explain(self, name: str, path: str, detail: Any) -> str:
-        key, place = KEYS[name], _place(self.settings[name]) + path.removeprefix(name)
+        key, place = (KEYS | registered_keys())[name], _place(self.settings[name]) + path.removeprefix(name)
         if detail["type"] == "extra_forbidden":
             fields = (field.name for field in keys_of(key.item_kind))
             return f"{place} is not a known key.{did_you_mean(str(detail['loc'][-1]), fields)}"
@@ -136,13 +168,18 @@ def _place(setting: Setting) -> str:
 
 
 def _nearest_key(name: str) -> str:
-    if name in _SECTIONS:
+    keys, sections = [*KEYS, *registered_keys()], section_names()
+    if name in sections:
         return " It is a section; `torchtitan config --help` lists the keys."
     leaf = name.rpartition(".")[2]
-    in_another_section = [key for key in KEYS if key.endswith(f".{leaf}")]
+    in_another_section = [key for key in keys if key.endswith(f".{leaf}")]
     if len(in_another_section) == 1:
-        return f" Did you mean {in_another_section[0]}?"
-    return did_you_mean(name, in_another_section) or did_you_mean(name, [*KEYS, *RENAMED, *_SECTIONS])
+        hint = f" Did you mean {in_another_section[0]}?"
+    else:
+        hint = did_you_mean(name, in_another_section) or did_you_mean(name, [*keys, *RENAMED, *sections])
+    if "." in name and name.partition(".")[0] not in sections:
+        hint += f" If a plug-in registers that section, name it in {_PLUGIN}."
+    return hint
 
 
 def _nested(values: dict[str, Any]) -> dict[str, Any]:

@@ -57,7 +57,7 @@ _LACKING: dict[str, dict[str, tuple[Any, ...]]] = {
         "memory_estimation.enable": (False,),
         "memory_estimation.disable_fake_mode": (False,),
     },
-    "added keys; experimental.custom_import adds code": {"job.custom_config_module": ("",)},
+    "this way to add keys; use register_config in experimental.custom_import": {"job.custom_config_module": ("",)},
     "other norms than RMSNorm": {"model.norm_type": ("rmsnorm", "fused_rmsnorm")},
     "compiled autograd": {"parallelism.enable_compiled_autograd": (False,)},
     "quantized weights": {"checkpoint.initial_load_in_hf_quantized": (False,)},

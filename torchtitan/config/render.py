@@ -10,14 +10,19 @@ from typing import Any
 import tomli_w
 from pydantic_core import PydanticUndefined
 
-from torchtitan.config.fields import Key, keys_of
+from torchtitan.config.fields import Key, fields_of, keys_of
 from torchtitan.config.older_names import CONVERTED, RENAMED, UNSUPPORTED
 from torchtitan.config.schema import KEYS, Config
 
 
 def to_table(config: Config) -> dict[str, Any]:
     """Every value that is set. It stands alone, so the file that it came from is left out."""
-    return config.model_dump(exclude_none=True, exclude={"job": {"config_file"}})
+    table = config.model_dump(exclude_none=True, exclude={"job": {"config_file"}})
+    for name, options in config.registered_sections.items():
+        values = {leaf: getattr(options, leaf) for leaf in fields_of(type(options))}
+        if values := {leaf: value for leaf, value in values.items() if value is not None}:
+            table[name] = values
+    return table
 
 
 def to_toml(config: Config) -> str:

@@ -1,13 +1,14 @@
 """Every key with its type, default and meaning. `--help` and the reference are made from this file."""
 
+import copy
 from collections.abc import Sequence
 from operator import attrgetter
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import AfterValidator, model_validator
+from pydantic import AfterValidator, PrivateAttr, model_validator
 
-from torchtitan.config.fields import Float, Int, Rate, Section, Timeout, key, keys_of
+from torchtitan.config.fields import Float, Int, Rate, Section, Timeout, fields_of, key, key_of, keys_of
 from torchtitan.utils.files import user_path
 
 DType = Literal["float32", "bfloat16"]
@@ -84,6 +85,7 @@ class OptimizerConfig(Section):
 
 
 class LRSchedulerConfig(Section):
+    name: str = key("wsd", "wsd (warm-up, stable, decay, by the keys below), or a registered schedule.")
     warmup_steps: Int = key(10, "Steps of linear warm-up.", ge=0)
     total_steps: Int | None = key(None, "The schedule's length. Unset: training.steps.", gt=0)
     decay_ratio: Float | None = key(None, "The share of steps that decay. Unset: all after warm-up.", ge=0, le=1)
@@ -324,7 +326,7 @@ class DebugConfig(Section):
 
 
 class ExperimentalConfig(Section):
-    custom_import: str = key("", "A module or .py file that registers models, datasets or clipping routes.")
+    custom_import: str = key("", "A module or .py file that registers models, optimizers, config sections and more.")
 
 
 class Config(Section):
@@ -345,20 +347,46 @@ class Config(Section):
     debug: DebugConfig = DebugConfig.model_construct()
     experimental: ExperimentalConfig = ExperimentalConfig.model_construct()
 
+    _registered: dict[str, Any] = PrivateAttr(default={})
+
+    if not TYPE_CHECKING:  # so that mypy still finds a misspelt section
+
+        def __getattr__(self, name: str) -> Any:
+            if not name.startswith("_") and name in self._registered:
+                return self._registered[name]
+            return super().__getattr__(name)
+
+    @property
+    def registered_sections(self) -> dict[str, Any]:
+        """The sections that plug-ins added with `register_config`, by name."""
+        return dict(self._registered)
+
     def value_of(self, name: str) -> Any:
         """The value of a key, by its dotted name."""
         return attrgetter(name)(self)
 
     def sets(self, name: str) -> bool:
         """Whether a key differs from its default."""
-        return bool(self.value_of(name) != KEYS[name].default)
+        section, _, leaf = name.partition(".")
+        key = KEYS.get(name) or key_of(name, fields_of(type(self._registered[section]))[leaf])
+        return bool(self.value_of(name) != key.default)
 
     def with_values(self, values: dict[str, Any]) -> "Config":
         """A copy with these section.key values, which are not checked."""
         config = self
         for name, value in values.items():
             section, leaf = name.split(".")
-            config = config.model_copy(update={section: getattr(config, section).model_copy(update={leaf: value})})
+            options = copy.copy(getattr(config, section))
+            object.__setattr__(options, leaf, value)  # sections are frozen
+            config = config.with_section(section, options)
+        return config
+
+    def with_section(self, name: str, options: Any) -> "Config":
+        """A copy with this section, built in or registered."""
+        if name in Config.model_fields:
+            return self.model_copy(update={name: options})
+        config = self.model_copy()
+        config._registered = {**self._registered, name: options}
         return config
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from torchtitan.config import older_names as older
 from torchtitan.config.fields import Key
 from torchtitan.config.schema import KEYS
+from torchtitan.config.sections import registered_keys
 from torchtitan.config.settings import Setting, Words
 from torchtitan.config.values import typed_value
 
@@ -16,7 +17,7 @@ _SCHEDULE, _MICROBATCH_SIZE = "parallelism.pipeline_parallel_schedule", "paralle
 
 def find_key(spelling: str) -> Key | None:
     name = older.RENAMED.get(spelling, spelling)
-    return KEYS.get(name) or older.OLDER_KEYS.get(name)
+    return KEYS.get(name) or older.OLDER_KEYS.get(name) or registered_keys().get(name)
 
 
 def without_negation(setting: Setting) -> Setting:
@@ -69,7 +70,7 @@ class Translator:
         overridden = {
             other: current(other) for other in later if other in KEYS and settings[other].origin != setting.origin
         }
-        if name not in KEYS:
+        if name in older.OLDER_KEYS:
             del settings[name]
         if name in older.UNSUPPORTED and value not in older.UNSUPPORTED[name][1]:
             feature, idle = older.UNSUPPORTED[name]

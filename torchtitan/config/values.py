@@ -17,6 +17,8 @@ def typed_value(key: Key, value: Any) -> Any:
     if isinstance(value, str):
         if key.item_kind is str:
             return _comma_list(value)
+        if key.item_kind in (int, float):
+            return [_number(item) for item in _comma_list(value)]
         if key.name == "training.norm_type" and value == "inf":
             return float("inf")
         return next((choice for choice in key.choices if choice.lower() == value.lower()), value)

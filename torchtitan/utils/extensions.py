@@ -1,4 +1,4 @@
-"""Loads the user's module, which registers models, datasets or clipping routes when it is imported."""
+"""Loads the user's module, which registers its models, optimizers, config sections and so on when it is imported."""
 
 import importlib
 import sys
