@@ -1,4 +1,4 @@
-"""Llama pretraining from a TOML file. These names are the Python API; each is imported on first use."""
+"""LLM pretraining from a TOML file. These names are the Python API; each is imported on first use."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -6,22 +6,40 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torchtitan.build import build_trainer as build_trainer
     from torchtitan.config.manager import load_config as load_config
+    from torchtitan.config.schema import Config as Config
     from torchtitan.config.sections import register_config as register_config
     from torchtitan.data.catalog import register_dataset as register_dataset
+    from torchtitan.metrics.record import StepRecord as StepRecord
+    from torchtitan.models.loss_terms import add_loss as add_loss
+    from torchtitan.models.objective import register_loss as register_loss
     from torchtitan.models.registry import register_model as register_model
     from torchtitan.optim.early_step.routes import register_route as register_route
     from torchtitan.optim.rules.base import UpdateRule as UpdateRule
     from torchtitan.optim.rules.registry import register_optimizer as register_optimizer
+    from torchtitan.optim.schedule import register_schedule as register_schedule
+    from torchtitan.optim.weight import Weight as Weight
+    from torchtitan.trainer import Trainer as Trainer
+    from torchtitan.training.callbacks import Callback as Callback
+    from torchtitan.training.callbacks import register_callback as register_callback
 
 _MODULES = {
+    "Callback": "training.callbacks",
+    "Config": "config.schema",
+    "StepRecord": "metrics.record",
+    "Trainer": "trainer",
     "UpdateRule": "optim.rules.base",
+    "Weight": "optim.weight",
+    "add_loss": "models.loss_terms",
     "build_trainer": "build",
     "load_config": "config.manager",
+    "register_callback": "training.callbacks",
     "register_config": "config.sections",
     "register_dataset": "data.catalog",
+    "register_loss": "models.objective",
     "register_model": "models.registry",
     "register_optimizer": "optim.rules.registry",
     "register_route": "optim.early_step.routes",
+    "register_schedule": "optim.schedule",
 }
 
 

@@ -28,11 +28,12 @@ from torchtitan.metrics.profiling import profiling
 from torchtitan.metrics.record import TrainState
 from torchtitan.metrics.reporter import Reporter
 from torchtitan.models.decoder import Decoder
+from torchtitan.models.objective import Objective
 from torchtitan.models.registry import architecture
 from torchtitan.models.shape import Shape
 from torchtitan.optim.container import OptimizerContainer
 from torchtitan.optim.groups import freeze
-from torchtitan.optim.schedule import Schedule, SchedulerContainer
+from torchtitan.optim.schedule import SchedulerContainer, make_schedule
 from torchtitan.parallel.compile import apply_checkpointing_and_compile
 from torchtitan.parallel.context import SequenceSplit
 from torchtitan.parallel.executor import Executor, LocalExecutor
@@ -43,6 +44,7 @@ from torchtitan.parallel.tensor import apply_tensor_parallel
 from torchtitan.plan import Inputs, Plan, find_inputs, gpu_problems, make_plan
 from torchtitan.summary import log_start
 from torchtitan.trainer import Trainer
+from torchtitan.training.callbacks import Callbacks
 from torchtitan.training.outputs import Outputs, claim_outputs
 from torchtitan.training.validator import Validator
 from torchtitan.utils.extensions import import_custom
@@ -84,16 +86,16 @@ def build_trainer(config: Config) -> Iterator[Trainer]:
         materialize(parts, config, device, checkpoints.seed)
         executor = build_executor(config, plan, parts, world)
         optimizers = hold(closing(OptimizerContainer(parts, plan.groups, config.training, plan.clipping, world)))
-        schedule = Schedule(config.lr_scheduler, config.training.steps)
-        schedulers = SchedulerContainer(optimizers.optimizers, schedule)
+        schedulers = SchedulerContainer(optimizers.optimizers, make_schedule(config))
 
-        state = TrainState()
+        state, callbacks = TrainState(), Callbacks(config)
         saved_beside_weights: dict[str, Stateful] = {
             "optimizer": optimizers,
             CLIPPING_ENTRY + plan.clipping.route: optimizers.route,
             "lr_scheduler": schedulers,
             "dataloader": loader,
             "train_state": state,
+            "callbacks": callbacks,
         }
         saver = hold(checkpoints.restore(model, parts, saved_beside_weights))
         if checkpoints.start.path and (checkpoints.start.weights_only or "optimizer" in checkpoints.start.excluded):
@@ -114,6 +116,7 @@ def build_trainer(config: Config) -> Iterator[Trainer]:
             saver=saver,
             reporter=hold(closing(reporter)),
             outputs=outputs,
+            callbacks=callbacks,
             validator=build_validator(config, inputs, data, executor),
             profile_step=hold(profiling(config.profiling, config.job.folder, world, state.step)),
             stop_request=hold(listening_for_stop()),
@@ -166,16 +169,16 @@ def build_parts(config: Config, plan: Plan, model: Decoder, world: World) -> lis
 
 
 def materialize(parts: list[Decoder], config: Config, device: torch.device, seed: int | None) -> None:
-    """Gives this rank's pieces memory, and with a seed their initial values."""
+    """Gives this rank's shards memory, and with a seed their initial values."""
     for part in parts:
         part.materialize(torch.device("cpu") if config.training.enable_cpu_offload else device, seed)
 
 
 def build_executor(config: Config, plan: Plan, parts: list[Decoder], world: World) -> Executor:
-    split = SequenceSplit(world, config.parallelism)
+    split, objective = SequenceSplit(world, config.parallelism), Objective.of(config)
     if plan.layout.pipeline > 1:
-        return PipelineExecutor(parts, world, split, plan.stages)
-    return LocalExecutor(parts[0], world, split, in_backward=plan.clipping.in_backward)
+        return PipelineExecutor(parts, world, split, objective, plan.stages)
+    return LocalExecutor(parts[0], world, split, objective, in_backward=plan.clipping.in_backward)
 
 
 def build_loader(config: Config, inputs: Inputs, data: Data, world: World) -> Loader:

@@ -17,7 +17,7 @@ from torchtitan.config.schema import Config
 from torchtitan.data.catalog import Data
 from torchtitan.distributed.device import device_name
 from torchtitan.models.generation import Sampling, generate
-from torchtitan.optim.schedule import Schedule
+from torchtitan.optim.schedule import make_schedule
 from torchtitan.plan import Inputs, Plan
 from torchtitan.trainer import Trainer
 from torchtitan.utils.log import logger
@@ -48,7 +48,7 @@ def log_start(config: Config, inputs: Inputs, plan: Plan, device: torch.device, 
     for line in lines:
         logger.info(line)
     (logger.warning if plan.clipping.is_warning else logger.info)(f"Clipping: {plan.clipping.description}")
-    schedule = Schedule(config.lr_scheduler, training.steps)
+    schedule = make_schedule(config)
     for notice in (
         *plan.stages.notices(),
         *plan.groups.notices(),

@@ -20,6 +20,7 @@ def main(arguments: Sequence[str]) -> int:
     allow_any_text()
     exit_on_help("train", arguments)
     end_with_launcher()
+    configure_allocator()  # before a plug-in imports torch
     ranks = Ranks()
     try:
         ranks = Ranks.from_environment()
@@ -49,7 +50,6 @@ def configure_allocator() -> None:
 
 
 def _train(config: Config) -> int:
-    configure_allocator()
     # Imported late: torch takes seconds to load, and a fault in the flags should not wait for it.
     from torchtitan.build import build_trainer
     from torchtitan.summary import log_end

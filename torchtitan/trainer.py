@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ from torchtitan.metrics.reporter import Reporter
 from torchtitan.optim.container import OptimizerContainer
 from torchtitan.optim.schedule import SchedulerContainer
 from torchtitan.parallel.executor import Executor, OnFinal
+from torchtitan.training.callbacks import Callbacks
 from torchtitan.training.outputs import Outputs
 from torchtitan.training.validator import Validator
 from torchtitan.utils.log import logger
@@ -38,13 +39,14 @@ class Trainer:
     saver: Saver
     reporter: Reporter
     outputs: Outputs
+    callbacks: Callbacks
     validator: Validator | None
     profile_step: Callable[[int], None]
     stop_request: StopRequest
     # All ranks agree on these two, so that they stop or save at the same step.
     was_stopped: bool = False
     save_is_overdue: bool = False
-    has_trained: bool = False
+    loss_share: Tensor = field(init=False)  # this rank's, in the latest step
 
     def run(self) -> None:
         for _ in self.steps():
@@ -70,23 +72,24 @@ class Trainer:
 
     def _train_step(self) -> StepRecord:
         started, step = time.perf_counter(), self.state.step + 1
+        for callback in self.callbacks:
+            callback.before_step(self, step)
         batch = self.loader.next_batch()
         if self.config.has_stream:
             # A read can wait minutes for the hub. In the step's collectives, that would pass for a hang.
             self.world.host.barrier()
         data_seconds = time.perf_counter() - started
-        loss_share = torch.zeros(())
 
         def forward_backward(on_final: OnFinal) -> Tensor:
-            nonlocal loss_share
             # For models that draw, as with dropout: a replay and a resume then draw the same.
             seed_generators(self.world.device, hash((self.seed, step, self.world.rank)))
-            loss_share = self.executor.forward_backward(batch, on_final)
+            self.loss_share = loss_share = self.executor.forward_backward(batch, on_final)
             # The votes travel with the loss, so that agreeing on them takes no collective of its own.
-            return torch.stack([loss_share, *(torch.full_like(loss_share, vote) for vote in self._votes())])
+            shares = torch.stack([loss_share, *(torch.full_like(loss_share, vote) for vote in self._votes())])
+            return torch.cat([shares, self.executor.loss_terms.totals.flatten()])
 
-        outcome = self.optimizers.step(forward_backward)
-        loss, stop_votes, save_votes = outcome.sums
+        outcome = self.optimizers.step(forward_backward, self.callbacks.on_gradient)
+        loss, stop_votes, save_votes, *terms = outcome.sums
         record = StepRecord(
             step=step,
             loss=loss,
@@ -99,14 +102,12 @@ class Trainer:
             partial=outcome.partial,
             seconds=time.perf_counter() - started,
             data_seconds=data_seconds,
+            metrics=self.executor.loss_terms.means(terms),
         )
         self.schedulers.step()
         self.state.count(record)
         self.was_stopped, self.save_is_overdue = stop_votes > 0 and not self.is_finished, save_votes > 0
-        if not self.has_trained:
-            self.reporter.sinks += self.outputs.begin()
-            self.has_trained = True
-        self.reporter.step(record, loss_share, is_last=self.is_finished or self.was_stopped)
+        self.callbacks.after_step(self, record)
         return record
 
     def _votes(self) -> tuple[bool, bool]:

@@ -22,7 +22,7 @@ def rope_angles(length, head_dim, theta, scaling):
     return torch.outer(torch.arange(length).float(), torch.tensor(frequencies))
 
 
-def llama_logits(weights, tokens, n_heads, theta=500_000.0, scaling=8.0, eps=1e-5, end_token=None):
+def llama_logits(weights, tokens, n_heads, theta=500_000.0, scaling=8.0, eps=1e-5, end_token=None, block_outputs=None):
     def norm(x, name):
         return x * (x.pow(2).mean(-1, keepdim=True) + eps).rsqrt() * weights[f"{name}.weight"]
 
@@ -54,6 +54,8 @@ def llama_logits(weights, tokens, n_heads, theta=500_000.0, scaling=8.0, eps=1e-
         gated = F.silu(linear(normed, f"{at}.feed_forward.w1")) * linear(normed, f"{at}.feed_forward.w3")
         x = x + linear(gated, f"{at}.feed_forward.w2")
         layer += 1
+        if block_outputs is not None:
+            block_outputs.append(x)
     return linear(norm(x, "norm"), "output" if "output.weight" in weights else "tok_embeddings")
 
 

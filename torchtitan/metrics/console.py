@@ -13,6 +13,8 @@ class LogSink(Sink):
             f"lr {record.lr:.2e}  {pace.tokens_per_second:,.0f} tokens/s  "
             f"MFU {pace.mfu:.0%}  {pace.peak_memory_gib:.2f} GiB"
         )
+        # Names with a slash come in families, such as one for each layer, which are too many for a line.
+        line += "".join(f"  {name} {value:.4g}" for name, value in record.metrics.items() if "/" not in name)
         if record.partial:
             logger.warning(f"{line}  partial step: the tensors whose gradient is not finite were skipped")
         elif record.skipped:

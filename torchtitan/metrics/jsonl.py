@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from torchtitan.errors import JobError
-from torchtitan.metrics.record import Pace, Sink, StepRecord, ValidationRecord
+from torchtitan.metrics.record import PACE_FIELDS, STEP_FIELDS, Pace, Sink, StepRecord, ValidationRecord
 from torchtitan.utils.files import unused_name, write_atomically
 from torchtitan.utils.log import logger
 
 FILE_NAME = "metrics.jsonl"
-_STEP_FIELDS = ("step", "loss", "grad_norm", "lr", "tokens_seen", "clipped", "replayed", "skipped", "partial")
 
 
 class JsonLinesSink(Sink):
@@ -20,10 +19,8 @@ class JsonLinesSink(Sink):
         self.path = folder / FILE_NAME
 
     def step(self, record: StepRecord, pace: Pace) -> None:
-        values = {name: getattr(record, name) for name in _STEP_FIELDS}
-        self._write(
-            **values, tokens_per_second=pace.tokens_per_second, peak_memory_gib=pace.peak_memory_gib, mfu=pace.mfu
-        )
+        values = {name: getattr(record, name) for name in STEP_FIELDS}
+        self._write(**values, **{name: getattr(pace, name) for name in PACE_FIELDS}, **record.metrics)
 
     def validation(self, record: ValidationRecord) -> None:
         self._write(
@@ -34,7 +31,7 @@ class JsonLinesSink(Sink):
             validation_tokens=record.tokens,
         )
 
-    def _write(self, **values: Any) -> None:
+    def _write(self, /, **values: Any) -> None:
         finite = {name: value if value is None or math.isfinite(value) else None for name, value in values.items()}
         try:
             with self.path.open("a") as file:

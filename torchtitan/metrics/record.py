@@ -1,8 +1,12 @@
 """What a step, and a validation, leave behind."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
+
+STEP_FIELDS = ("step", "loss", "grad_norm", "lr", "tokens_seen", "clipped", "replayed", "skipped", "partial")
+PACE_FIELDS = ("tokens_per_second", "peak_memory_gib", "mfu")
+BUILT_IN_FIELDS = (*STEP_FIELDS, *PACE_FIELDS, "validation_loss")
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,7 @@ class StepRecord:
     seconds: float
     data_seconds: float
     validation: ValidationRecord | None = None
+    metrics: dict[str, float] = field(default_factory=dict)  # added terms of the loss, and callbacks' metrics
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ class TaggedSink(Sink):
             "memory/max_active(GiB)": pace.peak_memory_gib,
             **{f"clipping/{name}": float(getattr(record, name)) for name in ("clipped", "replayed", "skipped")},
         }
-        self.write(record.step, values | pace.allocator)
+        self.write(record.step, values | pace.allocator | record.metrics)
 
     def validation(self, record: ValidationRecord) -> None:
         values = {

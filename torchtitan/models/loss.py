@@ -1,83 +1,122 @@
 """The output projection and the loss, in chunks of tokens, so that whole logits never exist."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchtitan.batch import IGNORED_LABEL
+from torchtitan.errors import UserError
 from torchtitan.models.layers import Linear
-
-# Takes logits [tokens, vocabulary], which it may overwrite, and labels [tokens].
-# Returns the summed loss and the logits' gradient.
-Softmax = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+from torchtitan.models.loss_terms import LossTerms
+from torchtitan.models.objective import Objective
 
 _BAND_ROWS = 16_384  # of a gradient; bounds the temporaries where two precisions meet
 _CPU_BAND_COLUMNS = 512  # of the logits; so many stay in cache while they are summed, which is a fifth faster
+_USE_THE_SEAM = "To change the loss, use torchtitan.register_loss and training.loss, or training.z_loss."
+
+
+@dataclass(frozen=True)
+class VocabularyShard:
+    """Where other ranks hold the other columns of the logits."""
+
+    first_row: int
+    gather: Callable[[Tensor], Tensor]  # every rank's tensor, stacked
 
 
 class OutputHead(Linear):
-    """Gives the logits, or with labels the loss summed over tokens."""
+    """Gives the logits, or with labels the cross-entropy summed over tokens, whose gradient is the objective's."""
 
     def __init__(self, dim: int, vocab_size: int) -> None:
         super().__init__(dim, vocab_size)
         self.chunk_tokens = 256
-        self.softmax: Softmax = softmax_loss
+        self.objective, self.loss_terms = Objective(), LossTerms()
+        self.vocabulary_shard: VocabularyShard | None = None
+        self._score_chunk = _score_chunk
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "softmax":
+            raise UserError(f"The head has no softmax to replace. {_USE_THE_SEAM}")
+        super().__setattr__(name, value)
+
+    def compile_loss(self, compiler: Callable[[Any], Any]) -> None:
+        self._score_chunk = compiler(self._score_chunk)
 
     def forward(self, input: Tensor, labels: Tensor | None = None) -> Tensor:
-        if labels is None:
-            return super().forward(input)
-        return chunked_loss(input, self.weight, labels, self.chunk_tokens, self.softmax)
+        return super().forward(input) if labels is None else self.chunked_loss(input, self.weight, labels)
 
-
-def softmax_loss(
-    logits: Tensor, labels: Tensor, over_vocabulary: Callable[[Tensor], Tensor] | None = None
-) -> tuple[Tensor, Tensor]:
-    """A label outside these columns adds nothing to the loss.
-
-    Where other ranks hold more columns, `over_vocabulary` turns these columns' log-sum-exp into that of all.
-    """
-    columns = labels.clamp(0, logits.shape[1] - 1)[:, None]
-    is_here = columns == labels[:, None]
-    labelled, largest = logits.gather(1, columns).float(), logits.amax(-1, keepdim=True).float()
-    chances = torch.softmax(logits, -1, dtype=torch.float32, out=logits if logits.dtype == torch.float32 else None)
-    # The largest chance cannot underflow, as the label's can, and this saves a second pass of exponentials.
-    log_total = largest - chances.amax(-1, keepdim=True).log()
-    if over_vocabulary is not None:
-        own, log_total = log_total, over_vocabulary(log_total)
-        chances.mul_((own - log_total).exp())
-    loss = (log_total - labelled).where(is_here, 0).sum()
-    return loss, chances.scatter_add_(1, columns, -is_here.float()).to(logits.dtype)
-
-
-def chunked_loss(hidden: Tensor, weight: Tensor, labels: Tensor, chunk_tokens: int, softmax: Softmax) -> Tensor:
-    """Makes both gradients while each chunk's logits are at hand, so backward has nothing to recompute."""
-    training = torch.is_grad_enabled()
-    with torch.no_grad():
-        rows, labels = hidden.flatten(0, -2), labels.flatten()
-        matrix = weight.to(rows.dtype)
-        loss = rows.new_zeros((), dtype=torch.float32)
-        buffer = rows.new_empty(min(chunk_tokens, len(rows)), len(matrix))  # fresh pages are slow on a CPU
-        if training:
-            rows_gradient = torch.empty_like(rows)
-            weight_gradient = torch.zeros_like(weight, dtype=torch.float32)
-        for start in range(0, len(rows), chunk_tokens):
-            chunk = slice(start, start + chunk_tokens)
-            logits = _project(rows[chunk], matrix, buffer[: len(rows) - start])
-            chunk_loss, logits_gradient = softmax(logits, labels[chunk])
-            loss += chunk_loss
-            if training:
-                # Masking the narrow factors is cheaper than masking the logits' gradient.
-                counts = (labels[chunk] != IGNORED_LABEL)[:, None]
-                rows_gradient[chunk] = (logits_gradient @ matrix) * counts
-                _add_product(weight_gradient, logits_gradient.T, rows[chunk] * counts)
-            del logits_gradient
-    if not training:
+    def chunked_loss(self, hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+        """Makes both gradients while each chunk's logits are at hand, so backward has nothing to recompute."""
+        is_training, trains_weight = torch.is_grad_enabled(), torch.is_grad_enabled() and weight.requires_grad
+        objective = self.objective if is_training else Objective()
+        with torch.no_grad():
+            rows, labels = hidden.flatten(0, -2), labels.flatten()
+            matrix = weight.to(rows.dtype)
+            sums = rows.new_zeros(2 + len(objective.term_names), dtype=torch.float32)
+            buffer = rows.new_empty(min(self.chunk_tokens, len(rows)), len(matrix))  # fresh pages are slow on a CPU
+            if is_training:
+                rows_gradient = torch.empty_like(rows)
+            if trains_weight:
+                weight_gradient = torch.zeros_like(weight, dtype=torch.float32)
+            for start in range(0, len(rows), self.chunk_tokens):
+                chunk = slice(start, start + self.chunk_tokens)
+                logits = _project(rows[chunk], matrix, buffer[: len(rows) - start])
+                chunk_sums, logits_gradient = self._score_chunk(logits, labels[chunk], objective, self.vocabulary_shard)
+                sums += chunk_sums
+                if is_training:
+                    torch.mm(logits_gradient, matrix, out=rows_gradient[chunk])
+                if trains_weight:
+                    _add_product(weight_gradient, logits_gradient.T, rows[chunk])
+                del logits_gradient
+            loss, tokens, *terms = sums
+            for name, total in zip(objective.term_names, terms, strict=True):
+                self.loss_terms.count(name, total, tokens)
+        # Two nodes, so that each half of a pipeline's split backward runs its own once.
+        if is_training:
+            loss = loss + _KnownGradient.apply(hidden, rows_gradient.view_as(hidden))
+        if trains_weight:
+            loss = loss + _KnownGradient.apply(weight, weight_gradient.to(weight.dtype))
         return loss
-    # Two nodes, so that each half of a pipeline's split backward runs its own once.
-    loss = loss + _KnownGradient.apply(hidden, rows_gradient.view_as(hidden))
-    return loss + _KnownGradient.apply(weight, weight_gradient.to(weight.dtype))
+
+
+def _score_chunk(
+    logits: Tensor, labels: Tensor, objective: Objective, shard: VocabularyShard | None
+) -> tuple[Tensor, Tensor]:
+    """From logits [tokens, vocabulary], which it may overwrite: sums over tokens, and the logits' gradient.
+
+    The sums are of the cross-entropy, of 1, and of each term. A token counts on the rank that has its label's column.
+    """
+    own_labels = labels if shard is None else labels - shard.first_row
+    columns = own_labels.clamp(0, logits.shape[1] - 1)[:, None]
+    is_here, is_valid = columns[:, 0] == own_labels, labels != IGNORED_LABEL
+    label_logit, largest = logits.gather(1, columns)[:, 0].float().where(is_here, 0), logits.amax(-1).float()
+    in_place = logits if logits.dtype == torch.float32 else None
+    probabilities = torch.softmax(logits, -1, dtype=torch.float32, out=in_place)
+    # The largest probability cannot underflow, as the label's can, and this saves a second pass of exponentials.
+    log_sum_exp = own_log_sum_exp = largest - probabilities.amax(-1).log()
+    if shard is not None:
+        ranks = shard.gather(torch.stack([own_log_sum_exp, label_logit]))
+        log_sum_exp, label_logit = ranks[:, 0].logsumexp(0), ranks[:, 1].sum(0)
+
+    # Autograd differentiates the objective for the two small vectors, and the chain rule does the rest.
+    def per_token(log_sum_exp: Tensor, label_logit: Tensor) -> tuple[Tensor, list[Tensor]]:
+        return objective(log_sum_exp, label_logit, labels.clamp(min=0))
+
+    losses, pull_back, terms = torch.func.vjp(per_token, log_sum_exp, label_logit, has_aux=True)
+    by_log_sum_exp, by_label_logit = pull_back(torch.ones_like(losses))
+    share = by_log_sum_exp if shard is None else by_log_sum_exp * (own_log_sum_exp - log_sum_exp).exp()
+    gradient = probabilities.mul_(share.where(is_valid, 0)[:, None])
+    gradient.scatter_add_(1, columns, by_label_logit.where(is_here, 0)[:, None])
+    logged = torch.stack([log_sum_exp - label_logit, torch.ones_like(log_sum_exp), *terms])
+    return logged.where(is_here, 0).sum(1), gradient.to(logits.dtype)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "softmax_loss":
+        raise UserError(f"There is no softmax_loss to wrap. {_USE_THE_SEAM}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def _project(rows: Tensor, matrix: Tensor, logits: Tensor) -> Tensor:

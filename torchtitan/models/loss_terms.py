@@ -1,6 +1,7 @@
 """Terms that are minimized or logged beside the cross-entropy, such as z-loss or a router's."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -34,15 +35,19 @@ class LossTerms:
         self.names = list(names)
         self._scale: Tensor | None = None  # None outside a training step
 
-    def start(self, scale: Tensor) -> None:
-        """`scale` is one over the step's count of valid tokens in the whole job."""
+    @contextmanager
+    def counting(self, scale: Tensor) -> Iterator[None]:
+        """For one pass over a step's batch. `scale` is one over its count of valid tokens in the whole job."""
         self._scale = scale
         self.totals = scale.new_zeros(len(self.names), 2, dtype=torch.float64)  # the sum, and the tokens in it
-
-    def stop(self) -> None:
-        self._scale = None
+        try:
+            yield
+        finally:
+            self._scale = None
 
     def count(self, name: str, total: Tensor, tokens: Tensor | int) -> None:
+        if self._scale is None:
+            return
         if name not in self.names:
             raise UserError(f"A block adds the loss {name!r}, which the model's loss_term_names does not list.")
         row = self.totals[self.names.index(name)]

@@ -1,11 +1,13 @@
-"""The learning rate: warm-up, a stable stretch, then decay."""
+"""The learning rate: a pure function of the step. The built-in one is warm-up, a stable stretch, then decay."""
 
+import inspect
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from torchtitan.config.schema import LRSchedulerConfig
+from torchtitan.config.schema import Config, LRSchedulerConfig
+from torchtitan.errors import UserError, did_you_mean
 
 if TYPE_CHECKING:
     from torch.optim import Optimizer
@@ -59,10 +61,56 @@ class Schedule:
             yield f"The schedule ends at step {self.total}; later steps use {last:g} × the peak rate."
 
 
+_REGISTERED: dict[str, tuple[Callable[..., float], dict[str, str]]] = {}
+
+
+def register_schedule(name: str, factor: Callable[..., float], **keys: str) -> None:
+    """`factor(step, ...)` is the share of the peak rate, and `lr_scheduler.name` can then name it.
+
+    Its other arguments get the [lr_scheduler] keys of their names, or those that `keys` gives, as in power="my.power".
+    """
+    if name == "wsd" or name in _REGISTERED:
+        raise UserError(f"There is a schedule named {name} already.")
+    arguments = list(inspect.signature(factor).parameters)[1:]
+    own = {argument: f"lr_scheduler.{argument}" for argument in arguments if argument in LRSchedulerConfig.model_fields}
+    _REGISTERED[name] = factor, own | keys
+
+
+class RegisteredSchedule:
+    def __init__(self, config: Config) -> None:
+        self.name, self.last_step = config.lr_scheduler.name, config.training.steps
+        self.function, keys = _REGISTERED[self.name]
+        values = config.with_values(
+            {"lr_scheduler.total_steps": config.lr_scheduler.total_steps or config.training.steps}
+        )
+        self.arguments = {argument: values.value_of(key) for argument, key in keys.items()}
+        offered = (f"lr_scheduler.{field}" for field in LRSchedulerConfig.model_fields if field != "name")
+        self.unread = [key for key in offered if config.sets(key) and key not in keys.values()]
+
+    def factor(self, step: int) -> float:
+        factor = float(self.function(min(step, self.last_step), **self.arguments))
+        if not 0 <= factor < math.inf:
+            raise UserError(
+                f"The schedule {self.name} gives {factor} at step {step}. It must be finite and not negative."
+            )
+        return factor
+
+    def notices(self) -> Iterator[str]:
+        if self.unread:
+            yield f"No effect with the schedule {self.name}: {', '.join(self.unread)}."
+
+
+def make_schedule(config: Config) -> Schedule | RegisteredSchedule:
+    name, names = config.lr_scheduler.name, ["wsd", *_REGISTERED]
+    if name not in names:
+        raise UserError(f"lr_scheduler.name takes {', '.join(names)}, not {name!r}.{did_you_mean(name, names)}")
+    return Schedule(config.lr_scheduler, config.training.steps) if name == "wsd" else RegisteredSchedule(config)
+
+
 class Scheduler:
     """Sets one optimizer's rates. They follow from the step alone, so nothing can go stale at a resume."""
 
-    def __init__(self, optimizer: "Optimizer", schedule: Schedule) -> None:
+    def __init__(self, optimizer: "Optimizer", schedule: Schedule | RegisteredSchedule) -> None:
         self.groups, self.schedule = optimizer.param_groups, schedule
         self.peaks = [group["lr"] for group in self.groups]
 
@@ -74,7 +122,7 @@ class Scheduler:
 class SchedulerContainer:
     """One scheduler for each model part, saved as one entry whatever the number of parts."""
 
-    def __init__(self, optimizers: Sequence["Optimizer"], schedule: Schedule) -> None:
+    def __init__(self, optimizers: Sequence["Optimizer"], schedule: Schedule | RegisteredSchedule) -> None:
         self.schedulers = [Scheduler(optimizer, schedule) for optimizer in optimizers]
         self._move_to(0)
 

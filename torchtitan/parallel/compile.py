@@ -1,5 +1,7 @@
 """torch.compile, block by block: all blocks share one graph, and FSDP's hooks stay outside it."""
 
+from functools import partial
+
 import torch
 
 from torchtitan._compat.compiler import can_compile_checkpointed_dtensors, is_backend
@@ -42,4 +44,4 @@ def _apply_compile(part: Decoder, config: CompileConfig) -> None:
         for block in part.layers.values():
             block.forward = torch.compile(block.forward, backend=config.backend, dynamic=False)
     if "loss" in config.components and part.output is not None:
-        part.output.softmax = torch.compile(part.output.softmax, backend=config.backend, dynamic=False)
+        part.output.compile_loss(partial(torch.compile, backend=config.backend, dynamic=False))

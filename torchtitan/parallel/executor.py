@@ -19,16 +19,21 @@ from torchtitan.batch import IGNORED_LABEL, Batch
 from torchtitan.distributed.device import fastest_attention
 from torchtitan.distributed.world import World
 from torchtitan.models.decoder import Decoder
+from torchtitan.models.loss_terms import LossTerms
+from torchtitan.models.objective import Objective
 from torchtitan.parallel.context import SequenceSplit
 
 OnFinal = Callable[[nn.Parameter], None]
 
 
 class Executor(ABC):
-    def __init__(self, parts: Sequence[Decoder], world: World, split: SequenceSplit) -> None:
+    def __init__(self, parts: Sequence[Decoder], world: World, split: SequenceSplit, objective: Objective) -> None:
         self.parts, self.world, self.split = parts, world, split
+        self.loss_terms = LossTerms([*objective.term_names, *parts[0].loss_term_names])
         for part in parts:
-            part.make_attention = split.make_attention
+            part.make_attention, part.loss_terms = split.make_attention, self.loss_terms
+            if part.output is not None:
+                part.output.objective, part.output.loss_terms = objective, self.loss_terms
         # FSDP swaps a module's parameters while it runs; these are the ones that the optimizer holds.
         self.parameters = [[weight for weight in part.parameters() if weight.requires_grad] for part in parts]
 
@@ -38,7 +43,7 @@ class Executor(ABC):
         valid_tokens = self.world.sum((batch.labels != IGNORED_LABEL).sum()) // layout.ranks_with_same_rows
         scale = 1 / valid_tokens.clamp(min=1)
         *earlier, last = batch.split(layout.local_batch_size)
-        with fastest_attention(self.world.device):
+        with fastest_attention(self.world.device), self.loss_terms.counting(scale):
             losses = [self._accumulate(rows, scale, None) for rows in earlier]
             losses.append(self._accumulate(last, scale, on_final))
         return torch.stack(losses).sum()
@@ -84,8 +89,10 @@ def settle_gradient(parameter: nn.Parameter) -> None:
 class LocalExecutor(Executor):
     """The whole model is one part. With `in_backward`, gradients are reported from hooks."""
 
-    def __init__(self, model: Decoder, world: World, split: SequenceSplit, *, in_backward: bool) -> None:
-        super().__init__([model], world, split)
+    def __init__(
+        self, model: Decoder, world: World, split: SequenceSplit, objective: Objective, *, in_backward: bool
+    ) -> None:
+        super().__init__([model], world, split, objective)
         self.model, self.in_backward = model, in_backward
         self.replicated_groups = list(parameter_groups(model)) if world.layout.replicate > 1 else []
 
@@ -94,9 +101,6 @@ class LocalExecutor(Executor):
             if on_final and parameter.grad is not None:
                 settle_gradient(parameter)
                 on_final(parameter)
-
-        def report_from_hook(parameter: nn.Parameter) -> None:
-            report(parameter)
             release_all_reduced_gradients(self.replicated_groups)
 
         if self.replicated_groups and isinstance(self.model, FSDPModule):
@@ -106,7 +110,7 @@ class LocalExecutor(Executor):
         with ExitStack() as hooks:
             if on_final and self.in_backward:
                 for parameter in self.parameters[0]:
-                    hooks.callback(parameter.register_post_accumulate_grad_hook(report_from_hook).remove)
+                    hooks.callback(parameter.register_post_accumulate_grad_hook(report).remove)
             loss.backward()
         if not self.in_backward:
             for parameter in self.parameters[0]:

@@ -16,6 +16,7 @@ from torchtitan.distributed.shards import local_shard
 from torchtitan.distributed.world import World
 from torchtitan.errors import UserError
 from torchtitan.models.decoder import EMBEDDING_WEIGHT, Decoder
+from torchtitan.models.objective import Objective
 from torchtitan.parallel.context import SequenceSplit
 from torchtitan.parallel.executor import Executor, OnFinal, settle_gradient
 from torchtitan.parallel.schedule_file import ScheduleFile
@@ -34,8 +35,10 @@ def split_into_parts(model: Decoder, stages: Stages, pipeline_rank: int) -> list
 
 
 class PipelineExecutor(Executor):
-    def __init__(self, parts: Sequence[Decoder], world: World, split: SequenceSplit, stages: Stages) -> None:
-        super().__init__(parts, world, split)
+    def __init__(
+        self, parts: Sequence[Decoder], world: World, split: SequenceSplit, objective: Objective, stages: Stages
+    ) -> None:
+        super().__init__(parts, world, split, objective)
         self.stages, self.group = stages, world.mesh.get_group("pipeline")
         self.part_of_stage = dict(zip(stages.of_rank(world.pipeline_rank), parts, strict=True))
         self.on_final: OnFinal | None = None

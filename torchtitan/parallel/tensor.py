@@ -2,7 +2,6 @@
 
 from functools import partial
 
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -15,7 +14,7 @@ from torchtitan.config.schema import ParallelismConfig
 from torchtitan.distributed.shards import local_ranges
 from torchtitan.errors import UserError
 from torchtitan.models.decoder import Decoder
-from torchtitan.models.loss import OutputHead, chunked_loss, softmax_loss
+from torchtitan.models.loss import OutputHead, VocabularyShard
 from torchtitan.utils.log import logger
 
 
@@ -36,7 +35,7 @@ def apply_tensor_parallel(part: Decoder, mesh: DeviceMesh, config: ParallelismCo
     if part.output is not None:
         rows = _split_vocabulary(part.output, mesh)
         if loss_parallel:
-            part.output.softmax = partial(_split_softmax_loss, mesh.get_group(), rows.start)
+            part.output.vocabulary_shard = VocabularyShard(rows.start, partial(gather_stacked, group=mesh.get_group()))
         head_loss = _loss_by_vocabulary if loss_parallel else _loss_by_position
         part.output.forward = partial(head_loss, part.output, mesh)  # type: ignore[method-assign]
     part.tie_weights()
@@ -52,6 +51,11 @@ def _has_symmetric_memory(mesh: DeviceMesh) -> bool:
 
 
 def _split_vocabulary(module: nn.Embedding | OutputHead, mesh: DeviceMesh) -> range:
+    if "forward" in vars(module) or type(module).forward not in (nn.Embedding.forward, OutputHead.forward):
+        raise UserError(
+            f"Tensor parallelism replaces the forward of the embedding and the head, so {type(module).__name__}'s own "
+            "would be lost. Change the loss with register_loss, and the hidden state in a block or a forward hook."
+        )
     module.weight = nn.Parameter(distribute_tensor(module.weight, mesh, [Shard(0)], src_data_rank=None))
     return local_ranges(module.weight)[0]
 
@@ -72,7 +76,7 @@ def _embed(embedding: nn.Embedding, mesh: DeviceMesh, rows: range, tokens: Tenso
 def _loss_by_vocabulary(head: OutputHead, mesh: DeviceMesh, hidden: Tensor, labels: Tensor) -> Tensor:
     """This rank's share of the loss: the tokens whose label is among its rows."""
     hidden = DTensor.from_local(hidden, mesh, [Shard(1)]).full_tensor(grad_placements=[Partial()])
-    return chunked_loss(hidden, _as_dtensor(head.weight).to_local(), labels, head.chunk_tokens, head.softmax)
+    return head.chunked_loss(hidden, _as_dtensor(head.weight).to_local(), labels)
 
 
 def _loss_by_position(head: OutputHead, mesh: DeviceMesh, hidden: Tensor, labels: Tensor) -> Tensor:
@@ -80,13 +84,4 @@ def _loss_by_position(head: OutputHead, mesh: DeviceMesh, hidden: Tensor, labels
     gathered = _as_dtensor(head.weight).redistribute(placements=[Replicate()])
     weight = gathered.to_local(grad_placements=[Partial()])
     labels = labels.chunk(mesh.size(), dim=1)[mesh.get_local_rank()]
-    return chunked_loss(hidden, weight, labels, head.chunk_tokens, head.softmax)
-
-
-def _split_softmax_loss(
-    group: dist.ProcessGroup, first_row: int, logits: Tensor, labels: Tensor
-) -> tuple[Tensor, Tensor]:
-    def over_ranks(own_total: Tensor) -> Tensor:
-        return gather_stacked(own_total, group).logsumexp(0)
-
-    return softmax_loss(logits, labels - first_row, over_ranks)
+    return head.chunked_loss(hidden, weight, labels)

@@ -1,12 +1,10 @@
 import pytest
 import torch
-import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.reference import llama_logits
 from torchtitan.config.manager import load_config
 from torchtitan.models.llama.model import Llama
-from torchtitan.models.loss import chunked_loss, softmax_loss
 from torchtitan.models.registry import resolve_shape
 from torchtitan.models.shape import Shape
 
@@ -46,22 +44,6 @@ def test_logits_match_the_reference(scaling):
     torch.testing.assert_close(logits, expected, rtol=0, atol=1e-4)
     gradients = (torch.autograd.grad(each.square().mean(), list(model.parameters())) for each in (logits, expected))
     torch.testing.assert_close(*gradients, rtol=0, atol=1e-5)
-
-
-@pytest.mark.parametrize(("chunk", "vocabulary"), [(1, 37), (7, 1100), (1000, 37)])
-def test_the_chunked_loss_is_cross_entropy(chunk, vocabulary):
-    torch.manual_seed(0)
-    hidden, weight = torch.randn(3, 10, 8, requires_grad=True), torch.randn(vocabulary, 8, requires_grad=True)
-    labels = torch.randint(vocabulary, (3, 10)).masked_fill(torch.rand(3, 10) < 0.3, -100)
-    expected = F.cross_entropy((hidden @ weight.T).flatten(0, 1), labels.flatten(), reduction="sum")
-    loss = chunked_loss(hidden, weight, labels, chunk, softmax_loss)
-    torch.testing.assert_close(loss, expected)
-    torch.testing.assert_close(*(torch.autograd.grad(0.3 * value, (hidden, weight)) for value in (loss, expected)))
-
-
-def test_a_label_whose_chance_underflows_has_its_finite_loss():
-    loss, gradient = softmax_loss(torch.tensor([[300.0, -200.0]]), torch.tensor([1]))
-    assert (loss.item(), gradient.tolist()) == (500, [[1, -1]])
 
 
 def test_whole_logits_never_exist():

@@ -1,0 +1,53 @@
+"""The chunked head against plain autograd on whole logits."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from torchtitan import load_config, register_loss
+from torchtitan.errors import UserError
+from torchtitan.models import loss, objective
+from torchtitan.models.loss import OutputHead
+from torchtitan.models.objective import Objective
+
+
+def margin(log_sum_exp, label_logit, labels):
+    """It has no slope in the log-sum-exp, and an infinite one where the label is ignored."""
+    return (1 + labels % 3) * label_logit.abs().sqrt()
+
+
+@pytest.mark.parametrize(("chunk", "vocabulary"), [(1, 50), (7, 1100), (1000, 50)])
+@pytest.mark.parametrize("own", [Objective(), Objective(z_loss=0.3), Objective(margin, 0.1)])
+def test_the_value_is_cross_entropy_and_the_gradient_the_objectives(chunk, vocabulary, own):
+    torch.manual_seed(0)
+    head, hidden = OutputHead(16, vocabulary), torch.randn(3, 11, 16, requires_grad=True)
+    head.chunk_tokens, head.objective = chunk, own
+    labels = torch.randint(vocabulary, (3, 11)).masked_fill(torch.rand(3, 11) < 0.2, -100)
+    value = head(hidden, labels)
+    logits, valid = head(hidden)[labels >= 0], labels[labels >= 0]
+    log_sum_exp = logits.logsumexp(-1)
+    expected = own.loss(log_sum_exp, logits[range(len(valid)), valid], valid) + own.z_loss * log_sum_exp**2
+    torch.testing.assert_close(value, F.cross_entropy(logits, valid, reduction="sum"))
+    gradients = (torch.autograd.grad(0.3 * total, (hidden, head.weight)) for total in (value, expected.sum()))
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-5)
+
+
+def test_a_label_whose_probability_underflows_still_has_its_loss():
+    head = OutputHead(1, 2)
+    head.weight.data = torch.tensor([[300.0], [-200.0]])
+    (value := head(torch.ones(1, 1, 1), torch.tensor([[1]]))).backward()
+    assert value == 500 and head.weight.grad.flatten().tolist() == [1, -1]
+
+
+def test_the_old_ways_to_change_the_loss_name_the_supported_one():
+    for change in (lambda: setattr(OutputHead(1, 2), "softmax", print), lambda: loss.softmax_loss):
+        with pytest.raises(UserError, match="register_loss"):
+            change()
+
+
+@pytest.mark.parametrize("mixing", [lambda a, b, _: (a - b).mean(), lambda a, b, _: (a - b) / a.sum()])
+def test_a_loss_that_mixes_tokens_is_refused(monkeypatch, mixing):
+    monkeypatch.setattr(objective, "_LOSSES", {})
+    register_loss("mixing", mixing)
+    with pytest.raises(UserError, match="one value for each token"):
+        Objective.of(load_config(["--training.loss", "mixing"]))
