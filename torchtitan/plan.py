@@ -16,7 +16,8 @@ from torchtitan.data.tokens.cache import cache_folder
 from torchtitan.data.tokens.from_files import Tokenizing
 from torchtitan.data.validation_files import without_validation_files
 from torchtitan.errors import UserError, refuse
-from torchtitan.models.registry import architecture, resolve_shape
+from torchtitan.models.portability import export_problems
+from torchtitan.models.registry import architecture, resolve_family, resolve_shape
 from torchtitan.models.shape import Shape
 from torchtitan.parallel.stages import Stages, plan_stages
 from torchtitan.utils.extensions import import_custom
@@ -67,6 +68,15 @@ class Plan:
         from torchtitan.optim.guard import decide_clipping
 
         return decide_clipping(self.groups, self.config.training, self.layout)
+
+
+def with_resolved_model(config: Config) -> Config:
+    """With the flavor auto, sets model.name to the family that config.json describes."""
+    if config.model.flavor != "auto":
+        return config
+    import_custom(config.experimental.custom_import)
+    name, _ = resolve_family(model_with_saved_assets(config, quiet=True))
+    return config.with_values({"model.name": name})
 
 
 def find_inputs(config: Config) -> Inputs:
@@ -129,6 +139,9 @@ def find_shape(config: Config) -> Shape:
 def make_plan(config: Config, shape: Shape, world_size: int, device_type: str = "cuda") -> Plan:
     layout = resolve_layout(config, world_size)
     refuse([*unregistered_names(config), *_size_problems(config, shape, layout)])
+    if config.checkpoint.last_save_in_hf:
+        name = config.model.name
+        refuse(f"checkpoint.last_save_in_hf cannot export {name}: {why}" for why in export_problems(name, shape))
     stages = plan_stages(config, layout, shape, device_type)
     return Plan(config, layout, stages)
 
@@ -142,11 +155,16 @@ def gpu_problems(config: Config, shape: Shape, layout: Layout) -> Iterator[str]:
             f"gives {tokens}. Make it a multiple of {16 * layout.context}."
         )
     gathers_keys = layout.context > 1 and config.parallelism.context_parallel_rotate_method != "alltoall"
-    if (config.training.mask_documents or gathers_keys) and shape.head_dim < 16:
-        feature = "training.mask_documents" if config.training.mask_documents else "context parallelism by allgather"
+    masks = {
+        "training.mask_documents": config.training.mask_documents,
+        "context parallelism by allgather": gathers_keys,
+        "model.sliding_window": 0 < shape.sliding_window < max(layout.seq_len, config.validation.seq_len or 0),
+    }
+    feature = next((name for name, is_used in masks.items() if is_used), None)
+    if feature and shape.head_dim < 16:
         yield (
             f"On a GPU, {feature} uses FlexAttention, which needs heads of size 16 or more, not {shape.head_dim}. "
-            "Raise model.dim, or lower model.n_heads."
+            "Raise model.head_dim or model.dim, or lower model.n_heads."
         )
 
 

@@ -17,6 +17,8 @@ from torchtitan.config.schema import Config
 from torchtitan.data.catalog import Data
 from torchtitan.distributed.device import device_name
 from torchtitan.models.generation import Sampling, generate
+from torchtitan.models.portability import export_problems
+from torchtitan.models.registry import is_registered
 from torchtitan.optim.schedule import make_schedule
 from torchtitan.plan import Inputs, Plan
 from torchtitan.trainer import Trainer
@@ -31,13 +33,15 @@ def log_start(config: Config, inputs: Inputs, plan: Plan, device: torch.device, 
     pipeline = f" ({plan.stages.describe()}; {layout.microbatches} microbatches)" if layout.pipeline > 1 else ""
     tokenizer = f"{inputs.tokenizer.name}, {inputs.tokenizer.vocab_size:,} tokens" if inputs.tokenizer else "none"
     validation_name = inputs.validation.name if inputs.validation else "held out of the training data"
+    head_size = f" of size {shape.head_dim}" if shape.head_dim * shape.n_heads != shape.dim else ""
+    window = f", sliding window {shape.sliding_window:,}" if shape.sliding_window else ""
     lines = [
         f"Job: {config.job.description}",
         f"Model: {config.model.name} {config.model.flavor}, {parameters:,} parameters (dim {shape.dim}, "
-        f"{shape.n_layers} layers, {shape.n_heads} heads, {shape.n_kv_heads} KV heads, FFN "
-        f"{shape.ffn_hidden_dim}, vocabulary {shape.vocab_size:,})",
+        f"{shape.n_layers} layers, {shape.n_heads} heads{head_size}, {shape.n_kv_heads} KV heads, FFN "
+        f"{shape.ffn_hidden_dim}, vocabulary {shape.vocab_size:,}{window})",
         f"Layout: {layout.describe()}{pipeline} on {device_name(device)}; {dtype} compute, {training.dtype} weights",
-        f"Batch: {layout.local_batch_size} windows × {layout.data} data-parallel × {layout.accumulation_steps} "
+        f"Batch: {layout.local_batch_size} sequences × {layout.data} data-parallel × {layout.accumulation_steps} "
         f"accumulated = {layout.global_batch_size} × {layout.seq_len} = {layout.tokens_per_step:,} tokens a "
         f"step, for {training.steps:,} steps",
         f"Tokenizer: {tokenizer}",
@@ -105,8 +109,11 @@ def _next_commands(config: Config, trainer: Trainer) -> Iterator[str]:
     program = ["torchtitan"] if is_on_path else [sys.executable, "-m", "torchtitan"]
     folder, saved = trainer.outputs.folder, trainer.saver.last_saved
     yield shlex.join([*program, "compare", str(folder), "--plot", str(folder / "loss.png")])
-    if saved and config.model.name == "llama3":
-        yield shlex.join([*program, "generate", str(saved), "--prompt", _PROMPT])
-        yield shlex.join([*program, "export", str(saved), str(folder / "exported")])
+    if saved:
+        name, module = config.model.name, config.experimental.custom_import
+        own_model = ["--custom_import", module] if module and is_registered(name) else []
+        yield shlex.join([*program, "generate", str(saved), "--prompt", _PROMPT, *own_model])
+        if not any(export_problems(name, trainer.executor.parts[0].shape)):
+            yield shlex.join([*program, "export", str(saved), str(folder / "exported"), *own_model])
     elif not config.checkpoint.enable:
         yield "Train again with --checkpoint.enable to keep the model, or --training.dataset_path for your own text."

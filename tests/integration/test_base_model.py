@@ -21,8 +21,8 @@ from torchtitan.checkpoint.hugging_face import exporting as hf_export
 from torchtitan.checkpoint.standalone import load_model
 from torchtitan.commands import export, generate
 from torchtitan.errors import JobError, UserError
-from torchtitan.models.llama.flavors import FLAVORS
-from torchtitan.models.llama.hugging_face import read_sizes, their_config
+from torchtitan.models.llama.family import FLAVORS, LlamaFormat
+from torchtitan.models.registry import read_folder
 from torchtitan.models.shape import Shape
 
 SPECIAL = ("<s>", "</s>", "<pad>", "<turn>")
@@ -172,17 +172,17 @@ def test_a_tokenizer_alone_brings_its_settings(jobs, tmp_path):
 
 @pytest.mark.parametrize("flavor", ["1B", "3B", "8B", "70B", "405B"])
 def test_the_llama_3_flavors_have_their_published_context(flavor):
-    assert their_config(Shape(**FLAVORS[flavor]), 8192)["max_position_embeddings"] == 131072
-    assert their_config(Shape(**FLAVORS[flavor]), 200_000)["max_position_embeddings"] == 200_000
+    assert LlamaFormat(Shape(**FLAVORS[flavor])).write_config(8192)["max_position_embeddings"] == 131072
+    assert LlamaFormat(Shape(**FLAVORS[flavor])).write_config(200_000)["max_position_embeddings"] == 200_000
 
 
 def test_rope_is_read_from_the_key_that_transformers_obeys(tmp_path):
     write_base(tmp_path, rope_scaling=SCALED, rope_theta=3e5, max_position_embeddings=131072)
-    theirs, ours = AutoConfig.from_pretrained(tmp_path).rope_parameters, read_sizes(tmp_path)
+    theirs, ours = AutoConfig.from_pretrained(tmp_path).rope_parameters, read_folder(tmp_path)[1]
     assert (ours["rope_scaling"], ours["rope_theta"]) == (theirs["factor"], theirs["rope_theta"])
     write_base(tmp_path, rope_scaling=SCALED, max_position_embeddings=131072, original_max_position_embeddings=4096)
     with pytest.raises(UserError, match="original_max_position_embeddings = 4096"):
-        read_sizes(tmp_path)
+        read_folder(tmp_path)
 
 
 def test_a_head_of_its_own_or_an_unknown_tokenizer_class_is_not_passed_over(jobs, tmp_path):

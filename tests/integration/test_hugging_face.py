@@ -17,7 +17,7 @@ from torchtitan.commands import export, generate
 from torchtitan.data.tokenizers.loading import find_tokenizer
 from torchtitan.errors import UserError
 from torchtitan.models import generation
-from torchtitan.models.llama.hugging_face import read_sizes
+from torchtitan.models.registry import read_folder
 
 CPU = torch.device("cpu")
 LLAMA_3_ROPE = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
@@ -124,10 +124,18 @@ def test_a_model_trained_here_opens_in_transformers_and_gives_our_loss(jobs, tmp
 @pytest.mark.parametrize(
     ("change", "name"),
     [
-        ({"model_type": "qwen2"}, "qwen2"),
+        ({"model_type": "gemma"}, "gemma"),
         ({"attention_bias": True}, "attention_bias"),
         ({"hidden_act": "gelu"}, "gelu"),
-        ({"head_dim": 32}, "head_dim"),
+        ({"head_dim": "32"}, "head_dim"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
+        ({"model_type": "mistral", "layer_types": ["full_attention"]}, "layer_types"),
+        ({"model_type": "mistral", "sliding_window": 0}, "sliding_window"),
+        ({"model_type": "qwen2", "layer_types": ["linear_attention"]}, "linear_attention"),
+        ({"model_type": "qwen2", "layer_types": ["sliding_attention"]}, "use_sliding_window"),
+        ({"model_type": "qwen2", "layer_types": []}, "layer_types"),
+        ({"model_type": "qwen3", "attention_bias": True}, "attention_bias"),
+        ({"model_type": "qwen3", "rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, "yarn"),
         ({"rope_scaling": {"type": "yarn", "factor": 2.0}}, "yarn"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8, "high_freq_factor": 2}}, "high_freq_factor"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
@@ -138,7 +146,7 @@ def test_what_we_cannot_represent_is_refused_by_name(tmp_path, change, name):
     sizes = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4, "intermediate_size": 8}
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 9, **sizes, **change}))
     with pytest.raises(UserError, match=name):
-        read_sizes(tmp_path)
+        read_folder(tmp_path)
 
 
 @pytest.mark.parametrize(

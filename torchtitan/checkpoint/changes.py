@@ -1,13 +1,16 @@
 """What differs between a checkpoint's run and this one: some changes are refused, the rest are listed."""
 
 from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
 
 from torchtitan.checkpoint.identity import RunIdentity
 from torchtitan.checkpoint.manifest import Manifest
 from torchtitan.config.render import to_table
-from torchtitan.config.schema import CheckpointConfig, Config
+from torchtitan.config.schema import KEYS, CheckpointConfig, Config
 from torchtitan.config.settings import flatten
 from torchtitan.data.mix_history import obstacles
+from torchtitan.models.registry import saved_shape
 from torchtitan.models.shape import ADJUSTABLE
 
 # By the start of a key's name; the first that matches applies.
@@ -30,10 +33,8 @@ def refusals(
 ) -> Iterator[str]:
     if saved.architecture != now.architecture:
         yield f"model.name was {saved.architecture} and is now {now.architecture}. Set it back."
-    for name, before in saved.shape.items():
-        change = f"model.{name} was {before} and is now {now.shape[name]}."
-        if before == now.shape[name]:
-            continue
+    for name, before, after in _shape_changes(saved, now):
+        change = f"model.{name} was {before} and is now {after}."
         if name not in ADJUSTABLE:
             yield f"{change} Set it back, or train the new shape in another job.dump_folder."
         elif not weights_only:
@@ -53,6 +54,13 @@ def refusals(
             )
 
 
+def _shape_changes(saved: RunIdentity, now: RunIdentity) -> list[tuple[str, Any, Any]]:
+    if saved.architecture != now.architecture:
+        return []
+    before, after = (asdict(saved_shape(run.architecture, run.shape)) for run in (saved, now))
+    return [(name, before[name], after[name]) for name in before if before[name] != after[name]]
+
+
 def _how_to_load_only_weights(options: CheckpointConfig, *, is_resume: bool) -> str:
     if not is_resume:
         return "load only the weights: turn checkpoint.initial_load_model_only on"
@@ -69,18 +77,19 @@ def _data_changes(saved: RunIdentity, now: RunIdentity) -> Iterator[str]:
 
 def notes(manifest: Manifest, config: Config, run: RunIdentity, *, weights_only: bool) -> Iterator[str]:
     if weights_only:
-        for name in ADJUSTABLE:
-            if manifest.run.shape[name] != run.shape[name]:
-                yield f"model.{name}: {manifest.run.shape[name]} → {run.shape[name]}; the weights must adapt to it"
+        for name, was, is_now in _shape_changes(manifest.run, run):
+            yield f"model.{name}: {was} → {is_now}; the weights must adapt to it"
         return
     if manifest.run.layout != run.layout:
         yield f"the layout: {manifest.run.layout} → {run.layout}; the state is resharded"
     if manifest.run.global_batch_size != run.global_batch_size:
         yield (
-            f"the global batch: {manifest.run.global_batch_size} → {run.global_batch_size} windows; the data goes on "
-            "from the same window, but the loss curve will differ (training.global_batch_size holds it fixed)"
+            f"the global batch: {manifest.run.global_batch_size} → {run.global_batch_size} sequences; the data goes on "
+            "from the same sequence, but the loss curve will differ (training.global_batch_size holds it fixed)"
         )
     before, after = ({s.name: s.value for s in flatten(table, "")} for table in (manifest.config, to_table(config)))
+    defaults = {name: key.default for name, key in KEYS.items() if key.default is not None}
+    before, after = defaults | before, defaults | after  # an earlier release's manifest lacks the newer keys
     for name in dict.fromkeys([*after, *before]):
         consequence = next((text for start, text in _CONSEQUENCES.items() if name.startswith(start)), None)
         if consequence is not None and before.get(name) != after.get(name):

@@ -10,10 +10,9 @@ from torchtitan.checkpoint.manifest import DCP_METADATA_FILE, MANIFEST_FILE, TOK
 from torchtitan.checkpoint.state import ModelState, SavedTensors
 from torchtitan.data.tokenizers.base import Tokenizer
 from torchtitan.data.tokenizers.loading import find_tokenizer
-from torchtitan.errors import UserError
+from torchtitan.errors import UserError, refuse
 from torchtitan.models.decoder import Decoder
-from torchtitan.models.llama.hugging_face import read_sizes
-from torchtitan.models.registry import architecture
+from torchtitan.models.registry import architecture, formats, read_folder, saved_shape
 from torchtitan.models.shape import Shape
 from torchtitan.utils.hub import local_folder
 
@@ -35,15 +34,18 @@ def open_step(folder: Path) -> tuple[Manifest, Tokenizer | None]:
 def load_model(location: str, device: torch.device, dtype: torch.dtype) -> tuple[Decoder, Tokenizer | None]:
     folder = local_folder(location, "FOLDER", HUB_FILES)
     if (folder / "config.json").exists() and not (folder / MANIFEST_FILE).exists():
-        stated = read_sizes(folder)
-        stated["tie_embeddings"] = stated["tie_embeddings"] and not has_own_head(folder)  # as transformers decides
-        model = _empty_model("llama3", Shape(**stated), device, dtype)
-        sizes = {name: weight.shape for name, weight in model.named_weights()}
-        load_hf_weights(folder, ModelState([model]), sizes)
+        name, sizes = read_folder(folder)
+        if sizes["tie_embeddings"] and has_own_head(folder, formats()[name]):
+            sizes["tie_embeddings"] = False  # as transformers decides
+        shape = architecture(name).shape_type(**sizes)
+        refuse(f"{folder / 'config.json'}: {problem}" for problem in shape.problems())
+        model = _empty_model(name, shape, device, dtype)
+        load_hf_weights(folder, ModelState([model]), model.saved_sizes())
         return model, find_tokenizer(str(folder), "FOLDER")
     manifest, tokenizer = open_step(folder)
-    model = _empty_model(manifest.run.architecture, Shape(**manifest.run.shape), device, dtype)
-    SavedTensors(folder).read({name: weight.detach() for name, weight in model.named_weights()})
+    name = manifest.run.architecture
+    model = _empty_model(name, saved_shape(name, manifest.run.shape), device, dtype)
+    SavedTensors(folder).read({name: tensor.detach() for name, tensor in ModelState([model]).tensors()})
     return model, tokenizer
 
 

@@ -20,23 +20,27 @@ from torchtitan.models.decoder import EMBEDDING_WEIGHT, OUTPUT_WEIGHT, Decoder
 
 
 class ModelState:
-    """The weights of this rank's parts. A tied weight is saved under both names."""
+    """The weights and saved buffers of this rank's parts. A tied weight is saved under both names."""
 
     def __init__(self, parts: Sequence[Decoder]) -> None:
-        self.shape = parts[0].shape
+        self.parts, self.shape, self.hugging_face = parts, parts[0].shape, parts[0].hugging_face
         # Collected once, while FSDP has its shards in place.
         self.weights = [pair for part in parts for pair in part.named_weights()]
 
+    def tensors(self) -> list[tuple[str, Tensor]]:
+        """Buffers are looked up each time, as a module may assign a new one."""
+        return [*self.weights, *(pair for part in self.parts for pair in part.saved_buffers().items())]
+
     def state_dict(self) -> dict[str, Tensor]:
-        state = {name: weight.detach() for name, weight in self.weights}
+        state = {name: tensor.detach() for name, tensor in self.tensors()}
         if self.shape.tie_embeddings and EMBEDDING_WEIGHT in state:
             state[OUTPUT_WEIGHT] = state[EMBEDDING_WEIGHT]
         return state
 
     @torch.no_grad()
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        for name, weight in self.weights:
-            local_shard(weight).copy_(local_shard(state[name]))
+        for name, tensor in self.tensors():
+            local_shard(tensor).copy_(local_shard(state[name]))
 
 
 def as_tensor(value: Any) -> Tensor:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from torchtitan.commands.arguments import Parser, number
 from torchtitan.errors import JobError, UserError
+from torchtitan.utils.extensions import import_custom
 from torchtitan.utils.log import log_to_console, logger
 
 
@@ -15,8 +16,10 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("out", type=Path, help="a new or empty folder")
     parser.option("dtype", choices=["float32", "bfloat16", "float16"], help="default: checkpoint.export_dtype")
     parser.option("shard_gb", type=number(float, 1e-9), default=4.0, help="the size of a file (default: 4)")
+    parser.option("custom_import", default="", help="the module that registers the model, if it is your own")
     options = parser.parse_args(arguments)
     log_to_console()
+    import_custom(options.custom_import)
 
     from torchtitan.checkpoint.hugging_face.export_draft import clear_killed_exports
     from torchtitan.checkpoint.hugging_face.exporting import export_checkpoint

@@ -10,7 +10,7 @@ from torchtitan.config.render import exit_on_help
 from torchtitan.distributed.launcher import launch
 from torchtitan.distributed.ranks import logging_ranks, whole_number_from
 from torchtitan.errors import UserError, refuse
-from torchtitan.plan import find_inputs, gpu_problems, make_plan
+from torchtitan.plan import find_inputs, gpu_problems, make_plan, with_resolved_model
 from torchtitan.utils.log import log_to_console
 
 MAX_LOCAL_RANKS = 256
@@ -24,6 +24,7 @@ def main(arguments: Sequence[str]) -> int:
         return train.main(arguments)
     logging_ranks()
     log_to_console(shown=False)  # the ranks will say it all again
+    config = with_resolved_model(config)
     shape = find_inputs(config).shape
     problems = list(gpu_problems(config, shape, make_plan(config, shape, world_size).layout))
     if problems and _gpu_count():

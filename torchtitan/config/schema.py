@@ -6,7 +6,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import AfterValidator, PrivateAttr, model_validator
+from pydantic import AfterValidator, PrivateAttr, model_serializer, model_validator
 
 from torchtitan.config.fields import Float, Int, Rate, Section, Timeout, fields_of, key, key_of, keys_of
 from torchtitan.utils.files import user_path
@@ -38,8 +38,8 @@ class JobConfig(Section):
 
 
 class ModelConfig(Section):
-    name: str = key("llama3", "The architecture.")
-    flavor: str = key("debugmodel", "The shape: debugmodel, 1B, 3B, 8B, 70B, 405B, or auto for that of hf_assets_path.")
+    name: str = key("llama3", "The family: llama3, mistral, qwen2, qwen3 or a registered one.")
+    flavor: str = key("debugmodel", "debugmodel, a published size such as 8B, or auto for hf_assets_path's model.")
     tokenizer_path: str | None = key(None, "The tokenizer. Unset: that of hf_assets_path, or plain bytes.")
     hf_assets_path: str | None = key(None, "A Hugging Face model folder, for its tokenizer and config.json.")
     dim: Int | None = key(None, "Width. Like the keys below, it overrides the flavor's value.", gt=0)
@@ -57,6 +57,14 @@ class ModelConfig(Section):
     frozen: list[str] = key([], "Globs over parameter names. These weights do not train, and have no optimizer state.")
     converters: list[str] = key([], "quantize.linear.float8 turns on float8, which needs the float8 extra.")
     print_after_conversion: bool = key(False, "Log the model's modules.")
+
+    @model_serializer(mode="wrap")
+    def _without_unresolved_name(self, serialize: Any) -> Any:
+        """Written down, the default name would count as set, and could disagree with the folder's family."""
+        table = serialize(self)
+        if self.flavor == "auto" and "name" not in self.model_fields_set:
+            table.pop("name", None)
+        return table
 
 
 class ParamGroupConfig(Section):

@@ -1,4 +1,4 @@
-"""Causal attention, optionally within documents. Tensors are [rows, positions, heads, head_dim]."""
+"""Causal attention, with document masks and a sliding window. Tensors are [rows, positions, heads, head_dim]."""
 
 from collections.abc import Callable
 from functools import cache
@@ -18,8 +18,9 @@ _CPU_QUERY_BLOCK, _CPU_BLOCKED_UP_TO = 128, 1024
 class CausalAttention:
     """Made once for each forward pass, and shared by its layers."""
 
-    def __init__(self, positions: Tensor, documents: Tensor | None) -> None:
-        self.mask = None if documents is None else attention_mask(positions, positions, documents)
+    def __init__(self, positions: Tensor, documents: Tensor | None, window: int = 0) -> None:
+        is_plain = documents is None and not 0 < window < len(positions)
+        self.mask = None if is_plain else attention_mask(positions, positions, documents, window)
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         return attention(queries, keys, values, self.mask)
@@ -52,7 +53,7 @@ def _fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
 
 
 def _in_query_blocks(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """The CPU kernel skips hidden keys only 512 at a time, so on a short window it computes them all."""
+    """The CPU kernel skips hidden keys only 512 at a time, so on a short sequence it computes them all."""
     outputs, stop = [], 0
     for block in q.split(_CPU_QUERY_BLOCK, dim=2):
         start, stop = stop, stop + block.shape[2]
@@ -61,28 +62,31 @@ def _in_query_blocks(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return torch.cat(outputs, dim=1)
 
 
-def attention_mask(query_positions: Tensor, key_positions: Tensor, documents: Tensor | None) -> Mask:
-    """Which keys each query sees. `documents` is [rows, seq_len], indexed by position."""
+def attention_mask(query_positions: Tensor, key_positions: Tensor, documents: Tensor | None, window: int = 0) -> Mask:
+    """Which keys each query sees. `documents` is [rows, seq_len], indexed by position. A window of 0 is none."""
     if _takes_gpu_path(query_positions):
-        return block_mask(query_positions, key_positions, documents)
-    visible = query_positions[:, None] >= key_positions
+        return block_mask(query_positions, key_positions, documents, window)
+    visible = _is_in_reach(query_positions[:, None], key_positions, window)
     if documents is None:
         return visible
     return visible & (documents[:, None, query_positions, None] == documents[:, None, None, key_positions])
 
 
-def block_mask(query_positions: Tensor, key_positions: Tensor, documents: Tensor | None) -> BlockMask:
+def block_mask(query_positions: Tensor, key_positions: Tensor, documents: Tensor | None, window: int = 0) -> BlockMask:
     """The same for FlexAttention, which never holds the whole mask and skips the hidden blocks."""
 
     def sees(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         asking, seen = query_positions[query], key_positions[key]
-        if documents is None:
-            return asking >= seen
-        return (asking >= seen) & (documents[row, asking] == documents[row, seen])
+        visible = _is_in_reach(asking, seen, window)
+        return visible if documents is None else visible & (documents[row, asking] == documents[row, seen])
 
     rows = None if documents is None else len(documents)
     sizes = (rows, None, len(query_positions), len(key_positions))
     return _compiled(create_block_mask)(sees, *sizes, device=query_positions.device)
+
+
+def _is_in_reach(query: Tensor, key: Tensor, window: int) -> Tensor:
+    return (query >= key) & (query - window < key) if window else query >= key
 
 
 @cache

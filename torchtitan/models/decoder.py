@@ -1,4 +1,4 @@
-"""What every architecture shares: an embedding, a stack of blocks, a norm and an output head."""
+"""What every family shares: an embedding, a stack of blocks, a norm and an output head."""
 
 from collections.abc import Callable, Collection, Iterator
 
@@ -8,7 +8,8 @@ from torch.distributed.tensor.parallel import ParallelStyle
 
 from torchtitan.errors import UserError
 from torchtitan.models.attention import Attend, CausalAttention
-from torchtitan.models.init import Normal, initialize
+from torchtitan.models.hugging_face import HuggingFaceFormat
+from torchtitan.models.init import InitialValue, Normal, initialize
 from torchtitan.models.layers import RMSNorm
 from torchtitan.models.loss import OutputHead
 from torchtitan.models.loss_terms import LossTerms
@@ -24,6 +25,8 @@ class Decoder(nn.Module):
     A pipeline stage is this model with modules removed, so a weight has one name in every layout.
     """
 
+    shape_type: type[Shape] = Shape
+    hugging_face: type[HuggingFaceFormat] | None = None  # for import and export
     loss_term_names: tuple[str, ...] = ()  # of the terms that its blocks pass to add_loss
 
     def __init__(self, shape: Shape) -> None:
@@ -31,9 +34,9 @@ class Decoder(nn.Module):
         self.shape = shape
         self.loss_terms = LossTerms()
         self.compute_dtype: torch.dtype = torch.float32
-        self.make_attention: Callable[[Tensor, Tensor | None], Attend] = CausalAttention
+        self.make_attention: Callable[[Tensor, Tensor | None, int], Attend] = CausalAttention
         self.tok_embeddings: nn.Embedding | None = nn.Embedding(shape.vocab_size, shape.dim)
-        self.layers = nn.ModuleDict({str(index): self.make_block() for index in range(shape.n_layers)})
+        self.layers = nn.ModuleDict({str(index): self.make_layer(index) for index in range(shape.n_layers)})
         self.norm: nn.Module | None = RMSNorm(shape.dim, eps=shape.norm_eps)
         self.output: OutputHead | None = OutputHead(shape.dim, shape.vocab_size)
         self.tie_weights()
@@ -42,9 +45,31 @@ class Decoder(nn.Module):
         """A module called as block(hidden, rotations, attend), which returns the next hidden state."""
         raise NotImplementedError
 
-    def block_init(self, layer: int, name: str) -> Normal | float:
-        """How a block's weight starts, by its name within the block."""
-        raise NotImplementedError
+    def make_layer(self, layer: int) -> nn.Module:
+        """Takes the place of make_block where blocks differ by layer."""
+        return self.make_block()
+
+    def block_init(self, layer: int, name: str) -> InitialValue:
+        """How a block's parameter or buffer starts, by its name within the block."""
+        raise self._no_initial_value(f"layers.{layer}.{name}")
+
+    def initial_value(self, name: str) -> InitialValue:
+        """How a parameter or buffer starts, by its full name. A subclass adds those that it has outside the blocks."""
+        if name.startswith("layers."):
+            _, layer, inner_name = name.split(".", 2)
+            return self.block_init(int(layer), inner_name)
+        if name == OUTPUT_WEIGHT or (name == EMBEDDING_WEIGHT and self.shape.tie_embeddings):
+            std = self.shape.dim**-0.5
+            return Normal(std, limit=3 * std)
+        if name == EMBEDDING_WEIGHT:
+            return Normal(1.0)
+        if name == "norm.weight":
+            return 1.0
+        raise self._no_initial_value(name)
+
+    def _no_initial_value(self, name: str) -> UserError:
+        method = "block_init(layer, name)" if name.startswith("layers.") else "initial_value(name)"
+        return UserError(f"{name} has no initial value. Return one from {type(self).__name__}.{method}.")
 
     def block_tensor_plan(self) -> dict[str, ParallelStyle]:
         """How tensor parallelism splits a block whose input and output are split by position."""
@@ -65,14 +90,25 @@ class Decoder(nn.Module):
         where = torch.arange(x.shape[1], device=x.device) if positions is None else positions[0]
         if self.tok_embeddings is not None:
             x = self.tok_embeddings(x).to(self.compute_dtype)
-        rope, attend = rotations(self.shape, where), self.make_attention(where, documents)
-        for block in self.layers.values():
-            x = self.loss_terms.attach(block(x, rope, attend))
+        windows = [self.shape.window_of(int(layer)) for layer in self.layers]
+        attend = {window: self.make_attention(where, documents, window) for window in set(windows)}
+        rope = rotations(self.shape, where)
+        for block, window in zip(self.layers.values(), windows, strict=True):
+            x = self.loss_terms.attach(block(x, rope, attend[window]))
         if self.norm is not None:
             x = self.norm(x)
         return x if self.output is None else self.output(x, labels)
 
     def keep_only(self, module_names: Collection[str]) -> None:
+        """Makes this a pipeline stage. A subclass with parameters outside these modules removes them here too."""
+        modules = self.shape.module_names()
+        if len(module_names) < len(modules) and type(self).keep_only is Decoder.keep_only:
+            for name, _ in self.named_parameters():
+                if not name.startswith(tuple(f"{module}." for module in modules)):
+                    raise UserError(
+                        f"{name} belongs to no pipeline stage. Move it into the embedding, a block or the norm, "
+                        f"or override {type(self).__name__}.keep_only to keep it on one stage."
+                    )
         for name in ("tok_embeddings", "norm", "output"):
             if name not in module_names:
                 setattr(self, name, None)
@@ -89,29 +125,41 @@ class Decoder(nn.Module):
         for name, weight in self.named_parameters():
             yield EMBEDDING_WEIGHT if self.shape.tie_embeddings and name == OUTPUT_WEIGHT else name, weight
 
+    def saved_buffers(self) -> dict[str, Tensor]:
+        """The buffers that a checkpoint holds: all but those registered with persistent=False."""
+        if not (buffers := dict(self.named_buffers())):
+            return {}
+        return {name: buffers[name] for name in self.state_dict() if name in buffers}
+
+    def saved_sizes(self) -> dict[str, torch.Size]:
+        return {name: tensor.shape for name, tensor in (*self.named_weights(), *self.saved_buffers().items())}
+
     def hidden_matrices(self) -> set[str]:
         """The weights of the blocks' linear layers: not embeddings, the head, norms or biases."""
         modules = self.layers.named_modules(prefix="layers")
         return {f"{name}.weight" for name, module in modules if isinstance(module, nn.Linear)}
 
     def materialize(self, device: torch.device, seed: int | None) -> None:
-        """Leave the meta device. With no seed, the caller loads the weights."""
+        """Leave the meta device. With no seed, the caller loads the weights and the saved buffers."""
         self.to_empty(device=device)
         self.tie_weights()  # to_empty unties plain tensors
-        if buffers := [name for name, _ in self.named_buffers()]:
-            raise UserError(f"Buffers are neither initialized nor saved: compute {buffers[0]} in forward.")
+        saved = self.saved_buffers()
+        for name, buffer in self.named_buffers():
+            if name not in saved and isinstance(self.initial_value(name), Normal):
+                raise UserError(
+                    f"The buffer {name} is drawn at random, so a resume needs it saved: make it persistent."
+                )
+            if name not in saved or seed is not None:
+                self._initialize(name, buffer, seed or 0)
         if seed is not None:
             for name, weight in self.named_weights():
-                initialize(weight, name, self._initial_values(name), seed)
+                self._initialize(name, weight, seed)
 
-    def _initial_values(self, name: str) -> Normal | float:
-        if name.startswith("layers."):
-            _, layer, inner_name = name.split(".", 2)
-            return self.block_init(int(layer), inner_name)
-        if name == OUTPUT_WEIGHT or (name == EMBEDDING_WEIGHT and self.shape.tie_embeddings):
-            std = self.shape.dim**-0.5
-            return Normal(std, limit=3 * std)
-        return Normal(1.0) if name == EMBEDDING_WEIGHT else 1.0
+    def _initialize(self, name: str, tensor: Tensor, seed: int) -> None:
+        value: InitialValue | None = self.initial_value(name)
+        if value is None:  # a user's method that ran off its end
+            raise self._no_initial_value(name)
+        initialize(tensor, name, value, seed)
 
     def parameter_count(self) -> int:
         return sum(weight.numel() for weight in self.parameters())

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from torchtitan.models.attention import attention
+from torchtitan.models.attention import Attend, CausalAttention, attention
 from torchtitan.models.decoder import Decoder
 
 
@@ -22,9 +23,13 @@ class Sampling:
         if self.temperature == 0:
             return torch.zeros_like(logits).index_fill_(0, logits.argmax(), 1)
         ranked, tokens = ((logits - logits.max()) / self.temperature).sort(descending=True)
-        chances = ranked[: self.top_k or None].softmax(0)
-        chances = chances[chances.cumsum(0) - chances < self.top_p]  # the fewest tokens that reach top_p
-        return torch.zeros_like(logits).index_copy_(0, tokens[: len(chances)], chances / chances.sum())
+        probabilities = ranked[: self.top_k or None].softmax(0)
+        probabilities = probabilities[
+            probabilities.cumsum(0) - probabilities < self.top_p
+        ]  # the fewest tokens that reach top_p
+        return torch.zeros_like(logits).index_copy_(
+            0, tokens[: len(probabilities)], probabilities / probabilities.sum()
+        )
 
 
 class KeyValueCache:
@@ -33,21 +38,22 @@ class KeyValueCache:
     def __init__(self) -> None:
         self.layers: list[Tensor] = []  # each [2, 1, capacity, heads, head_dim]
 
-    def start_pass(self, positions: Tensor, documents: Tensor | None) -> "KeyValueCache":
+    def start_pass(self, positions: Tensor, documents: Tensor | None, window: int = 0) -> Attend:
         self.start, self.stop, self.layer = int(positions[0]), int(positions[-1]) + 1, 0
-        return self
+        return partial(self._attend, window)
 
-    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def _attend(self, window: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         new, layer = torch.stack([keys, values]), self.layer
         self.layer += 1
         if self.start == 0:
             self.layers.append(new)
-            return attention(queries, keys, values, None)
+            return CausalAttention(torch.arange(self.stop, device=keys.device), None, window)(queries, keys, values)
         if self.stop > self.layers[layer].shape[2]:
             self.layers[layer] = self.layers[layer].repeat(1, 1, 2, 1, 1)  # doubling keeps the copying linear
         self.layers[layer][:, :, self.start : self.stop] = new
-        keys, values = self.layers[layer][:, :, : self.stop]
-        return attention(queries, keys, values, queries.new_ones(1, self.stop, dtype=torch.bool))
+        first = max(0, self.stop - window) if window else 0
+        keys, values = self.layers[layer][:, :, first : self.stop]
+        return attention(queries, keys, values, queries.new_ones(1, self.stop - first, dtype=torch.bool))
 
 
 @torch.no_grad()
@@ -70,6 +76,6 @@ def generate(
             hidden = model(torch.tensor([tokens], device=device), positions=positions[None])
         finally:
             model.output, model.make_attention = head, usual_attention
-        chances = sampling.probabilities(head(hidden[0, -1]).cpu().masked_fill(is_padding, -torch.inf))
-        start, tokens = start + len(tokens), [int(torch.multinomial(chances, 1, generator=generator))]
+        probabilities = sampling.probabilities(head(hidden[0, -1]).cpu().masked_fill(is_padding, -torch.inf))
+        start, tokens = start + len(tokens), [int(torch.multinomial(probabilities, 1, generator=generator))]
         yield tokens[0]

@@ -1,7 +1,7 @@
 """Initial weights that depend on the seed and the weight's name, and on nothing else.
 
 A matrix is a grid of fixed tiles, each with a generator of its own, so a rank draws only the tiles that
-its piece touches. NumPy draws them on the CPU: its keys are wide enough that no two tiles share one.
+its shard touches. NumPy draws them on the CPU: its keys are wide enough that no two tiles share one.
 """
 
 import hashlib
@@ -23,26 +23,31 @@ class Normal:
     limit: float = float("inf")  # values beyond ± this are drawn again
 
 
-def initialize(weight: Tensor, name: str, values: Normal | float, seed: int) -> None:
-    """Fill this rank's piece of a weight with a constant or with draws."""
+InitialValue = Normal | float | Tensor  # draws, a constant, or the whole tensor
+
+
+def initialize(weight: Tensor, name: str, values: InitialValue, seed: int) -> None:
+    """Fill this rank's shard of a weight or a buffer."""
     with torch.no_grad():
-        piece = local_shard(weight).detach()
-    if not isinstance(values, Normal):
-        piece.fill_(values)
+        shard = local_shard(weight).detach()
+    if isinstance(values, Tensor):
+        shard.copy_(values.expand(weight.shape)[tuple(slice(span.start, span.stop) for span in local_ranges(weight))])
+    elif not isinstance(values, Normal):
+        shard.fill_(values)
     elif weight.ndim == 1:
-        fill_normal(piece[None], [range(1), *local_ranges(weight)], (1, len(weight)), name, values, seed)
+        fill_normal(shard[None], [range(1), *local_ranges(weight)], (1, len(weight)), name, values, seed)
     elif weight.ndim == 2:
-        fill_normal(piece, local_ranges(weight), tuple(weight.shape), name, values, seed)
+        fill_normal(shard, local_ranges(weight), tuple(weight.shape), name, values, seed)
     else:
         raise ValueError(f"{name} has {weight.ndim} dimensions; only vectors and matrices can be drawn")
 
 
 def fill_normal(
-    piece: Tensor, ranges: list[range], shape: tuple[int, ...], name: str, normal: Normal, seed: int
+    shard: Tensor, ranges: list[range], shape: tuple[int, ...], name: str, normal: Normal, seed: int
 ) -> None:
     rows, columns = ranges
-    if piece.shape != (len(rows), len(columns)):
-        raise ValueError(f"{name}: this rank holds {tuple(piece.shape)}, which is not {ranges}")
+    if shard.shape != (len(rows), len(columns)):
+        raise ValueError(f"{name}: this rank holds {tuple(shard.shape)}, which is not {ranges}")
 
     def fill_band(top: int) -> None:
         for left in range(columns.start // TILE_COLUMNS * TILE_COLUMNS, columns.stop, TILE_COLUMNS):
@@ -50,9 +55,9 @@ def fill_normal(
             tile = torch.from_numpy(_draw(f"{seed}/{name}/{top}/{left}", size, normal))
             row, column = max(top, rows.start), max(left, columns.start)
             part = tile[row - top : rows.stop - top, column - left : columns.stop - left]
-            piece[row - rows.start :, column - columns.start :][: len(part), : part.shape[1]] = part
+            shard[row - rows.start :, column - columns.start :][: len(part), : part.shape[1]] = part
 
-    if piece.numel():
+    if shard.numel():
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             list(pool.map(fill_band, range(rows.start // TILE_ROWS * TILE_ROWS, rows.stop, TILE_ROWS)))
 

@@ -8,13 +8,15 @@ from torchtitan.config.schema import ModelConfig
 from torchtitan.errors import UserError, nearest_values
 
 # Fields that no weight's size depends on, so that trained weights can adapt to another value.
-ADJUSTABLE = ("rope_theta", "rope_scaling", "norm_eps")
+ADJUSTABLE = ("rope_theta", "rope_scaling", "norm_eps", "sliding_window", "full_attention_layers")
 # Llama 3.1's RoPE scaling, apart from its factor.
 ORIGINAL_CONTEXT, LOW_FREQUENCY_FACTOR, HIGH_FREQUENCY_FACTOR = 8192, 1.0, 4.0
 
 
 @dataclass(frozen=True)
 class Shape:
+    """The defaults are Llama 3's. A family subclasses this for other defaults, sizes or FLOPs."""
+
     dim: int
     n_layers: int
     n_heads: int
@@ -25,10 +27,19 @@ class Shape:
     rope_theta: float = 500_000.0
     rope_scaling: float = 8.0
     tie_embeddings: bool = False
+    head_dim: int = 0  # 0: dim / n_heads
+    sliding_window: int = 0  # the positions that a token attends to, itself included; 0: all
+    full_attention_layers: tuple[int, ...] = ()  # these have no window
 
-    @property
-    def head_dim(self) -> int:
-        return self.dim // self.n_heads
+    def __post_init__(self) -> None:
+        if not self.head_dim and self.dim % self.n_heads == 0:
+            object.__setattr__(self, "head_dim", self.dim // self.n_heads)
+        for field in fields(self):  # a manifest's JSON has lists, and a shape must be hashable
+            if isinstance(value := getattr(self, field.name), list):
+                object.__setattr__(self, field.name, tuple(value))
+
+    def window_of(self, layer: int) -> int:
+        return 0 if layer in self.full_attention_layers else self.sliding_window
 
     def module_names(self) -> list[str]:
         """The top-level modules in the order that they run: what a pipeline can divide."""
@@ -37,7 +48,8 @@ class Shape:
     def flops_per_token(self, parameters: int, seq_len: int) -> int:
         """Forward and backward, by the usual convention: no credit for causality or recomputation."""
         looked_up = 0 if self.tie_embeddings else self.vocab_size * self.dim
-        return 6 * (parameters - looked_up) + 12 * self.n_layers * self.dim * seq_len
+        keys = sum(min(self.window_of(layer) or seq_len, seq_len) for layer in range(self.n_layers))
+        return 6 * (parameters - looked_up) + 12 * self.n_heads * self.head_dim * keys
 
     def problems(self) -> Iterator[str]:
         widest = max(("dim", "ffn_hidden_dim", "vocab_size"), key=lambda name: getattr(self, name))
@@ -46,7 +58,9 @@ class Shape:
             yield (
                 f"A weight of {rows} × {self.dim} takes more than the 2^63 bytes that a tensor can hold. Lower {keys}."
             )
-        if self.dim % (2 * self.n_heads):
+        if self.head_dim % 2 and self.head_dim * self.n_heads != self.dim:
+            yield f"model.head_dim = {self.head_dim} must be even, as RoPE rotates pairs of channels."
+        elif self.head_dim % 2 or not self.head_dim:
             yield (
                 f"model.n_heads = {self.n_heads} must divide dim {self.dim} into heads of an even size. "
                 + nearest_values(self.n_heads, lambda heads: self.dim % (2 * heads) == 0)
@@ -58,12 +72,16 @@ class Shape:
             )
 
 
-def complete_shape(flavor: Mapping[str, Any], model: ModelConfig, tokenizer_size: int | None) -> Shape:
+def complete_shape(
+    flavor: Mapping[str, Any], model: ModelConfig, tokenizer_size: int | None, shape_type: type[Shape] = Shape
+) -> Shape:
     """The flavor's sizes under the configuration's. What neither gives follows from the others."""
-    overrides = {field.name: getattr(model, field.name) for field in fields(Shape)}
+    overrides = {field.name: getattr(model, field.name, None) for field in fields(shape_type)}
+    if unknown := sorted(flavor.keys() - overrides.keys()):
+        raise UserError(f"The flavor {model.flavor} has {unknown[0]}, which the model's `shape_type` has no field for.")
     sizes = {**flavor, **{name: value for name, value in overrides.items() if value is not None}}
     sizes.setdefault("n_kv_heads", sizes["n_heads"])
     sizes.setdefault("ffn_hidden_dim", -(-(8 * sizes["dim"] // 3) // 256) * 256)
     if sizes.setdefault("vocab_size", tokenizer_size) is None:
         raise UserError(f"There is no tokenizer to give {model.flavor} a vocabulary. Set model.vocab_size.")
-    return Shape(**sizes)
+    return shape_type(**sizes)

@@ -1,4 +1,4 @@
-"""Context parallelism: ranks share a window's positions, and meet only in attention."""
+"""Context parallelism: ranks share a sequence's positions, and meet only in attention."""
 
 import math
 from typing import Any
@@ -34,9 +34,9 @@ class SequenceSplit:
     def __init__(self, world: World, parallelism: ParallelismConfig) -> None:
         self.device, self.ranks = world.device, world.layout.context
         self.mesh = world.context_mesh
-        self.trades_heads = parallelism.context_parallel_rotate_method == "alltoall"
-        # With heads traded, every rank attends over whole windows, which is balanced as it is.
-        self.balancer = "none" if self.trades_heads else parallelism.context_parallel_load_balancer
+        self.is_ulysses = parallelism.context_parallel_rotate_method == "alltoall"
+        # With Ulysses, every rank attends over whole sequences, which is balanced as it is.
+        self.balancer = "none" if self.is_ulysses else parallelism.context_parallel_load_balancer
         self.rank = self.mesh.get_local_rank() if self.mesh else 0
         self._dealt: dict[int, Tensor] = {}
 
@@ -48,13 +48,13 @@ class SequenceSplit:
     def positions(self, seq_len: int) -> Tensor:
         return self.all_positions(seq_len)[self.rank]
 
-    def make_attention(self, positions: Tensor, documents: Tensor | None) -> Attend:
+    def make_attention(self, positions: Tensor, documents: Tensor | None, window: int = 0) -> Attend:
         if self.mesh is None:
-            return CausalAttention(positions, documents)
+            return CausalAttention(positions, documents, window)
         all_positions = self.all_positions(len(positions) * self.ranks).flatten()
-        if self.trades_heads:
-            return _UlyssesAttention(self.mesh.get_group(), CausalAttention(all_positions, documents))
-        return _GatheredAttention(self.mesh, attention_mask(positions, all_positions, documents))
+        if self.is_ulysses:
+            return _UlyssesAttention(self.mesh.get_group(), CausalAttention(all_positions, documents, window))
+        return _GatheredAttention(self.mesh, attention_mask(positions, all_positions, documents, window))
 
 
 class _GatheredAttention:
@@ -71,7 +71,7 @@ class _GatheredAttention:
 
 
 class _UlyssesAttention:
-    """Trades a share of the positions for a share of the heads, attends, and trades back (Ulysses)."""
+    """An all-to-all turns a shard of the positions into a shard of the heads, and another turns it back."""
 
     def __init__(self, group: dist.ProcessGroup, attend: Attend) -> None:
         self.group, self.ranks, self.attend = group, group.size(), attend
@@ -80,10 +80,10 @@ class _UlyssesAttention:
         copies = self.ranks // math.gcd(self.ranks, keys.shape[2])
         if copies > 1:
             keys, values = keys.repeat_interleave(copies, dim=2), values.repeat_interleave(copies, dim=2)
-        output = self.attend(*(self._trade(tensor, 2, 1) for tensor in (queries, keys, values)))
-        return self._trade(output, 1, 2)
+        output = self.attend(*(self._exchange(tensor, 2, 1) for tensor in (queries, keys, values)))
+        return self._exchange(output, 1, 2)
 
-    def _trade(self, tensor: Tensor, split_dim: int, join_dim: int) -> Tensor:
+    def _exchange(self, tensor: Tensor, split_dim: int, join_dim: int) -> Tensor:
         received = _AllToAll.apply(torch.stack(tensor.chunk(self.ranks, split_dim)), self.group)
         return torch.cat(received.unbind(), join_dim)
 

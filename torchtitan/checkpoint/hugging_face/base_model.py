@@ -24,7 +24,8 @@ from torchtitan.data.tokenizers.settings import (
     listed_ids,
 )
 from torchtitan.errors import UserError
-from torchtitan.models.llama.hugging_face import CONTEXT_KEY, context_of
+from torchtitan.models.hugging_face import CONTEXT_KEY
+from torchtitan.models.registry import context_of
 from torchtitan.utils.hub import json_bytes, local_folder, read_files
 
 MODEL_FILES = (

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torchtitan.checkpoint.exchange import Alone
 from torchtitan.checkpoint.hugging_face.base_model import BASE_FILES, settings_in
 from torchtitan.checkpoint.hugging_face.export_draft import drafting, publish
-from torchtitan.checkpoint.hugging_face.importing import INDEX_FILE, SINGLE_FILE
+from torchtitan.checkpoint.hugging_face.importing import INDEX_FILE, SINGLE_FILE, their_sizes
 from torchtitan.checkpoint.manifest import TOKENIZER_FOLDER, Manifest
 from torchtitan.checkpoint.saved_assets import BASE_FOLDER
 from torchtitan.checkpoint.state import SavedTensors
@@ -21,10 +21,12 @@ from torchtitan.data.tokenizers.settings import GENERATION_FILE, MODEL_CONFIG_FI
 from torchtitan.distributed.host import HostGroup
 from torchtitan.errors import JobError, UserError
 from torchtitan.models.decoder import OUTPUT_WEIGHT
-from torchtitan.models.llama.hugging_face import is_rotated, their_config, their_name
-from torchtitan.models.shape import Shape
+from torchtitan.models.hugging_face import HuggingFaceFormat
+from torchtitan.models.portability import hugging_face_format
+from torchtitan.models.registry import is_registered, saved_shape
 from torchtitan.utils.files import flush_to_disk
 from torchtitan.utils.hub import json_bytes, read_files
+from torchtitan.utils.log import logger
 
 SHARD_BYTES = 4 * 10**9
 
@@ -42,21 +44,23 @@ def export_checkpoint(
     """
     host = host or Alone()
     manifest = host.on_first(lambda: Manifest.read(checkpoint))
-    if manifest.run.architecture != "llama3":
-        raise UserError(f"Only a Llama can be exported, not {manifest.run.architecture}.")
-    shape, dtype_name = Shape(**manifest.run.shape), dtype_name or manifest.config["checkpoint"]["export_dtype"]
+    family = manifest.run.architecture
+    mapping = hugging_face_format(family, saved_shape(family, manifest.run.shape))
+    if is_registered(family):
+        logger.warning(f"{family} is exported as a {mapping.class_name}: its weights carry over, but not its code.")
+    dtype_name = dtype_name or manifest.config["checkpoint"]["export_dtype"]
     dtype = getattr(torch, dtype_name)
 
     def write_share() -> list[str]:
         saved = SavedTensors(checkpoint)
-        shards, index = _divide_weights(saved, shape, dtype, shard_bytes or SHARD_BYTES)
-        files = {} if host.rank else _descriptions(checkpoint, manifest, shape, dtype_name) | {INDEX_FILE: index}
+        shards, index = _divide_weights(saved, mapping, dtype, shard_bytes or SHARD_BYTES)
+        files = {} if host.rank else _descriptions(checkpoint, manifest, mapping, dtype_name) | {INDEX_FILE: index}
         for name, content in files.items():
             (draft / name).parent.mkdir(exist_ok=True)
             (draft / name).write_bytes(content)
         own = list(shards)[host.rank :: host.size]
         for name in own:
-            _write_shard(saved, shards[name], dtype, shape.head_dim, draft / name)
+            _write_shard(saved, shards[name], dtype, mapping, draft / name)
         for name in (*files, *own):
             flush_to_disk(draft / name)
         return [*files, *own]
@@ -68,38 +72,48 @@ def export_checkpoint(
     return written[host.rank]
 
 
-def _descriptions(checkpoint: Path, manifest: Manifest, shape: Shape, dtype_name: str) -> dict[str, bytes]:
+def _descriptions(
+    checkpoint: Path, manifest: Manifest, mapping: HuggingFaceFormat, dtype_name: str
+) -> dict[str, bytes]:
     """All files but the weights."""
     files = read_files(checkpoint / BASE_FOLDER, BASE_FILES)
-    if base := settings_in(files, MODEL_CONFIG_FILE):
-        config = their_config(shape, 0, base)  # its context is the run's already
+    base = settings_in(files, MODEL_CONFIG_FILE)
+    if base.get("model_type") == mapping.model_type:
+        config = mapping.write_config(0, base)  # its context is the run's already
     else:
         ids = {"bos_token_id": None, "eos_token_id": None}
         if not manifest.run.tokenizer:
             files = {}
         elif files:
-            ids |= settings_in(files, GENERATION_FILE)
+            stated = base | settings_in(files, GENERATION_FILE)  # a base of another family gives only its ids
+            ids |= {key: stated[key] for key in stated if not base or key.endswith("_token_id")}
         elif tokenizer := find_tokenizer(str(checkpoint / TOKENIZER_FOLDER), "FOLDER"):
             files, ids = hugging_face_files(tokenizer), token_ids_by_role(tokenizer)
-        config = their_config(shape, manifest.config["training"]["seq_len"]) | ids
+        config = mapping.write_config(manifest.config["training"]["seq_len"]) | ids
     # transformers 4 names the key torch_dtype, and 5 reads that too.
     config |= {key: dtype_name for key in ("dtype", "torch_dtype") if key in config or key == "torch_dtype"}
     return files | {MODEL_CONFIG_FILE: json_bytes(config)}
 
 
 def _divide_weights(
-    saved: SavedTensors, shape: Shape, dtype: torch.dtype, shard_bytes: int
+    saved: SavedTensors, mapping: HuggingFaceFormat, dtype: torch.dtype, shard_bytes: int
 ) -> tuple[dict[str, list[str]], bytes]:
     """The weights of each file, and the index that lists them."""
-    modules = tuple(f"{module}." for module in shape.module_names())
-    names = [name for module in modules for name in sorted(saved.entries) if name.startswith(module)]
-    if shape.tie_embeddings:
+    names = list(mapping.names)
+    if missing := [name for name in names if name not in saved.entries]:
+        raise UserError(f"{saved.folder} has no {missing[0]}. Has the model's code changed since it was saved?")
+    if mapping.shape.tie_embeddings:
         names.remove(OUTPUT_WEIGHT)
     sizes = {name: math.prod(saved.entries[name].size) * dtype.itemsize for name in names}
     shards = _shards(sizes, shard_bytes)
     numbered = {f"model-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, 1)}
     files = {SINGLE_FILE: shards[0]} if len(shards) == 1 else numbered
-    weight_map = {their_name(name): file_name for file_name, shard in files.items() for name in shard}
+    weight_map = {
+        theirs: file_name
+        for file_name, shard in files.items()
+        for name in shard
+        for theirs in their_sizes(mapping, name, saved.entries[name].size)
+    }
     return files, json_bytes({"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map})
 
 
@@ -115,16 +129,20 @@ def _shards(sizes: dict[str, int], limit: int) -> list[list[str]]:
     return shards
 
 
-def _write_shard(saved: SavedTensors, names: list[str], dtype: torch.dtype, head_dim: int, path: Path) -> None:
+def _write_shard(
+    saved: SavedTensors, names: list[str], dtype: torch.dtype, mapping: HuggingFaceFormat, path: Path
+) -> None:
     tensors = saved.read({name: torch.empty(saved.entries[name].size, dtype=dtype) for name in names})
     for name in names:
         if not _is_finite(tensors[name]):
             if _is_finite(saved.read({name: saved.empty_like(name)})[name]):
                 raise UserError(f"{name} has values too large for {dtype}. Export in bfloat16 or float32.")
             raise JobError(f"{name} in {saved.folder} is not finite, so it is not exported. Use an earlier step.")
-    for name in filter(is_rotated, names):
-        tensors[name] = tensors[name].unflatten(0, (-1, head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
-    renamed = {their_name(name): tensor.contiguous() for name, tensor in tensors.items()}
+    renamed = {
+        theirs: tensor.contiguous()
+        for name in names
+        for theirs, tensor in mapping.export_weight(name, tensors.pop(name)).items()
+    }
     try:
         save_file(renamed, path, metadata={"format": "pt"})
     except SafetensorError as error:

@@ -1,13 +1,13 @@
-"""Loads weights from a Hugging Face folder. Each rank reads only its own share."""
+"""Loads weights from a Hugging Face folder. Each rank reads only its own shards."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from torch import Tensor
 
 from torchtitan.checkpoint.hugging_face.base_model import BASE_FILES
 from torchtitan.checkpoint.state import ModelState, size_problems
@@ -18,7 +18,9 @@ from torchtitan.data.tokenizers.loading import find_tokenizer
 from torchtitan.distributed.shards import local_ranges, local_shard
 from torchtitan.errors import UserError
 from torchtitan.models.decoder import EMBEDDING_WEIGHT, OUTPUT_WEIGHT
-from torchtitan.models.llama.hugging_face import is_rotated, read_sizes, their_name
+from torchtitan.models.hugging_face import HuggingFaceFormat
+from torchtitan.models.portability import mapping_problems
+from torchtitan.models.registry import architecture, read_folder
 from torchtitan.models.shape import ADJUSTABLE, Shape
 from torchtitan.utils.files import read_json_object, refuse_lfs_pointer
 from torchtitan.utils.hub import local_folder
@@ -27,30 +29,38 @@ from torchtitan.utils.log import logger
 INDEX_FILE, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
 HUB_FILES = ["*.json", "model*.safetensors", *BASE_FILES]
 _COMPARED_ROWS = 4096
-_EMBEDDING, _HEAD = their_name(EMBEDDING_WEIGHT), their_name(OUTPUT_WEIGHT)
 
 
 def hf_refusals(folder: Path, config: Config, shape: Shape, tokenizer: Tokenizer | None) -> Iterator[str]:
     """What the weights' sizes would not show: head counts, RoPE, and what the tokens mean."""
-    if config.model.name != "llama3":
-        yield f"{folder} holds a Llama, and model.name is {config.model.name}."
+    family = architecture(config.model.name)
+    yield from (
+        f"{config.model.name} cannot load {folder}: {why}" for why in mapping_problems(config.model.name, shape)
+    )
+    if family.hugging_face is None:
+        return
     described_in = folder
     if not (folder / "config.json").exists():  # as in upstream's exports
         if not config.model.hf_assets_path:
             yield f"{folder} has no config.json. Point model.hf_assets_path at a folder with this model's."
             return
         described_in = local_folder(config.model.hf_assets_path, "model.hf_assets_path", ["config.json"])
-    for name, theirs in read_sizes(described_in).items():
+    described, sizes = read_folder(described_in, config.model.name)
+    if described != config.model.name:
+        yield f'{folder} holds a {described}, and model.name is {config.model.name}. Use model.flavor = "auto".'
+        return
+    for name, theirs in asdict(family.shape_type(**sizes)).items():
         ours = getattr(shape, name)
         change = f"model.{name} is {ours}, but {theirs} in {described_in / 'config.json'}"
         can_differ = name in ADJUSTABLE or (name == "tie_embeddings" and theirs)
-        if ours != theirs and can_differ and getattr(config.model, name) is not None:
+        key = "sliding_window" if name == "full_attention_layers" else name
+        if ours != theirs and can_differ and getattr(config.model, key) is not None:
             logger.warning(f"{change}; yours is used.")
         elif ours != theirs:
             yield f'{change}. Use model.flavor = "auto", with model.hf_assets_path at that folder.'
-    if shape.tie_embeddings and has_own_head(folder):
+    if shape.tie_embeddings and has_own_head(folder, family.hugging_face):
         yield (
-            f"{folder} has an {_HEAD} that differs from its embedding, but the model ties the two. "
+            f"{folder} has an lm_head.weight that differs from its embedding, but the model ties the two. "
             "Add --model.no-tie_embeddings to load both, as transformers does."
         )
     if isinstance(tokenizer, HuggingFaceTokenizer) and tokenizer.unknown_class:
@@ -70,13 +80,13 @@ def hf_refusals(folder: Path, config: Config, shape: Shape, tokenizer: Tokenizer
             )
 
 
-def has_own_head(folder: Path) -> bool:
+def has_own_head(folder: Path, hugging_face: type[HuggingFaceFormat]) -> bool:
     """Whether the folder stores an output weight that is not a copy of the embedding."""
     with ExitStack() as files:
         stored = _open_tensors(folder, files)
-        if _HEAD not in stored or _EMBEDDING not in stored:
+        head, embedding = (stored.get(hugging_face.top_level_names[name]) for name in (OUTPUT_WEIGHT, EMBEDDING_WEIGHT))
+        if head is None or embedding is None:
             return False
-        head, embedding = stored[_HEAD], stored[_EMBEDDING]
         rows = head.get_shape()[0]
         spans = (slice(start, min(rows, start + _COMPARED_ROWS)) for start in range(0, rows, _COMPARED_ROWS))
         return head.get_shape() != embedding.get_shape() or not all(head[at].equal(embedding[at]) for at in spans)
@@ -84,33 +94,35 @@ def has_own_head(folder: Path) -> bool:
 
 @torch.no_grad()
 def load_hf_weights(folder: Path, model: ModelState, sizes: Mapping[str, torch.Size]) -> None:
-    shape = model.shape
+    assert model.hugging_face is not None
+    mapping = model.hugging_face(model.shape)
+    embedding, head = mapping.names[EMBEDDING_WEIGHT], mapping.names[OUTPUT_WEIGHT]
     with ExitStack() as files:
         stored = _open_tensors(folder, files)
-        if shape.tie_embeddings:
-            head = stored.pop(_HEAD, None)  # some writers store a tied weight under both names, or the head's
-            if head is not None:
-                stored.setdefault(_EMBEDDING, head)
-        elif _EMBEDDING in stored and (folder / "config.json").exists() and read_sizes(folder)["tie_embeddings"]:
-            stored.setdefault(_HEAD, stored[_EMBEDDING])
+        if model.shape.tie_embeddings:
+            if head in stored:  # some writers store a tied weight under both names, or the head's
+                stored.setdefault(embedding, stored.pop(head))
+        elif embedding in stored and _says_tied(folder):
+            stored.setdefault(head, stored[embedding])
         found = {name: torch.Size(tensor.get_shape()) for name, tensor in stored.items() if "rotary_emb" not in name}
-        if problem := next(size_problems(found, {their_name(name): size for name, size in sizes.items()}), None):
+        wanted = {theirs: size for name in sizes for theirs, size in their_sizes(mapping, name, sizes[name]).items()}
+        if problem := next(size_problems(found, wanted), None):
             raise UserError(f"{folder} does not fit the configured model: {problem}.")
-        for name, weight in model.weights:
-            if local_shard(weight).numel():
-                piece = _read_piece(stored[their_name(name)], local_ranges(weight), is_rotated(name), shape.head_dim)
-                local_shard(weight).copy_(piece)
+        for name, tensor in model.tensors():
+            if local_shard(tensor).numel():
+                local_shard(tensor).copy_(mapping.import_shard(name, local_ranges(tensor), stored))
     logger.info(f"Loaded the weights of {folder}")
 
 
-def _read_piece(stored: Any, ranges: list[range], rotated: bool, head_dim: int) -> Tensor:
-    rows, *others = (slice(span.start, span.stop) for span in ranges)
-    if not rotated:
-        return stored[(rows, *others)]
-    first, last = rows.start // head_dim * head_dim, -(-rows.stop // head_dim) * head_dim  # whole heads
-    heads = stored[(slice(first, last), *others)]
-    paired = heads.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
-    return paired[rows.start - first : rows.stop - first]
+def their_sizes(mapping: HuggingFaceFormat, name: str, size: torch.Size) -> dict[str, torch.Size]:
+    """The tensors that transformers stores for one of our weights."""
+    exported = mapping.export_weight(name, torch.empty(size, device="meta"))
+    return {theirs: tensor.shape for theirs, tensor in exported.items()}
+
+
+def _says_tied(folder: Path) -> bool:
+    path = folder / "config.json"
+    return path.exists() and bool(read_json_object(path).get("tie_word_embeddings"))
 
 
 def _open_tensors(folder: Path, files: ExitStack) -> dict[str, Any]:
