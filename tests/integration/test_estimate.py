@@ -58,7 +58,7 @@ def track_the_second_step():
         next(steps)
         with torch.no_grad():
             weights = trainer.optimizers.weights.values()
-            state = [tensor for weight in weights for tensor in (weight.values.data, weight.exp_avg, weight.exp_avg_sq)]
+            state = [tensor for weight in weights for tensor in (weight.values.data, *weight.local_state.values())]
         with LiveTensors(state) as live:
             list(steps)
         print(f"tracked {live.peak}")
@@ -101,6 +101,98 @@ def test_the_estimate_is_within_a_tenth_of_tracked_memory(jobs, estimate, scenar
         assert max(peaks) == pytest.approx(tracked, rel=0.05)
 
 
+PARALLEL_GPT = {"experimental.custom_import": ROOT / "examples/parallel_gpt.py", "model.name": "parallel_gpt"}
+SIGNUM = {"experimental.custom_import": ROOT / "examples/signum.py", "optimizer.name": "Signum"}
+FROZEN = {"model.frozen": ["tok_embeddings.*", "layers.0.*", "layers.1.*", "layers.2.feed_forward.*"]}
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="as above")
+@pytest.mark.parametrize(
+    ("scenario", "changes"),
+    [
+        ("single", PARALLEL_GPT),
+        ("single", FROZEN),
+        *full_rows(("ac-op", PARALLEL_GPT), ("fsdp=2", FROZEN), ("single", SIGNUM | FEW_TOKENS)),
+    ],
+)
+def test_other_blocks_rules_and_frozen_weights_are_within_a_tenth_of_tracked_memory(jobs, scenario, changes):
+    layout, ranks = settings_of(scenario)
+    job = jobs.run(SMALL_RUN | layout | changes, ranks, prepare=track_the_second_step)
+    tracked = max(map(int, re.findall(r"tracked (\d+)", job.output))) / 2**30
+    result = command("estimate", "--json", "--world_size", ranks, "--device", "cpu", *as_flags(job.values))
+    assert result.returncode == 0, result.stderr
+    peak = json.loads(result.stdout)["peak_memory_gib"]
+    print(f"estimated over tracked: {peak / tracked:.3f}")
+    assert peak == pytest.approx(tracked, rel=0.1)
+
+
+def test_frozen_weights_have_no_gradient_state_or_reduction_by_hand(estimate):
+    job = ["--model.flavor", "8B", "--world_size", 8, "--training.seq_len", 8192, "--training.local_batch_size", 1]
+    whole, frozen = estimate(*job), estimate(*job, "--model.frozen", "tok_embeddings.*,layers.?.*")
+    count, head, block = 8_030_261_248, 128_256 * 4096, 218_112_000
+    trained = count - head - 10 * block
+    assert (frozen["parameters"], frozen["trained_parameters"]) == (count, trained)
+    assert frozen["memory_gib"]["optimizer"] == pytest.approx(8 * trained / 8 / 2**30)
+    assert frozen["checkpoint_gib"] == pytest.approx((4 * count + 8 * trained) / 2**30)
+    assert frozen["traffic_gib_per_step"] == pytest.approx({"fsdp": 7 / 8 * (4 * count + 4 * trained) / 2**30})
+    forward = 2 * block + 4 * 4096 * 8192  # of a block; the first ten have no backward
+    share = frozen["step_seconds_by_part"]["compute"] / whole["step_seconds_by_part"]["compute"]
+    assert share == pytest.approx(1 - 20 * forward / (96 * forward + 6 * head), rel=1e-4)
+
+
+PLUGIN = """
+from torchtitan import register_model
+from torchtitan.models.layers import Linear
+from torchtitan.models.llama.model import Llama
+
+
+class Widening(Llama):
+    def __init__(self, shape):
+        super().__init__(shape)
+        wide = self.layers["1"].feed_forward
+        wide.w1, wide.w3, wide.w2 = Linear(64, 1000), Linear(64, 1000), Linear(1000, 64)
+
+
+class Reading(Llama):
+    def __init__(self, shape):
+        super().__init__(shape)
+        self.layers["1"].register_forward_pre_hook(lambda block, inputs: print(inputs[0].sum().item()))
+
+
+for name, kind in {"widening": Widening, "reading": Reading}.items():
+    register_model(name, kind, {"debugmodel": {"dim": 64, "n_layers": 3, "n_heads": 4, "ffn_hidden_dim": 100}})
+"""
+
+
+@pytest.fixture
+def plugin(tmp_path):
+    (tmp_path / "plugin.py").write_text(PLUGIN)
+    return ["--experimental.custom_import", tmp_path / "plugin.py", "--model.vocab_size", 300]
+
+
+def test_a_subclass_whose_blocks_differ_is_counted_layer_by_layer(estimate, plugin):
+    run = ["--training.seq_len", 1024, "--training.local_batch_size", 64, "--training.mixed_precision_param", "float32"]
+    sizes = "--model.dim 64 --model.n_layers 3 --model.n_heads 4 --model.ffn_hidden_dim 100 --model.vocab_size 300"
+    plain = estimate(*run, *sizes.split())
+    wider = json.loads(command("estimate", "--json", *run, *plugin, "--model.name", "widening").stdout)
+    assert wider["parameters"] - plain["parameters"] == 3 * 64 * 900
+    # One block keeps two wider tensors, and its backward works on four more.
+    growth = wider["memory_gib"]["activations"] - plain["memory_gib"]["activations"]
+    assert growth == pytest.approx(6 * 900 * 4 * 64 * 1024 / 2**30, rel=0.05)
+
+
+@pytest.mark.parametrize("start", [["estimate"], *full(["launch", "--comm.mode", "fake_backend"])])
+def test_a_block_that_reads_values_is_refused_with_the_reason(plugin, start):
+    result = command(*start, *plugin, "--model.name", "reading", environment={"NGPU": "1"})
+    assert result.returncode == 2 and "no values" in result.stderr and "Traceback" not in result.stderr
+
+
+def test_the_dry_run_steps_a_users_rule_and_a_torch_optimizer(jobs):
+    groups = [{"pattern": "layers.0.*", "name": "RMSprop"}]
+    values = jobs.values(SIGNUM | {"optimizer.param_groups": groups, "model.n_layers": 1})
+    assert dry_run(as_flags(values), 1)[0] == 1
+
+
 def test_the_estimate_is_within_a_tenth_of_peaks_measured_on_an_h200(estimate):
     flags = "--model.flavor 8B --training.seq_len 8192 --training.local_batch_size 1 --compile.enable"
     flags += " --training.loss_chunk_tokens 2048 --activation_checkpoint.mode full"
@@ -118,7 +210,8 @@ def test_bubble_traffic_checkpoint_and_duration_by_hand(estimate):
     assert sharded["traffic_gib_per_step"] == pytest.approx({"fsdp": count * 7 / 8 * (2 + 2 + 4) / 2**30})
     assert sharded["checkpoint_gib"] == pytest.approx(12 * count / 2**30)
     flops = (6 * (count - 128_256 * 4096) + 12 * 32 * 4096 * 8192) * 12 * 8192
-    compute = flops / 500e12 * (1 + 256 / (12 * 8192))
+    in_norms = 6 * 65 * 4096 * 12 * 8192  # the log's convention counts their weights, though they are in no product
+    compute = (flops - in_norms) / 500e12 * (1 + 256 / (12 * 8192))
     seconds = compute + count * 7 / 300e9 / 10  # nine tenths of FSDP's traffic hide
     assert sharded["run_hours"] == pytest.approx(100 * seconds / 3600)
     assert sharded["mfu"] == pytest.approx(flops / 1000e12 / seconds)

@@ -16,8 +16,7 @@ from torchtitan.distributed.device import available_device_type
 from torchtitan.distributed.machine import raise_descriptor_limit
 from torchtitan.distributed.ranks import Ranks, use_loopback_only
 from torchtitan.errors import JobError, refuse
-from torchtitan.estimate.job import checkpoint_bytes, export_bytes
-from torchtitan.models.registry import architecture
+from torchtitan.estimate.weights import WeightCounts, meta_model
 from torchtitan.plan import find_shape, gpu_problems, make_plan
 from torchtitan.utils.log import printable
 
@@ -30,10 +29,7 @@ def run_checks(config: Config, ranks: Ranks, timeout: float) -> None:
     plan = make_plan(config, shape, ranks.world_size, available_device_type())
     if available_device_type() == "cuda":
         refuse(gpu_problems(config, shape, plan.layout))
-    with torch.device("meta"):
-        model = architecture(config.model.name).build(shape)
-    model.tie_weights()
-    parameters = model.parameter_count()
+    weights = WeightCounts(meta_model(config, shape, available_device_type()), plan)
     raise_descriptor_limit(ranks.world_size)
     if ranks.local_size == ranks.world_size:
         use_loopback_only()
@@ -56,8 +52,9 @@ def run_checks(config: Config, ranks: Ranks, timeout: float) -> None:
     report("Dump folder", check_shared(meeting, config.job.folder, "job.dump_folder"))
     checkpoints = config.job.folder / config.checkpoint.folder
     report("Checkpoint folder", check_shared(meeting, checkpoints, "checkpoint.folder"))
-    sizes = checkpoint_bytes(config, shape, parameters), export_bytes(config, parameters)
-    report("Room", check_room(meeting, config, *sizes))
+    exported = int(weights.whole.parameters) if config.checkpoint.last_save_in_hf else 0
+    export_bytes = exported * getattr(torch, config.checkpoint.export_dtype).itemsize
+    report("Room", check_room(meeting, config, weights.checkpoint_bytes, export_bytes))
     dtype = getattr(torch, config.training.compute_dtype(devices.common.type))
     report("Speed", check_speed(meeting, devices.common, dtype))
     report("Network", check_network(meeting, devices.common))  # last: a collective that hangs blocks the GPU

@@ -2,12 +2,11 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 from torchtitan.commands.arguments import Parser, number, read_config
-from torchtitan.errors import UserError
-from torchtitan.estimate.job import Job, checkpoint_bytes
+from torchtitan.estimate.job import Job
 from torchtitan.estimate.memory import fullest_rank
 from torchtitan.estimate.search import HEADROOM, Candidate, fitting_layouts, own_layout
 from torchtitan.estimate.speed import Hardware, pipeline_bubble, seconds_at_peak, step_time, traffic
@@ -27,8 +26,6 @@ def main(arguments: Sequence[str]) -> int:
     parser.option("json", action="store_true")
     options, flags = parser.parse_known_args(arguments)
     config = read_config("estimate", flags)
-    if config.model.name != "llama3":
-        raise UserError(f"The estimate knows Llama's block only, not {config.model.name}'s. Try a dry run.")
     shape = find_shape(config)
     job = Job(config, shape, make_plan(config, shape, options.world_size), options.device)
     hardware = Hardware(options.peak_tflops, options.mfu)
@@ -40,21 +37,20 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def estimate(job: Job, hardware: Hardware) -> dict[str, Any]:
-    def peak(early: bool) -> float:
-        config = job.config.with_values({"optimizer.early_step_in_backward": early})
-        plan = make_plan(config, job.shape, job.layout.world_size)
-        return fullest_rank(replace(job, config=config, plan=plan)).total
+    def peak(in_backward: bool) -> float:
+        return fullest_rank(job.with_values({"optimizer.early_step_in_backward": in_backward})).total
 
     memory, time = fullest_rank(job), step_time(job, hardware)
     return {
         "parameters": job.parameters,
+        "trained_parameters": int(job.model.weights.whole.trained),
         "peak_memory_gib": memory.total / GIB,
         "memory_gib": {name: size / GIB for name, size in asdict(memory).items()},
         "offloaded_gib": job.offloaded_bytes / GIB,
         "early_step_saving_gib": (peak(False) - peak(True)) / GIB,
         "pipeline_bubble": pipeline_bubble(job),
         "traffic_gib_per_step": {kind: size / GIB for kind, size in traffic(job).items() if size},
-        "checkpoint_gib": checkpoint_bytes(job.config, job.shape, job.parameters) / GIB,
+        "checkpoint_gib": job.model.weights.checkpoint_bytes / GIB,
         "step_seconds": time.total,
         "step_seconds_by_part": asdict(time),
         "mfu": seconds_at_peak(job, hardware) / time.total,
@@ -85,14 +81,17 @@ def _as_text(job: Job, hardware: Hardware, figures: dict[str, Any], memory_gib: 
     def listed(sizes: dict[str, float]) -> str:
         return ", ".join(f"{name} {size:,.2f}" for name, size in sizes.items())
 
-    layout, is_early = job.layout, job.config.optimizer.early_step_in_backward
+    layout, in_backward = job.layout, job.config.optimizer.early_step_in_backward
     parts = figures["step_seconds_by_part"]
+    saves = "saves" if in_backward else "would save"
+    frozen = figures["parameters"] - figures["trained_parameters"]
     rows = {
         "Model": f"{job.config.model.flavor}, {figures['parameters']:,} parameters",
+        "Frozen": f"{frozen:,} parameters" if frozen else "",
         "Layout": f"{layout.describe()}; {layout.tokens_per_step:,} tokens a step",
         "Fullest rank": f"{figures['peak_memory_gib']:,.2f} GiB of tensors: {listed(figures['memory_gib'])}",
         "On the host": f"{figures['offloaded_gib']:,.2f} GiB for each rank" if figures["offloaded_gib"] else "",
-        "Early stepping": f"{'saves' if is_early else 'would save'} {figures['early_step_saving_gib']:,.2f} GiB",
+        "In backward": f"stepping there {saves} {figures['early_step_saving_gib']:,.2f} GiB",
         "Pipeline bubble": f"{figures['pipeline_bubble']:.1%}",
         "Traffic a step": f"{listed(figures['traffic_gib_per_step']) or 0} GiB from each rank",
         "Checkpoint": f"{figures['checkpoint_gib']:,.2f} GiB",
@@ -113,7 +112,7 @@ def _ranking_lines(figures: dict[str, Any], memory_gib: float) -> Iterator[str]:
             "measurement: time the first few."
         )
     else:
-        yield f"\nNo layout fits {memory_gib:g} GiB. Add ranks, early stepping or CPU offload."
+        yield f"\nNo layout fits {memory_gib:g} GiB. Add ranks, stepping in backward or CPU offload."
     for row in layouts if own["place"] else [*layouts, own]:
         place = f"{row['place']}." if row["place"] else "Does not fit:"
         whose = " (your layout)" if row["is_own"] else ""

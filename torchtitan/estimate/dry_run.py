@@ -1,5 +1,9 @@
 """One step of one rank's real code on fake tensors, which checks a large job on a small machine."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from unittest.mock import patch
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -7,12 +11,14 @@ from torch import Tensor
 from torchtitan._compat.memory_tracker import tracking_memory
 from torchtitan._compat.process_groups import fake_tensors, start_fake_group
 from torchtitan._compat.settings import restoring_settings
+from torchtitan._compat.tracing import NEEDS_VALUES, reading_ones
 from torchtitan.batch import Batch
 from torchtitan.build import build_executor, build_model, build_parts, materialize
 from torchtitan.config.schema import Config
 from torchtitan.distributed.world import World
 from torchtitan.errors import UserError, refuse
 from torchtitan.optim.container import OptimizerContainer
+from torchtitan.optim.groups import ParamGroups
 from torchtitan.plan import find_shape, gpu_problems, make_plan
 from torchtitan.utils.files import GIB
 from torchtitan.utils.log import logger
@@ -22,6 +28,22 @@ class _FakeWorld(World):
     def read(self, values: Tensor) -> list[float]:
         """With a norm of zero, the step counts as one that does not clip."""
         return [0.0] * len(values)
+
+
+@contextmanager
+def _without_values(groups: ParamGroups) -> Iterator[None]:
+    """Fake tensors. An update rule may read numbers, such as its step count; a model may not."""
+    with ExitStack() as stack:
+        for rule in {group.rule for group in groups.all}:
+            for method in ("make_state", "apply"):
+                stack.enter_context(patch.object(rule, method, reading_ones()(getattr(rule, method))))
+        stack.enter_context(fake_tensors())
+        try:
+            yield
+        except NEEDS_VALUES as error:
+            raise UserError(
+                f"The dry run's tensors hold no values, and the model or the update rule needs them for {error.func}."
+            ) from error
 
 
 @restoring_settings()
@@ -47,11 +69,12 @@ def dry_run(config: Config, rank: int, world_size: int) -> None:
         world = _FakeWorld(plan.layout, device, config.comm)
         model = build_model(config, shape, device)
         parts = build_parts(config, plan, model, world)
-        with fake_tensors(), tracking_memory() as memory:
+        groups = plan.groups  # a user's rule is tried here, on real tensors
+        with _without_values(groups), tracking_memory() as memory:
             materialize(parts, config, device, seed=None)
             executor = build_executor(config, plan, parts, world)
             on_one_thread = config.with_values({"training.enable_cpu_offload": False}).training  # as fake tensors need
-            optimizers = OptimizerContainer(parts, plan.groups, on_one_thread, plan.clipping, world)
+            optimizers = OptimizerContainer(parts, groups, on_one_thread, plan.clipping, world)
             rows = plan.layout.local_batch_size * min(2, plan.layout.accumulation_steps)
             tokens = torch.zeros(rows, plan.layout.seq_len, dtype=torch.long, device=device)
             batch = Batch(tokens, tokens, tokens if config.training.mask_documents else None)

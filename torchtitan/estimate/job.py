@@ -1,24 +1,34 @@
 """The sizes that the estimates are made of."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
 
 from torchtitan.config.layout import Layout
 from torchtitan.config.schema import Config
+from torchtitan.estimate.trace import BlockCost, tensor_plan, trace_blocks
+from torchtitan.estimate.weights import WeightCounts, Weights, meta_model, total
 from torchtitan.models.shape import Shape
-from torchtitan.plan import Plan
-
-_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
-_STATE_TENSORS = 2  # the optimizer's, for each weight
+from torchtitan.plan import Plan, make_plan
 
 
-def checkpoint_bytes(config: Config, shape: Shape, parameters: int) -> int:
-    tied_copy = shape.vocab_size * shape.dim * shape.tie_embeddings
-    return ((1 + _STATE_TENSORS) * parameters + tied_copy) * _BYTES[config.training.dtype]
+def element_bytes(dtype: str) -> int:
+    return getattr(torch, dtype).itemsize
 
 
-def export_bytes(config: Config, parameters: int) -> int:
-    """The Hugging Face files that the last save adds."""
-    return parameters * _BYTES[config.checkpoint.export_dtype] * config.checkpoint.last_save_in_hf
+class ModelCosts:
+    """All that is read off the model. None of it depends on the layout."""
+
+    def __init__(self, job: "Job") -> None:
+        model = meta_model(job.config, job.shape, job.device_type)
+        if job.layout.tensor > 1:
+            model.block_tensor_plan()  # refuses as the run would
+        self.has_tensor_plan = bool(tensor_plan(model))
+        self.weights = WeightCounts(model, job.plan)
+        self.blocks: list[BlockCost] = trace_blocks(model, job.layout.seq_len, job.config.activation_checkpoint)
 
 
 @dataclass(frozen=True)
@@ -28,45 +38,43 @@ class Job:
     plan: Plan
     device_type: str = "cuda"
 
+    @cached_property
+    def model(self) -> ModelCosts:
+        return ModelCosts(self)
+
+    def with_values(self, settings: Mapping[str, Any]) -> "Job":
+        """The same model, run in another way. It is not traced again."""
+        config = self.config.with_values(settings)
+        other = replace(self, config=config, plan=make_plan(config, self.shape, self.layout.world_size))
+        vars(other)["model"] = self.model
+        return other
+
     @property
     def layout(self) -> Layout:
         return self.plan.layout
 
     @property
     def master_bytes(self) -> int:
-        return _BYTES[self.config.training.dtype]
+        return element_bytes(self.config.training.dtype)
 
     @property
     def compute_bytes(self) -> int:
-        return _BYTES[self.config.training.compute_dtype(self.device_type)]
-
-    @property
-    def kv_dim(self) -> int:
-        return self.shape.n_kv_heads * self.shape.head_dim
-
-    @property
-    def block_parameters(self) -> int:
-        return self.shape.dim * (2 * self.shape.dim + 2 * self.kv_dim + 3 * self.shape.ffn_hidden_dim + 2)
-
-    @property
-    def end_parameters(self) -> int:
-        """Of the embedding, or of the output head."""
-        return self.shape.vocab_size * self.shape.dim
+        return element_bytes(self.config.training.compute_dtype(self.device_type))
 
     @property
     def parameters(self) -> int:
-        ends = 1 if self.shape.tie_embeddings else 2
-        return self.shape.n_layers * self.block_parameters + ends * self.end_parameters + self.shape.dim
+        return int(self.model.weights.whole.parameters)
 
     @property
-    def shard_bytes(self) -> float:
-        """The master weights of a typical rank."""
-        return self.parameters * self.master_bytes * self.layout.replicate / self.layout.world_size
+    def shard(self) -> Weights:
+        """What a typical rank holds."""
+        return self.model.weights.whole / (self.layout.world_size // self.layout.replicate)
 
     @property
     def offloaded_bytes(self) -> float:
         """The weights, gradients and optimizer state that a typical rank keeps on the host."""
-        return (2 + _STATE_TENSORS) * self.shard_bytes * self.config.training.enable_cpu_offload
+        held = (self.shard.parameters + self.shard.trained) * self.master_bytes + self.shard.state_bytes
+        return held * self.config.training.enable_cpu_offload
 
     @property
     def microbatch_tokens(self) -> int:
@@ -81,18 +89,18 @@ class Job:
     def layers_of(self, stage: int) -> list[int]:
         return [int(name[7:]) for name in self.plan.stages.modules[stage] if name.startswith("layers.")]
 
-    def stage_parameters(self, stage: int) -> int:
+    def stage_weights(self, stage: int) -> Weights:
         if self.layout.pipeline == 1:
-            return self.parameters
-        modules = self.plan.stages.modules[stage]
-        ends = ("tok_embeddings" in modules) + ("output" in modules)
-        return len(self.layers_of(stage)) * self.block_parameters + ends * self.end_parameters
+            return self.model.weights.whole
+        return total(self.model.weights.of_module[name] for name in self.plan.stages.modules[stage])
 
     def recomputed_share(self, layer: int) -> float:
         """How much of a block's forward arithmetic is done again in backward."""
-        recompute = self.config.activation_checkpoint
+        recompute, block = self.config.activation_checkpoint, self.model.blocks[layer]
+        if not block.backward_flops:
+            return 0.0
         if recompute.mode == "memory_budget":
             return 1 - recompute.memory_budget
         if recompute.by_operation:
-            return 2 * self.shape.dim * self.shape.ffn_hidden_dim / self.block_parameters
+            return block.flops_repeated_by_operation / block.forward_flops
         return float(recompute.covers(layer))

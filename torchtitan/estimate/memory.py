@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import astuple, dataclass
 
 from torchtitan.estimate.job import Job
+from torchtitan.estimate.weights import total
 from torchtitan.parallel.schedule_file import ScheduleFile
 from torchtitan.parallel.stages import V_SHAPED
 
@@ -36,29 +37,34 @@ class _Rank:
         self.casts = job.compute_bytes != job.master_bytes and not self.uses_fsdp
         self.is_compiled = config.compile.compiles("model")
         # Parameter counts are those of one tensor-parallel rank, before FSDP shards them.
-        self.block, self.end = job.block_parameters / layout.tensor, job.end_parameters / layout.tensor
-        self.own = sum(map(job.stage_parameters, self.stages)) / layout.tensor
+        self.own = total(map(job.stage_weights, self.stages)) / layout.tensor
+        self.layers = [layer for stage in self.stages for layer in job.layers_of(stage)]
+        of_module = job.model.weights.of_module
+        self.embedding, self.head = of_module["tok_embeddings"] / layout.tensor, of_module["output"] / layout.tensor
+        self.blocks = {layer: of_module[f"layers.{layer}"] / layout.tensor for layer in self.layers}
         self.last_stage = len(job.plan.stages.modules) - 1
         self.hidden = job.hidden_bytes
-        self.wide = self.hidden * job.shape.ffn_hidden_dim / job.shape.dim
+        self.gradient_bytes = job.compute_bytes if self.uses_fsdp else job.master_bytes  # as backward makes them
 
     def moments(self) -> Iterator[Memory]:
         job, layout, compute = self.job, self.job.layout, self.job.compute_bytes
         stays_on_host = job.config.training.enable_cpu_offload and job.device_type == "cuda"
-        shard_bytes = 0 if stays_on_host else job.master_bytes / layout.weight_shards
-        weights = self.own * shard_bytes
+        share = 0 if stays_on_host else 1 / layout.weight_shards
+        shard_bytes, own, head, tied = share * job.master_bytes, self.own, self.head, job.shape.tie_embeddings
         frees = job.plan.clipping.frees_gradients and job.plan.clipping.route != "deferred"
+        block = max((each.parameters for each in self.blocks.values()), default=0)
+        trained_block = max((each.trained for each in self.blocks.values()), default=0)
 
         # Gradients that are there before this microbatch's backward starts.
-        resident = weights if layout.accumulation_steps > 1 else 0
-        if layout.pipeline > 1:
-            resident = resident + self.own * 4 if self.uses_fsdp else weights  # FSDP reduces only at the end
+        resident = own.trained * shard_bytes if layout.accumulation_steps > 1 else 0
+        if layout.pipeline > 1:  # FSDP reduces only at the end
+            resident = resident + own.trained * 4 if self.uses_fsdp else own.trained * shard_bytes
         growing = 0 if resident or frees else shard_bytes
 
         gathered = 0.0
         if self.uses_fsdp:
             reshards = layout.reshards_after_forward(job.config.parallelism.fsdp_reshard_after_forward)
-            gathered = compute * (2 * self.block + self.end * job.shape.tie_embeddings if reshards else self.own)
+            gathered = compute * (2 * block + head.parameters * tied if reshards else own.parameters)
         has_head = self.last_stage in self.stages
         fixed = gathered + self._transfer_buffers()
         kept = self._kept_activations()
@@ -66,52 +72,64 @@ class _Rank:
             kept -= min(resident, kept / layout.microbatches)  # the first backward frees one as it makes the other
 
         def moment(gradients: float, activations: float, buffers: float) -> Memory:
-            return Memory(weights, resident + gradients, 2 * weights, activations, fixed + buffers)
+            weights, state = own.parameters * shard_bytes, own.state_bytes * share
+            return Memory(weights, resident + gradients, state, activations, fixed + buffers)
 
-        head_gradient = self.end * (compute if self.uses_fsdp else job.master_bytes)
+        head_gradient = head.trained * self.gradient_bytes
         if has_head:
-            head_gathered = compute * self.end * (self.uses_fsdp and layout.pipeline == 1)
+            head_gathered = compute * head.parameters * (self.uses_fsdp and layout.pipeline == 1)
             staging = head_gathered * (layout.weight_shards > 1)
-            own_copy = head_gathered * (gathered < compute * self.own and not job.shape.tie_embeddings)
+            own_copy = head_gathered * (gathered < compute * own.parameters and not tied)
             yield moment(0, kept, self._loss_bytes() + staging + own_copy)
             if self.uses_fsdp and layout.pipeline == 1:
-                yield moment(head_gradient, kept, 4 * self.end + own_copy)  # its reduction
+                yield moment(head_gradient, kept, 4 * head.trained + own_copy)  # its reduction
 
         # Backward through the last block, and through the first.
-        waiting = head_gradient if job.shape.tie_embeddings and layout.pipeline == 1 else growing * self.end * has_head
-        reducing = self.block * 4 * (self.uses_fsdp and layout.pipeline == 1)
-        block_gradient = self.block * (compute if self.uses_fsdp else job.master_bytes / 2)
-        working = (4 - self.is_compiled) * self.wide + 2 * self.hidden * layout.tensor
+        waiting = head_gradient if tied and layout.pipeline == 1 else growing * head.trained * has_head
+        reducing = trained_block * 4 * (self.uses_fsdp and layout.pipeline == 1)
+        block_gradient = trained_block * (compute if self.uses_fsdp else job.master_bytes / 2)
+        working = max(map(self._working, self.layers), default=0)
+        whole_block = max(map(self._whole_block, self.layers), default=0)
         recomputes = job.config.activation_checkpoint.mode != "none"
-        yield moment(waiting, kept + working + self._whole_block() * recomputes, block_gradient + reducing)
+        yield moment(waiting, kept + working + whole_block * recomputes, block_gradient + reducing)
         if layout.pipeline == 1:
-            blocks = waiting + growing * self.block * job.shape.n_layers
-            yield moment(blocks, self._whole_block() + working, reducing + block_gradient * self.uses_fsdp)
+            blocks = waiting + growing * sum(each.trained for each in self.blocks.values())
+            yield moment(blocks, whole_block + working, reducing + block_gradient * self.uses_fsdp)
             # The embedding's gradient comes last. Tied, it is added to the head's into a third tensor.
-            made = head_gradient * (2 if job.shape.tie_embeddings else 1)
-            reduced = (4 * self.end + shard_bytes * self.end + reducing) * self.uses_fsdp
-            yield moment(blocks + made, self.hidden, reduced - gathered * (not job.shape.tie_embeddings))
+            made = self.embedding.trained * self.gradient_bytes * (2 if tied else 1)
+            reduced = ((4 + shard_bytes) * self.embedding.trained + reducing) * self.uses_fsdp
+            yield moment(blocks + made, self.hidden, reduced - gathered * (not tied))
 
-    def _whole_block(self) -> float:
-        """What one block keeps for backward, for one microbatch, when nothing is recomputed."""
-        job, layout = self.job, self.job.layout
-        method = job.config.parallelism.context_parallel_rotate_method
-        keys = self.hidden * job.kv_dim / job.shape.dim * (layout.context if method == "allgather" else 1)
-        # Two norms' inputs, their gathered outputs, queries and attention's output; then the feed-forward.
-        kept = self.hidden * (4 + 2 * layout.tensor) + 2 * keys + (2 + self.is_compiled) * self.wide
+    def _working(self, layer: int) -> float:
+        """What a block's backward needs beyond what the block kept, its weights' gradients aside."""
+        cost, tensor = self.job.model.blocks[layer], self.job.layout.tensor
+        sharded = cost.working - self.is_compiled * cost.product_inputs
+        return sharded * self.job.microbatch_tokens / tensor + 2 * self.hidden * (tensor - 1)  # gathered gradients
+
+    def _whole_block(self, layer: int) -> float:
+        """What a block keeps for backward, for one microbatch, when nothing is recomputed."""
+        job, layout, cost = self.job, self.job.layout, self.job.model.blocks[layer]
+        if not cost.backward_flops:
+            return 0
+        sharded = self.is_compiled * cost.product_inputs
+        if job.config.parallelism.context_parallel_rotate_method == "allgather":
+            sharded += cost.keys_and_values * (layout.context - 1)
         if layout.tensor > 1 and not self.is_compiled and job.device_type == "cpu":
-            kept += 2 * self.hidden  # DTensors take the plain norm
+            sharded += cost.norm_inputs  # DTensors take the plain norm
         if job.device_type == "cpu" and 128 < layout.seq_len <= 1024 and layout.context == 1:
-            kept += self.hidden  # attention in blocks
-        return kept + self.casts * self.block * job.compute_bytes
+            sharded += cost.queries  # attention in blocks
+        kept = (cost.kept.on_one_of(layout.tensor) + sharded / layout.tensor) * job.microbatch_tokens
+        return kept + self.casts * self.blocks[layer].parameters * job.compute_bytes
 
     def _kept_by(self, layer: int) -> float:
-        recompute, job = self.job.config.activation_checkpoint, self.job
+        recompute, job, cost = self.job.config.activation_checkpoint, self.job, self.job.model.blocks[layer]
+        if not cost.backward_flops:
+            return 0
         if recompute.mode == "memory_budget":
-            return self.hidden + recompute.memory_budget * (self._whole_block() - self.hidden)
+            return self.hidden + recompute.memory_budget * (self._whole_block(layer) - self.hidden)
         if recompute.by_operation:
-            return self.hidden * (3 + 2 * job.kv_dim / job.shape.dim + 2 * job.layout.tensor)
-        return self.hidden if recompute.covers(layer) else self._whole_block()
+            return cost.kept_by_operation.on_one_of(job.layout.tensor) * job.microbatch_tokens
+        return self.hidden if recompute.covers(layer) else self._whole_block(layer)
 
     def _kept_activations(self) -> float:
         job = self.job
@@ -119,7 +137,7 @@ class _Rank:
         in_flight = self._in_flight()
         kept = sum(by_stage[stage] * count for stage, count in in_flight.items())
         # Each earlier microbatch on the last stage holds the gradient that the loss made for the head.
-        head_gradient = self.end * (job.compute_bytes if self.uses_fsdp else job.master_bytes)
+        head_gradient = self.head.trained * self.gradient_bytes
         return kept + max(0, in_flight.get(self.last_stage, 0) - 1) * head_gradient
 
     def _in_flight(self) -> dict[int, float]:
@@ -155,6 +173,7 @@ class _Rank:
             per_logit = 2 * compute
         else:
             per_logit = (4 if compute == 4 else 8) + 4 * (tensor > 1)
-        end = job.end_parameters if job.config.parallelism.disable_loss_parallel else self.end
+        head = 4 * self.head.trained + compute * self.head.parameters * (compute != 4)
+        copies = tensor if job.config.parallelism.disable_loss_parallel else 1
         logits = chunk * job.shape.vocab_size / tensor * per_logit
-        return logits + end * (4 + compute * (compute != 4)) + 2 * self.hidden * tensor
+        return logits + head * copies + 2 * self.hidden * tensor

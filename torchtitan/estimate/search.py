@@ -2,14 +2,13 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from torchtitan.errors import UserError
 from torchtitan.estimate.job import Job
 from torchtitan.estimate.memory import fullest_rank
 from torchtitan.estimate.speed import Hardware, step_time
-from torchtitan.plan import make_plan
 
 HEADROOM = 0.9  # the rest is for the CUDA context, NCCL and fragmentation
 _RECOMPUTATIONS = ("none", "selective", "full")
@@ -69,7 +68,8 @@ def _divisors(number: int, limit: int) -> list[int]:
 
 def _degrees(job: Job) -> Iterator[tuple[dict[str, Any], int]]:
     size = job.layout.world_size
-    choices = (_divisors(size, limit) for limit in (_MAX_TENSOR, _MAX_CONTEXT, _MAX_PIPELINE))
+    max_tensor = _MAX_TENSOR if job.model.has_tensor_plan else 1
+    choices = (_divisors(size, limit) for limit in (max_tensor, _MAX_CONTEXT, _MAX_PIPELINE))
     for tensor, context, pipeline in itertools.product(*choices):
         data, rest = divmod(size, tensor * context * pipeline)
         if rest or job.layout.global_batch_size % data:
@@ -85,9 +85,8 @@ def _candidates(job: Job, degrees: dict[str, Any], data_ranks: int, hardware: Ha
     is_pipelined = degrees["parallelism.pipeline_parallel_degree"] > 1
     for rows, mode in itertools.product(sizes[-1:] if is_pipelined else sizes, _RECOMPUTATIONS):
         settings = degrees | _batch_settings(job, rows, mode)
-        config = job.config.with_values(settings)
         try:
-            other = replace(job, config=config, plan=make_plan(config, job.shape, job.layout.world_size))
+            other = job.with_values(settings)
         except UserError:
             continue
         yield Candidate(settings, fullest_rank(other).total, step_time(other, hardware).total)

@@ -32,9 +32,13 @@ class StepTime:
 
 
 def seconds_at_peak(job: Job, hardware: Hardware) -> float:
-    """A step's time at an MFU of 100%."""
-    flops = job.shape.flops_per_token(job.parameters, job.layout.seq_len) * job.layout.tokens_per_step
-    return flops / (job.layout.world_size * hardware.peak_tflops * 1e12)
+    """A step's time at an MFU of 100%, with FLOPs counted as the run's log counts them."""
+    return job.shape.flops_per_token(job.parameters, job.layout.seq_len) * _seconds_a_flop(job, hardware)
+
+
+def _seconds_a_flop(job: Job, hardware: Hardware) -> float:
+    """What one FLOP for each token adds to a step, at the peak rate."""
+    return job.layout.tokens_per_step / (job.layout.world_size * hardware.peak_tflops * 1e12)
 
 
 def pipeline_bubble(job: Job) -> float:
@@ -46,38 +50,47 @@ def pipeline_bubble(job: Job) -> float:
     return idle / (idle + layout.microbatches * len(stages.ranks) / layout.pipeline)
 
 
-def _recomputed(job: Job) -> float:
-    return sum(map(job.recomputed_share, range(job.shape.n_layers))) / job.shape.n_layers
+def _flops(job: Job) -> tuple[float, float, float]:
+    """For each token: forward, backward and recomputation."""
+    blocks, head = job.model.blocks, job.model.weights.of_module["output"]
+    forward = sum(block.forward_flops for block in blocks) + 2 * head.parameters
+    backward = sum(block.backward_flops for block in blocks) + 2 * (head.parameters + head.trained)
+    return forward, backward, sum(block.forward_flops * job.recomputed_share(i) for i, block in enumerate(blocks))
 
 
 def traffic(job: Job) -> dict[str, float]:
     """Bytes that a typical rank sends in a step, and that offload copies to and from its host."""
     layout, parallelism = job.layout, job.config.parallelism
-    own = job.parameters / (layout.pipeline * layout.tensor)
-    layers, passes = job.shape.n_layers / layout.pipeline, layout.accumulation_steps
+    own, passes = job.model.weights.whole / (layout.pipeline * layout.tensor), layout.accumulation_steps
     hidden = job.hidden_bytes * layout.microbatches * passes
+    tokens = job.microbatch_tokens * layout.microbatches * passes
     gathers = 2 * layout.microbatches if layout.reshards_after_forward(parallelism.fsdp_reshard_after_forward) else 1
-    kv_share, attentions = job.kv_dim / job.shape.dim, 2 + _recomputed(job)
-    if parallelism.context_parallel_rotate_method == "allgather":
-        context = 2 * kv_share * (layout.context - 1)
-    else:
-        context = (2 + 2 * kv_share) * (1 - 1 / layout.context)
+    tensor = context = 0.0
+    for layer, block in enumerate(job.model.blocks):
+        runs = (1 + bool(block.backward_flops) + job.recomputed_share(layer)) / layout.pipeline
+        tensor += runs * block.tensor_collectives
+        if parallelism.context_parallel_rotate_method == "allgather":
+            context += runs * block.keys_and_values * (layout.context - 1)
+        else:
+            context += runs * (2 * block.queries + block.keys_and_values) * (1 - 1 / layout.context)
+    sharded = gathers * job.compute_bytes * own.parameters + 4 * own.trained
     offloads = job.config.training.enable_cpu_offload and job.device_type == "cuda"
     return {
-        "fsdp": own * (1 - 1 / layout.weight_shards) * (gathers * job.compute_bytes + 4) * passes,
-        "replicate": 2 * 4 * own / layout.weight_shards * (1 - 1 / layout.replicate),
-        "tensor": hidden * (layout.tensor - 1) * 4 * attentions * layers,
-        "context": hidden * context * attentions * layers,
+        "fsdp": sharded * (1 - 1 / layout.weight_shards) * passes,
+        "replicate": 2 * 4 * own.trained / layout.weight_shards * (1 - 1 / layout.replicate),
+        "tensor": hidden * (layout.tensor - 1) * tensor,
+        "context": tokens * context / layout.tensor,
         "pipeline": hidden * 2 * (len(job.plan.stages.ranks) - 1) / layout.pipeline,
-        "offload": job.shard_bytes * (gathers + 1) * passes * offloads,
+        "offload": (gathers * job.shard.parameters + job.shard.trained) * job.master_bytes * passes * offloads,
     }
 
 
 def step_time(job: Job, hardware: Hardware) -> StepTime:
     layout = job.layout
     efficiency = job.microbatch_tokens / (job.microbatch_tokens + _TOKENS_FOR_HALF_SPEED * layout.tensor**0.5)
-    compute = seconds_at_peak(job, hardware) / (hardware.mfu * efficiency)
-    recomputation = compute * _recomputed(job) / 3
+    seconds_a_flop = _seconds_a_flop(job, hardware) / (hardware.mfu * efficiency)
+    forward, backward, recomputation = (flops * seconds_a_flop for flops in _flops(job))
+    compute = forward + backward
     busy = compute + recomputation
 
     seconds = {kind: size / _bandwidth(job, kind) for kind, size in traffic(job).items()}
@@ -86,7 +99,7 @@ def step_time(job: Job, hardware: Hardware) -> StepTime:
     exposed = max(weights - busy, weights / 10) if layout.pipeline == 1 else weights / 2
     activations = sum(seconds.values())
     bubble = (busy + activations) * (1 / (1 - pipeline_bubble(job)) - 1)
-    return StepTime(compute, recomputation, activations + exposed, bubble, _host_seconds(job, busy - compute / 3))
+    return StepTime(compute, recomputation, activations + exposed, bubble, _host_seconds(job, busy - forward))
 
 
 def _bandwidth(job: Job, kind: str) -> float:
@@ -103,8 +116,9 @@ def _host_seconds(job: Job, backward_seconds: float) -> float:
     if not job.offloaded_bytes:
         return 0.0
     passes = job.layout.accumulation_steps
-    accumulation = 3 * job.shard_bytes * (passes - 1) / _HOST_MEMORY  # two reads and a write
-    update = 2 * job.offloaded_bytes / _HOST_MEMORY  # a read and a write
+    gradients = job.shard.trained * job.master_bytes
+    accumulation = 3 * gradients * (passes - 1) / _HOST_MEMORY  # two reads and a write
+    update = 2 * (2 * gradients + job.shard.state_bytes) / _HOST_MEMORY  # a read and a write
     if job.plan.clipping.route != "deferred":  # a worker thread steps during the last backward
         update = max(0.0, update - backward_seconds / (passes * job.layout.microbatches))
     return accumulation + update

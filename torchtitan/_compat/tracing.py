@@ -1,0 +1,81 @@
+"""Runs code on tensors that hold no values, and watches its operations."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import flop_registry
+
+from torchtitan._compat.compiler import is_attention
+
+NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)  # what fake tensors raise
+_MOST_READS = 100_000  # ends a loop that waits for a value to change
+
+
+class Watching(TorchDispatchMode):
+    """Calls `on_operation(inputs, outputs, flops)` after each operation. Only products and attention have FLOPs."""
+
+    def __init__(self, on_operation: Callable[[list[Tensor], list[Tensor], int], None]) -> None:
+        super().__init__()
+        self.on_operation = on_operation
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = operation(*args, **(kwargs or {}))
+        count = flop_registry.get(operation.overloadpacket)
+        flops = count(*args, **(kwargs or {}), out_val=result) if count else 0
+        if is_attention(operation) and "backward" in operation.name():
+            flops = flops * 4 // 5  # by convention, the kernel's own recomputation does not count
+        inputs, outputs = ([leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)] for tree in (args, result))
+        self.on_operation(inputs, outputs, flops)
+        return result
+
+
+def fused_attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """A GPU's kernel for [rows, positions, heads, head_dim]. The meta device would pick the unfused one."""
+    q, k, v = (tensor.transpose(1, 2) for tensor in (queries, keys, values))
+    return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v)[0].transpose(1, 2)
+
+
+class _FusedNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return torch.empty_like(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return tuple(None if saved is None else torch.empty_like(saved) for saved in ctx.saved_tensors)
+
+
+def fused_norms(on_norm: Callable[[Tensor], None]) -> AbstractContextManager[object]:
+    """Inside, F.rms_norm computes nothing, and keeps only its input, as a GPU's kernel does."""
+
+    def rms_norm(input: Tensor, normalized_shape: Any, weight: Tensor | None = None, eps: Any = None) -> Tensor:
+        on_norm(input)
+        return _FusedNorm.apply(input, weight)
+
+    return patch.object(F, "rms_norm", rms_norm)
+
+
+class _ReadingOnes(TorchDispatchMode):
+    reads = 0
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if operation is torch.ops.aten._local_scalar_dense.default and self.reads < _MOST_READS:
+            self.reads += 1
+            return 1.0 if args[0].is_floating_point() else True if args[0].dtype == torch.bool else 1
+        return operation(*args, **(kwargs or {}))
+
+
+@contextmanager
+def reading_ones() -> Iterator[None]:
+    """Inside, a fake tensor's item() is 1."""
+    with _ReadingOnes():
+        yield
