@@ -156,7 +156,7 @@ class Widening(Llama):
 class Reading(Llama):
     def __init__(self, shape):
         super().__init__(shape)
-        self.layers["1"].register_forward_pre_hook(lambda block, inputs: print(inputs[0].sum().item()))
+        self.layers["0"].register_forward_pre_hook(lambda block, inputs: print(inputs[0].sum().item()))
 
 
 for name, kind in {"widening": Widening, "reading": Reading}.items():

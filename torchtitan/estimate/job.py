@@ -9,7 +9,7 @@ import torch
 
 from torchtitan.config.layout import Layout
 from torchtitan.config.schema import Config
-from torchtitan.estimate.trace import BlockCost, tensor_plan, trace_blocks
+from torchtitan.estimate.trace import tensor_plan, trace_blocks
 from torchtitan.estimate.weights import WeightCounts, Weights, meta_model, total
 from torchtitan.models.shape import Shape
 from torchtitan.plan import Plan, make_plan
@@ -28,7 +28,8 @@ class ModelCosts:
             model.block_tensor_plan()  # refuses as the run would
         self.has_tensor_plan = bool(tensor_plan(model))
         self.weights = WeightCounts(model, job.plan)
-        self.blocks: list[BlockCost] = trace_blocks(model, job.layout.seq_len, job.config.activation_checkpoint)
+        self.updates = self.weights.updates()
+        self.blocks = trace_blocks(model, job.layout.seq_len, job.config.activation_checkpoint)
 
 
 @dataclass(frozen=True)

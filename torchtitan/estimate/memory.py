@@ -36,14 +36,16 @@ class _Rank:
         self.uses_fsdp = layout.needs_fsdp(config.training, job.device_type)
         self.casts = job.compute_bytes != job.master_bytes and not self.uses_fsdp
         self.is_compiled = config.compile.compiles("model")
+        self.hidden = job.hidden_bytes
         # Parameter counts are those of one tensor-parallel rank, before FSDP shards them.
         self.own = total(map(job.stage_weights, self.stages)) / layout.tensor
-        self.layers = [layer for stage in self.stages for layer in job.layers_of(stage)]
         of_module = job.model.weights.of_module
         self.embedding, self.head = of_module["tok_embeddings"] / layout.tensor, of_module["output"] / layout.tensor
-        self.blocks = {layer: of_module[f"layers.{layer}"] / layout.tensor for layer in self.layers}
+        # One layer stands for all that share its cost, which keeps the search quick.
+        by_cost = {id(job.model.blocks[layer]): layer for stage in self.stages for layer in job.layers_of(stage)}
+        self.blocks = {layer: of_module[f"layers.{layer}"] / layout.tensor for layer in by_cost.values()}
+        self.whole_blocks = {cost: self._whole_block(layer) for cost, layer in by_cost.items()}
         self.last_stage = len(job.plan.stages.modules) - 1
-        self.hidden = job.hidden_bytes
         self.gradient_bytes = job.compute_bytes if self.uses_fsdp else job.master_bytes  # as backward makes them
 
     def moments(self) -> Iterator[Memory]:
@@ -62,8 +64,8 @@ class _Rank:
         growing = 0 if resident or frees else shard_bytes
 
         gathered = 0.0
+        reshards = self.uses_fsdp and layout.reshards_after_forward(job.config.parallelism.fsdp_reshard_after_forward)
         if self.uses_fsdp:
-            reshards = layout.reshards_after_forward(job.config.parallelism.fsdp_reshard_after_forward)
             gathered = compute * (2 * block + head.parameters * tied if reshards else own.parameters)
         has_head = self.last_stage in self.stages
         fixed = gathered + self._transfer_buffers()
@@ -80,25 +82,37 @@ class _Rank:
             head_gathered = compute * head.parameters * (self.uses_fsdp and layout.pipeline == 1)
             staging = head_gathered * (layout.weight_shards > 1)
             own_copy = head_gathered * (gathered < compute * own.parameters and not tied)
-            yield moment(0, kept, self._loss_bytes() + staging + own_copy)
+            freed_block = compute * block * (reshards and layout.pipeline == 1)  # both are, until backward's prefetch
+            yield moment(0, kept, self._loss_bytes() + staging + own_copy - 2 * freed_block)
             if self.uses_fsdp and layout.pipeline == 1:
-                yield moment(head_gradient, kept, 4 * head.trained + own_copy)  # its reduction
+                yield moment(head_gradient, kept, 4 * head.trained + own_copy - freed_block)  # its reduction
 
         # Backward through the last block, and through the first.
         waiting = head_gradient if tied and layout.pipeline == 1 else growing * head.trained * has_head
         reducing = trained_block * 4 * (self.uses_fsdp and layout.pipeline == 1)
         block_gradient = trained_block * (compute if self.uses_fsdp else job.master_bytes / 2)
-        working = max(map(self._working, self.layers), default=0)
-        whole_block = max(map(self._whole_block, self.layers), default=0)
+        working = max(map(self._working, self.blocks), default=0)
+        whole_block = max(self.whole_blocks.values(), default=0)
         recomputes = job.config.activation_checkpoint.mode != "none"
         yield moment(waiting, kept + working + whole_block * recomputes, block_gradient + reducing)
         if layout.pipeline == 1:
-            blocks = waiting + growing * sum(each.trained for each in self.blocks.values())
+            blocks = waiting + growing * (own.trained - head.trained - self.embedding.trained * (not tied))
             yield moment(blocks, whole_block + working, reducing + block_gradient * self.uses_fsdp)
             # The embedding's gradient comes last. Tied, it is added to the head's into a third tensor.
             made = self.embedding.trained * self.gradient_bytes * (2 if tied else 1)
             reduced = ((4 + shard_bytes) * self.embedding.trained + reducing) * self.uses_fsdp
             yield moment(blocks + made, self.hidden, reduced - gathered * (not tied))
+
+        # The update of the largest weight.
+        in_backward = job.plan.clipping.route != "deferred"
+        names = (name for stage in self.stages for name in job.plan.stages.modules[stage])
+        updates = set().union(*(job.model.updates[name] for name in names))
+        if updates and not stays_on_host:
+            update = max(each.on_one_of(layout.weight_shards * layout.tensor, in_backward) for each in updates)
+            if frees:
+                yield moment(head.trained * shard_bytes, kept, update)
+            else:
+                yield moment(growing * own.trained, 0, update - gathered)
 
     def _working(self, layer: int) -> float:
         """What a block's backward needs beyond what the block kept, its weights' gradients aside."""
@@ -123,13 +137,13 @@ class _Rank:
 
     def _kept_by(self, layer: int) -> float:
         recompute, job, cost = self.job.config.activation_checkpoint, self.job, self.job.model.blocks[layer]
-        if not cost.backward_flops:
+        if not (whole_block := self.whole_blocks[id(cost)]):
             return 0
         if recompute.mode == "memory_budget":
-            return self.hidden + recompute.memory_budget * (self._whole_block(layer) - self.hidden)
+            return self.hidden + recompute.memory_budget * (whole_block - self.hidden)
         if recompute.by_operation:
             return cost.kept_by_operation.on_one_of(job.layout.tensor) * job.microbatch_tokens
-        return self.hidden if recompute.covers(layer) else self._whole_block(layer)
+        return self.hidden if recompute.covers(layer) else whole_block
 
     def _kept_activations(self) -> float:
         job = self.job

@@ -1,14 +1,21 @@
 """A model's weights and their optimizer state, counted on the meta device."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 
+from torchtitan._compat.memory_tracker import tracking_memory
+from torchtitan._compat.process_groups import fake_tensors
+from torchtitan._compat.tracing import NEEDS_VALUES, reading_ones
 from torchtitan.build import build_model
 from torchtitan.config.schema import Config
 from torchtitan.models.decoder import Decoder
 from torchtitan.models.shape import Shape
+from torchtitan.optim.groups import ParamGroup
+from torchtitan.optim.rules.base import UpdateRule
 from torchtitan.plan import Plan
 
 
@@ -28,6 +35,22 @@ def total(weights: Iterable[Weights]) -> Weights:
     )
 
 
+@dataclass(frozen=True)
+class Update:
+    """The temporary bytes of updating one whole weight."""
+
+    temporaries: int
+    weight_and_state: int
+    weight: int
+    needs_whole_matrix: bool
+
+    def on_one_of(self, ranks: int, in_backward: bool) -> float:
+        held = self.temporaries + in_backward * self.weight_and_state  # copied, in case the update is declined
+        if self.needs_whole_matrix and ranks > 1:
+            return held + self.weight_and_state + self.weight  # gathered, with the gradient
+        return held / ranks
+
+
 def meta_model(config: Config, shape: Shape, device_type: str) -> Decoder:
     """Without float8, which needs the hardware and changes no weight."""
     plain = config.with_values({"model.converters": [], "model.print_after_conversion": False})
@@ -36,7 +59,8 @@ def meta_model(config: Config, shape: Shape, device_type: str) -> Decoder:
 
 class WeightCounts:
     def __init__(self, model: Decoder, plan: Plan) -> None:
-        counts = _count_each(model, plan)
+        self._model, self._groups = model, _groups_of_trained(model, plan)
+        counts = {weight: _count(weight, self._groups.get(weight)) for weight in model.parameters()}
         self.whole = total(counts.values())
         # A tied weight counts in both modules that hold it.
         self.of_module = {
@@ -47,14 +71,33 @@ class WeightCounts:
         saved = sum(weight.nbytes for weight in model.state_dict().values())
         self.checkpoint_bytes = saved + int(self.whole.state_bytes)
 
+    def updates(self) -> dict[str, set[Update]]:
+        """For each top-level module. A rule with a kernel of its own is taken to need no temporaries."""
+        measure, found = cache(_measure_update), {}
+        for name in self.of_module:
+            weights = [weight for weight in self._model.get_submodule(name).parameters() if weight in self._groups]
+            kinds = {(self._groups[weight], weight.shape, weight.dtype) for weight in weights}
+            found[name] = {measure(*kind) for kind in kinds if type(kind[0].rule).apply is UpdateRule.apply}
+        return found
 
-def _count_each(model: Decoder, plan: Plan) -> dict[torch.nn.Parameter, Weights]:
+
+def _groups_of_trained(model: Decoder, plan: Plan) -> dict[torch.nn.Parameter, ParamGroup]:
     plan.groups.refuse_empty(model)
-    counts = {}
-    for name, weight in model.named_weights():
-        counts[weight] = Weights(weight.numel())
-        if weight.requires_grad:
-            group = plan.groups.of(name)
-            state_bytes = group.rule.state_bytes(weight.detach(), group.options)
-            counts[weight] = Weights(weight.numel(), weight.numel(), state_bytes)
-    return counts
+    return {weight: plan.groups.of(name) for name, weight in model.named_weights() if weight.requires_grad}
+
+
+def _count(weight: torch.Tensor, group: ParamGroup | None) -> Weights:
+    if group is None:
+        return Weights(weight.numel())
+    return Weights(weight.numel(), weight.numel(), group.rule.state_bytes(weight.detach(), group.options))
+
+
+def _measure_update(group: ParamGroup, shape: torch.Size, dtype: torch.dtype) -> Update:
+    """An update that needs real values is counted up to that point."""
+    with fake_tensors(), reading_ones(), tracking_memory() as memory:
+        weight = torch.empty(shape, dtype=dtype)
+        state = {"step": torch.ones(()), **group.rule.make_state(weight, group.options)}
+        held = memory.peak_bytes = memory.live_bytes
+        with suppress(*NEEDS_VALUES):
+            group.rule.update(weight, torch.empty_like(weight), state, group.options)  # it gets a clipped copy
+    return Update(memory.peak_bytes - held, held, weight.nbytes, group.rule.needs_whole_matrix)
