@@ -1,6 +1,5 @@
 """The sizes that the estimates are made of."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -43,7 +42,7 @@ class Job:
     def model(self) -> ModelCosts:
         return ModelCosts(self)
 
-    def with_values(self, settings: Mapping[str, Any]) -> "Job":
+    def with_values(self, settings: dict[str, Any]) -> "Job":
         """The same model, run in another way. It is not traced again."""
         config = self.config.with_values(settings)
         other = replace(self, config=config, plan=make_plan(config, self.shape, self.layout.world_size))

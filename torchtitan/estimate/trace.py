@@ -58,7 +58,8 @@ def trace_blocks(model: Decoder, seq_len: int, recompute: ActivationCheckpointCo
     late -= set(model.get_submodule("tok_embeddings").parameters())
     # Backward stops at the first weight that trains.
     needs_gradient = any(weight.requires_grad for weight in set(model.parameters()) - in_blocks - late)
-    kinds, examples = [], {}
+    kinds = []
+    examples: dict[Hashable, tuple[nn.Module, bool]] = {}
     for block in model.layers.values():
         kinds.append(kind := (_kind(block), needs_gradient))
         examples.setdefault(kind, (block, needs_gradient))
