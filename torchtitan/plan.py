@@ -76,7 +76,7 @@ def with_resolved_model(config: Config) -> Config:
         return config
     import_custom(config.experimental.custom_import)
     name, _ = resolve_family(model_with_saved_assets(config, quiet=True))
-    return config.with_values({"model.name": name})
+    return config.with_section("model", config.model.model_copy(update={"name": name}))  # it now counts as set
 
 
 def find_inputs(config: Config) -> Inputs:

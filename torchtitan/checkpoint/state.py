@@ -27,9 +27,12 @@ class ModelState:
         # Collected once, while FSDP has its shards in place.
         self.weights = [pair for part in parts for pair in part.named_weights()]
 
+    def buffers(self) -> dict[str, Tensor]:
+        """Looked up each time, as a module may assign a new one."""
+        return {name: buffer for part in self.parts for name, buffer in part.saved_buffers().items()}
+
     def tensors(self) -> list[tuple[str, Tensor]]:
-        """Buffers are looked up each time, as a module may assign a new one."""
-        return [*self.weights, *(pair for part in self.parts for pair in part.saved_buffers().items())]
+        return [*self.weights, *self.buffers().items()]
 
     def state_dict(self) -> dict[str, Tensor]:
         state = {name: tensor.detach() for name, tensor in self.tensors()}

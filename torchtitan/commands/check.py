@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Sequence
 
 from torchtitan.commands.arguments import Parser, number, read_config
-from torchtitan.commands.launch import _world_size
+from torchtitan.commands.launch import local_world_size
 from torchtitan.distributed.launcher import end_with_launcher, exit_now, launch, report_failure
 from torchtitan.distributed.ranks import Ranks
 from torchtitan.distributed.signals import stop_signals
@@ -29,7 +29,7 @@ def main(arguments: Sequence[str]) -> int:
     config, ranks = read_config("check", flags), Ranks.from_environment()
     if config.comm.mode == "fake_backend":
         raise UserError('The check tests real ranks, so it cannot run with comm.mode = "fake_backend".')
-    if "WORLD_SIZE" not in os.environ and (world_size := _world_size()) > 1:
+    if "WORLD_SIZE" not in os.environ and (world_size := local_world_size()) > 1:
         return launch([sys.executable, "-m", "torchtitan", "check", *arguments], world_size)
 
     log_to_console(shown=ranks.rank == 0)

@@ -19,7 +19,7 @@ MAX_LOCAL_RANKS = 256
 def main(arguments: Sequence[str]) -> int:
     exit_on_help("launch", arguments)
     config = load_config(arguments)
-    world_size = 1 if config.comm.mode == "fake_backend" else _world_size()
+    world_size = 1 if config.comm.mode == "fake_backend" else local_world_size()
     if world_size == 1:
         return train.main(arguments)
     logging_ranks()
@@ -38,7 +38,7 @@ def _gpu_count() -> int:
     return torch.cuda.device_count()
 
 
-def _world_size() -> int:
+def local_world_size() -> int:
     if not os.environ.get("NGPU"):
         return max(1, _gpu_count())
     asked = whole_number_from("NGPU", 1)

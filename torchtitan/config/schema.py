@@ -62,7 +62,8 @@ class ModelConfig(Section):
     def _without_unresolved_name(self, serialize: Any) -> Any:
         """Written down, the default name would count as set, and could disagree with the folder's family."""
         table = serialize(self)
-        if self.flavor == "auto" and "name" not in self.model_fields_set:
+        is_default = "name" not in self.model_fields_set and self.name == ModelConfig.model_fields["name"].default
+        if self.flavor == "auto" and is_default:
             table.pop("name", None)
         return table
 

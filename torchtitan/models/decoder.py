@@ -139,10 +139,16 @@ class Decoder(nn.Module):
         modules = self.layers.named_modules(prefix="layers")
         return {f"{name}.weight" for name, module in modules if isinstance(module, nn.Linear)}
 
-    def materialize(self, device: torch.device, seed: int | None) -> None:
-        """Leave the meta device. With no seed, the caller loads the weights and the saved buffers."""
+    def materialize(self, device: torch.device, seed: int | None, buffer_device: torch.device | None = None) -> None:
+        """Leave the meta device. With no seed, the caller loads the weights and the saved buffers.
+
+        Where the weights are offloaded, `buffer_device` is the one that computes, as nothing fetches buffers.
+        """
         self.to_empty(device=device)
         self.tie_weights()  # to_empty unties plain tensors
+        for module in self.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.to(buffer_device or device))
         saved = self.saved_buffers()
         for name, buffer in self.named_buffers():
             if name not in saved and isinstance(self.initial_value(name), Normal):

@@ -1,7 +1,7 @@
 """Writes a Hugging Face model folder from a checkpoint, holding one shard in memory at a time."""
 
 import math
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import torch
@@ -16,6 +16,7 @@ from torchtitan.checkpoint.manifest import TOKENIZER_FOLDER, Manifest
 from torchtitan.checkpoint.saved_assets import BASE_FOLDER
 from torchtitan.checkpoint.state import SavedTensors
 from torchtitan.data.tokenizers.conversion import hugging_face_files, token_ids_by_role
+from torchtitan.data.tokenizers.hugging_face import HuggingFaceTokenizer
 from torchtitan.data.tokenizers.loading import find_tokenizer
 from torchtitan.data.tokenizers.settings import GENERATION_FILE, MODEL_CONFIG_FILE
 from torchtitan.distributed.host import HostGroup
@@ -58,6 +59,8 @@ def export_checkpoint(
         for name, content in files.items():
             (draft / name).parent.mkdir(exist_ok=True)
             (draft / name).write_bytes(content)
+        if files and manifest.run.tokenizer:
+            _warn_of_other_tokens(draft, manifest.run.tokenizer["fingerprint"], mapping)
         own = list(shards)[host.rank :: host.size]
         for name in own:
             _write_shard(saved, shards[name], dtype, mapping, draft / name)
@@ -93,6 +96,17 @@ def _descriptions(
     # transformers 4 names the key torch_dtype, and 5 reads that too.
     config |= {key: dtype_name for key in ("dtype", "torch_dtype") if key in config or key == "torch_dtype"}
     return files | {MODEL_CONFIG_FILE: json_bytes(config)}
+
+
+def _warn_of_other_tokens(folder: Path, fingerprint: str, mapping: HuggingFaceFormat) -> None:
+    """For some model types, transformers overrules the tokenizer class that a folder names."""
+    with suppress(UserError):  # a base's own files, which we need not be able to read
+        read = find_tokenizer(str(folder), "FOLDER")
+        if isinstance(read, HuggingFaceTokenizer) and read.is_rebuilt and read.fingerprint != fingerprint:
+            logger.warning(
+                f"Beside a {mapping.class_name}, AutoTokenizer reads the run's tokenizer as a {read.tokenizer_class}, "
+                "which may split text differently. PreTrainedTokenizerFast.from_pretrained gives the run's tokens."
+            )
 
 
 def _divide_weights(

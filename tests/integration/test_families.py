@@ -1,0 +1,137 @@
+"""Each family against transformers: training in several layouts, the export, and generation."""
+
+import itertools
+import json
+from functools import cache
+
+import pytest
+import torch
+import torch.nn.functional as F
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from tests.integration.test_hugging_face import CPU, start_from, their_loss
+from tests.support.jobs import END_TOKEN
+from tests.support.scenarios import run_scenario
+from torchtitan.checkpoint.standalone import load_model
+from torchtitan.commands import export
+from torchtitan.data.tokenizers.conversion import hugging_face_files
+from torchtitan.data.tokenizers.tiktoken import byte_tokenizer
+from torchtitan.models.generation import Sampling, generate
+
+SIZES = {"hidden_size": 48, "num_hidden_layers": 3, "num_attention_heads": 4, "num_key_value_heads": 2}
+SIZES |= {"intermediate_size": 67, "vocab_size": 259, "initializer_range": 0.1}
+SIZES |= {"bos_token_id": None, "eos_token_id": None}
+WINDOW = {"use_sliding_window": True, "sliding_window": 5}
+FAMILIES = {
+    "llama3": {"model_type": "llama", "head_dim": 16},
+    "mistral": {"model_type": "mistral", "head_dim": 16, "sliding_window": 7},
+    "qwen2": {"model_type": "qwen2", "hidden_size": 64, "max_window_layers": 1, **WINDOW},
+    "qwen3": {"model_type": "qwen3", "head_dim": 20, "tie_word_embeddings": True, **WINDOW}
+    | {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]},
+}
+OWN_MODELS = "tests.support.own_models"
+STEPS, RATE, MAX_NORM = 12, 1e-3, 1.8
+TRAINING = {"training.steps": STEPS, "optimizer.lr": RATE, "training.max_norm": MAX_NORM}
+TRAINING |= {"lr_scheduler.warmup_steps": 0, "lr_scheduler.min_lr_factor": 1.0, "training.global_batch_size": 4}
+TRAINING |= {"checkpoint.last_save_in_hf": True, "parallelism.pipeline_parallel_microbatch_size": 2}
+
+DEFAULT = [
+    ("llama3", "early"),
+    ("mistral", "cp=2 masked"),
+    ("qwen2", "cp=2 alltoall early"),
+    ("qwen3", "pp=2 tp=2 early"),
+]
+LAYOUTS = ("", "early", "pp=2 tp=2", "pp=2 tp=2 early", "cp=2", "cp=2 early")
+FULL = [
+    *itertools.product(("mistral", "qwen2", "qwen3"), LAYOUTS),
+    ("llama3", "pp=2 tp=2"),
+    ("llama3", "cp=2"),
+    ("qwen2", "pp=2 ZBVZeroBubble"),
+    ("qwen2", "fsdp=2 ac-op masked"),
+    ("qwen3", "fsdp=2 tp=2 compile early"),
+]
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    @cache
+    def folder_of(family):
+        torch.manual_seed(0)
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SIZES | FAMILIES[family]))
+        for weight in model.parameters():
+            if weight.ndim == 1:  # norms and biases
+                weight.detach().add_(0.3 * torch.randn_like(weight))
+        model.save_pretrained(folder := tmp_path_factory.mktemp(family))
+        for name, content in hugging_face_files(byte_tokenizer()).items():
+            (folder / name).write_bytes(content)
+        return folder
+
+    return folder_of
+
+
+def logits_by_document(model, rows):
+    """Each document alone. RoPE sees only distances, so where it starts does not matter."""
+    documents = (row.tensor_split((row[:-1] == END_TOKEN).nonzero().flatten() + 1) for row in rows)
+    return torch.stack([torch.cat([model(document[None]).logits[0] for document in row]) for row in documents])
+
+
+def their_steps(model, job):
+    optimizer = torch.optim.AdamW(model.parameters(), RATE, betas=(0.9, 0.95), weight_decay=0.1)
+    for inputs, labels in job.batches:
+        is_masked = job.values.get("training.mask_documents")
+        logits = logits_by_document(model, inputs) if is_masked else model(inputs).logits
+        loss = F.cross_entropy(logits.flatten(0, 1), labels.flatten())
+        loss.backward()
+        gradients = [weight.grad.flatten().sort().values for weight in model.parameters()]
+        yield loss.item(), torch.nn.utils.clip_grad_norm_(model.parameters(), MAX_NORM).item(), gradients
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@pytest.mark.parametrize(
+    ("family", "scenario"),
+    [*DEFAULT, *(pytest.param(*case, marks=pytest.mark.full) for case in FULL if case not in DEFAULT)],
+)
+def test_a_family_trains_exports_and_generates_as_in_transformers(jobs, base, family, scenario):
+    rows = 2 if "fsdp" in scenario else 4
+    settings = start_from(base(family)) | TRAINING | {"training.local_batch_size": rows}
+    job = run_scenario(jobs, scenario, settings | {"model.name": family})
+    theirs = AutoModelForCausalLM.from_pretrained(base(family))
+    losses, norms, gradients = zip(*their_steps(theirs, job), strict=True)
+    assert len(losses) == STEPS and any(job.column("clipped"))
+    assert job.column("loss") == pytest.approx(losses, rel=0, abs=1e-4)
+    assert job.column("grad_norm") == pytest.approx(norms, rel=1e-3)
+    # Sorted, a gradient can be compared without our own mapping of names and channels.
+    first = [gradient.flatten().sort().values for gradient in job.whole("gradients").values()]
+    torch.testing.assert_close(*(sorted(each, key=torch.norm) for each in (first, gradients[0])), rtol=0, atol=2e-6)
+
+    step, tokens = job.dump / f"checkpoint/step-{STEPS}", job.batches[0][0]
+    exported, (ours, _) = AutoModelForCausalLM.from_pretrained(step), load_model(str(step), CPU, torch.float32)
+    assert type(exported) is type(theirs)
+    torch.testing.assert_close(exported(tokens).logits, ours(tokens), rtol=0, atol=1e-4)
+    torch.testing.assert_close(exported(tokens).logits, theirs(tokens).logits, rtol=0, atol=1e-3)
+    for prompt in (tokens[:1, :2], tokens[:1, :11]):  # shorter and longer than the window
+        expected = exported.generate(prompt, min_new_tokens=0, max_new_tokens=20, do_sample=False, eos_token_id=None)
+        stream = generate(ours, prompt[0].tolist(), Sampling(temperature=0))
+        assert list(itertools.islice(stream, 20)) == expected[0, prompt.shape[1] :].tolist()
+
+
+@pytest.mark.parametrize("family", ["qwen3", *(pytest.param(x, marks=pytest.mark.full) for x in ("mistral", "qwen2"))])
+def test_a_family_trained_from_scratch_resumes_and_exports(jobs, family):
+    settings = {"model.name": family, "model.n_layers": 2, "model.sliding_window": 6, "optimizer.lr": 0.02}
+    settings |= {"checkpoint.enable": True, "checkpoint.last_save_in_hf": True, "lr_scheduler.total_steps": 20}
+    first = jobs.run(settings | {"training.steps": 5})
+    following = jobs.run(settings | {"training.steps": 6, "job.dump_folder": first.dump})
+    step = first.dump / "checkpoint/step-5"
+    loss = their_loss(AutoModelForCausalLM.from_pretrained(step), following.batches[0])
+    assert following.column("loss") == pytest.approx([loss], rel=0, abs=1e-5)
+    assert json.loads((step / "config.json").read_text())["rope_scaling"] is None
+    assert ("AutoTokenizer reads the run's tokenizer as a Qwen2Tokenizer" in first.output) == (family == "qwen2")
+
+
+def test_a_subclass_of_llama_exports_while_its_weights_map(jobs, tmp_path):
+    settings = {"experimental.custom_import": OWN_MODELS, "model.name": "wider_start", "checkpoint.enable": True}
+    job = jobs.run(settings | {"training.steps": 1, "optimizer.lr": 0})
+    export.main([str(job.dump / "checkpoint/step-1"), str(tmp_path), "--custom_import", OWN_MODELS])
+    loss = their_loss(AutoModelForCausalLM.from_pretrained(tmp_path), job.batches[0])
+    assert job.column("loss") == pytest.approx([loss], rel=0, abs=1e-5)
