@@ -103,6 +103,7 @@ def test_the_estimate_is_within_a_tenth_of_tracked_memory(jobs, estimate, scenar
 
 PARALLEL_GPT = {"experimental.custom_import": ROOT / "examples/parallel_gpt.py", "model.name": "parallel_gpt"}
 SIGNUM = {"experimental.custom_import": ROOT / "examples/signum.py", "optimizer.name": "Signum"}
+QWEN3 = {"model.name": "qwen3", "model.head_dim": 128}
 FROZEN = {"model.frozen": ["tok_embeddings.*", "layers.0.*", "layers.1.*", "layers.2.feed_forward.*"]}
 
 
@@ -111,7 +112,7 @@ FROZEN = {"model.frozen": ["tok_embeddings.*", "layers.0.*", "layers.1.*", "laye
     ("scenario", "changes"),
     [
         ("single", PARALLEL_GPT),
-        ("single", FROZEN),
+        *full_rows(("single", FROZEN), ("tp=2", QWEN3), ("single", QWEN3)),
         *full_rows(("ac-op", PARALLEL_GPT), ("fsdp=2", FROZEN), ("single", SIGNUM | FEW_TOKENS)),
     ],
 )
@@ -124,6 +125,17 @@ def test_other_blocks_rules_and_frozen_weights_are_within_a_tenth_of_tracked_mem
     peak = json.loads(result.stdout)["peak_memory_gib"]
     print(f"estimated over tracked: {peak / tracked:.3f}")
     assert peak == pytest.approx(tracked, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("name", "flavor", "published"),
+    [("qwen3", "0.6B", 596_049_920), ("qwen3", "8B", 8_190_735_360), ("mistral", "7B", 7_241_732_096)],
+)
+def test_a_family_has_its_published_parameters_and_the_flops_that_its_log_counts(estimate, name, flavor, published):
+    run = ["--training.seq_len", 16_384, "--training.local_batch_size", 1, "--model.sliding_window", 4096]
+    figures = estimate("--model.name", name, "--model.flavor", flavor, *run)
+    assert figures["parameters"] == published
+    assert figures["mfu"] == pytest.approx(0.55 / (1 + 256 / 16_384), rel=1e-3)
 
 
 def test_frozen_weights_have_no_gradient_state_or_reduction_by_hand(estimate):

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from typing import Any
+from functools import partial
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
@@ -59,10 +59,11 @@ def trace_blocks(model: Decoder, seq_len: int, recompute: ActivationCheckpointCo
     # Backward stops at the first weight that trains.
     needs_gradient = any(weight.requires_grad for weight in set(model.parameters()) - in_blocks - late)
     kinds = []
-    examples: dict[Hashable, tuple[nn.Module, bool]] = {}
-    for block in model.layers.values():
-        kinds.append(kind := (_kind(block), needs_gradient))
-        examples.setdefault(kind, (block, needs_gradient))
+    examples: dict[Hashable, tuple[nn.Module, bool, int]] = {}
+    for layer, block in model.layers.items():
+        window = model.shape.window_of(int(layer)) or seq_len
+        kinds.append(kind := (_kind(block), needs_gradient, window))
+        examples.setdefault(kind, (block, needs_gradient, window))
         needs_gradient = needs_gradient or any(weight.requires_grad for weight in block.parameters())
 
     costs = {kind: _Trace(model, seq_len).run(*example) for kind, example in examples.items()}
@@ -104,13 +105,13 @@ class _Trace:
         self.replicated: WeakSet[UntypedStorage] = WeakSet()
         self.product_inputs: WeakSet[UntypedStorage] = WeakSet()
 
-    def run(self, block: nn.Module, needs_gradient: bool) -> BlockCost:
+    def run(self, block: nn.Module, needs_gradient: bool, window: int) -> BlockCost:
         try:
             with ExitStack() as stack:
                 self._watch_collectives(block, stack)
                 stack.enter_context(fused_norms(self._on_norm))
                 stack.enter_context(Watching(self._on_operation))
-                self._forward_and_backward(block.to(self.model.compute_dtype), needs_gradient)
+                self._forward_and_backward(block.to(self.model.compute_dtype), needs_gradient, window)
         except (RuntimeError, NotImplementedError) as error:
             raise UserError(
                 f"The estimate runs {type(self.model).__name__}'s block on the meta device, where tensors have shapes "
@@ -118,13 +119,13 @@ class _Trace:
             ) from error
         return self.cost
 
-    def _forward_and_backward(self, block: nn.Module, needs_gradient: bool) -> None:
+    def _forward_and_backward(self, block: nn.Module, needs_gradient: bool, window: int) -> None:
         model, cost = self.model, self.cost
         rope = rotations(model.shape, torch.arange(self.seq_len, device="meta"))
         x = torch.empty(self.rows, self.seq_len, model.shape.dim, dtype=model.compute_dtype, device="meta")
         self.live.clear()
         # Cloned, since the graph would hold on to a leaf whether or not backward needs it.
-        output = block(x.requires_grad_(needs_gradient).clone(), rope, self._attend)
+        output = block(x.requires_grad_(needs_gradient).clone(), rope, partial(self._attend, window))
         hidden = output if isinstance(output, Tensor) else output.hidden
         del self.live[hidden.untyped_storage()]  # the next block's input
 
@@ -157,11 +158,11 @@ class _Trace:
     def _on_norm(self, x: Tensor) -> None:
         self.cost.norm_inputs += self._per_token(x.nbytes) * self.in_forward
 
-    def _attend(self, queries: Tensor, keys: Tensor, values: Tensor, *mask: Any, **options: Any) -> Tensor:
+    def _attend(self, window: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         if self.in_forward:
             self.cost.queries += self._per_token(queries.nbytes)
             self.cost.keys_and_values += self._per_token(keys.nbytes + values.nbytes)
-        return fused_attention(queries, keys, values)
+        return fused_attention(queries, keys[:, :window], values[:, :window])  # as many keys as a query sees
 
     def _watch_collectives(self, block: nn.Module, stack: ExitStack) -> None:
         """A column-wise layer's input has been gathered, and a row-wise layer's output has yet to be scattered."""
