@@ -1,21 +1,34 @@
 """The sizes that the estimates are made of."""
 
+from collections import Counter
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any
+from functools import cache, cached_property
+from typing import Any, NamedTuple
 
 import torch
 
 from torchtitan.config.layout import Layout
 from torchtitan.config.schema import Config
-from torchtitan.estimate.trace import tensor_plan, trace_blocks
-from torchtitan.estimate.weights import WeightCounts, Weights, meta_model, total
+from torchtitan.estimate.trace import BlockCost, tensor_plan, trace_blocks
+from torchtitan.estimate.weights import Update, WeightCounts, Weights, meta_model, total
 from torchtitan.models.shape import Shape
 from torchtitan.plan import Plan, make_plan
 
 
 def element_bytes(dtype: str) -> int:
     return getattr(torch, dtype).itemsize
+
+
+class Layer(NamedTuple):
+    cost: BlockCost
+    weights: Weights
+    is_checkpointed: bool
+
+
+class Stage(NamedTuple):
+    weights: Weights
+    layers: Counter[Layer]
+    updates: set[Update]
 
 
 class ModelCosts:
@@ -29,6 +42,15 @@ class ModelCosts:
         self.weights = WeightCounts(model, job.plan)
         self.updates = self.weights.updates()
         self.blocks = trace_blocks(model, job.layout.seq_len, job.config.activation_checkpoint)
+        self.stage = cache(self._stage)  # a search meets the same stages many times
+
+    def _stage(self, modules: tuple[str, ...], checkpointed: tuple[bool, ...]) -> Stage:
+        layers = [int(name.removeprefix("layers.")) for name in modules if name.startswith("layers.")]
+        of_module = self.weights.of_module
+        counts = Counter(Layer(self.blocks[i], of_module[f"layers.{i}"], checkpointed[i]) for i in layers)
+        is_whole = len(modules) == len(of_module)
+        weights = self.weights.whole if is_whole else total(of_module[name] for name in modules)
+        return Stage(weights, counts, set().union(*(self.updates[name] for name in modules)))
 
 
 @dataclass(frozen=True)
@@ -86,21 +108,22 @@ class Job:
         """One microbatch's residual stream, on one rank."""
         return self.microbatch_tokens * self.shape.dim * self.compute_bytes / self.layout.tensor
 
-    def layers_of(self, stage: int) -> list[int]:
-        return [int(name[7:]) for name in self.plan.stages.modules[stage] if name.startswith("layers.")]
+    @cached_property
+    def stages(self) -> list[Stage]:
+        checkpointed = tuple(map(self.config.activation_checkpoint.covers, range(self.shape.n_layers)))
+        return [self.model.stage(tuple(modules), checkpointed) for modules in self.plan.stages.modules]
 
-    def stage_weights(self, stage: int) -> Weights:
-        if self.layout.pipeline == 1:
-            return self.model.weights.whole
-        return total(self.model.weights.of_module[name] for name in self.plan.stages.modules[stage])
+    @cached_property
+    def layers(self) -> Counter[Layer]:
+        return sum((stage.layers for stage in self.stages), Counter())
 
-    def recomputed_share(self, layer: int) -> float:
+    def recomputed_share(self, layer: Layer) -> float:
         """How much of a block's forward arithmetic is done again in backward."""
-        recompute, block = self.config.activation_checkpoint, self.model.blocks[layer]
+        recompute, block = self.config.activation_checkpoint, layer.cost
         if not block.backward_flops:
             return 0.0
         if recompute.mode == "memory_budget":
             return 1 - recompute.memory_budget
         if recompute.by_operation:
             return block.flops_repeated_by_operation / block.forward_flops
-        return float(recompute.covers(layer))
+        return float(layer.is_checkpointed)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import astuple, dataclass
 
-from torchtitan.estimate.job import Job
+from torchtitan.estimate.job import Job, Layer
 from torchtitan.estimate.weights import total
 from torchtitan.parallel.schedule_file import ScheduleFile
 from torchtitan.parallel.stages import V_SHAPED
@@ -38,13 +38,10 @@ class _Rank:
         self.is_compiled = config.compile.compiles("model")
         self.hidden = job.hidden_bytes
         # Parameter counts are those of one tensor-parallel rank, before FSDP shards them.
-        self.own = total(map(job.stage_weights, self.stages)) / layout.tensor
+        self.own = total(job.stages[stage].weights for stage in self.stages) / layout.tensor
         of_module = job.model.weights.of_module
         self.embedding, self.head = of_module["tok_embeddings"] / layout.tensor, of_module["output"] / layout.tensor
-        # One layer stands for all that share its cost, which keeps the search quick.
-        by_cost = {id(job.model.blocks[layer]): layer for stage in self.stages for layer in job.layers_of(stage)}
-        self.blocks = {layer: of_module[f"layers.{layer}"] / layout.tensor for layer in by_cost.values()}
-        self.whole_blocks = {cost: self._whole_block(layer) for cost, layer in by_cost.items()}
+        self.layers = {layer for stage in self.stages for layer in job.stages[stage].layers}  # one of each kind
         self.last_stage = len(job.plan.stages.modules) - 1
         self.gradient_bytes = job.compute_bytes if self.uses_fsdp else job.master_bytes  # as backward makes them
 
@@ -54,8 +51,8 @@ class _Rank:
         share = 0 if stays_on_host else 1 / layout.weight_shards
         shard_bytes, own, head, tied = share * job.master_bytes, self.own, self.head, job.shape.tie_embeddings
         frees = job.plan.clipping.frees_gradients and job.plan.clipping.route != "deferred"
-        block = max((each.parameters for each in self.blocks.values()), default=0)
-        trained_block = max((each.trained for each in self.blocks.values()), default=0)
+        block = max((layer.weights.parameters for layer in self.layers), default=0) / layout.tensor
+        trained_block = max((layer.weights.trained for layer in self.layers), default=0) / layout.tensor
 
         # Gradients that are there before this microbatch's backward starts.
         resident = own.trained * shard_bytes if layout.accumulation_steps > 1 else 0
@@ -91,8 +88,8 @@ class _Rank:
         waiting = head_gradient if tied and layout.pipeline == 1 else growing * head.trained * has_head
         reducing = trained_block * 4 * (self.uses_fsdp and layout.pipeline == 1)
         block_gradient = trained_block * (compute if self.uses_fsdp else job.master_bytes / 2)
-        working = max(map(self._working, self.blocks), default=0)
-        whole_block = max(self.whole_blocks.values(), default=0)
+        working = max(map(self._working, self.layers), default=0)
+        whole_block = max(map(self._whole_block, self.layers), default=0)
         recomputes = job.config.activation_checkpoint.mode != "none"
         yield moment(waiting, kept + working + whole_block * recomputes, block_gradient + reducing)
         if layout.pipeline == 1:
@@ -105,8 +102,7 @@ class _Rank:
 
         # The update of the largest weight.
         in_backward = job.plan.clipping.route != "deferred"
-        names = (name for stage in self.stages for name in job.plan.stages.modules[stage])
-        updates = set().union(*(job.model.updates[name] for name in names))
+        updates = [update for stage in self.stages for update in job.stages[stage].updates]
         if updates and not stays_on_host:
             update = max(each.on_one_of(layout.weight_shards * layout.tensor, in_backward) for each in updates)
             if frees:
@@ -114,15 +110,15 @@ class _Rank:
             else:
                 yield moment(growing * own.trained, 0, update - gathered)
 
-    def _working(self, layer: int) -> float:
+    def _working(self, layer: Layer) -> float:
         """What a block's backward needs beyond what the block kept, its weights' gradients aside."""
-        cost, tensor = self.job.model.blocks[layer], self.job.layout.tensor
+        cost, tensor = layer.cost, self.job.layout.tensor
         sharded = cost.working - self.is_compiled * cost.product_inputs
         return sharded * self.job.microbatch_tokens / tensor + 2 * self.hidden * (tensor - 1)  # gathered gradients
 
-    def _whole_block(self, layer: int) -> float:
+    def _whole_block(self, layer: Layer) -> float:
         """What a block keeps for backward, for one microbatch, when nothing is recomputed."""
-        job, layout, cost = self.job, self.job.layout, self.job.model.blocks[layer]
+        job, layout, cost = self.job, self.job.layout, layer.cost
         if not cost.backward_flops:
             return 0
         sharded = self.is_compiled * cost.product_inputs
@@ -133,23 +129,23 @@ class _Rank:
         if job.device_type == "cpu" and 128 < layout.seq_len <= 1024 and layout.context == 1:
             sharded += cost.queries  # attention in blocks
         kept = (cost.kept.on_one_of(layout.tensor) + sharded / layout.tensor) * job.microbatch_tokens
-        return kept + self.casts * self.blocks[layer].parameters * job.compute_bytes
+        return kept + self.casts * layer.weights.parameters / layout.tensor * job.compute_bytes
 
-    def _kept_by(self, layer: int) -> float:
-        recompute, job, cost = self.job.config.activation_checkpoint, self.job, self.job.model.blocks[layer]
-        if not (whole_block := self.whole_blocks[id(cost)]):
+    def _kept_by(self, layer: Layer) -> float:
+        recompute, job, cost = self.job.config.activation_checkpoint, self.job, layer.cost
+        if not (whole_block := self._whole_block(layer)):
             return 0
         if recompute.mode == "memory_budget":
             return self.hidden + recompute.memory_budget * (whole_block - self.hidden)
         if recompute.by_operation:
             return cost.kept_by_operation.on_one_of(job.layout.tensor) * job.microbatch_tokens
-        return self.hidden if recompute.covers(layer) else whole_block
+        return self.hidden if layer.is_checkpointed else whole_block
 
     def _kept_activations(self) -> float:
-        job = self.job
-        by_stage = {stage: sum(map(self._kept_by, job.layers_of(stage))) + self.hidden for stage in self.stages}
-        in_flight = self._in_flight()
-        kept = sum(by_stage[stage] * count for stage, count in in_flight.items())
+        in_flight, kept = self._in_flight(), 0.0
+        for stage, microbatches in in_flight.items():
+            layers = self.job.stages[stage].layers
+            kept += microbatches * (sum(count * self._kept_by(layer) for layer, count in layers.items()) + self.hidden)
         # Each earlier microbatch on the last stage holds the gradient that the loss made for the head.
         head_gradient = self.head.trained * self.gradient_bytes
         return kept + max(0, in_flight.get(self.last_stage, 0) - 1) * head_gradient

@@ -52,10 +52,13 @@ def pipeline_bubble(job: Job) -> float:
 
 def _flops(job: Job) -> tuple[float, float, float]:
     """For each token: forward, backward and recomputation."""
-    blocks, head = job.model.blocks, job.model.weights.of_module["output"]
-    forward = sum(block.forward_flops for block in blocks) + 2 * head.parameters
-    backward = sum(block.backward_flops for block in blocks) + 2 * (head.parameters + head.trained)
-    return forward, backward, sum(block.forward_flops * job.recomputed_share(i) for i, block in enumerate(blocks))
+    head = job.model.weights.of_module["output"]
+    forward, backward, recomputation = 2 * head.parameters, 2 * (head.parameters + head.trained), 0.0
+    for layer, count in job.layers.items():
+        forward += count * layer.cost.forward_flops
+        backward += count * layer.cost.backward_flops
+        recomputation += count * layer.cost.forward_flops * job.recomputed_share(layer)
+    return forward, backward, recomputation
 
 
 def traffic(job: Job) -> dict[str, float]:
@@ -66,8 +69,9 @@ def traffic(job: Job) -> dict[str, float]:
     tokens = job.microbatch_tokens * layout.microbatches * passes
     gathers = 2 * layout.microbatches if layout.reshards_after_forward(parallelism.fsdp_reshard_after_forward) else 1
     tensor = context = 0.0
-    for layer, block in enumerate(job.model.blocks):
-        runs = (1 + bool(block.backward_flops) + job.recomputed_share(layer)) / layout.pipeline
+    for layer, count in job.layers.items():
+        block = layer.cost
+        runs = count * (1 + bool(block.backward_flops) + job.recomputed_share(layer)) / layout.pipeline
         tensor += runs * block.tensor_collectives
         if parallelism.context_parallel_rotate_method == "allgather":
             context += runs * block.keys_and_values * (layout.context - 1)

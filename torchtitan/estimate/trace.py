@@ -33,7 +33,7 @@ class Kept:
         return self.sharded / tensor_ranks + self.replicated
 
 
-@dataclass
+@dataclass(eq=False)
 class BlockCost:
     """For each token, in FLOPs or in bytes."""
 
