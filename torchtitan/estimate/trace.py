@@ -59,7 +59,7 @@ def trace_blocks(model: Decoder, seq_len: int, recompute: ActivationCheckpointCo
     # Backward stops at the first weight that trains.
     needs_gradient = any(weight.requires_grad for weight in set(model.parameters()) - in_blocks - late)
     kinds = []
-    examples: dict[Hashable, tuple[nn.Module, bool, int]] = {}
+    examples: dict[tuple[Hashable, bool, int], tuple[nn.Module, bool, int]] = {}
     for layer, block in model.layers.items():
         window = model.shape.window_of(int(layer)) or seq_len
         kinds.append(kind := (_kind(block), needs_gradient, window))
