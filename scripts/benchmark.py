@@ -69,9 +69,9 @@ def against_peers(rounds: int) -> Iterator[bool]:
 
 def largest_model(rounds: int) -> Iterator[bool]:
     if torch.cuda.get_device_properties(0).total_memory < 100 * 2**30:
-        print("8B with early stepping: left out, as it needs a card of 100 GiB")
+        print("8B stepping in backward: left out, as it needs a card of 100 GiB")
     else:
-        yield judge("8B with early stepping, GiB", [train(workloads.EARLY_8B)[-1][MEMORY]], at_most=97)
+        yield judge("8B stepping in backward, GiB", [train(workloads.EARLY_8B)[-1][MEMORY]], at_most=97)
 
 
 def two_ranks(rounds: int) -> Iterator[bool]:

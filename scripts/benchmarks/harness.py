@@ -63,16 +63,18 @@ class Contender(NamedTuple):
     script: str
     values: Mapping[str, Any]
     variant: object  # ours: the number of ranks; the peer: eager or compiled
+    checkout: Path = ROOT
 
 
 def take_turns(contenders: Mapping[str, Contender], steps: int, **environment: str) -> dict[str, Lines]:
     """Each contender takes one step while the others wait, so a machine's drift falls on all alike."""
     with ExitStack() as stack:
         processes = []
-        for script, values, variant in contenders.values():
+        for script, values, variant, checkout in contenders.values():
             settings = stack.enter_context(job_settings({**values, "training.steps": steps}))
             line = (Path(__file__).with_name(script), json.dumps(settings), variant)
-            processes.append(stack.enter_context(start_python(*line, stderr=STDOUT, **environment)))
+            process = start_python(*line, stderr=STDOUT, PYTHONPATH=str(checkout), **environment)
+            processes.append(stack.enter_context(process))
         turns = [[_one_step(process) for process in processes] for _ in range(steps)]
     return {name: [turn[index] for turn in turns] for index, name in enumerate(contenders)}
 

@@ -40,15 +40,14 @@ def clip_factor(norm: float, max_norm: float) -> float:
 
 
 class GradientNorm:
-    """Takes each piece's norm as it arrives, without the host having to wait for it."""
+    """Takes each shard's norm as it arrives, without the host having to wait for it."""
 
     def __init__(self, weights: Sequence[Weight], world: World, p: float) -> None:
         self.world, self.p = world, p
         device = weights[0].parameter.device if weights else world.device
         self.pieces = torch.zeros(len(weights), dtype=torch.float64, device=device)
         self.first_replicas = self.pieces.new_tensor([weight.is_first_replica for weight in weights]).bool()
-        copies = self.pieces.new_tensor([weight.is_second_copy for weight in weights]).bool()
-        self.counted = self.first_replicas & ~copies
+        self.counted = self.pieces.new_tensor([weight.is_counted for weight in weights]).bool()
 
     def measure(self, weight: Weight, gradient: Tensor) -> Tensor:
         norm = tensor_norm(gradient, self.p)
@@ -57,10 +56,10 @@ class GradientNorm:
 
     def whole_tensors(self, weights: Sequence[Weight] | None = None) -> Tensor:
         """The norms of these measured weights, or of all, over all their shards. Collective within a stage."""
-        pieces = self.pieces.where(self.first_replicas, 0)
+        norms = self.pieces.where(self.first_replicas, 0)
         if weights is not None:
-            pieces = torch.stack([pieces[weight.index] for weight in weights])
-        return combine(self.world.gather(pieces, self.world.stage_group), self.p)
+            norms = torch.stack([norms[weight.index] for weight in weights])
+        return combine(self.world.gather(norms, self.world.stage_group), self.p)
 
     def total(self, *shares: Tensor) -> tuple[float, list[float]]:
         """The model's norm, and the shares summed over ranks: a step's one wait for the device."""

@@ -13,7 +13,7 @@ from torchtitan.optim.norm import GradientNorm, clip_factor
 from torchtitan.optim.weight import Weight, update
 
 OnGradient = Callable[[Weight, Tensor], None]
-# Runs the step's forward and backward, and hands over each gradient's local piece once, to keep or drop.
+# Runs the step's forward and backward, and hands over each gradient's local shard once, to keep or drop.
 # It returns this rank's shares of values that are to be summed over all ranks, such as the loss.
 Backward = Callable[[OnGradient], Tensor]
 

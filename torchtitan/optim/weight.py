@@ -31,6 +31,7 @@ class Weight:
     def __post_init__(self) -> None:
         replicas = replicated_axes(self.parameter)
         self.is_first_replica = not any(replicas.values())
+        self.is_counted = self.is_first_replica and not self.is_second_copy  # these shards make up the model once
         # Data-parallel replicas see the same gradients in the same order; these other copies do not.
         self.is_replicated_over_tp_or_pp = "tensor" in replicas or self.on_two_stages
         # Made now and not at the first step, so that it can be saved and loaded as it is.

@@ -113,11 +113,11 @@ class PipelineExecutor(Executor):
 
     @torch.no_grad()
     def _sum_tied_gradients(self) -> None:
-        pieces = [local_shard(weight.grad) for weight in self.tied_copies if weight.grad is not None]
+        shards = [local_shard(weight.grad) for weight in self.tied_copies if weight.grad is not None]
         if self.ends_group is None:
-            pieces[1].copy_(pieces[0].add_(pieces[1]))
+            shards[1].copy_(shards[0].add_(shards[1]))
         else:
-            dist.all_reduce(pieces[0], group=self.ends_group)
+            dist.all_reduce(shards[0], group=self.ends_group)
 
     def _evaluate(self, batch: Batch) -> Tensor:
         """A plain relay, as a schedule is tied to the training batch's shape."""

@@ -30,7 +30,7 @@ class OnePass(Route):
 
     @abstractmethod
     def clip(self, weight: Weight, gradient: Tensor, norm: Tensor) -> Tensor | bool:
-        """Change this rank's piece in place, and say whether that did anything.
+        """Change this rank's shard in place, and say whether that did anything.
 
         `norm` is the whole tensor's, and may not be finite. Reading it on the host would stall a GPU.
         """
