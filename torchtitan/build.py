@@ -41,7 +41,7 @@ from torchtitan.parallel.float8 import apply_float8
 from torchtitan.parallel.fsdp import apply_fsdp
 from torchtitan.parallel.pipeline import PipelineExecutor, split_into_parts
 from torchtitan.parallel.tensor import apply_tensor_parallel
-from torchtitan.plan import Inputs, Plan, find_inputs, gpu_problems, make_plan
+from torchtitan.plan import Inputs, Plan, find_inputs, gpu_problems, make_plan, with_resolved_model
 from torchtitan.summary import log_start
 from torchtitan.trainer import Trainer
 from torchtitan.training.callbacks import Callbacks
@@ -66,7 +66,7 @@ def build_trainer(config: Config) -> Iterator[Trainer]:
         device = hold(process_group(ranks, config.comm, config.job.folder))
         world = World(layout, device, _with_time_to_compile(config, layout))
         hold(world.host.sharing_work())
-        config = _with_native_compute_type(config, world)
+        config = with_resolved_model(_with_native_compute_type(config, world))
         inputs = find_inputs(config)
         plan = make_plan(config, inputs.shape, ranks.world_size, device.type)
         if device.type == "cuda":
@@ -171,7 +171,9 @@ def build_parts(config: Config, plan: Plan, model: Decoder, world: World) -> lis
 def materialize(parts: list[Decoder], config: Config, device: torch.device, seed: int | None) -> None:
     """Gives this rank's shards memory, and with a seed their initial values."""
     for part in parts:
-        part.materialize(torch.device("cpu") if config.training.enable_cpu_offload else device, seed)
+        part.materialize(
+            torch.device("cpu") if config.training.enable_cpu_offload else device, seed, buffer_device=device
+        )
 
 
 def build_executor(config: Config, plan: Plan, parts: list[Decoder], world: World) -> Executor:

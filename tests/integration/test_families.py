@@ -95,7 +95,7 @@ def their_steps(model, job):
 def test_a_family_trains_exports_and_generates_as_in_transformers(jobs, base, family, scenario):
     rows = 2 if "fsdp" in scenario else 4
     settings = start_from(base(family)) | TRAINING | {"training.local_batch_size": rows}
-    job = run_scenario(jobs, scenario, settings | {"model.name": family})
+    job = run_scenario(jobs, scenario, settings)
     theirs = AutoModelForCausalLM.from_pretrained(base(family))
     losses, norms, gradients = zip(*their_steps(theirs, job), strict=True)
     assert len(losses) == STEPS and any(job.column("clipped"))

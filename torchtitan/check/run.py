@@ -17,7 +17,7 @@ from torchtitan.distributed.machine import raise_descriptor_limit
 from torchtitan.distributed.ranks import Ranks, use_loopback_only
 from torchtitan.errors import JobError, refuse
 from torchtitan.estimate.weights import WeightCounts, meta_model
-from torchtitan.plan import find_shape, gpu_problems, make_plan
+from torchtitan.plan import find_shape, gpu_problems, make_plan, with_resolved_model
 from torchtitan.utils.log import printable
 
 _LEVEL_WIDTH, _TOPIC_WIDTH = 9, 19
@@ -25,6 +25,7 @@ _LEVEL_WIDTH, _TOPIC_WIDTH = 9, 19
 
 def run_checks(config: Config, ranks: Ranks, timeout: float) -> None:
     """Raises on every rank if there is a fault."""
+    config = with_resolved_model(config)
     shape = find_shape(config)
     plan = make_plan(config, shape, ranks.world_size, available_device_type())
     if available_device_type() == "cuda":

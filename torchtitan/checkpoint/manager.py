@@ -39,7 +39,7 @@ class CheckpointManager:
     def restore(self, whole_model: Decoder, parts: Sequence[Decoder], states: Mapping[str, Stateful]) -> Saver:
         """Load the start into the parts and the states. The saver then saves the same."""
         weights, excluded = ModelState(parts), self.start.excluded
-        sizes = {name: weight.shape for name, weight in whole_model.named_weights()}
+        sizes = whole_model.saved_sizes()
         self.world.host.on_all(lambda: restore(self.start, weights, sizes, states, excluded))
         self.start = replace(self.start, tensors=None)  # a large model's metadata takes gigabytes
         carried = self.world.host.on_first(lambda: carried_files(self.config, self.start.path))

@@ -20,7 +20,7 @@ from torchtitan.data.tokenizers.base import Tokenizer
 from torchtitan.distributed.shards import local_shard
 from torchtitan.errors import UserError, refuse
 from torchtitan.models.decoder import EMBEDDING_WEIGHT, OUTPUT_WEIGHT
-from torchtitan.models.shape import Shape
+from torchtitan.models.registry import saved_shape
 from torchtitan.utils.log import logger
 
 CLIPPING_ENTRY = "clipping."  # and the route's name
@@ -28,7 +28,7 @@ CLIPPING_ENTRY = "clipping."  # and the route's name
 
 def check_start(start: Start, config: Config, run: RunIdentity, text_tokenizer: Tokenizer | None) -> None:
     if start.is_hugging_face and start.path:
-        refuse(hf_refusals(start.path, config, Shape(**run.shape), text_tokenizer))
+        refuse(hf_refusals(start.path, config, saved_shape(run.architecture, run.shape), text_tokenizer))
     if config.checkpoint.create_seed_checkpoint and (start.is_resume or not start.weights_only):
         raise UserError(f"checkpoint.create_seed_checkpoint is for a new run, but this one goes on from {start.path}.")
     if config.checkpoint.create_seed_checkpoint and any(start.saves):

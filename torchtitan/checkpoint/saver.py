@@ -82,7 +82,8 @@ class Saver:
         weights_only = step == 0 or (is_last and self.options.last_save_model_only)
         weights = self.model.state_dict()
         if weights_only and is_last:
-            weights = {name: weight.to(getattr(torch, self.options.export_dtype)) for name, weight in weights.items()}
+            dtype, buffers = getattr(torch, self.options.export_dtype), self.model.buffers()
+            weights = {name: weight if name in buffers else weight.to(dtype) for name, weight in weights.items()}
         others = {} if weights_only else {entry: owner.state_dict() for entry, owner in self.states.items()}
         together(self.world.host, lambda: _refuse_non_finite(weights | others.get("optimizer", {}), step))
         snapshot = Snapshot.of(

@@ -10,7 +10,7 @@ from torchtitan.estimate.job import Job
 from torchtitan.estimate.memory import fullest_rank
 from torchtitan.estimate.search import HEADROOM, Candidate, fitting_layouts, own_layout
 from torchtitan.estimate.speed import Hardware, pipeline_bubble, seconds_at_peak, step_time, traffic
-from torchtitan.plan import find_shape, make_plan
+from torchtitan.plan import find_shape, make_plan, with_resolved_model
 from torchtitan.utils.files import GIB
 
 _LISTED_LAYOUTS = 5
@@ -26,6 +26,7 @@ def main(arguments: Sequence[str]) -> int:
     parser.option("json", action="store_true")
     options, flags = parser.parse_known_args(arguments)
     config = read_config("estimate", flags)
+    config = with_resolved_model(config)
     shape = find_shape(config)
     job = Job(config, shape, make_plan(config, shape, options.world_size), options.device)
     hardware = Hardware(options.peak_tflops, options.mfu)

@@ -19,7 +19,7 @@ from torchtitan.distributed.world import World
 from torchtitan.errors import UserError, refuse
 from torchtitan.optim.container import OptimizerContainer
 from torchtitan.optim.groups import ParamGroups
-from torchtitan.plan import find_shape, gpu_problems, make_plan
+from torchtitan.plan import find_shape, gpu_problems, make_plan, with_resolved_model
 from torchtitan.utils.files import GIB
 from torchtitan.utils.log import logger
 
@@ -54,6 +54,7 @@ def dry_run(config: Config, rank: int, world_size: int) -> None:
     training = config.training
     as_on_a_gpu = {"training.mixed_precision_param": training.compute_dtype("cuda")}
     config = config.with_values(as_on_a_gpu | {"training.loss_chunk_tokens": training.chunk_tokens("cuda")})
+    config = with_resolved_model(config)
     shape = find_shape(config)
     plan, device = make_plan(config, shape, world_size), torch.device("cpu")
     refuse(gpu_problems(config, shape, plan.layout))
