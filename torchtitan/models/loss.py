@@ -104,7 +104,7 @@ def _score_chunk(
     def per_token(log_sum_exp: Tensor, label_logit: Tensor) -> tuple[Tensor, list[Tensor]]:
         return objective(log_sum_exp, label_logit, labels.clamp(min=0))
 
-    losses, pull_back, terms = torch.func.vjp(per_token, log_sum_exp, label_logit, has_aux=True)
+    losses, pull_back, terms = torch.func.vjp(per_token, log_sum_exp, label_logit, has_aux=True)  # type: ignore[misc]
     by_log_sum_exp, by_label_logit = pull_back(torch.ones_like(losses))
     share = by_log_sum_exp if shard is None else by_log_sum_exp * (own_log_sum_exp - log_sum_exp).exp()
     gradient = probabilities.mul_(share.where(is_valid, 0)[:, None])
