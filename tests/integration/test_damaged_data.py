@@ -10,7 +10,7 @@ from torchtitan.data.tokens.from_files import Tokenizing, open_files
 def test_ranks_and_workers_rebuild_a_zeroed_cache_and_foreign_tokens_get_no_bits_per_byte(jobs, tmp_path):
     text, cache = tmp_path / "a.txt", tmp_path / "cache"
     text.write_text(" ".join(map(str, range(9000))))
-    path = open_files([text], "text", Tokenizing(byte_tokenizer(), 259, cache, False)).segments[0].path
+    path = open_files([text], "text", Tokenizing(byte_tokenizer(), 259, cache, False)).shards[0].path
     intact = path.read_bytes()
     path.write_bytes(intact[: len(intact) // 2].ljust(len(intact), b"\0"))
     np.save(tmp_path / "foreign.npy", np.arange(200, 259))

@@ -25,8 +25,10 @@ FIXED_WEIGHTS = {"optimizer.lr": 0, "training.steps": 1, "validation.enable": Tr
 
 def summed_loss(weights, tokens, seq_len, end_token=None):
     tokens = torch.tensor(tokens).long()
-    windows = (tokens[start : start + seq_len + 1] for start in range(0, len(tokens) - 1, seq_len))
-    logits = ((llama_logits(weights, window[None, :-1], 4, end_token=end_token)[0], window[1:]) for window in windows)
+    sequences = (tokens[start : start + seq_len + 1] for start in range(0, len(tokens) - 1, seq_len))
+    logits = (
+        (llama_logits(weights, sequence[None, :-1], 4, end_token=end_token)[0], sequence[1:]) for sequence in sequences
+    )
     return sum(F.cross_entropy(*pair, reduction="sum").item() for pair in logits)
 
 
@@ -105,7 +107,7 @@ def test_a_mixture_with_a_stream_is_exact_through_resumes_at_other_ranks(jobs, t
 
 
 def test_a_dropped_stream_goes_on_where_it_stood_after_saves_in_other_layouts(jobs, tmp_path):
-    """A document is one window, and so is each number of the token file."""
+    """A document is one sequence, and so is each number of the token file."""
     rows = (json.dumps({"text": f"{number:03}" + "s" * 19}) + "\n" for number in range(64))
     (tmp_path / "a.jsonl").write_text("".join(rows))
     np.save(tmp_path / "b.npy", np.arange(128, 182).repeat(24))
@@ -119,14 +121,16 @@ def test_a_dropped_stream_goes_on_where_it_stood_after_saves_in_other_layouts(jo
         job = run_scenario(jobs, scenario, settings | {"training.steps": step, "training.sources": sources})
         rows += job.batches[0][0].tolist()
     assert len(set(map(tuple, rows))) == 72 and sum(ord("s") in row for row in rows) == 18 + 14
-    assert "b.npy goes on after its 30 windows" in job.output and "a.jsonl goes on after its 18 windows" in job.output
+    assert (
+        "b.npy goes on after its 30 sequences" in job.output and "a.jsonl goes on after its 18 sequences" in job.output
+    )
     assert "b.npy: 960 tokens" in job.output
     history = Manifest.read(tmp_path / "out/checkpoint/step-3").run.history
     named = [source["name"].endswith("a.jsonl") for step in (1, 2, 3) for source, _ in rows_of_step(history, step)]
     assert named == [ord("s") in row for row in rows]
 
 
-@pytest.mark.parametrize(("text", "message"), [("", "is empty"), ("short", "less than one window")])
+@pytest.mark.parametrize(("text", "message"), [("", "is empty"), ("short", "less than one sequence")])
 def test_too_little_data_is_refused(jobs, tmp_path, text, message):
     (tmp_path / "a.txt").write_text(text)
     assert message in jobs.run({"training.dataset_path": tmp_path / "a.txt"}, status=2).output

@@ -18,7 +18,7 @@ from torchtitan.checkpoint.exchange import Alone
 from torchtitan.checkpoint.hugging_face import exporting as hf_export
 from torchtitan.checkpoint.manifest import Manifest, data_file
 from torchtitan.checkpoint.saver import Saver
-from torchtitan.checkpoint.write_plan import Piece, divide
+from torchtitan.checkpoint.write_plan import Shard, divide
 from torchtitan.commands import export
 from torchtitan.data.loader import Loader
 from torchtitan.errors import JobError
@@ -172,7 +172,7 @@ def test_tensors_that_change_in_any_way_get_a_new_plan(tmp_path):
 
 
 def rows(start, count, dtype=torch.float32):
-    return Piece(dtype, (8, 100), (start, 0), (count, 100))
+    return Shard(dtype, (8, 100), (start, 0), (count, 100))
 
 
 def test_replicas_share_the_writing():
@@ -182,5 +182,5 @@ def test_replicas_share_the_writing():
 
 @pytest.mark.parametrize("other", [rows(4, 3), rows(3, 4), rows(4, 4, torch.int32)])
 def test_pieces_with_a_gap_an_overlap_or_two_types_are_not_saved(other):
-    with pytest.raises(JobError, match="pieces of a do not"):
+    with pytest.raises(JobError, match="shards of a do not"):
         divide([{("a",): rows(0, 4)}, {("a",): other}])

@@ -1,4 +1,4 @@
-"""DCP's files from the inside: where a piece lies in its tensor, how it is stored, and how `.metadata` is pickled."""
+"""DCP's files from the inside: where a shard lies in its tensor, how it is stored, and how `.metadata` is pickled."""
 
 import io
 import pickle
@@ -20,9 +20,9 @@ _DICT_OPENING = pickle.dumps({}, _PROTOCOL).removesuffix(pickle.STOP)
 
 
 def placed_at(tensor: Tensor, ranges: list[range]) -> Tensor:
-    """An alias of the tensor that tells DCP's loader which indices its local piece covers.
+    """An alias of the tensor that tells DCP's loader which indices its local shard covers.
 
-    DTensor's own answer is wrong where FSDP cuts a tensor-parallel piece and the sizes do not divide.
+    DTensor's own answer is wrong where FSDP cuts a tensor-parallel shard and the sizes do not divide.
     """
     if not isinstance(tensor, DTensor):
         return tensor
@@ -34,7 +34,7 @@ def placed_at(tensor: Tensor, ranges: list[range]) -> Tensor:
 
 
 def stored_at(file_name: str, offset: int, length: int) -> Any:
-    """DCP's record of where a piece is stored."""
+    """DCP's record of where a shard is stored."""
     return _StorageInfo(relative_path=file_name, offset=offset, length=length)
 
 

@@ -25,7 +25,7 @@ class CheckpointFolder:
         return self.path / f"step-{step}"
 
     def steps(self) -> list[int]:
-        """Newest first, whether whole or not."""
+        """The step folders, newest first, whether whole or not."""
         # Listed and not globbed, since a glob takes a folder that cannot be read for an empty one.
         names = [path.name for path in self.path.iterdir() if path.is_dir()] if self.path.is_dir() else []
         found = (re.fullmatch("step-(0|[1-9][0-9]*)", name) for name in names)
@@ -35,7 +35,7 @@ class CheckpointFolder:
         return self.path / f".step-{step}.draft"
 
     def new_draft(self, step: int) -> None:
-        """Also clears up after a job that died while it saved or pruned."""
+        """Make the draft's folder, and clear up after a job that died while it saved or pruned."""
         for stale in self.path.glob(".step-*"):
             if re.fullmatch(r"\.step-[0-9]+\.(draft|trash)", stale.name):
                 shutil.rmtree(stale, ignore_errors=True)  # NFS keeps a file for as long as any program reads it

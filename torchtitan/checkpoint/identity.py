@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
 from torchtitan.config.schema import Config
-from torchtitan.data.mix_history import Member, Phase
+from torchtitan.data.mix_history import Phase, SourceInPhase
 from torchtitan.data.tokenizers.base import Tokenizer
 from torchtitan.models.shape import Shape
 
@@ -32,7 +32,7 @@ class RunIdentity:
         settings = {name: value for name, value in data.items() if name.startswith("training.stream_")}
         sources = zip(data["names"], data["content"], data["training.sources' shares"], strict=True)
         members = [
-            Member(
+            SourceInPhase(
                 number=number,
                 name=name,
                 identity=identity,

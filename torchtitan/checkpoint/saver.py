@@ -41,6 +41,8 @@ from torchtitan.utils.log import logger
 
 
 class Saver:
+    """Decides when a save is due, and writes the model and the other states as a step folder."""
+
     def __init__(
         self,
         config: Config,
@@ -68,12 +70,12 @@ class Saver:
         return step % self.options.interval == 0 or (step == 1 and self.options.enable_first_step_checkpoint)
 
     def is_overdue(self) -> bool:
-        """By this rank's clock; ranks must agree before they act on it."""
+        """Whether interval_seconds has passed by this rank's clock; ranks must agree before they act on it."""
         seconds = self.options.interval_seconds
         return seconds is not None and time.monotonic() - self._saved_at >= seconds
 
     def save(self, step: int, *, is_last: bool = False) -> None:
-        """On return the weights may change again, though a background write may still go on."""
+        """Save this step. On return the weights may change again, though a background write may still go on."""
         if not self.is_on:
             if is_last:
                 together(self.world.host, lambda: _refuse_non_finite(self.model.state_dict(), step))
@@ -169,7 +171,7 @@ class Saver:
 
 
 def _refuse_non_finite(tensors: Mapping[str, Any], step: int) -> None:
-    """Saves of such weights would push the good ones out, and a job that ends with them has failed."""
+    """Fail the job on a NaN or an infinity, as saves of such weights would push the good ones out."""
     shards = {name: local_shard(tensor) for name, tensor in tensors.items() if isinstance(tensor, Tensor)}
     # The two extremes show any NaN or infinity, and need no temporary of the tensor's size.
     ends = {name: torch.stack(shard.aminmax()) for name, shard in shards.items() if shard.numel()}
@@ -183,7 +185,7 @@ def _refuse_non_finite(tensors: Mapping[str, Any], step: int) -> None:
 
 
 def _add_files(draft: Path, files: Mapping[str, bytes]) -> dict[str, list[int]]:
-    """Returns their sizes and checksums."""
+    """Write the files, and return their sizes and checksums."""
     folders = {(draft / name).parent for name in files}
     for folder in folders:
         folder.mkdir(parents=True, exist_ok=True)
@@ -194,7 +196,7 @@ def _add_files(draft: Path, files: Mapping[str, bytes]) -> dict[str, list[int]]:
 
 
 def _add_export(folder: Path, host: HostGroup) -> None:
-    """After the commit, so that a failed export costs no training."""
+    """Add the Hugging Face files after the commit, so that a failed export costs no training."""
     try:
         own = export_checkpoint(folder, folder, host=host)
         shares = host.on_all(lambda: {name: size_and_crc(folder / name) for name in own})

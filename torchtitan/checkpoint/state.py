@@ -84,7 +84,7 @@ class _Reader(dcp.FileSystemReader):
 
 
 class SavedTensors:
-    """A DCP folder. Each rank reads its own pieces, and needs no word with the others."""
+    """A DCP folder. Each rank reads its own shards, and needs no word with the others."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder

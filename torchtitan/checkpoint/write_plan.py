@@ -1,4 +1,4 @@
-"""The pieces of tensors that ranks hold, and the plan of which rank writes which."""
+"""The shards of tensors that ranks hold, and the plan of which rank writes which."""
 
 import math
 from collections import defaultdict
@@ -15,18 +15,18 @@ from torchtitan.distributed.shards import local_ranges
 from torchtitan.errors import JobError
 
 Key = tuple[str, ...]  # a path into the nested state; DCP's name for it is these joined by dots
-# Every rank reads pieces such as step counts, so up to this size they stay together in one file.
+# Every rank reads shards such as step counts, so up to this size they stay together in one file.
 _SMALL_BYTES = 64
 
 
-class Piece(NamedTuple):
+class Shard(NamedTuple):
     dtype: torch.dtype
     whole: tuple[int, ...]
     offsets: tuple[int, ...]
     sizes: tuple[int, ...]
 
     @staticmethod
-    def of(tensor: Tensor) -> "Piece":
+    def of(tensor: Tensor) -> "Shard":
         spans = local_ranges(tensor)
         return _shared(tensor.dtype, tuple(tensor.shape), tuple(span.start for span in spans), tuple(map(len, spans)))
 
@@ -35,45 +35,45 @@ class Piece(NamedTuple):
         return math.prod(self.sizes) * self.dtype.itemsize
 
 
-# Layers repeat their shapes, and equal pieces that are one object are pickled once.
-_shared = lru_cache(maxsize=1024)(Piece)
+# Layers repeat their shapes, and equal shards that are one object are pickled once.
+_shared = lru_cache(maxsize=1024)(Shard)
 
 
-def divide(held: Sequence[dict[Key, Piece]]) -> tuple[list[list[Key]], dict[Key, TensorStorageMetadata]]:
-    """From the pieces that each rank holds: what each rank writes, and DCP's entry for each tensor."""
-    holders: dict[Key, dict[Piece, list[int]]] = defaultdict(dict)
-    for rank, pieces in enumerate(held):
-        for key, piece in pieces.items():
-            holders[key].setdefault(piece, []).append(rank)
+def divide(held: Sequence[dict[Key, Shard]]) -> tuple[list[list[Key]], dict[Key, TensorStorageMetadata]]:
+    """From the shards that each rank holds: what each rank writes, and DCP's entry for each tensor."""
+    holders: dict[Key, dict[Shard, list[int]]] = defaultdict(dict)
+    for rank, shards in enumerate(held):
+        for key, shard in shards.items():
+            holders[key].setdefault(shard, []).append(rank)
     shares: list[list[Key]] = [[] for _ in held]
     loads, entries = [0] * len(held), {}
-    alike: dict[tuple[Piece, ...], TensorStorageMetadata] = {}
+    alike: dict[tuple[Shard, ...], TensorStorageMetadata] = {}
     for key, copies in holders.items():
-        for piece, ranks in copies.items():
-            if size := piece.nbytes:
+        for shard, ranks in copies.items():
+            if size := shard.nbytes:
                 writer = min(ranks, key=loads.__getitem__) if size > _SMALL_BYTES else ranks[0]
                 shares[writer].append(key)
                 loads[writer] += size
         if (cut := tuple(copies)) not in alike:
             if not _make_one_tensor(cut):
-                raise JobError(f"the ranks' pieces of {'.'.join(key)} do not make up one tensor")
+                raise JobError(f"the ranks' shards of {'.'.join(key)} do not make up one tensor")
             alike[cut] = entry_of(cut)
         entries[key] = alike[cut]
     return shares, entries
 
 
-def entry_of(pieces: Sequence[Piece]) -> TensorStorageMetadata:
-    filled = (piece for piece in pieces if piece.nbytes)
-    chunks = [ChunkStorageMetadata(torch.Size(piece.offsets), torch.Size(piece.sizes)) for piece in filled]
-    return TensorStorageMetadata(TensorProperties(pieces[0].dtype), torch.Size(pieces[0].whole), chunks)
+def entry_of(shards: Sequence[Shard]) -> TensorStorageMetadata:
+    filled = (shard for shard in shards if shard.nbytes)
+    chunks = [ChunkStorageMetadata(torch.Size(shard.offsets), torch.Size(shard.sizes)) for shard in filled]
+    return TensorStorageMetadata(TensorProperties(shards[0].dtype), torch.Size(shards[0].whole), chunks)
 
 
-def _make_one_tensor(pieces: Sequence[Piece]) -> bool:
-    if len({(piece.dtype, piece.whole) for piece in pieces}) > 1:
+def _make_one_tensor(shards: Sequence[Shard]) -> bool:
+    if len({(shard.dtype, shard.whole) for shard in shards}) > 1:
         return False
-    starts, sizes = np.array([(piece.offsets, piece.sizes) for piece in pieces], dtype=np.int64).swapaxes(0, 1)
+    starts, sizes = np.array([(shard.offsets, shard.sizes) for shard in shards], dtype=np.int64).swapaxes(0, 1)
     ends = starts + sizes
     overlaps = (
         (np.minimum(end, ends) > np.maximum(start, starts)).all(1) for start, end in zip(starts, ends, strict=True)
     )
-    return sizes.prod(1).sum() == math.prod(pieces[0].whole) and all(met.sum() <= 1 for met in overlaps)
+    return sizes.prod(1).sum() == math.prod(shards[0].whole) and all(met.sum() <= 1 for met in overlaps)

@@ -1,7 +1,7 @@
 """Writes a DCP folder, with next to no work in Python, since that would take the GIL from the training thread.
 
 Each rank writes one file. Tensors come first, where a plan puts them, which holds for as long as every rank has the
-same pieces. Other values may appear and change size, so they have no plan: each rank writes all of its own, and pickles
+same shards. Other values may appear and change size, so they have no plan: each rank writes all of its own, and pickles
 their part of `.metadata`. Rank 0 only joins the parts.
 """
 
@@ -20,7 +20,7 @@ from torchtitan._compat.checkpoint import framing, pickled_items, pickled_metada
 from torchtitan.checkpoint.exchange import by_first, collect, on_any_rank, together
 from torchtitan.checkpoint.manifest import DCP_METADATA_FILE, data_file, write_with_checksum
 from torchtitan.checkpoint.state import as_tensor
-from torchtitan.checkpoint.write_plan import Key, Piece, divide, entry_of
+from torchtitan.checkpoint.write_plan import Key, Shard, divide, entry_of
 from torchtitan.distributed.host import HostGroup
 from torchtitan.distributed.shards import local_shard
 from torchtitan.errors import JobError
@@ -30,27 +30,27 @@ from torchtitan.errors import JobError
 class Snapshot:
     """This rank's state."""
 
-    pieces: dict[Key, Piece]
-    tensors: Mapping[Key, Tensor | memoryview]  # the local pieces, or their bytes once they are copied
+    shards: dict[Key, Shard]
+    tensors: Mapping[Key, Tensor | memoryview]  # the local shards, or their bytes once they are copied
     values: dict[Key, Tensor]  # all else, encoded
 
     @staticmethod
     def of(state: Mapping[Key, Any]) -> "Snapshot":
         tensors = {key: item.detach() for key, item in state.items() if isinstance(item, Tensor)}
-        pieces = {key: Piece.of(tensor) for key, tensor in tensors.items()}
+        shards = {key: Shard.of(tensor) for key, tensor in tensors.items()}
         values = {key: as_tensor(item) for key, item in state.items() if key not in tensors}
-        return Snapshot(pieces, {key: local_shard(tensor) for key, tensor in tensors.items()}, values)
+        return Snapshot(shards, {key: local_shard(tensor) for key, tensor in tensors.items()}, values)
 
     def copied(self, copy: Callable[[Tensor], Tensor]) -> "Snapshot":
-        """`copy` gives a contiguous tensor on the host."""
+        """A snapshot that training cannot change. `copy` gives a contiguous tensor on the host."""
         live = ((key, tensor) for key, tensor in self.tensors.items() if isinstance(tensor, Tensor))
         return replace(self, tensors={key: _bytes_of(copy(tensor)) for key, tensor in live if tensor.numel()})
 
 
 @dataclass(frozen=True)
 class _Plan:
-    held: dict[Key, Piece]
-    written: dict[Key, Piece]  # by this rank, in the order of its file
+    held: dict[Key, Shard]
+    written: dict[Key, Shard]  # by this rank, in the order of its file
     end: int  # of the tensors in that file
     # On rank 0, the pickled items of `.metadata`.
     entries: bytes
@@ -64,11 +64,11 @@ class Writer:
         self._plan: _Plan | None = None
 
     def write(self, snapshot: Snapshot, folder: Path) -> dict[str, list[int]]:
-        """Collective. Returns, on rank 0, the size and checksum of each file that any rank wrote."""
+        """Write all ranks' state. Returns, on rank 0, the size and checksum of each file that any rank wrote."""
         host, files = self.host, {}
-        if on_any_rank(host, not self._plan or self._plan.held != snapshot.pieces) or not self._plan:
-            self._plan = self._make_plan(snapshot.pieces)
-        plan, values = self._plan, {key: Piece.of(tensor) for key, tensor in snapshot.values.items()}
+        if on_any_rank(host, not self._plan or self._plan.held != snapshot.shards) or not self._plan:
+            self._plan = self._make_plan(snapshot.shards)
+        plan, values = self._plan, {key: Shard.of(tensor) for key, tensor in snapshot.values.items()}
 
         def write_file(name: str, blocks: Iterable[bytes | memoryview]) -> None:
             try:
@@ -78,7 +78,7 @@ class Writer:
 
         stored = _stored(plan.written | values, {**snapshot.tensors, **snapshot.values})
         together(host, lambda: write_file(self._file_name, stored))
-        own = (*_described({key: entry_of([piece]) for key, piece in values.items()}), self._placed(values, plan.end))
+        own = (*_described({key: entry_of([shard]) for key, shard in values.items()}), self._placed(values, plan.end))
         # Reversed, so that rank 0's copy of a value is the one that holds.
         entries, paths, places = (b"".join(reversed(collect(host, items))) for items in own)
         metadata = pickled_metadata((plan.entries, entries), (plan.paths, paths), (plan.places, places))
@@ -86,7 +86,7 @@ class Writer:
         reports = collect(host, json.dumps(files).encode())
         return {name: record for report in reports for name, record in json.loads(report).items()}
 
-    def _make_plan(self, held: dict[Key, Piece]) -> _Plan:
+    def _make_plan(self, held: dict[Key, Shard]) -> _Plan:
         host = self.host
         everyone: list[Any] = [held] * host.size
         if host.size > 1:
@@ -108,11 +108,11 @@ class Writer:
         places = b"".join(collect(host, self._placed(written, 0)))
         return _Plan(held, written, sum(map(_stored_length, written.values())), *_described(entries), places)
 
-    def _placed(self, pieces: Mapping[Key, Piece], offset: int) -> bytes:
-        """The pickled places of pieces that follow one another in this rank's file."""
+    def _placed(self, shards: Mapping[Key, Shard], offset: int) -> bytes:
+        """The pickled places of shards that follow one another in this rank's file."""
         places = {}
-        for key, piece in pieces.items():
-            index, length = MetadataIndex(".".join(key), piece.offsets), _stored_length(piece)
+        for key, shard in shards.items():
+            index, length = MetadataIndex(".".join(key), shard.offsets), _stored_length(shard)
             places[index] = stored_at(self._file_name, offset, length)
             offset += length
         return pickled_items(places)
@@ -124,17 +124,17 @@ def _described(entries: Mapping[Key, TensorStorageMetadata]) -> tuple[bytes, byt
     return pickled_items({name: entries[key] for name, key in names.items()}), pickled_items(names)
 
 
-def _stored(pieces: Mapping[Key, Piece], contents: Mapping[Key, Tensor | memoryview]) -> Iterator[bytes | memoryview]:
-    for key, piece in pieces.items():
-        content, (head, tail) = contents[key], framing(piece.sizes, piece.dtype)
+def _stored(shards: Mapping[Key, Shard], contents: Mapping[Key, Tensor | memoryview]) -> Iterator[bytes | memoryview]:
+    for key, shard in shards.items():
+        content, (head, tail) = contents[key], framing(shard.sizes, shard.dtype)
         content = _bytes_of(content.cpu()) if isinstance(content, Tensor) else content
-        if len(content) != piece.nbytes:
-            raise RuntimeError(f"This rank's piece of {'.'.join(key)} has {len(content)} bytes, and is not {piece}.")
+        if len(content) != shard.nbytes:
+            raise RuntimeError(f"This rank's shard of {'.'.join(key)} has {len(content)} bytes, and is not {shard}.")
         yield from (head, content, tail)
 
 
-def _stored_length(piece: Piece) -> int:
-    return piece.nbytes + sum(map(len, framing(piece.sizes, piece.dtype)))
+def _stored_length(shard: Shard) -> int:
+    return shard.nbytes + sum(map(len, framing(shard.sizes, shard.dtype)))
 
 
 def _bytes_of(tensor: Tensor) -> memoryview:

@@ -86,7 +86,7 @@ class OptimizerConfig(Section):
     param_groups: list[ParamGroupConfig] = key(
         [], "Tables of pattern, name, lr and weight_decay. A parameter joins the first that matches its name."
     )
-    early_step_in_backward: bool = key(False, "Step each weight as soon as its gradient is final.")
+    early_step_in_backward: bool = key(False, "Step in backward: each weight as soon as its gradient is final.")
     early_step_clipping: str = key("exact", f"What clipping then becomes: {', '.join(CLIPPING_ROUTES)}.")
     clip_value: Float = key(0.01, "Route value: the largest size of a gradient's element.", gt=0)
     clip_window: Int = key(100, "Route median: how many past norms count.", gt=0)
@@ -130,7 +130,7 @@ class DatasetConfig(Section):
 
 
 class SourceConfig(DatasetConfig):
-    weight: Float = key(1.0, "This source's share of the windows, relative to the others'.", gt=0)
+    weight: Float = key(1.0, "This source's share of the sequences, relative to the others'.", gt=0)
 
 
 class TrainingConfig(DatasetConfig):
@@ -141,10 +141,10 @@ class TrainingConfig(DatasetConfig):
     skip_bad_documents: bool = key(False, "Count and skip broken rows in place of stopping at them.")
     mask_documents: bool = key(False, "Keep attention from crossing document boundaries.")
     steps: Int = key(100, "The last step of the run.", gt=0)
-    seq_len: Int = key(128, "Tokens in a window.", gt=0, le=2**24)
-    local_batch_size: Int = key(8, "Windows that a data-parallel rank runs at once.", gt=0, le=2**24)
+    seq_len: Int = key(128, "Tokens in a sequence.", gt=0, le=2**24)
+    local_batch_size: Int = key(8, "Sequences that a data-parallel rank runs at once.", gt=0, le=2**24)
     global_batch_size: Int = key(
-        -1, "Windows in a step. -1: local_batch_size × data-parallel ranks; more accumulates.", ge=-1, le=2**24
+        -1, "Sequences in a step. -1: local_batch_size × data-parallel ranks; more accumulates.", ge=-1, le=2**24
     )
     max_norm: Float = key(1.0, "Clip the whole model's gradient to this norm; 0 turns clipping off.", ge=0)
     norm_type: float = key(2.0, "The p of that norm; inf is allowed.", gt=0)
@@ -202,9 +202,9 @@ class ParallelismConfig(Section):
     tensor_parallel_degree: Int = key(1, "Tensor parallelism, with sequence and loss parallel.", gt=0)
     disable_loss_parallel: bool = key(False, "Gather the output weight in place of splitting the logits.")
     enable_async_tensor_parallel: bool = key(False, "Overlap its collectives with products. Needs compile and GPUs.")
-    context_parallel_degree: Int = key(1, "Ranks that share each window's positions.", gt=0)
+    context_parallel_degree: Int = key(1, "Ranks that share each sequence's positions.", gt=0)
     context_parallel_rotate_method: Literal["allgather", "alltoall"] = key(
-        "allgather", "Gather keys and values, or trade positions for heads."
+        "allgather", "Gather keys and values, or swap positions for heads (Ulysses)."
     )
     context_parallel_load_balancer: Literal["headtail", "ptrr", "none"] = key(
         "headtail", "A rank's positions: one early and one late run, runs dealt in turn, or one run."
@@ -212,7 +212,7 @@ class ParallelismConfig(Section):
     pipeline_parallel_degree: Int = key(1, "Ranks along the pipeline.", gt=0)
     pipeline_parallel_schedule: PipelineSchedule = key("1F1B", "The order of the stages' work.")
     pipeline_parallel_schedule_csv: str = key("", "A schedule of your own: one row of actions for each rank.")
-    pipeline_parallel_microbatch_size: Int = key(1, "Windows in a microbatch.", gt=0)
+    pipeline_parallel_microbatch_size: Int = key(1, "Sequences in a microbatch.", gt=0)
     pipeline_parallel_layers_per_stage: Int | None = key(None, "Sets the number of stages.", gt=0)
     pipeline_parallel_first_stage_less_layers: Int = key(1, "Layers that the embedding counts as.", ge=0)
     pipeline_parallel_last_stage_less_layers: Int = key(1, "Layers that the output counts as.", ge=0)

@@ -30,7 +30,7 @@ def without_negation(setting: Setting) -> Setting:
 
 
 class Translator:
-    """Its methods raise ValueError, with the end of a sentence about a setting."""
+    """Translates older spellings. Its methods raise ValueError, with the end of a sentence about a setting."""
 
     def __init__(self) -> None:
         self.translated: dict[str, Any] = {}

@@ -11,7 +11,7 @@ _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("fa
 
 
 def typed_value(key: Key, value: Any) -> Any:
-    """What does not convert is left as it is, for the schema to refuse. Raises ValueError on a bad count."""
+    """Convert a value, or leave it for the schema to refuse. Raises ValueError on a wrong number of words."""
     if isinstance(value, Words):
         value = _from_words(key, value)
     if isinstance(value, str):

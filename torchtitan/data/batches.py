@@ -1,4 +1,4 @@
-"""Windows to a batch on the device."""
+"""Turns sequences of tokens into a batch on the device."""
 
 from dataclasses import dataclass
 
@@ -28,16 +28,16 @@ class Boundaries:
         return is_end.cumsum(1) - is_end.long()
 
 
-def make_batch(windows: np.ndarray, boundaries: Boundaries | None) -> Batch:
-    """From [rows, seq_len + 1] tokens, in which IGNORED_LABEL pads a short window."""
-    tokens = torch.from_numpy(windows)
+def make_batch(sequences: np.ndarray, boundaries: Boundaries | None) -> Batch:
+    """Inputs and labels from [rows, seq_len + 1] tokens, in which IGNORED_LABEL pads a short sequence."""
+    tokens = torch.from_numpy(sequences)
     inputs = tokens[:, :-1].masked_fill(tokens[:, :-1] == IGNORED_LABEL, 0)
     documents = boundaries.number_documents(inputs) if boundaries else None
     return Batch(inputs, tokens[:, 1:].contiguous(), documents)
 
 
 def to_device(batch: Batch, device: torch.device) -> Batch:
-    """From pinned memory, so that the host goes on while the copy waits its turn."""
+    """Copy a batch through pinned memory, so that the host goes on while the copy waits its turn."""
     if device.type != "cuda":
         return batch
     return batch.map(lambda tensor: tensor.pin_memory().to(device, non_blocking=True))

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from torchtitan.config.schema import Config, DatasetConfig
-from torchtitan.data.readers.discovery import DataFiles, find_files
+from torchtitan.data.readers.discovery import DataFiles, FileId, find_files
 from torchtitan.data.readers.documents import Document, DocumentReader
 from torchtitan.data.sequences import ShuffledCorpus, Source
-from torchtitan.data.streaming.hub_dataset import Remote
+from torchtitan.data.streaming.hub_dataset import StreamedDataset
 from torchtitan.data.streaming.stream import Stream
 from torchtitan.data.tokens.cache import CacheEntry
 from torchtitan.data.tokens.corpus import Corpus
@@ -36,6 +36,7 @@ class Dataset:
     config: DatasetConfig
     role: str  # training or validation
     files: DataFiles | None = None
+    left_out: frozenset[FileId] = frozenset()  # of a stream's local files
 
     @property
     def name(self) -> str:
@@ -45,11 +46,11 @@ class Dataset:
     def is_tokens(self) -> bool:
         return self.files is not None and self.files.are_tokens
 
-    def remote(self) -> Remote:
-        return Remote(self.config, "train" if self.role == "training" else "validation")
+    def streamed(self) -> StreamedDataset:
+        return StreamedDataset(self.config, "train" if self.role == "training" else "validation", self.left_out)
 
     def open(self, how: Tokenizing, max_tokens: int | None = None) -> Corpus:
-        """A stream is read into the cache, as far as `max_tokens`."""
+        """Its tokens. A stream is read into the cache, as far as `max_tokens`."""
         config = self.config
         if self.files:
             logger.info(f"Files for {self.role}: {self.files.describe()}")
@@ -58,10 +59,10 @@ class Dataset:
             return open_builtin(how).split(_BUILTIN_HELD_OUT)[self.role == "validation"]
         reader = DocumentReader(config.text_field, how.skip_bad)
         if config.is_streamed:
-            remote = self.remote()
-            changed = [file.st_ctime_ns for file in remote.local_files()]
-            source = [remote.name, config.dataset_split, remote.identity(), changed]
-            entry = CacheEntry(how.cache, how.need_tokenizer(), reader, source, remote.documents, max_tokens)
+            streamed = self.streamed()
+            changed = [file.st_ctime_ns for file in streamed.local_files()]
+            source = [streamed.name, config.dataset_split, streamed.identity(), changed]
+            entry = CacheEntry(how.cache, how.need_tokenizer(), reader, source, streamed.documents, max_tokens)
         else:
             source = [config.dataset, config.dataset_path, _REGISTERED[config.dataset][1]]
             entry = CacheEntry(how.cache, how.need_tokenizer(), reader, source, self._registered_documents)
@@ -83,6 +84,8 @@ def find_dataset(config: DatasetConfig, role: str) -> Dataset:
 
 @dataclass(frozen=True)
 class Data:
+    """A run's opened datasets."""
+
     sources: list[Source]
     validation: list[Corpus]
 
@@ -95,7 +98,7 @@ def open_data(
     for index, dataset in enumerate(training):
         key = f"{config.debug.seed}/{index}"
         if dataset.config.is_streamed:
-            data.sources.append(Stream(dataset.remote(), how.need_tokenizer(), options, key))
+            data.sources.append(Stream(dataset.streamed(), how.need_tokenizer(), options, key))
             continue
         whole = dataset.open(how)
         corpus, held_out = whole.split(config.validation.held_out_share or 0)
@@ -103,7 +106,7 @@ def open_data(
             raise UserError(f"{dataset.name} is empty.")
         if len(corpus) <= seq_len:
             raise UserError(
-                f"{dataset.name} has {len(corpus)} tokens to train on, less than one window of "
+                f"{dataset.name} has {len(corpus)} tokens to train on, less than one sequence of "
                 f"training.seq_len + 1 = {seq_len + 1}. Add data, or lower training.seq_len."
             )
         data.sources.append(ShuffledCorpus(dataset.name, corpus, seq_len, key))

@@ -1,4 +1,4 @@
-"""Serves this rank's rows of each step. Step s takes the next global_batch_size windows, in any layout."""
+"""Serves this rank's rows of each step. Step s takes the next global_batch_size sequences, in any layout."""
 
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -13,14 +13,24 @@ from torchtitan.batch import Batch
 from torchtitan.config.layout import Layout
 from torchtitan.config.schema import DataLoaderConfig
 from torchtitan.data.batches import Boundaries, make_batch, to_device
-from torchtitan.data.mix_history import Member, Phase, Turns, continued, describe_change, part_of, steps_done
+from torchtitan.data.mix_history import (
+    Phase,
+    RowAssignment,
+    SourceInPhase,
+    continued,
+    describe_change,
+    part_of,
+    steps_done,
+)
 from torchtitan.data.mixture import Mixture
-from torchtitan.data.sequences import Draw, Slots, Source
+from torchtitan.data.sequences import RowPattern, Source, SourceRows
 from torchtitan.data.workers import Workers
 from torchtitan.distributed.host import HostGroup
 from torchtitan.distributed.shards import chunk_of
 from torchtitan.errors import JobError
 from torchtitan.utils.log import logger
+
+POSITION_KEY = "windows"  # in saved state, the count of sequences taken
 
 
 @dataclass
@@ -36,7 +46,7 @@ class _Rows:
 
 @dataclass
 class _RowReader(IterableDataset):
-    """Workers divide the rows of each step, not the steps, so that each can follow streams of its own."""
+    """Reads each step's rows. Workers divide the rows, not the steps, so that each follows streams of its own."""
 
     sources: Sequence[Source]
     states: list[dict[str, Any]]
@@ -48,7 +58,7 @@ class _RowReader(IterableDataset):
     def __iter__(self) -> Iterator[_Rows | JobError]:
         worker = get_worker_info()
         rows = chunk_of(self.rows, worker.num_workers, worker.id) if worker else self.rows
-        readers, turns = _readers_of(self.sources, self.phase, rows), Turns(self.phase)
+        readers, turns = _readers_of(self.sources, self.phase, rows), RowAssignment(self.phase)
         for reader, state in zip(readers, self.states, strict=True):
             reader.restore(state)
         try:
@@ -57,30 +67,32 @@ class _RowReader(IterableDataset):
         except JobError as error:
             yield error
 
-    def _read(self, readers: list[Source], order: Turns, position: int, wanted: range) -> _Rows:
+    def _read(self, readers: list[Source], order: RowAssignment, position: int, wanted: range) -> _Rows:
         owners, turns = order.locate(position + np.arange(self.phase["global_batch_size"]))
-        windows = np.empty((len(wanted), self.phase["seq_len"] + 1), np.int64)
+        sequences = np.empty((len(wanted), self.phase["seq_len"] + 1), np.int64)
         for index, reader in enumerate(readers):
             rows = np.flatnonzero(owners == index)
-            for row, window in reader.windows(Draw(position, rows, turns[rows], wanted)):
-                windows[row - wanted.start] = window
-        return _Rows(make_batch(windows, self.boundaries), [reader.state() for reader in readers])
+            for row, sequence in reader.sequences(SourceRows(position, rows, turns[rows], wanted)):
+                sequences[row - wanted.start] = sequence
+        return _Rows(make_batch(sequences, self.boundaries), [reader.state() for reader in readers])
 
 
 def _readers_of(sources: Sequence[Source], phase: Phase, rows: range) -> list[Source]:
-    turns, start = Turns(phase), phase["first_row"]
+    turns, start = RowAssignment(phase), phase["first_row"]
     owners, _ = turns.locate(start + np.arange(turns.mixture.counts.sum()))
     return [
-        source.reader(member["key"], Slots(start, phase["global_batch_size"], owners == index), rows)
+        source.reader(member["key"], RowPattern(start, phase["global_batch_size"], owners == index), rows)
         for index, (source, member) in enumerate(zip(sources, phase["sources"], strict=True))
     ]
 
 
-def _prefix(member: Member) -> str:
+def _prefix(member: SourceInPhase) -> str:
     return f"source.{member['number']}."
 
 
 class Loader:
+    """This rank's batches, from a position in the mix that can be saved and resumed in any layout."""
+
     def __init__(
         self,
         sources: Sequence[Source],
@@ -101,7 +113,7 @@ class Loader:
 
     def _first_phase(self, step: int) -> Phase:
         members = [
-            Member(
+            SourceInPhase(
                 number=number,
                 name=source.name,
                 identity=source.identity,
@@ -121,7 +133,7 @@ class Loader:
         """Start every source at its beginning, after `step`. The history stays as a record."""
         self.close()
         self.history[:] = [*history, self._first_phase(step)]
-        self.position = 0  # windows that the whole job has taken
+        self.position = 0  # sequences that the whole job has taken
         self.source_states = [reader.state() for reader in _readers_of(self.sources, self.history[-1], self.rows)]
         self._dropped_state: dict[str, Any] = {}
 
@@ -174,20 +186,20 @@ class Loader:
     def progress(self, host: HostGroup) -> Iterator[str]:
         """A line for each source. Collective, as each rank knows only its own lanes."""
         ranks = host.gather(self.source_states)
-        taken = Turns(self.history[-1]).taken(self.position)
+        taken = RowAssignment(self.history[-1]).taken(self.position)
         for index, (source, turns) in enumerate(zip(self.sources, taken, strict=True)):
             states = {key: value for rank in ranks for key, value in rank[index].items()}
             yield f"{source.name}: {turns * self.layout.seq_len:,} tokens, {source.passes(turns, states)}"
 
     def state_dict(self) -> dict[str, Any]:
-        state = {"windows": self.position, "history": list(self.history), **self._dropped_state}
+        state = {POSITION_KEY: self.position, "history": list(self.history), **self._dropped_state}
         for member, own in zip(self.history[-1]["sources"], self.source_states, strict=True):
             state |= {_prefix(member) + key: value for key, value in own.items()}
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """From the states of all ranks, merged. One without a history is taken to be of this loader's mix."""
-        history, position = state.get("history") or [self._first_phase(0)], state["windows"]
+        history, position = state.get("history") or [self._first_phase(0)], state[POSITION_KEY]
         if "history" not in state and position % self.layout.global_batch_size:
             history = [part_of(history[0], position, position // self.layout.global_batch_size)]
         self.resume(history, position, steps_done(history, position), state, lambda _: state)

@@ -9,7 +9,7 @@ from torchtitan.data.mixture import Mixture
 from torchtitan.errors import UserError
 
 
-class Member(TypedDict):
+class SourceInPhase(TypedDict):
     """A source's part in a phase."""
 
     number: int  # its own for the whole run, wherever it stands in the list
@@ -18,21 +18,21 @@ class Member(TypedDict):
     key: str  # of its shuffle
     settings: dict[str, int]  # those that its saved position depends on
     weight: int  # its turns in one period of the pattern
-    taken: int  # windows that it gave before the phase
+    taken: int  # sequences that it gave before the phase
 
 
 class Phase(TypedDict):
     """Steps with the same sources, weights and batch size."""
 
     first_step: int
-    first_row: int  # windows that all sources gave before it; 0 where the data starts afresh
+    first_row: int  # sequences that all sources gave before it; 0 where the data starts afresh
     pattern_row: int  # how far into the pattern it starts
     global_batch_size: int
     seq_len: int
-    sources: list[Member]
+    sources: list[SourceInPhase]
 
 
-class Turns:
+class RowAssignment:
     """Which source fills each row of a phase. Rows count on from the phase's first_row."""
 
     def __init__(self, phase: Phase) -> None:
@@ -42,22 +42,24 @@ class Turns:
         self._earlier = taken - self.mixture.taken(phase["pattern_row"])
 
     def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's place in the phase's list of sources, and how many windows that source gave before it."""
+        """Each row's place in the phase's list of sources, and how many sequences that source gave before it."""
         owners, turns = self.mixture.locate(rows + self._shift)
         return owners, turns + self._earlier[owners]
 
     def taken(self, row: int) -> list[int]:
-        """How many windows each source gave before this row."""
+        """How many sequences each source gave before this row."""
         return (self._earlier + self.mixture.taken(row + self._shift)).tolist()
 
 
-def rows_of_step(history: Sequence[Phase], step: int) -> list[tuple[Member, int]]:
-    """For each row of the step's global batch: its source, and how many windows that gave before it."""
+def rows_of_step(history: Sequence[Phase], step: int) -> list[tuple[SourceInPhase, int]]:
+    """For each row of the step's global batch: its source, and how many sequences that gave before it."""
     phase = next((phase for phase in reversed(history) if phase["first_step"] <= step), None)
     if phase is None:
         raise UserError(f"The checkpoint does not record what step {step} trained on.")
     size = phase["global_batch_size"]
-    owners, turns = Turns(phase).locate(phase["first_row"] + (step - phase["first_step"]) * size + np.arange(size))
+    owners, turns = RowAssignment(phase).locate(
+        phase["first_row"] + (step - phase["first_step"]) * size + np.arange(size)
+    )
     return [(phase["sources"][owner], turn) for owner, turn in zip(owners.tolist(), turns.tolist(), strict=True)]
 
 
@@ -68,19 +70,19 @@ def steps_done(history: Sequence[Phase], row: int) -> int:
 
 def part_of(phase: Phase, row: int, step: int) -> Phase:
     """The rest of a phase from `row` on, as the steps after `step`."""
-    pairs = zip(phase["sources"], Turns(phase).taken(row), strict=True)
-    members: list[Member] = [{**member, "taken": taken} for member, taken in pairs]
+    pairs = zip(phase["sources"], RowAssignment(phase).taken(row), strict=True)
+    members: list[SourceInPhase] = [{**member, "taken": taken} for member, taken in pairs]
     pattern_row = phase["pattern_row"] + row - phase["first_row"]
     return {**phase, "first_step": step + 1, "first_row": row, "pattern_row": pattern_row, "sources": members}
 
 
-def known_sources(history: Sequence[Phase], row: int | None = None) -> list[Member]:
+def known_sources(history: Sequence[Phase], row: int | None = None) -> list[SourceInPhase]:
     """Each source since the data last started afresh, latest first, with what it gave before `row`."""
-    known: dict[int, Member] = {}
+    known: dict[int, SourceInPhase] = {}
     row = history[-1]["first_row"] if row is None else row
     for phase in reversed(history):
         if any(member["number"] not in known for member in phase["sources"]):
-            for member, taken in zip(phase["sources"], Turns(phase).taken(row), strict=True):
+            for member, taken in zip(phase["sources"], RowAssignment(phase).taken(row), strict=True):
                 known.setdefault(member["number"], {**member, "taken": taken})
         row = phase["first_row"]
         if row == 0:
@@ -88,10 +90,10 @@ def known_sources(history: Sequence[Phase], row: int | None = None) -> list[Memb
     return list(known.values())
 
 
-def match(known: Sequence[Member], wanted: Sequence[Member]) -> list[Member | None]:
+def match(known: Sequence[SourceInPhase], wanted: Sequence[SourceInPhase]) -> list[SourceInPhase | None]:
     """The known source that each wanted one continues. Among those of one content, the name decides, then the order."""
     free = list(known)
-    found: list[Member | None] = [None] * len(wanted)
+    found: list[SourceInPhase | None] = [None] * len(wanted)
     for needs_name in (True, False):
         for index, member in enumerate(wanted):
             for old in free if found[index] is None else ():
@@ -102,7 +104,7 @@ def match(known: Sequence[Member], wanted: Sequence[Member]) -> list[Member | No
     return found
 
 
-def obstacles(history: Sequence[Phase], wanted: Sequence[Member]) -> Iterator[str]:
+def obstacles(history: Sequence[Phase], wanted: Sequence[SourceInPhase]) -> Iterator[str]:
     """Why these sources cannot go on from the history."""
     known = known_sources(history)
     found = match(known, wanted)
@@ -127,7 +129,7 @@ def obstacles(history: Sequence[Phase], wanted: Sequence[Member]) -> Iterator[st
 def continued(history: Sequence[Phase], row: int, step: int, wanted: Phase) -> list[Phase]:
     """The history with which the wanted mix goes on after `step`, at `row`. It grows only if something changed."""
     last, known = history[-1], known_sources(history, row)
-    members: list[Member] = []
+    members: list[SourceInPhase] = []
     unused_number = len(known)
     for member, old in zip(wanted["sources"], match(known, wanted["sources"]), strict=True):
         if old:
@@ -150,7 +152,7 @@ def continued(history: Sequence[Phase], row: int, step: int, wanted: Phase) -> l
     ]
 
 
-def mix_of(members: Sequence[Member]) -> list[tuple[int, int]]:
+def mix_of(members: Sequence[SourceInPhase]) -> list[tuple[int, int]]:
     return [(member["number"], member["weight"]) for member in members]
 
 
@@ -164,8 +166,8 @@ def describe_change(history: Sequence[Phase]) -> Iterator[str]:
     known = known_sources(history[:-1], history[-1]["first_row"])
     for member in now:
         is_new = member["number"] >= len(known)
-        how = "is new, and starts at its beginning" if is_new else f"goes on after its {member['taken']:,} windows"
+        how = "is new, and starts at its beginning" if is_new else f"goes on after its {member['taken']:,} sequences"
         yield f"  {member['name']} {how}, with {100 * member['weight'] / total:.4g}% of the rows"
     for old in known[: len(before)]:
         if old["number"] not in numbers:
-            yield f"  {old['name']} is dropped after {old['taken']:,} windows, and keeps its position"
+            yield f"  {old['name']} is dropped after {old['taken']:,} sequences, and keeps its position"

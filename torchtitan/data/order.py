@@ -1,4 +1,4 @@
-"""The order of the windows, computed and never stored, so that any position is reached at once."""
+"""The order of the sequences, computed and never stored, so that any position is reached at once."""
 
 import hashlib
 

@@ -1,4 +1,4 @@
-"""A source of training windows."""
+"""A source of training sequences."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -13,25 +13,27 @@ from torchtitan.data.tokens.corpus import Corpus
 
 
 @dataclass(frozen=True)
-class Slots:
+class RowPattern:
     """The rows that one source fills, from some step on."""
 
-    position: int  # windows that the job took before that step, from all sources
+    position: int  # sequences that the job took before that step, from all sources
     batch_size: int
     fills: np.ndarray  # for each row from there on, whether it is this source's; it repeats
 
 
 @dataclass(frozen=True)
-class Draw:
+class SourceRows:
     """One source's part in one step."""
 
-    position: int  # windows that the job took before this step, from all sources
+    position: int  # sequences that the job took before this step, from all sources
     rows: np.ndarray  # the rows of the global batch that this source fills
-    turns: np.ndarray  # for each, how many windows the source gave before it
+    turns: np.ndarray  # for each, how many sequences the source gave before it
     wanted: range  # the rows that this reader is responsible for
 
 
 class Source(ABC):
+    """One dataset of the mix."""
+
     name: str
     identity: str  # changes with the content, and not with where it is stored
     key: str  # of its shuffle
@@ -41,14 +43,14 @@ class Source(ABC):
         """The keys of the configuration, beyond seq_len and the seed, that its position depends on."""
         return {}
 
-    def reader(self, key: str, slots: Slots, rows: range) -> "Source":
+    def reader(self, key: str, pattern: RowPattern, rows: range) -> "Source":
         """A copy that serves these rows of each step, from the source's beginning, in the order that `key` gives."""
         reader = copy.copy(self)
         reader.key = key
         return reader
 
     @abstractmethod
-    def windows(self, draw: Draw) -> Iterator[tuple[int, np.ndarray]]:
+    def sequences(self, draw: SourceRows) -> Iterator[tuple[int, np.ndarray]]:
         """Each wanted row that this source fills, with its seq_len + 1 tokens."""
 
     @abstractmethod
@@ -56,7 +58,7 @@ class Source(ABC):
 
     @abstractmethod
     def passes(self, turns: int, state: Mapping[str, Any]) -> str:
-        """How far this many windows have taken the source, for the log."""
+        """How far this many sequences have taken the source, for the log."""
 
     def state(self) -> dict[str, Any]:
         """JSON values for what this reader must know, beyond the count of turns."""
@@ -67,21 +69,21 @@ class Source(ABC):
 
 
 class ShuffledCorpus(Source):
-    """Each pass visits every whole window once."""
+    """A source of tokens on disk. Each pass visits every whole sequence once, in a new order."""
 
     def __init__(self, name: str, corpus: Corpus, seq_len: int, key: str) -> None:
         self.name, self.corpus, self.seq_len, self.key = name, corpus, seq_len, key
         self.identity = corpus.digest
         self.count = (len(corpus) - 1) // seq_len
 
-    def windows(self, draw: Draw) -> Iterator[tuple[int, np.ndarray]]:
+    def sequences(self, draw: SourceRows) -> Iterator[tuple[int, np.ndarray]]:
         is_wanted = (draw.rows >= draw.wanted.start) & (draw.rows < draw.wanted.stop)
         indices = shuffled(draw.turns[is_wanted], self.count, self.key)
         for row, index in zip(draw.rows[is_wanted].tolist(), indices.tolist(), strict=True):
             yield row, self.corpus.window(index, self.seq_len)
 
     def describe(self) -> str:
-        return f"{len(self.corpus):,} tokens in {self.count:,} windows"
+        return f"{len(self.corpus):,} tokens in {self.count:,} sequences"
 
     def passes(self, turns: int, state: Mapping[str, Any]) -> str:
         return f"{turns / self.count:.3g} passes"

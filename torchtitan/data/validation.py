@@ -13,7 +13,7 @@ from torchtitan.errors import JobError
 
 
 class ValidationBatches(Dataset):
-    """Padding fills the last window and the last batches, so that all ranks have as many as one another."""
+    """The batches by index. The last sequence and batches are padded, so that all ranks have equally many."""
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class ValidationBatches(Dataset):
         return -(-self.starts[-1] // (self.rows * self.data_ranks))
 
     def __getitem__(self, index: int) -> Batch | JobError:
-        windows = np.full((self.rows, self.seq_len + 1), IGNORED_LABEL, np.int64)
+        sequences = np.full((self.rows, self.seq_len + 1), IGNORED_LABEL, np.int64)
         first = (index * self.data_ranks + self.data_rank) * self.rows
         for row, number in enumerate(range(first, min(first + self.rows, self.starts[-1]))):
             which = int(np.searchsorted(self.starts, number, side="right")) - 1
@@ -46,5 +46,5 @@ class ValidationBatches(Dataset):
                 tokens = self.corpora[which].window(number - self.starts[which], self.seq_len)
             except JobError as error:
                 return error
-            windows[row, : len(tokens)] = tokens
-        return make_batch(windows, self.boundaries)
+            sequences[row, : len(tokens)] = tokens
+        return make_batch(sequences, self.boundaries)

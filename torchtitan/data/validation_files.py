@@ -1,30 +1,21 @@
 """Keeps the validation files out of the training data, except in a run that has already trained on them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from torchtitan.config.schema import Config
 from torchtitan.data.catalog import Dataset, find_dataset
 from torchtitan.data.readers.discovery import FileId, file_id, listed
-from torchtitan.data.streaming.hub_dataset import Remote
 from torchtitan.data.tokens.from_files import Tokenizing, is_tokenized, open_files
 from torchtitan.errors import UserError
 from torchtitan.utils.log import logger
 
 
-@dataclass(frozen=True)
-class _PartOfStream(Dataset):
-    left_out: frozenset[FileId] = frozenset()
-
-    def remote(self) -> Remote:
-        return replace(super().remote(), left_out=self.left_out)
-
-
 def without_validation_files(
     config: Config, datasets: list[Dataset], how: Tokenizing, saved_sources: Callable[[], set[str]]
 ) -> list[Dataset]:
-    """Applies even with validation off, so that turning it on changes nothing.
+    """The datasets without them, even with validation off, so that turning it on changes nothing.
 
     `saved_sources` gives the identities of the sources that the run goes on with from a checkpoint.
     """
@@ -41,7 +32,7 @@ def without_validation_files(
 def _files_of(dataset: Dataset) -> list[Path]:
     if dataset.files:
         return dataset.files.taken
-    return dataset.remote().split_files() if dataset.config.is_streamed else []
+    return dataset.streamed().split_files() if dataset.config.is_streamed else []
 
 
 def _without(
@@ -57,10 +48,7 @@ def _without(
     if not kept:
         logger.warning(f"{trained_on}: it is all of a training source. Use other files, or validation.held_out_share.")
         return whole
-    if whole.files:
-        part = replace(whole, files=replace(whole.files, taken=kept))
-    else:
-        part = _PartOfStream(**vars(whole), left_out=held_out)
+    part = replace(whole, files=replace(whole.files, taken=kept)) if whole.files else replace(whole, left_out=held_out)
     if _was_saved_with(whole, part, saved_sources(), replace(how, mask_documents=False)):
         logger.warning(
             f"{trained_on}: the checkpoint's run had it among its training files, and goes on as it began. To leave "
@@ -85,4 +73,4 @@ def _was_saved_with(whole: Dataset, part: Dataset, saved: set[str], how: Tokeniz
 def _identity(dataset: Dataset, how: Tokenizing) -> str:
     if dataset.files:
         return open_files(dataset.files.taken, dataset.config.text_field, how).digest
-    return dataset.remote().identity()
+    return dataset.streamed().identity()

@@ -14,7 +14,7 @@ from torchtitan.errors import JobError
 
 
 class Workers:
-    """The dataset returns a JobError in place of raising it, which would wrap it in a traceback."""
+    """Iterates over a dataset in worker processes. It returns any JobError, as raising would add a traceback."""
 
     def __init__(self, dataset: Dataset, config: DataLoaderConfig, device: torch.device) -> None:
         self.dataset, self.config, self.device = dataset, config, device

@@ -37,19 +37,19 @@ def gpu_identity(device: torch.device) -> str | None:
 
 
 def allow_shared_gpus(rank: int) -> None:
-    """NCCL refuses two ranks on one GPU unless it takes them for different hosts."""
+    """Let ranks share a GPU, which NCCL allows only if it takes them for different hosts."""
     logger.warning("Several ranks share a GPU. That is slow, and meant for tests.")
     os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-{rank}"
     os.environ.update(NCCL_P2P_DISABLE="1", NCCL_SHM_DISABLE="1", NCCL_IB_DISABLE="1")
 
 
 def emulates_bfloat16(device: torch.device) -> bool:
-    """As a V100 or a T4 does."""
+    """Whether the GPU lacks native bfloat16, as a V100 or a T4 does."""
     return device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def _keep_freed_memory() -> None:
-    """By default glibc hands large blocks back to the system, and every step faults them in again."""
+    """Keep glibc from handing large blocks back to the system, as every step would fault them in again."""
     if platform.libc_ver()[0] == "glibc":
         fastbin_limit, trim_threshold, most_mappings = 1, -1, -4
         libc = ctypes.CDLL(None)

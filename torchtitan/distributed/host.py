@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 class HostGroup:
-    """All ranks. Each thread that communicates needs one of its own."""
+    """A gloo group of all ranks. Each thread that communicates needs one of its own."""
 
     def __init__(self, timeout_seconds: int) -> None:
         """Ranks can be far apart while some read or write files, so this group has a timeout of its own."""

@@ -14,12 +14,12 @@ _CLOSED = re.compile(r"Connection (closed|reset) by peer|Broken pipe|Connection 
 
 
 class LostRank(JobError):
-    """No further collective can succeed."""
+    """A peer is gone or silent, so no further collective can succeed."""
 
 
 @contextmanager
 def explaining_lost_ranks(timeout: Callable[[], tuple[str, int]]) -> Iterator[None]:
-    """`timeout` gives the key that limits a wait just now, and its value."""
+    """Turn a lost peer into LostRank. `timeout` gives the key that limits a wait just now, and its value."""
     try:
         yield
     except RuntimeError as failure:

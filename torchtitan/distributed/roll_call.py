@@ -19,27 +19,27 @@ _HOSTS_SHOWN = 8
 
 
 @dataclass(frozen=True)
-class Answer:
+class RankInfo:
     host: str
     boot_id: str
     gpu: str | None
     loopback_problem: str | None
 
 
-def roll_call(store: dist.Store, ranks: Ranks, device: torch.device, timeout_seconds: int) -> list[Answer]:
+def roll_call(store: dist.Store, ranks: Ranks, device: torch.device, timeout_seconds: int) -> list[RankInfo]:
     boot_id = _BOOT_ID.read_text() if _BOOT_ID.exists() else ""
-    own = Answer(socket.gethostname(), boot_id, gpu_identity(device), loopback_problem())
+    own = RankInfo(socket.gethostname(), boot_id, gpu_identity(device), loopback_problem())
     keys = [f"torchtitan/roll_call/{rank}" for rank in range(ranks.world_size)]
     store.set(keys[ranks.rank], json.dumps(asdict(own)))
     store.wait(keys, timedelta(seconds=timeout_seconds))
-    answers = [Answer(**json.loads(answer)) for answer in store.multi_get(keys)]
+    answers = [RankInfo(**json.loads(answer)) for answer in store.multi_get(keys)]
     store.set(f"{keys[ranks.rank]}/heard", "")
     if ranks.rank == 0:  # it may hold the store, which would end with its refusal
         store.wait([f"{key}/heard" for key in keys], timedelta(seconds=timeout_seconds))
     return answers
 
 
-def problems(answers: Sequence[Answer]) -> Iterator[str]:
+def problems(answers: Sequence[RankInfo]) -> Iterator[str]:
     without_gpu = [answer for answer in answers if answer.gpu is None]
     if 0 < len(without_gpu) < len(answers):
         yield (
@@ -51,12 +51,12 @@ def problems(answers: Sequence[Answer]) -> Iterator[str]:
         yield f"{unreachable[0].loopback_problem} This holds for {_hosts(unreachable)}."
 
 
-def any_share_a_gpu(answers: Sequence[Answer]) -> bool:
-    """Counting devices cannot tell: torchrun --virtual-local-rank and Slurm can show each rank only its own."""
+def any_share_a_gpu(answers: Sequence[RankInfo]) -> bool:
+    """Whether two ranks have one GPU. A count cannot tell, as torchrun and Slurm can show each only its own."""
     gpus = [(answer.host, answer.gpu) for answer in answers if answer.gpu]
     return len(set(gpus)) < len(gpus)
 
 
-def _hosts(answers: Iterable[Answer]) -> str:
+def _hosts(answers: Iterable[RankInfo]) -> str:
     hosts = sorted({answer.host for answer in answers})
     return ", ".join(hosts[:_HOSTS_SHOWN]) + (" and more" if len(hosts) > _HOSTS_SHOWN else "")

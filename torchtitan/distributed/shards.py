@@ -1,11 +1,11 @@
-"""The piece of a tensor that this rank holds."""
+"""The shard of a tensor that this rank holds."""
 
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 
 def local_shard(tensor: Tensor) -> Tensor:
-    """Shares its memory with the tensor."""
+    """This rank's shard, which shares its memory with the tensor."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
@@ -29,7 +29,7 @@ def local_ranges(tensor: Tensor) -> list[range]:
 
 
 def replicated_axes(tensor: Tensor) -> dict[str, int]:
-    """The mesh axes along which other ranks hold the same piece, with this rank's place on each."""
+    """The mesh axes along which other ranks hold the same shard, with this rank's place on each."""
     if not isinstance(tensor, DTensor):
         return {}
     mesh = tensor.device_mesh

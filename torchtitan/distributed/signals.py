@@ -12,7 +12,7 @@ _ECHO_SECONDS = 1.0  # wrappers such as `timeout` deliver one signal twice
 
 
 def stop_signals() -> list[signal.Signals]:
-    """Under nohup a hang-up is ignored, and the job must outlive the terminal."""
+    """The signals that stop a job. Under nohup a hang-up is not one, as the job must outlive the terminal."""
     hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
     return [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, *hang_up]
 
@@ -44,7 +44,7 @@ def listening_for_stop() -> Iterator[StopRequest]:
 
 
 def leave_signals_to_parent(worker_id: int) -> None:
-    """For a loader's worker. A signal to the whole job must not kill it before the trainer has saved."""
+    """Shield a loader's worker from a signal to the whole job, which must not kill it before the trainer saves."""
 
     def end_when_parent_asks() -> None:
         while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():

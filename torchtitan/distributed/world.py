@@ -20,7 +20,7 @@ _INIT, _TRAIN = "init_timeout_seconds", "train_timeout_seconds"
 
 
 class World:
-    """Making a group is collective, so all ranks must first use each group at the same point."""
+    """The device mesh and process groups. Making one is collective, so all ranks first use it at the same point."""
 
     def __init__(self, layout: Layout, device: torch.device, comm: CommConfig) -> None:
         self.layout, self.device, self.comm = layout, device, comm
@@ -46,7 +46,7 @@ class World:
 
     @cached_property
     def stage_group(self) -> dist.ProcessGroup:
-        """The ranks that hold pieces of the same weights."""
+        """The ranks that hold shards of the same weights."""
         return self._adopt(dist.new_subgroups_by_enumeration(self._grid.tolist())[0])
 
     def pair_group(self, first: int, second: int) -> dist.ProcessGroup | None:
@@ -69,13 +69,13 @@ class World:
             set_timeout(group, getattr(self.comm, key))
 
     def shorten_timeouts(self) -> None:
-        """Compiling and connecting are over after the first step, so a long wait now means a hang."""
+        """Switch to the training timeout: compiling and connecting are over, so a long wait now means a hang."""
         if self._timeout_key != _TRAIN:
             self._set_timeouts(_TRAIN)
 
     @contextmanager
     def patiently(self) -> Iterator[None]:
-        """For work that may compile or connect anew."""
+        """Allow the longer timeout, for work that may compile or connect anew."""
         before = self._timeout_key
         self._set_timeouts(max(before, _INIT, key=lambda key: getattr(self.comm, key)))
         yield
@@ -89,5 +89,5 @@ class World:
         return self.gather(values).sum(0)
 
     def read(self, values: Tensor) -> list[float]:
-        """A dry run, whose tensors have no values, overrides this."""
+        """Bring values to the host. A dry run, whose tensors have none, overrides this."""
         return values.tolist()

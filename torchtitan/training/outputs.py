@@ -35,7 +35,7 @@ def claim_outputs(config: Config) -> Iterator[None]:
 
 
 class Outputs:
-    """Changes nothing until `begin`, so a start that trains no step leaves the folder as it was."""
+    """A run's output files. Nothing changes until `begin`, so a start that trains no step leaves them as they were."""
 
     def __init__(self, config: Config, checkpoints: CheckpointManager, world: World, resumed_step: int) -> None:
         self.config, self.checkpoints, self.world, self.resumed_step = config, checkpoints, world, resumed_step
@@ -47,7 +47,7 @@ class Outputs:
             world.host.on_first(lambda: bool(import_wandb()))
 
     def _choose_folder(self) -> Path:
-        """A run that saves nothing stays out of the record of one that does."""
+        """Where the metrics go. A run that saves nothing stays out of the record of one that does."""
         dump, checkpoints = self.config.job.folder, self.checkpoints
         if self.saves or not checkpoints.start.saves:
             return dump
@@ -78,7 +78,7 @@ class Outputs:
         return sinks
 
     def _take_over(self) -> bool:
-        """Returns whether saves were set aside."""
+        """Rewind the metrics and write the configuration. Returns whether saves were set aside."""
         start, metrics = self.checkpoints.start, self.folder / METRICS_FILE
         self.folder.mkdir(exist_ok=True)
         if self.saves and (waiting := self.folder / _WAITING_METRICS).exists():

@@ -9,7 +9,7 @@ from torchtitan.utils.files import user_path
 
 
 def import_custom(location: str) -> None:
-    """A module's name or a Python file. Errors inside it keep their traceback, as it is code to debug."""
+    """Import a module by its name or file. Errors inside it keep their traceback, as it is code to debug."""
     if not location:
         return
     path = user_path(location).resolve()

@@ -22,12 +22,12 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def user_path(text: str | Path) -> Path:
-    """Unlike Path.expanduser, leaves a ~name that is no user's as it is."""
+    """Expands ~. Unlike Path.expanduser, leaves a ~name that is no user's as it is."""
     return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
 def is_unicode(text: str) -> bool:
-    """Bytes that did not decode are left as lone surrogates, which no valid text holds."""
+    """Whether the text is free of lone surrogates, which stand for bytes that did not decode."""
     return text.isascii() or not _SURROGATE.search(text)
 
 
@@ -91,7 +91,7 @@ def draft_of(path: Path) -> Path:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """Readers see the old content or the new, never a part."""
+    """Replace a file so that readers see the old content or the new, never a part."""
     draft = draft_of(path)
     draft.write_bytes(content)
     flush_to_disk(draft)

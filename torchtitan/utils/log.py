@@ -25,7 +25,7 @@ def printable(text: str) -> str:
 
 
 def allow_any_text() -> None:
-    """Under an ASCII locale, as in many containers, printing a name with an accent would raise."""
+    """Let the console print any character. Under an ASCII locale, as in many containers, an accent would raise."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8" if stream.encoding == "ascii" else None, errors="backslashreplace")

@@ -17,7 +17,7 @@ from torchtitan.errors import JobError
 
 T = TypeVar("T")
 
-_PIECE_BYTES = 4 << 20  # a TCPStore takes 8 MiB at most in one value
+_CHUNK_BYTES = 4 << 20  # a TCPStore takes 8 MiB at most in one value
 _LONGEST_PAUSE_SECONDS = 0.5
 
 
@@ -38,9 +38,9 @@ class _Results:
 
     def _put(self, key: str, result: object) -> None:
         content = pickle.dumps(result)
-        starts = range(0, len(content), _PIECE_BYTES)
+        starts = range(0, len(content), _CHUNK_BYTES)
         for index, start in enumerate(starts):
-            self.store.set(f"{key}/{index}", content[start : start + _PIECE_BYTES])
+            self.store.set(f"{key}/{index}", content[start : start + _CHUNK_BYTES])
         self.store.set(key, str(len(starts)))
 
     def get(self, key: str) -> Any:
@@ -53,8 +53,8 @@ class _Results:
                 )
             time.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
-        pieces = (self.store.get(f"{key}/{index}") for index in range(int(self.store.get(key))))
-        result = pickle.loads(b"".join(pieces))
+        chunks = (self.store.get(f"{key}/{index}") for index in range(int(self.store.get(key))))
+        result = pickle.loads(b"".join(chunks))
         if isinstance(result, Exception):
             raise result
         return result
@@ -65,7 +65,7 @@ _results: _Results | None = None
 
 @contextmanager
 def sharing_through(store: Any, timeout_seconds: int) -> Iterator[None]:
-    """`store` is a torch.distributed.Store that holds nothing from an earlier attempt at the job."""
+    """Share the results of `once` through a torch.distributed.Store with nothing from an earlier attempt."""
     global _results
     before, _results = _results, _Results(store, timeout_seconds)
     try:

@@ -54,7 +54,7 @@ DAMAGE = {
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_entry_is_rebuilt_before_it_is_used(text, damage, mid_run, logged):
     corpus = opened(text)
-    path, digest = corpus.segments[0].path, corpus.digest
+    path, digest = corpus.shards[0].path, corpus.digest
     DAMAGE[damage](path)
     corpus = corpus if mid_run else opened(text)
     assert whole(corpus) == TOKENS == np.fromfile(path, "<u2").tolist() and corpus.digest == digest
@@ -65,14 +65,14 @@ def test_a_damaged_entry_is_rebuilt_before_it_is_used(text, damage, mid_run, log
 @given(st.integers(0, 2 * len(TOKENS) - 1), st.integers(0, 7), st.integers(1, 20_000))
 def test_any_flipped_bit_is_noticed_by_the_sequence_that_holds_it(text, place, bit, seq_len):
     corpus = opened(text)
-    path, index = corpus.segments[0].path, min(place // 2, len(TOKENS) - 2) // seq_len
+    path, index = corpus.shards[0].path, min(place // 2, len(TOKENS) - 2) // seq_len
     overwrite(path, place, bytes([path.read_bytes()[place] ^ 1 << bit]))
     assert corpus.window(index, seq_len).tolist() == TOKENS[index * seq_len : (index + 1) * seq_len + 1]
 
 
 def test_processes_that_meet_the_same_damage_rebuild_it_once(text, logged):
     corpus, context = opened(text), multiprocessing.get_context("fork")
-    DAMAGE["half zeroed"](corpus.segments[0].path)
+    DAMAGE["half zeroed"](corpus.shards[0].path)
     together = context.Barrier(3)
 
     def read():
@@ -90,18 +90,18 @@ def test_processes_that_meet_the_same_damage_rebuild_it_once(text, logged):
 @pytest.mark.parametrize("change", [lambda path: path.write_text(TEXT[::-1]), Path.unlink])
 def test_an_entry_is_not_rebuilt_from_other_text(text, change):
     corpus = opened(text)
-    DAMAGE["half zeroed"](corpus.segments[0].path)
+    DAMAGE["half zeroed"](corpus.shards[0].path)
     change(text)
-    with pytest.raises(UserError, match=f"{corpus.segments[0].path.name} is damaged or missing, and cannot be rebuilt"):
+    with pytest.raises(UserError, match=f"{corpus.shards[0].path.name} is damaged or missing, and cannot be rebuilt"):
         whole(corpus)
 
 
 def test_another_entrys_tokens_do_not_pass_with_their_own_checksums(text):
     other = text.with_name("b.txt")
     other.write_text(TEXT[::-1])
-    corpus, theirs = opened(text), opened(other).segments[0].path
+    corpus, theirs = opened(text), opened(other).shards[0].path
     for suffix in (".tokens", ".tokens.crc"):
-        shutil.copy(theirs.with_suffix(suffix), corpus.segments[0].path.with_suffix(suffix))
+        shutil.copy(theirs.with_suffix(suffix), corpus.shards[0].path.with_suffix(suffix))
     assert whole(corpus) == TOKENS
 
 
@@ -190,7 +190,7 @@ def bytes_read_by(work):
 
 @pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="needs Linux's count of bytes read")
 def test_a_start_on_a_terabyte_reads_little_of_it(text, tokens):
-    path = opened(text).segments[0].path
+    path = opened(text).shards[0].path
     record = json.loads(path.with_suffix(".tokens.json").read_text())
     record["segment"]["length"] = 2**39
     path.with_suffix(".tokens.json").write_text(json.dumps(record))

@@ -14,14 +14,14 @@ from torchtitan.data.tokens.corpus import Corpus, token_file
 
 @pytest.fixture
 def loaders(tmp_path):
-    """Over the tokens 0 to 102 in two files: 25 whole windows of 4."""
-    segments = []
+    """Over the tokens 0 to 102 in two files: 25 whole sequences of 4."""
+    shards = []
     for index, tokens in enumerate(np.split(np.arange(103, dtype=np.uint16), [42])):
         np.save(tmp_path / f"{index}.npy", tokens)
-        segments.append(token_file(tmp_path / f"{index}.npy", 200))
+        shards.append(token_file(tmp_path / f"{index}.npy", 200))
 
     def loaders(ranks=1, workers=0, batch=6):
-        source = ShuffledCorpus("numbers", Corpus(segments, 200), 4, "0")
+        source = ShuffledCorpus("numbers", Corpus(shards, 200), 4, "0")
         layout = Layout(1, 1, ranks, 1, 1, 4, batch, batch // ranks, batch // ranks)
         config = DataLoaderConfig(num_workers=workers)
         return [Loader([source], Mixture([1]), layout, rank, torch.device("cpu"), config) for rank in range(ranks)]
@@ -33,7 +33,7 @@ def take(loaders, steps):
     return Batch.join([loader.next_batch() for _ in range(steps) for loader in loaders])
 
 
-def test_a_pass_visits_every_whole_window_once(loaders):
+def test_a_pass_visits_every_whole_sequence_once(loaders):
     batch = take(loaders(), 9)
     assert torch.equal(batch.labels, batch.inputs + 1)
     for start in (0, 25):

@@ -1,4 +1,4 @@
-"""Changes of the mix, and streams within one, for any layout. Each window says which it is."""
+"""Changes of the mix, and streams within one, for any layout. Each sequence says which it is."""
 
 import itertools
 import json
@@ -20,34 +20,34 @@ from torchtitan.data.loader import Loader
 from torchtitan.data.mix_history import obstacles, rows_of_step
 from torchtitan.data.mixture import Mixture
 from torchtitan.data.order import shuffled
-from torchtitan.data.sequences import Draw, ShuffledCorpus, Slots
+from torchtitan.data.sequences import RowPattern, ShuffledCorpus, SourceRows
 from torchtitan.data.streaming.lanes import Lanes
 from torchtitan.data.streaming.stream import Stream
 
-SEQ_LEN, WINDOWS = 3, 11
+SEQ_LEN, SEQUENCES = 3, 11
 
 
 class Numbered:
-    """A corpus whose windows are [content, 0, index]."""
+    """A corpus whose sequences are [content, 0, index]."""
 
     def __init__(self, content):
         self.digest = content
 
     def __len__(self):
-        return WINDOWS * SEQ_LEN + 1
+        return SEQUENCES * SEQ_LEN + 1
 
     def window(self, index, seq_len):
         return np.array([ord(self.digest), 0, index, 0])
 
 
 class Counted(Stream):
-    """A stream whose windows are [content, lane, how many the lane gave before]."""
+    """A stream whose sequences are [content, lane, how many the lane gave before]."""
 
     def __init__(self, name, lanes, key):
-        remote = SimpleNamespace(name=name, identity=lambda: name[0], open=lambda: SimpleNamespace(num_shards=1))
-        super().__init__(remote, None, TrainingConfig(stream_lanes=lanes), key)
+        streamed = SimpleNamespace(name=name, identity=lambda: name[0], open=lambda: SimpleNamespace(num_shards=1))
+        super().__init__(streamed, None, TrainingConfig(stream_lanes=lanes), key)
 
-    def _windows_of(self, lane):
+    def _sequences_of(self, lane):
         place = self._places[lane]
         for index in itertools.count(place.document):
             yield np.array([ord(self.identity), lane, index, 0]), replace(place, document=index + 1)
@@ -97,7 +97,7 @@ def legs(draw):
 
 @settings(max_examples=25)
 @given(st.lists(legs(), min_size=2, max_size=5), st.integers(1, 7))
-def test_no_change_of_mix_batch_or_layout_repeats_or_skips_a_window(legs, lanes):
+def test_no_change_of_mix_batch_or_layout_repeats_or_skips_a_sequence(legs, lanes):
     steps, state = run(legs, lanes)
     given_by = defaultdict(list)
     for content, lane, index in itertools.chain(*steps):
@@ -106,7 +106,7 @@ def test_no_change_of_mix_batch_or_layout_repeats_or_skips_a_window(legs, lanes)
         if name.isupper():
             assert indices == list(range(len(indices)))
         else:
-            passes = [indices[first : first + WINDOWS] for first in range(0, len(indices), WINDOWS)]
+            passes = [indices[first : first + SEQUENCES] for first in range(0, len(indices), SEQUENCES)]
             assert all(len(set(one)) == len(one) for one in passes)
 
     assert run([(mix, batch, 1, count) for mix, batch, _, count in legs], lanes) == (steps, state)
@@ -114,7 +114,7 @@ def test_no_change_of_mix_batch_or_layout_repeats_or_skips_a_window(legs, lanes)
     for step, rows in enumerate(steps, 1):
         for (source, turn), (content, _, index) in zip(rows_of_step(state["history"], step), rows, strict=True):
             assert source["name"] == chr(content)
-            assert source["name"].isupper() or shuffled(np.array([turn]), WINDOWS, source["key"]) == index
+            assert source["name"].isupper() or shuffled(np.array([turn]), SEQUENCES, source["key"]) == index
     keys = {source["name"]: source["key"] for phase in state["history"] for source in phase["sources"]}
     assert len(set(keys.values())) == len(keys)
 
@@ -153,8 +153,8 @@ def test_the_log_says_what_goes_on_from_where(logged):
     for line in (
         "The mix changes at step 3",
         "b is new, and starts at its beginning, with 25% of the rows",
-        "a goes on after its 2 windows, with 75% of the rows",
-        "S is dropped after 6 windows, and keeps its position",
+        "a goes on after its 2 sequences, with 75% of the rows",
+        "S is dropped after 6 sequences, and keeps its position",
     ):
         assert line in logged()
 
@@ -205,11 +205,13 @@ def test_a_new_rope_theta_is_refused_with_the_key_that_allows_it():
 def deal(weights, lanes, batch, steps):
     """The lanes of the first source, and for each step its rows with the lane of each."""
     mixture, rounds = Mixture(weights), {}
-    dealer = Lanes(lanes, Slots(0, batch, mixture.locate(np.arange(mixture.counts.sum()))[0] == 0))
+    dealer = Lanes(lanes, RowPattern(0, batch, mixture.locate(np.arange(mixture.counts.sum()))[0] == 0))
     dealt = []
     for position in range(0, steps * batch, batch):
         rows = np.flatnonzero(mixture.locate(position + np.arange(batch))[0] == 0)
-        dealt.append(dict(zip(rows.tolist(), dealer.deal(Draw(position, rows, rows, range(0)), rounds), strict=True)))
+        dealt.append(
+            dict(zip(rows.tolist(), dealer.deal(SourceRows(position, rows, rows, range(0)), rounds), strict=True))
+        )
     return dealer, dealt
 
 
@@ -244,6 +246,6 @@ def test_a_rank_in_a_mix_follows_little_more_than_its_share(weights, ranks, loca
         rows = range(first, first + local_batch)
         followed = dealer.feeding(rows)
         assert all(step[row] in followed for step in dealt for row in rows if row in step)
-        # Its share, a lane at each edge, and a window a step for each source.
+        # Its share, a lane at each edge, and a sequence a step for each source.
         share = counts.total() / ranks * (1 + 2 / lanes_per_rank)
         assert sum(counts[lane] for lane in followed) <= share + (len(weights) + 1) * steps

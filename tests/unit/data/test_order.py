@@ -7,7 +7,7 @@ from torchtitan.data.order import shuffled
 
 
 @given(st.integers(1, 3000), st.integers(0, 10**9), st.text(max_size=5))
-def test_each_pass_visits_every_window_once(count, number, key):
+def test_each_pass_visits_every_sequence_once(count, number, key):
     positions = np.arange(number * count, (number + 1) * count)
     order = shuffled(positions, count, key)
     assert sorted(order) == list(range(count))

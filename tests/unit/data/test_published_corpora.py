@@ -15,7 +15,7 @@ import pytest
 from torchtitan.config.schema import DatasetConfig
 from torchtitan.data.readers.discovery import find_files
 from torchtitan.data.readers.documents import DocumentReader
-from torchtitan.data.streaming.hub_dataset import Blocks, Remote
+from torchtitan.data.streaming.hub_dataset import BlockReader, StreamedDataset
 from torchtitan.errors import UserError
 
 TEXTS = [f"document {number}" for number in range(30)]
@@ -33,12 +33,12 @@ def local(path):
     return ["".join(document) for document in DocumentReader("text", False).read(found)]
 
 
-def remote(path, kind="json"):
-    return Remote(DatasetConfig(dataset=f"hf:{kind}", dataset_path=str(path)), "train")
+def dataset_at(path, kind="json"):
+    return StreamedDataset(DatasetConfig(dataset=f"hf:{kind}", dataset_path=str(path)), "train")
 
 
 def streamed(path, reader=None, kind="json"):
-    source = remote(path, kind)
+    source = dataset_at(path, kind)
     source.identity()
     return [text for (text,) in source.documents(reader or DocumentReader("text", False))]
 
@@ -127,11 +127,11 @@ def test_a_position_that_the_library_alone_saved_goes_on_exactly(tmp_path, form)
     else:
         path.write_bytes(lines(rows) + b'{"text": "cut' if form == "lines" else json.dumps(rows).encode())
     library = datasets.load_dataset(kind, data_files=str(path), split="train", streaming=True).shard(1, 0)
-    batches, source = library.iter(400), remote(path, kind)
+    batches, source = library.iter(400), dataset_at(path, kind)
     for done in (400, 800):
         next(batches)
         state, texts = library.state_dict(), []
-        while block := (blocks := Blocks(source, 1, 0, 400, json.loads(json.dumps(state)))).read():
+        while block := (blocks := BlockReader(source, 1, 0, 400, json.loads(json.dumps(state)))).read():
             state, texts = blocks.state, texts + [row["text"] for row in block if isinstance(row, dict)]
         assert texts == [row["text"] for row in rows[done:]]
 
@@ -139,4 +139,4 @@ def test_a_position_that_the_library_alone_saved_goes_on_exactly(tmp_path, form)
 def test_a_stream_keeps_the_identity_of_saved_runs(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"text": "one", "id": 1}\n{"text": null}\n')
     (tmp_path / "b.jsonl.xz").write_bytes(lzma.compress(b'{"text": "two"}\n'))
-    assert remote(tmp_path / "*").identity() == "acf228157e62942f95780c9351dd2b7d"
+    assert dataset_at(tmp_path / "*").identity() == "acf228157e62942f95780c9351dd2b7d"

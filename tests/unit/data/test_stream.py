@@ -14,7 +14,7 @@ from torchtitan.config.layout import Layout
 from torchtitan.config.manager import load_config
 from torchtitan.data.loader import Loader
 from torchtitan.data.mixture import Mixture
-from torchtitan.data.streaming import hub_dataset as remote
+from torchtitan.data.streaming import hub_dataset
 from torchtitan.data.streaming import stream
 from torchtitan.errors import JobError, UserError
 from torchtitan.plan import find_inputs
@@ -69,7 +69,7 @@ def test_resumes_at_other_ranks_go_on_exactly_through_several_passes(tmp_path, f
 
 
 def numbers(inputs):
-    """Of documents that each fill one window."""
+    """Of documents that each fill one sequence."""
     return [int(bytes(row[2:5].tolist())) for row in inputs]
 
 
@@ -172,7 +172,7 @@ def server(tmp_path):
 
 
 def test_network_faults_pass_without_changing_the_order(tmp_path, server, monkeypatch):
-    monkeypatch.setattr(remote, "RETRY_PAUSES", (0.01,) * 7)
+    monkeypatch.setattr(hub_dataset, "RETRY_PAUSES", (0.01,) * 7)
     (address, state), local = server, write_documents(tmp_path, 4)
     expected = take(loaders(local), 80)
     served = local | {"dataset_path": ",".join(f"{address}/{number}.jsonl" for number in range(4))}

@@ -16,7 +16,7 @@ from torchtitan.distributed import machine, roll_call
 from torchtitan.distributed.device import claim_device
 from torchtitan.distributed.flight_recorder import arm_flight_recorder
 from torchtitan.distributed.ranks import Ranks
-from torchtitan.distributed.roll_call import Answer, any_share_a_gpu, problems
+from torchtitan.distributed.roll_call import RankInfo, any_share_a_gpu, problems
 from torchtitan.errors import UserError
 from torchtitan.metrics.peak_rate import known_rate
 from torchtitan.plan import find_shape, gpu_problems
@@ -56,8 +56,8 @@ def test_all_ranks_refuse_machines_that_would_hang_the_job(jobs):
 
 
 def test_loopback_is_no_fault_on_one_machine_or_with_a_named_interface(monkeypatch):
-    assert not list(problems([Answer("a", "1", None, "loopback")] * 2))
-    assert list(problems([Answer("a", "1", None, "loopback"), Answer("a", "2", None, None)]))
+    assert not list(problems([RankInfo("a", "1", None, "loopback")] * 2))
+    assert list(problems([RankInfo("a", "1", None, "loopback"), RankInfo("a", "2", None, None)]))
     monkeypatch.setattr(socket, "gethostname", lambda: "127.0.0.1")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     assert machine.loopback_problem() is None
@@ -65,7 +65,7 @@ def test_loopback_is_no_fault_on_one_machine_or_with_a_named_interface(monkeypat
 
 @pytest.mark.parametrize(("gpus", "is_shared"), [(["a", "b"], False), (["a", "b", "a"], True), ([None, None], False)])
 def test_gpus_are_shared_only_if_two_ranks_name_the_same(gpus, is_shared):
-    assert any_share_a_gpu([Answer("host", "", gpu, None) for gpu in gpus]) == is_shared
+    assert any_share_a_gpu([RankInfo("host", "", gpu, None) for gpu in gpus]) == is_shared
 
 
 def test_a_rank_that_sees_only_its_own_gpu_keeps_the_fast_links(monkeypatch):

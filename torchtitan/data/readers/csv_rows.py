@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator
 from typing import IO, Any
 
-from torchtitan.data.readers.json_rows import MAX_ROW_CHARACTERS, Broken
+from torchtitan.data.readers.json_rows import MAX_ROW_CHARACTERS, BrokenRow
 
 _DELIMITERS = ",;\t|"
 _HEADER_SEARCH_LINES = 20  # spreadsheets often have a title above the header
@@ -20,7 +20,7 @@ def csv_rows(file: IO[str], field: str, usual_delimiter: str) -> Iterator[tuple[
         first = next((line.strip() for line in top if line.strip()), None)
         if first is not None:
             reason = f"the header {first[:200]!r} has no single column {field!r}; name yours with text_field"
-            yield 1, Broken(reason, ends_file=True)
+            yield 1, BrokenRow(reason, ends_file=True)
         return
     header_line, delimiter, names, column = header
     padded = any(name.startswith(" ") for name in names[1:])  # typed as "id, text"
@@ -31,7 +31,7 @@ def csv_rows(file: IO[str], field: str, usual_delimiter: str) -> Iterator[tuple[
         try:
             cells = next(reader, None)
         except csv.Error as error:
-            yield line, Broken(f"not valid CSV ({error}); check the row's quotes")
+            yield line, BrokenRow(f"not valid CSV ({error}); check the row's quotes")
             continue
         if cells is None:
             return
@@ -39,7 +39,7 @@ def csv_rows(file: IO[str], field: str, usual_delimiter: str) -> Iterator[tuple[
             continue
         if column >= len(cells) or any(cells[len(names) :]):
             reason = f"{len(cells)} cells under {len(names)} columns; text that holds {delimiter!r} needs quotes"
-            yield line, Broken(reason)
+            yield line, BrokenRow(reason)
         else:
             yield line, cells[column]
 

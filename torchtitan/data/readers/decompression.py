@@ -24,7 +24,7 @@ def uncounted(count: int) -> None:
     """The OnRead of a reader that shows no progress."""
 
 
-class _Reading(io.RawIOBase):
+class _CountingReader(io.RawIOBase):
     """Reads another stream, with no name for xopen to go by, and with every fault as an OSError."""
 
     def __init__(self, stream: IO[bytes], on_read: OnRead = uncounted) -> None:
@@ -59,7 +59,7 @@ def decompressed(
     file: IO[bytes], name: str, on_read: OnRead = uncounted, *, seekable: bool = False
 ) -> Iterator[IO[bytes]]:
     """Decompresses by what the content is, as downloads are often misnamed. `on_read` counts bytes as stored."""
-    with io.BufferedReader(_Reading(file, on_read), MEBIBYTE) as stored:
+    with io.BufferedReader(_CountingReader(file, on_read), MEBIBYTE) as stored:
         head, suffix = stored.peek(4)[:4], Path(name).suffix.lower()
         # xopen does not know pzstd's first frame or the lzma format, and takes any text that starts "BZh" for bzip2.
         codec: Literal["zst", "xz"] | None = (
@@ -71,11 +71,11 @@ def decompressed(
                 yield stored
             elif seekable:
                 with tempfile.TemporaryFile() as copy:
-                    shutil.copyfileobj(_Reading(stream), copy)
+                    shutil.copyfileobj(_CountingReader(stream), copy)
                     copy.seek(0)
                     yield copy
             else:
-                yield io.BufferedReader(_Reading(stream), MEBIBYTE)
+                yield io.BufferedReader(_CountingReader(stream), MEBIBYTE)
 
 
 def as_text(stream: IO[bytes]) -> IO[str]:

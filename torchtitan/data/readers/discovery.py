@@ -107,7 +107,7 @@ def has_first_choice_format(path: Path) -> bool:
 
 
 def find_files(location: str, section: str) -> DataFiles:
-    """In the order of their paths. `section` is training or validation."""
+    """The data files, in the order of their paths. `section` is training or validation."""
     path = user_path(location)
     if path.is_file():
         found = DataFiles([path], []) if format_of(path) else DataFiles([], [path])

@@ -8,7 +8,7 @@ from typing import IO, Any
 from torchtitan.data.readers.csv_rows import csv_rows
 from torchtitan.data.readers.decompression import OnRead, open_bytes, open_text, uncounted
 from torchtitan.data.readers.discovery import format_of
-from torchtitan.data.readers.json_rows import Broken, json_lines, json_values
+from torchtitan.data.readers.json_rows import BrokenRow, json_lines, json_values
 from torchtitan.errors import UserError
 from torchtitan.utils.files import is_unicode
 
@@ -16,7 +16,7 @@ Document = Iterable[str]  # its text in blocks, as a text file may not fit in me
 
 _BLOCK = 1 << 20
 _ROWS_TRIED = 1000  # for a good one, before skipping is advised
-_UNDECODABLE = Broken("the text is not valid Unicode; save the file as UTF-8")
+_UNDECODABLE = BrokenRow("the text is not valid Unicode; save the file as UTF-8")
 
 
 class DocumentReader:
@@ -53,21 +53,21 @@ class DocumentReader:
                 later = (self.text_of(row) for _, row in itertools.islice(rows, _ROWS_TRIED))
                 self._reject(text, f"{place} {number}", later)
 
-    def text_of(self, row: Any) -> str | Broken:
+    def text_of(self, row: Any) -> str | BrokenRow:
         if isinstance(row, dict):
             if self.text_field not in row:
                 fields = ", ".join(map(str, row))[:200] or "none"
-                return Broken(f"no field {self.text_field!r} (it has {fields}); name yours with text_field")
+                return BrokenRow(f"no field {self.text_field!r} (it has {fields}); name yours with text_field")
             row = row[self.text_field]
-        if isinstance(row, Broken):
+        if isinstance(row, BrokenRow):
             return row
         if not isinstance(row, str):
             hint = "; join it into one string, or name another field with text_field" * isinstance(row, list | dict)
             kind = "null" if row is None else type(row).__name__
-            return Broken(f"{self.text_field!r} should be text, not {kind}{hint}")
+            return BrokenRow(f"{self.text_field!r} should be text, not {kind}{hint}")
         return row if is_unicode(row) else _UNDECODABLE
 
-    def _reject(self, broken: Broken, place: str, others: Iterable[str | Broken] = ()) -> None:
+    def _reject(self, broken: BrokenRow, place: str, others: Iterable[str | BrokenRow] = ()) -> None:
         """Counts a bad row, or stops at it. `others` are then read, to tell whether skipping would leave any text."""
         problem = f"{place}: {broken.reason}"
         if broken.ends_file:

@@ -13,19 +13,19 @@ _DECODER = json.JSONDecoder(strict=False)  # a raw tab in a string can mean only
 
 
 @dataclass(frozen=True)
-class Broken:
+class BrokenRow:
     """Stands for a row that could not be read."""
 
     reason: str
     ends_file: bool = False  # the next row cannot be found, so skipping is no option
 
 
-_TOO_LONG = Broken(f"the row is over the limit of {MAX_ROW_CHARACTERS:,} characters", ends_file=True)
+_TOO_LONG = BrokenRow(f"the row is over the limit of {MAX_ROW_CHARACTERS:,} characters", ends_file=True)
 
 
-def _not_json(error: Exception, *, ends_file: bool = False) -> Broken:
+def _not_json(error: Exception, *, ends_file: bool = False) -> BrokenRow:
     reason = "nested too deeply" if isinstance(error, RecursionError) else getattr(error, "msg", error)
-    return Broken(f"not valid JSON ({reason})", ends_file)
+    return BrokenRow(f"not valid JSON ({reason})", ends_file)
 
 
 def json_lines(file: IO[str], first_line: int = 1) -> Iterator[tuple[int, Any]]:

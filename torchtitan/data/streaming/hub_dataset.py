@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from torchtitan.config.schema import DatasetConfig
 from torchtitan.data.readers.discovery import FileId, file_id, has_first_choice_format
 from torchtitan.data.readers.documents import Document, DocumentReader
-from torchtitan.data.readers.json_rows import Broken
+from torchtitan.data.readers.json_rows import BrokenRow
 from torchtitan.errors import JobError, UserError
 from torchtitan.utils.files import user_path
 from torchtitan.utils.log import logger
@@ -28,7 +28,9 @@ _NETWORK_PACKAGES = ("aiohttp", "http", "requests", "urllib", "fsspec")
 
 
 @dataclass
-class Remote:
+class StreamedDataset:
+    """A dataset on the hub, at URLs or in local files, as the `datasets` library finds it."""
+
     config: DatasetConfig
     usual_split: str
     left_out: frozenset[FileId] = frozenset()  # local files that are not to be read
@@ -84,7 +86,7 @@ class Remote:
         return pickle.dumps(stream), hub
 
     def _once(self, what: str, work: Callable[[], T]) -> T:
-        """Local files can differ between machines, so each rank looks at those itself."""
+        """Do the work once for all ranks, or on each for local files, which can differ between machines."""
         return work() if self._local_paths() else once((what, self._arguments(), self.config.text_field), work)
 
     def split_files(self) -> list[Path]:
@@ -99,20 +101,20 @@ class Remote:
         return [Path(path) for place in places for path in glob.glob(str(user_path(place)), recursive=True)]  # noqa: PTH207
 
     def local_files(self) -> list[os.stat_result]:
-        """Empty for a dataset on the hub or at URLs."""
+        """The status of each local file; none for a dataset on the hub or at URLs."""
         found = {file for path in self._local_paths() for file in (path, *path.rglob("*"))}
         files = [file for file in sorted(found) if has_first_choice_format(file) and file.is_file()]
         return [file.stat() for file in files if file.suffix != ".md" and file_id(file) not in self.left_out]
 
     def identity(self) -> str:
-        """A stream cannot be read through to hash it, so its start and its files stand in."""
+        """A hash of its start and its files, as a stream cannot be read through."""
         return self._once("identity", self._identity)
 
     def _identity(self) -> str:
-        first, name = Blocks(self, 1, 0, 8, None).read(), self.config.text_field
+        first, name = BlockReader(self, 1, 0, 8, None).read(), self.config.text_field
         if not first:
             raise UserError(f"{self.name} is empty.")
-        rows = [row for row in first if not isinstance(row, Broken)]
+        rows = [row for row in first if not isinstance(row, BrokenRow)]
         if rows and not any(name in row for row in rows):
             raise UserError(f"{self.name} has no field {name!r}, only {', '.join(rows[0])}. Name one with text_field.")
         texts = [row.get(name) for row in rows]
@@ -122,7 +124,7 @@ class Remote:
         return hashlib.sha256(repr(signs).encode()).hexdigest()[:32]
 
     def documents(self, reader: DocumentReader) -> Iterator[Document]:
-        blocks = Blocks(self, 1, 0, 1000, None)
+        blocks = BlockReader(self, 1, 0, 1000, None)
         rows = (row for block in iter(blocks.read, []) for row in block)
         return reader.documents(enumerate(rows, 1), f"{self.name}, row")
 
@@ -155,27 +157,27 @@ def _may_pass(error: BaseException | None) -> bool:
     return False
 
 
-class Blocks:
+class BlockReader:
     """Reads one share of a dataset's files. `state` is the place before the next block."""
 
-    def __init__(self, remote: Remote, shares: int, share: int, rows: int, state: Any) -> None:
-        self.remote, self.shares, self.share, self.rows, self.state = remote, shares, share, rows, state
+    def __init__(self, streamed: StreamedDataset, shares: int, share: int, rows: int, state: Any) -> None:
+        self.streamed, self.shares, self.share, self.rows, self.state = streamed, shares, share, rows, state
         self._batches: Iterator[dict[str, list[Any]]] | None = None
 
     def read(self) -> list[Any]:
-        """The next rows, each a dict or Broken, or none at the end."""
-        return self.remote.retrying(self._read, RETRY_PAUSES)
+        """The next rows, each a dict or BrokenRow, or none at the end."""
+        return self.streamed.retrying(self._read, RETRY_PAUSES)
 
     def _read(self) -> list[Any]:
         from torchtitan.data.streaming.text_column import rows_of
 
         batches, self._batches = self._batches, None  # after a fault, the next try opens the files again
         if batches is None:
-            self._dataset = self.remote.open().shard(self.shares, self.share, contiguous=False)
+            self._dataset = self.streamed.open().shard(self.shares, self.share, contiguous=False)
             if self.state is not None:
                 self._dataset.load_state_dict(self.state)
             # Plain iteration would divide the files again among the loader's workers.
             batches = self._dataset.iter(self.rows)
         columns = next(batches, {})
         self._batches, self.state = batches, self._dataset.state_dict()
-        return rows_of(columns, self.remote.config.text_field)
+        return rows_of(columns, self.streamed.config.text_field)

@@ -4,43 +4,43 @@ import math
 
 import numpy as np
 
-from torchtitan.data.sequences import Draw, Slots
+from torchtitan.data.sequences import RowPattern, SourceRows
 
 _MAX_CHECKED_ROWS = 1 << 20
 
 
 class Lanes:
-    """The lanes are laid side by side over the rows of a step. Several lanes over one row take turns at it.
+    """Assigns lanes to rows. They lie side by side over a step's rows, and several over one row take turns at it.
 
     They lie over the whole batch where that is even, as it is for a stream alone. Otherwise they lie over only
     the rows that the stream fills in that step.
     """
 
-    def __init__(self, count: int, slots: Slots) -> None:
-        self.count, self.slots = count, slots
+    def __init__(self, count: int, pattern: RowPattern) -> None:
+        self.count, self.pattern = count, pattern
         # After this many steps the stream has the same rows again.
-        self._period = len(slots.fills) // math.gcd(len(slots.fills), slots.batch_size)
-        self.span_the_batch = bool(slots.fills.all()) or self._is_even_over_the_batch()
+        self._period = len(pattern.fills) // math.gcd(len(pattern.fills), pattern.batch_size)
+        self.span_the_batch = bool(pattern.fills.all()) or self._is_even_over_the_batch()
 
     def _over_the_batch(self, rows: np.ndarray, position: np.ndarray | int) -> np.ndarray:
-        size = self.slots.batch_size
+        size = self.pattern.batch_size
         return (rows * self.count + position // size % self.count) // size
 
     def _is_even_over_the_batch(self) -> bool:
         """Tries one whole cycle. No lane may stray further from its share than in a stream alone."""
-        fills, size = self.slots.fills, self.slots.batch_size
+        fills, size = self.pattern.fills, self.pattern.batch_size
         cycle = math.lcm(self._period, self.count) * size
         if cycle > _MAX_CHECKED_ROWS:
             return False
         steps, rows = np.divmod(np.flatnonzero(np.resize(fills, cycle)), size)
-        lanes = self._over_the_batch(rows, self.slots.position + steps * size)
+        lanes = self._over_the_batch(rows, self.pattern.position + steps * size)
         if np.ptp(np.bincount(lanes, minlength=self.count)):
             return False
         turns = np.argsort(lanes, kind="stable").reshape(self.count, -1)
         lateness = turns - np.arange(turns.shape[1]) * self.count
         return bool(np.ptp(lateness, axis=1).max() <= min(size, self.count) * self.count + size)
 
-    def deal(self, draw: Draw, rounds: dict[str, int]) -> list[int]:
+    def deal(self, draw: SourceRows, rounds: dict[str, int]) -> list[int]:
         """The lane of each of the draw's rows. `rounds` has the next turn for each number of rows, and moves on."""
         filled = len(draw.rows)
         if self.span_the_batch or not filled:
@@ -51,7 +51,7 @@ class Lanes:
 
     def feeding(self, rows: range) -> list[int]:
         """The lanes that a reader of these rows must follow. Every lane has a reader."""
-        fills, size = self.slots.fills, self.slots.batch_size
+        fills, size = self.pattern.fills, self.pattern.batch_size
         if not rows:
             return []
         if self.span_the_batch:

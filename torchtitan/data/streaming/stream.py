@@ -15,8 +15,8 @@ import numpy as np
 from torchtitan.config.schema import TrainingConfig
 from torchtitan.data.order import shuffled
 from torchtitan.data.readers.documents import Document, DocumentReader
-from torchtitan.data.sequences import Draw, Slots, Source
-from torchtitan.data.streaming.hub_dataset import Blocks, Remote
+from torchtitan.data.sequences import RowPattern, Source, SourceRows
+from torchtitan.data.streaming.hub_dataset import BlockReader, StreamedDataset
 from torchtitan.data.streaming.lanes import Lanes
 from torchtitan.data.tokenizers.base import Tokenizer
 from torchtitan.data.tokens.tokenization import encode_document
@@ -27,8 +27,8 @@ _FILES_FOR_EVEN_LANES = 8  # with this many files for each lane, one file more o
 
 
 @dataclass(frozen=True)
-class _Place:
-    """The token at which a lane's next window starts."""
+class _LanePosition:
+    """The token at which a lane's next sequence starts."""
 
     passes: int = 0
     block: int = 0
@@ -39,15 +39,17 @@ class _Place:
 
 
 class Stream(Source):
+    """A source that tokenizes a streamed dataset as it goes."""
+
     # Only a reader has these.
     _dealer: Lanes
     _rounds: dict[str, int]
-    _places: dict[int, _Place]  # of the lanes that it follows
-    _readers: dict[int, Iterator[tuple[np.ndarray, _Place]]]
+    _places: dict[int, _LanePosition]  # of the lanes that it follows
+    _readers: dict[int, Iterator[tuple[np.ndarray, _LanePosition]]]
 
-    def __init__(self, remote: Remote, tokenizer: Tokenizer, config: TrainingConfig, key: str) -> None:
-        self.remote, self.tokenizer, self.config, self.key = remote, tokenizer, config, key
-        self.name, self.identity, self.files = remote.name, remote.identity(), remote.open().num_shards
+    def __init__(self, streamed: StreamedDataset, tokenizer: Tokenizer, config: TrainingConfig, key: str) -> None:
+        self.streamed, self.tokenizer, self.config, self.key = streamed, tokenizer, config, key
+        self.name, self.identity, self.files = streamed.name, streamed.identity(), streamed.open().num_shards
         self.lanes = config.stream_lanes
         # Where the files do not go round evenly, lanes share them and take documents in turn.
         is_even = self.files >= _FILES_FOR_EVEN_LANES * self.lanes
@@ -60,43 +62,43 @@ class Stream(Source):
             "training.stream_shuffle_documents": self.config.stream_shuffle_documents,
         }
 
-    def reader(self, key: str, slots: Slots, rows: range) -> "Stream":
+    def reader(self, key: str, pattern: RowPattern, rows: range) -> "Stream":
         reader = copy.copy(self)
-        reader.key, reader._dealer, reader._rounds, reader._readers = key, Lanes(self.lanes, slots), {}, {}
-        reader._places = dict.fromkeys(reader._dealer.feeding(rows), _Place())
+        reader.key, reader._dealer, reader._rounds, reader._readers = key, Lanes(self.lanes, pattern), {}, {}
+        reader._places = dict.fromkeys(reader._dealer.feeding(rows), _LanePosition())
         return reader
 
-    def windows(self, draw: Draw) -> Iterator[tuple[int, np.ndarray]]:
+    def sequences(self, draw: SourceRows) -> Iterator[tuple[int, np.ndarray]]:
         for row, lane in zip(draw.rows.tolist(), self._dealer.deal(draw, self._rounds), strict=True):
             if lane in self._places:
                 if lane not in self._readers:
-                    self._readers[lane] = self._windows_of(lane)
-                window, self._places[lane] = next(self._readers[lane])
+                    self._readers[lane] = self._sequences_of(lane)
+                sequence, self._places[lane] = next(self._readers[lane])
                 if row in draw.wanted:
-                    yield row, window
+                    yield row, sequence
 
-    def _windows_of(self, lane: int) -> Iterator[tuple[np.ndarray, _Place]]:
+    def _sequences_of(self, lane: int) -> Iterator[tuple[np.ndarray, _LanePosition]]:
         size, start = self.config.seq_len + 1, self._places[lane]
-        pieces: list[np.ndarray] = []
+        parts: list[np.ndarray] = []
         missing, offset = size, start.offset
         for document, place in self._documents_of(lane, start):
             tokens = encode_document(document, self.tokenizer)
             while len(tokens) - offset >= missing:
-                pieces.append(tokens[offset : offset + missing])
-                offset += missing - 1  # its last token is the next window's first
-                yield np.concatenate(pieces), replace(place, offset=offset)
-                pieces, missing = [], size
-            pieces.append(tokens[offset:])
-            missing, offset = missing - len(pieces[-1]), 0
+                parts.append(tokens[offset : offset + missing])
+                offset += missing - 1  # its last token is the next sequence's first
+                yield np.concatenate(parts), replace(place, offset=offset)
+                parts, missing = [], size
+            parts.append(tokens[offset:])
+            missing, offset = missing - len(parts[-1]), 0
 
-    def _documents_of(self, lane: int, place: _Place) -> Iterator[tuple[Document, _Place]]:
-        reader = DocumentReader(self.remote.config.text_field, self.config.skip_bad_documents)
+    def _documents_of(self, lane: int, place: _LanePosition) -> Iterator[tuple[Document, _LanePosition]]:
+        reader = DocumentReader(self.streamed.config.text_field, self.config.skip_bad_documents)
         reader.skipped, stride, empty_passes = place.skipped, self.lanes // self.file_groups, 0
         while empty_passes <= self.lanes:
             # Each pass takes the next share, so that short shares are not repeated more than long ones.
             turn, group = divmod((lane + place.passes) % self.lanes, self.file_groups)
             size = self.config.stream_shuffle_documents * stride
-            blocks = Blocks(self.remote, self.file_groups, group, size, place.before_block)
+            blocks = BlockReader(self.streamed, self.file_groups, group, size, place.before_block)
             empty_passes += 1
             while rows := blocks.read():
                 numbered = list(enumerate(rows, place.block * size + 1))[turn::stride]
@@ -107,8 +109,8 @@ class Stream(Source):
                 for index in range(place.document, len(documents)):
                     empty_passes = 0
                     yield documents[order[index]], replace(place, document=index)
-                place = _Place(place.passes, place.block + 1, blocks.state, skipped=reader.skipped)
-            place = _Place(place.passes + 1, skipped=reader.skipped)
+                place = _LanePosition(place.passes, place.block + 1, blocks.state, skipped=reader.skipped)
+            place = _LanePosition(place.passes + 1, skipped=reader.skipped)
         cause = f" The first: {reader.first_skipped}." if reader.first_skipped else ""
         raise UserError(f"{self.name} has no usable document.{cause}")
 
@@ -116,7 +118,7 @@ class Stream(Source):
         return f"streamed from {self.files:,} files in {self.lanes} lanes"
 
     def passes(self, turns: int, state: Mapping[str, Any]) -> str:
-        places = [_Place(**state[f"lane.{lane}"]) for lane in range(self.lanes)]
+        places = [_LanePosition(**state[f"lane.{lane}"]) for lane in range(self.lanes)]
         done = [place.passes for place in places]
         skipped = sum(place.skipped for place in places)
         return f"{min(done)} to {max(done)} whole passes in its lanes" + f", {skipped:,} rows skipped" * bool(skipped)
@@ -125,7 +127,7 @@ class Stream(Source):
         return {"rounds": dict(self._rounds)} | {f"lane.{lane}": vars(place) for lane, place in self._places.items()}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self._places = {lane: _Place(**state[f"lane.{lane}"]) for lane in self._places}
+        self._places = {lane: _LanePosition(**state[f"lane.{lane}"]) for lane in self._places}
         self._rounds, self._readers = dict(state.get("rounds", {})), {}
         if "rounds" not in state and not self._dealer.span_the_batch:
             logger.warning(

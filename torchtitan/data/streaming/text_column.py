@@ -20,7 +20,7 @@ from datasets.utils.file_utils import xopen as open_url
 
 from torchtitan.data.readers.decompression import as_text, decompressed
 from torchtitan.data.readers.documents import DocumentReader
-from torchtitan.data.readers.json_rows import Broken, json_lines, json_values
+from torchtitan.data.readers.json_rows import BrokenRow, json_lines, json_values
 from torchtitan.errors import UserError
 from torchtitan.utils.files import is_unicode
 
@@ -57,7 +57,7 @@ def stream_text(builder: Any, split: str, field: str, may_pass: Callable[[BaseEx
 
 
 def rows_of(columns: dict[str, list[Any]], field: str) -> list[Any]:
-    """The rows of a batch, each a dict or Broken."""
+    """The rows of a batch, each a dict or BrokenRow."""
     rows = zip(*columns.values(), strict=True)
     if list(columns) == _SCHEMA.names:
         return [{field: text} if other is None else pickle.loads(other) for text, other in rows]
@@ -109,23 +109,23 @@ class _TextTables:
             values = column.to_pylist()
         return self._batch({self.field: value} for value in values)
 
-    def _batch(self, rows: Iterable[dict[str, Any] | Broken]) -> pyarrow.RecordBatch:
+    def _batch(self, rows: Iterable[dict[str, Any] | BrokenRow]) -> pyarrow.RecordBatch:
         texts, others = [], []
         for row in rows:
-            text = None if isinstance(row, Broken) else row.get(self.field)
+            text = None if isinstance(row, BrokenRow) else row.get(self.field)
             is_text = isinstance(text, str) and is_unicode(text)
             texts.append(text if is_text else None)
             others.append(None if is_text else pickle.dumps(row))
         return pyarrow.record_batch([texts, others], schema=_SCHEMA)
 
-    def _json_rows(self, url: str) -> Iterator[dict[str, Any] | Broken]:
+    def _json_rows(self, url: str) -> Iterator[dict[str, Any] | BrokenRow]:
         name, reader = _stored(url), DocumentReader(self.field, skip_bad=False)
         read = json_lines if re.search(r"\.(jsonl|ndjson)\b", name, re.IGNORECASE) else json_values
         try:
             with open_url(name, "rb", download_config=self.access) as file, decompressed(file, name) as stream:
                 for line, row in read(as_text(stream)):
                     text = reader.text_of(row)
-                    if isinstance(text, Broken):
+                    if isinstance(text, BrokenRow):
                         yield replace(text, reason=f"{name}, line {line}: {text.reason}")
                     else:
                         yield {self.field: text}

@@ -25,11 +25,11 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def encode_pieces(self, pieces: Sequence[str]) -> list[np.ndarray]:
-        """No BOS or EOS is added, and text that spells a special token stays text."""
+        """The tokens of each text, without BOS or EOS. Text that spells a special token stays text."""
 
     @abstractmethod
     def decode(self, tokens: Sequence[int]) -> str:
-        """Special tokens are left out."""
+        """The text, without special tokens."""
 
     @abstractmethod
     def token_bytes(self) -> np.ndarray:
@@ -40,7 +40,7 @@ class Tokenizer(ABC):
         """The files that define this tokenizer."""
 
     def token_ids(self) -> list[int]:
-        """Those that stand for a token. A model's other rows only pad its vocabulary."""
+        """The ids that stand for a token. A model's other rows only pad its vocabulary."""
         return list(range(self.vocab_size))
 
     def save(self, folder: Path) -> None:
@@ -59,7 +59,7 @@ class Tokenizer(ABC):
         return [token for piece in self.encode_pieces(list(self.cut([text]))) for token in piece.tolist()]
 
     def encode_prompt(self, text: str) -> list[int]:
-        """As the start of a document."""
+        """The tokens of a text as the start of a document."""
         tokens = self.encode(text)
         start = self.eos_id if self.bos_id is None else self.bos_id
         return [start, *tokens] if self.starts_prompts or not tokens else tokens
@@ -102,6 +102,6 @@ class Tokenizer(ABC):
 
     @cached_property
     def _supplies_leading_space(self) -> bool:
-        """SentencePiece-style tokenizers put a space before any text, so a cut must drop its own."""
+        """Whether it puts a space before any text, as SentencePiece does, so a cut must drop its own."""
         whole, first, second = self.encode_pieces(["one two", "one", " two"])
         return whole.tolist() != [*first.tolist(), *second.tolist()]

@@ -14,12 +14,12 @@ from torchtitan.data.tokenizers.settings import (
     PLAIN_CLASS,
     TOKENIZER_FILE,
     TOKENIZER_FILES,
-    Settings,
+    TokenizerSettings,
     json_if_present,
     listed_ids,
     token_text,
 )
-from torchtitan.data.tokenizers.tiktoken import RankTokenizer
+from torchtitan.data.tokenizers.tiktoken import TiktokenTokenizer
 from torchtitan.utils.hub import json_bytes, read_files
 
 _DEFAULTS = {
@@ -31,7 +31,7 @@ _DEFAULTS = {
 
 def hugging_face_files(tokenizer: Tokenizer) -> dict[str, bytes]:
     """With the settings and chat templates of its folder. They read the same beside any model's config.json."""
-    if isinstance(tokenizer, RankTokenizer):
+    if isinstance(tokenizer, TiktokenTokenizer):
         settings = _DEFAULTS | {"bos_token": tokenizer.bos, "eos_token": tokenizer.eos}
         return {TOKENIZER_FILE: _from_ranks(tokenizer).to_str().encode(), CONFIG_FILE: json_bytes(settings)}
     assert isinstance(tokenizer, HuggingFaceTokenizer)
@@ -59,7 +59,7 @@ def token_ids_by_role(tokenizer: Tokenizer) -> dict[str, Any]:
     """As config.json states them. The tokenizer's folder may name a pad token, and more tokens that end a text."""
     ids: dict[str, Any] = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id}
     if isinstance(tokenizer, HuggingFaceTokenizer):
-        settings = Settings(tokenizer.path.parent)
+        settings = TokenizerSettings(tokenizer.path.parent)
         stated = settings.model_config | json_if_present(settings.folder / GENERATION_FILE)
         ends = listed_ids(stated.get("eos_token_id"))
         if len(ends) > 1 and tokenizer.eos_id in ends:
@@ -77,7 +77,7 @@ def _byte_alphabet() -> list[str]:
     return [chr(value if value in printable else next(stand_ins)) for value in range(256)]
 
 
-def _from_ranks(source: RankTokenizer) -> tokenizers.Tokenizer:
+def _from_ranks(source: TiktokenTokenizer) -> tokenizers.Tokenizer:
     alphabet, ranks = _byte_alphabet(), source.ranks
     spelled = {piece: "".join(alphabet[value] for value in piece) for piece in ranks}
     # tiktoken joins any two neighbours that make a token, lowest rank first: so every such split is a merge.

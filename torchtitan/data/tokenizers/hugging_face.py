@@ -20,7 +20,7 @@ from torchtitan.data.tokenizers.settings import (
     SPECIAL_TOKENS_FILE,
     TOKENIZER_FILE,
     Json,
-    Settings,
+    TokenizerSettings,
     can_rebuild,
     json_if_present,
     listed_ids,
@@ -52,7 +52,7 @@ class HuggingFaceTokenizer(base.Tokenizer):
         self.unknown_class: str | None = None  # one that the folder names, and that may encode differently
         self.is_rebuilt = False
         if reading != "format 1":
-            settings = Settings(path.parent)
+            settings = TokenizerSettings(path.parent)
             definition = self._apply(settings, definition)
             sides.insert(0, settings.values)
         self.vocab_size = max(self.backend.get_vocab().values(), default=0) + 1
@@ -78,7 +78,7 @@ class HuggingFaceTokenizer(base.Tokenizer):
         backend.encode_special_tokens = True
         return backend
 
-    def _apply(self, settings: Settings, written: Json) -> Json:
+    def _apply(self, settings: TokenizerSettings, written: Json) -> Json:
         named = settings.tokenizer_class(written) if self.reading == "folder" else PLAIN_CLASS
         if can_rebuild(named, written):
             self.tokenizer_class = named

@@ -19,7 +19,7 @@ _FILE_NAMES = (TOKENIZER_FILE, RANK_FILE, f"original/{RANK_FILE}")
 
 
 def configured_tokenizer(model: ModelConfig, reading: Reading = "folder") -> Tokenizer | None:
-    """None where model.hf_assets_path holds no tokenizer, which only token files can do without."""
+    """The tokenizer, or None where model.hf_assets_path holds none, which only token files can do without."""
     location = Path(model.tokenizer_path or model.hf_assets_path or "")
     if location in _UPSTREAMS_TEST_TOKENIZERS and not location.exists():
         logger.warning(f"{location} is a test tokenizer of upstream's checkout, so plain bytes stand in for it.")

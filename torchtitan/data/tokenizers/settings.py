@@ -48,7 +48,7 @@ def listed_ids(value: Any) -> list[int]:
     return [index for index in (value if isinstance(value, list) else [value]) if type(index) is int]
 
 
-class Settings:
+class TokenizerSettings:
     """The files beside a tokenizer.json."""
 
     def __init__(self, folder: Path) -> None:

@@ -31,7 +31,7 @@ _LLAMA_3_NAMED = {
 }
 
 
-class RankTokenizer(Tokenizer):
+class TiktokenTokenizer(Tokenizer):
     def __init__(
         self, name: str, ranks: dict[bytes, int], pattern: str, special: dict[str, int], bos: str, eos: str
     ) -> None:
@@ -69,26 +69,26 @@ class RankTokenizer(Tokenizer):
         return {RANK_FILE: b"".join(lines), SETTINGS_FILE: json.dumps(settings).encode()}
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return RankTokenizer, (self.name, self.ranks, self.pattern, self.special, self.bos, self.eos)
+        return TiktokenTokenizer, (self.name, self.ranks, self.pattern, self.special, self.bos, self.eos)
 
 
 _BYTE_RANKS = {bytes([value]): value for value in range(256)}
 
 
-def byte_tokenizer() -> RankTokenizer:
-    return RankTokenizer("bytes", _BYTE_RANKS, LLAMA_3_PATTERN, {BOS: 256, EOS: 257}, BOS, EOS)
+def byte_tokenizer() -> TiktokenTokenizer:
+    return TiktokenTokenizer("bytes", _BYTE_RANKS, LLAMA_3_PATTERN, {BOS: 256, EOS: 257}, BOS, EOS)
 
 
-def from_rank_file(path: Path) -> RankTokenizer:
+def from_rank_file(path: Path) -> TiktokenTokenizer:
     """With Llama 3's pattern and 256 special tokens, unless we saved other settings beside the file."""
     ranks = _read_ranks(path)
     if path.name == RANK_FILE and (path.parent / SETTINGS_FILE).exists():
-        return RankTokenizer(str(path), ranks, **read_json_object(path.parent / SETTINGS_FILE))
+        return TiktokenTokenizer(str(path), ranks, **read_json_object(path.parent / SETTINGS_FILE))
     reserved = (f"reserved_special_token_{number}" for number in range(256))
     names = [_LLAMA_3_NAMED.get(offset) or next(reserved) for offset in range(256)]
     first = max(ranks.values()) + 1
     special = {f"<|{name}|>": first + offset for offset, name in enumerate(names)}
-    return RankTokenizer(str(path), ranks, LLAMA_3_PATTERN, special, BOS, EOS)
+    return TiktokenTokenizer(str(path), ranks, LLAMA_3_PATTERN, special, BOS, EOS)
 
 
 def _read_ranks(path: Path) -> dict[bytes, int]:
@@ -112,7 +112,7 @@ def _read_ranks(path: Path) -> dict[bytes, int]:
     return ranks
 
 
-def from_encoding_name(name: str) -> RankTokenizer:
+def from_encoding_name(name: str) -> TiktokenTokenizer:
     """tiktoken downloads the ranks once. Its encodings have one token for both ends of a document."""
     from tiktoken import registry
 
@@ -126,4 +126,4 @@ def from_encoding_name(name: str) -> RankTokenizer:
             "is a network, and point TIKTOKEN_CACHE_DIR at the copy."
         ) from None
     end = "<|endoftext|>"
-    return RankTokenizer(name, found["mergeable_ranks"], found["pat_str"], found["special_tokens"], end, end)
+    return TiktokenTokenizer(name, found["mergeable_ranks"], found["pat_str"], found["special_tokens"], end, end)

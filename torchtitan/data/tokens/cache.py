@@ -20,7 +20,7 @@ from filelock import FileLock, Timeout
 from torchtitan.data.readers.documents import Document, DocumentReader
 from torchtitan.data.tokenizers.base import Tokenizer
 from torchtitan.data.tokens import checksums
-from torchtitan.data.tokens.corpus import Segment, token_file, token_header
+from torchtitan.data.tokens.corpus import TokenShard, token_file, token_header
 from torchtitan.data.tokens.tokenization import encode_documents, token_dtype
 from torchtitan.errors import UserError
 from torchtitan.utils.files import MEBIBYTE, draft_of, flush_to_disk, user_path, write_atomically
@@ -42,11 +42,11 @@ def _key(inputs: list[Any]) -> str:
     return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:32]
 
 
-def token_files(paths: Sequence[Path], vocab_size: int, folder: Path) -> list[Segment]:
+def token_files(paths: Sequence[Path], vocab_size: int, folder: Path) -> list[TokenShard]:
     """These .npy files with their digests. Ranks that see the same files divide the hashing."""
 
-    def digests(batch: list[Segment]) -> list[str]:
-        return [remembered_token_file(segment.path, vocab_size, folder).digest for segment in batch]
+    def digests(batch: list[TokenShard]) -> list[str]:
+        return [remembered_token_file(shard.path, vocab_size, folder).digest for shard in batch]
 
     headers = [token_header(path) for path in paths]
     size = max(1, -(-len(headers) // _MOST_BATCHES))
@@ -55,22 +55,24 @@ def token_files(paths: Sequence[Path], vocab_size: int, folder: Path) -> list[Se
     return [replace(header, digest=digest) for header, digest in zip(headers, chain(*found), strict=True)]
 
 
-def remembered_token_file(path: Path, vocab_size: int, folder: Path) -> Segment:
+def remembered_token_file(path: Path, vocab_size: int, folder: Path) -> TokenShard:
     """A .npy file whose digest is kept in the cache as KEY.tokens.digest, so that only one start reads it."""
-    segment = token_header(path)
-    if segment.size_in_bytes < MEBIBYTE:
+    shard = token_header(path)
+    if shard.size_in_bytes < MEBIBYTE:
         return token_file(path, vocab_size)
-    record = folder / f"{_key([_KEY_VERSION, str(path.resolve()), segment.stamp, vocab_size])}.tokens.digest"
+    record = folder / f"{_key([_KEY_VERSION, str(path.resolve()), shard.stamp, vocab_size])}.tokens.digest"
     with suppress(OSError, ValueError, KeyError, TypeError):
-        return replace(segment, digest=json.loads(record.read_bytes())["digest"])
-    segment = token_file(path, vocab_size)
+        return replace(shard, digest=json.loads(record.read_bytes())["digest"])
+    shard = token_file(path, vocab_size)
     with suppress(OSError):  # token files need no writable cache
         folder.mkdir(parents=True, exist_ok=True)
-        write_atomically(record, json.dumps({"format_version": FORMAT_VERSION, "digest": segment.digest}).encode())
-    return segment
+        write_atomically(record, json.dumps({"format_version": FORMAT_VERSION, "digest": shard.digest}).encode())
+    return shard
 
 
 class CacheEntry:
+    """Finds, builds and repairs the cached tokens of one source."""
+
     def __init__(
         self,
         folder: Path,
@@ -87,49 +89,49 @@ class CacheEntry:
         self.record_path = self.path.with_suffix(".tokens.json")
         self.checksums_path = self.path.with_suffix(".tokens.crc")
 
-    def find(self) -> Segment | None:
+    def find(self) -> TokenShard | None:
         """The entry, if it is ready to be read. No token is read yet."""
-        segment = self.recorded()
-        return segment if segment and segment.has_checksums else None
+        shard = self.recorded()
+        return shard if shard and shard.has_checksums else None
 
-    def recorded(self) -> "CachedSegment | None":
+    def recorded(self) -> "CachedShard | None":
         """The entry in any format."""
         try:
             record = json.loads(self.record_path.read_bytes())
-            segment = CachedSegment(
+            shard = CachedShard(
                 self.path,
                 **{name: record["segment"][name] for name in _RECORDED},
                 first_skipped=record.get("first_skipped", ""),
                 entry=self,
                 has_checksums=record["format_version"] >= 2 and self.checksums_path.exists(),
             )
-            is_whole = self.path.stat().st_size == segment.size_in_bytes and isinstance(segment.digest, str)
+            is_whole = self.path.stat().st_size == shard.size_in_bytes and isinstance(shard.digest, str)
         except (OSError, ValueError, KeyError, TypeError):
             return None
-        return segment if is_whole else None
+        return shard if is_whole else None
 
-    def build(self, *, wait: bool) -> Segment | None:
-        """Only one process builds an entry. Others wait on its lock, which trips no collective's timeout."""
+    def build(self, *, wait: bool) -> TokenShard | None:
+        """Tokenize the source, in one process only. Others wait on its lock, which trips no collective's timeout."""
         try:
             with self._locked(wait=wait):
                 return self.find() or self._upgrade() or self._write()
         except Timeout:
             return None
         except OSError as error:
-            if segment := self.recorded():
-                return segment  # of format 1, in a cache that is not ours to write
+            if shard := self.recorded():
+                return shard  # of format 1, in a cache that is not ours to write
             raise UserError(self._unwritable(error)) from None
 
-    def repair(self, segment: "CachedSegment", read: Callable[[], bytes | None]) -> bytes:
-        """What `read` gives once the damaged entry holds the segment's tokens again."""
+    def repair(self, shard: "CachedShard", read: Callable[[], bytes | None]) -> bytes:
+        """What `read` gives once the damaged entry holds the shard's tokens again."""
         damaged = f"The token cache's {self.path} is damaged or missing"
         try:
             with self._locked(wait=True):
                 content = read()  # another rank or worker may have been here first
                 if content is None:
                     logger.warning(f"{damaged}. Tokenizing its text again.")
-                    self._write(segment.digest)
-                    segment.has_checksums = True
+                    self._write(shard.digest)
+                    shard.has_checksums = True
                     content = read()
         except OSError as error:
             raise UserError(f"{damaged}. {self._unwritable(error)}") from None
@@ -151,19 +153,19 @@ class CacheEntry:
             "Choose another place with training.data_cache_path."
         )
 
-    def _upgrade(self) -> Segment | None:
+    def _upgrade(self) -> TokenShard | None:
         """Gives checksums to an entry that has none, if it still matches its digest."""
-        segment = self.recorded()
-        if segment is None:
+        shard = self.recorded()
+        if shard is None:
             return None
-        table = checksums.of_file(self.path, segment.digest)
+        table = checksums.of_file(self.path, shard.digest)
         if table is None:
             logger.warning(f"The token cache's {self.path} is damaged. Tokenizing its text again.")
             return None
-        return self._record(segment, table)
+        return self._record(shard, table)
 
-    def _write(self, expected_digest: str | None = None) -> Segment | None:
-        draft, sums, reader = draft_of(self.path), checksums.Summer(), self.reader
+    def _write(self, expected_digest: str | None = None) -> TokenShard | None:
+        draft, sums, reader = draft_of(self.path), checksums.Checksummer(), self.reader
         length = documents = 0
         reader.skipped, reader.first_skipped = 0, ""
         try:
@@ -185,14 +187,14 @@ class CacheEntry:
         finally:
             draft.unlink(missing_ok=True)
         markers = documents * (1 if self.tokenizer.bos_id in (None, self.tokenizer.eos_id) else 2)
-        segment = Segment(self.path, token_dtype(self.tokenizer).str, length, sums.digest, has_text=length > markers)
-        return self._record(replace(segment, skipped=reader.skipped, first_skipped=reader.first_skipped), sums.table())
+        shard = TokenShard(self.path, token_dtype(self.tokenizer).str, length, sums.digest, has_text=length > markers)
+        return self._record(replace(shard, skipped=reader.skipped, first_skipped=reader.first_skipped), sums.table())
 
-    def _record(self, segment: Segment, table: bytes) -> Segment | None:
+    def _record(self, shard: TokenShard, table: bytes) -> TokenShard | None:
         record = {
             "format_version": FORMAT_VERSION,
-            "segment": {name: getattr(segment, name) for name in _RECORDED},
-            "first_skipped": segment.first_skipped,
+            "segment": {name: getattr(shard, name) for name in _RECORDED},
+            "first_skipped": shard.first_skipped,
         }
         write_atomically(self.checksums_path, table)
         write_atomically(self.record_path, json.dumps(record).encode())
@@ -200,7 +202,7 @@ class CacheEntry:
 
 
 @dataclass(kw_only=True)
-class CachedSegment(Segment):
+class CachedShard(TokenShard):
     """An entry's tokens. None is served before its block has matched its checksum."""
 
     entry: CacheEntry

@@ -30,7 +30,7 @@ def _table(crcs: list[int], digest: str) -> bytes:
     return struct.pack(f"<{len(crcs)}I", *(crc ^ salt for crc in crcs))
 
 
-class Summer:
+class Checksummer:
     """Computes the digest and the table of content that arrives in parts."""
 
     def __init__(self) -> None:
@@ -54,7 +54,7 @@ class Summer:
 
 def of_file(path: Path, digest: str) -> bytes | None:
     """The table of a whole file, or None if the file does not have this digest."""
-    sums = Summer()
+    sums = Checksummer()
     with path.open("rb") as file:
         while content := file.read(MEBIBYTE):
             sums.add(content)

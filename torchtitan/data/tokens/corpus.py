@@ -1,4 +1,4 @@
-"""Tokens on disk, and one sequence made of many such files.
+"""Tokens on disk, and a corpus made of many such files.
 
 Files are read, not memory-mapped: a map of a file that has been cut short kills the process with SIGBUS.
 """
@@ -22,7 +22,7 @@ _SCANNED_TOKENS = 1 << 26  # a longer token file is sampled at the start, and ch
 _SAMPLES, _SAMPLE_TOKENS = 16, 1 << 16
 
 
-class Stamp(NamedTuple):
+class FileStamp(NamedTuple):
     """What the file system changes when a file is written or replaced."""
 
     size: int
@@ -30,8 +30,8 @@ class Stamp(NamedTuple):
     changed: int
 
     @staticmethod
-    def of(status: os.stat_result) -> "Stamp":
-        return Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    def of(status: os.stat_result) -> "FileStamp":
+        return FileStamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 def read_range(descriptor: int, start: int, stop: int) -> bytes:
@@ -43,7 +43,9 @@ def read_range(descriptor: int, start: int, stop: int) -> bytes:
 
 
 @dataclass
-class Segment:
+class TokenShard:
+    """A file of tokens: a .npy file of the user's, or an entry of the cache."""
+
     path: Path
     dtype: str
     length: int
@@ -52,7 +54,7 @@ class Segment:
     has_text: bool = True
     skipped: int = 0
     first_skipped: str = ""  # the place and the reason
-    stamp: Stamp | None = None
+    stamp: FileStamp | None = None
 
     @property
     def size_in_bytes(self) -> int:
@@ -74,7 +76,7 @@ class Segment:
         try:
             descriptor = os.open(self.path, os.O_RDONLY)  # each time, to notice a file that was moved or replaced
             try:
-                content, stamp = read_range(descriptor, start, stop), Stamp.of(os.fstat(descriptor))
+                content, stamp = read_range(descriptor, start, stop), FileStamp.of(os.fstat(descriptor))
             finally:
                 os.close(descriptor)
         except OSError as error:
@@ -84,7 +86,7 @@ class Segment:
         self.stamp = stamp
         return content
 
-    def _is_same(self, stamp: Stamp, vocab_size: int) -> bool:
+    def _is_same(self, stamp: FileStamp, vocab_size: int) -> bool:
         """Whether the tokens are still the same under a new stamp, as after chmod or a backup's hard link."""
         if not (self.digest and self.stamp and stamp.size == self.stamp.size):
             return False
@@ -96,33 +98,33 @@ class Segment:
             return False
 
 
-def token_header(path: Path) -> Segment:
+def token_header(path: Path) -> TokenShard:
     """A .npy file with no digest yet."""
     try:
         refuse_lfs_pointer(path)
-        stamp, array = Stamp.of(path.stat()), np.lib.format.open_memmap(path, mode="r")
+        stamp, array = FileStamp.of(path.stat()), np.lib.format.open_memmap(path, mode="r")
     except (OSError, ValueError, EOFError) as error:
         raise UserError(f"{path} cannot be mapped as a plain, uncompressed .npy file: {error}") from None
     if array.ndim != 1 or array.dtype.kind not in "iu":
         raise UserError(f"{path} must hold integers in one dimension, not {array.dtype} of shape {array.shape}.")
-    return Segment(path, array.dtype.str, len(array), offset=array.offset, stamp=stamp)
+    return TokenShard(path, array.dtype.str, len(array), offset=array.offset, stamp=stamp)
 
 
-def token_file(path: Path, vocab_size: int) -> Segment:
-    segment, digest = token_header(path), hashlib.sha256()
-    stride = _SAMPLE_TOKENS if segment.length <= _SCANNED_TOKENS else segment.length // _SAMPLES
-    for start in range(0, segment.length, stride):
-        digest.update(segment.read(start, start + _SAMPLE_TOKENS, vocab_size).astype("<u4").data)
-    return replace(segment, digest=digest.hexdigest()[:32])
+def token_file(path: Path, vocab_size: int) -> TokenShard:
+    shard, digest = token_header(path), hashlib.sha256()
+    stride = _SAMPLE_TOKENS if shard.length <= _SCANNED_TOKENS else shard.length // _SAMPLES
+    for start in range(0, shard.length, stride):
+        digest.update(shard.read(start, start + _SAMPLE_TOKENS, vocab_size).astype("<u4").data)
+    return replace(shard, digest=digest.hexdigest()[:32])
 
 
 class Corpus:
-    """Segments joined end to end, or a stretch of them."""
+    """The tokens of several shards joined end to end, or a stretch of them."""
 
-    def __init__(self, segments: Sequence[Segment], vocab_size: int, span: range | None = None) -> None:
-        self.segments = [segment for segment in segments if segment.length]
+    def __init__(self, shards: Sequence[TokenShard], vocab_size: int, span: range | None = None) -> None:
+        self.shards = [shard for shard in shards if shard.length]
         self.vocab_size = vocab_size
-        self._starts = [0, *itertools.accumulate(segment.length for segment in self.segments)]
+        self._starts = [0, *itertools.accumulate(shard.length for shard in self.shards)]
         self.span = range(self._starts[-1]) if span is None else span
 
     def __len__(self) -> int:
@@ -130,12 +132,12 @@ class Corpus:
 
     @property
     def digest(self) -> str:
-        parts = [(segment.digest, segment.length) for segment in self.segments]
+        parts = [(shard.digest, shard.length) for shard in self.shards]
         return hashlib.sha256(repr((parts, self.span)).encode()).hexdigest()[:32]
 
     def split(self, last_share: float) -> tuple["Corpus", "Corpus"]:
         cut = len(self) - round(len(self) * last_share)
-        first, last = (Corpus(self.segments, self.vocab_size, span) for span in (self.span[:cut], self.span[cut:]))
+        first, last = (Corpus(self.shards, self.vocab_size, span) for span in (self.span[:cut], self.span[cut:]))
         return first, last
 
     def samples(self) -> Iterator[np.ndarray]:
@@ -145,13 +147,13 @@ class Corpus:
             yield self.window(index, _SAMPLE_TOKENS)[:-1]
 
     def window(self, index: int, seq_len: int) -> np.ndarray:
-        """seq_len + 1 tokens, or fewer at the end. Neighbours share one token, so each is predicted once."""
+        """One sequence: seq_len + 1 tokens, or fewer at the end. Neighbours share one, so each is predicted once."""
         start = self.span.start + index * seq_len
         stop = min(start + seq_len + 1, self.span.stop)
-        pieces = []
+        parts = []
         while start < stop:
             which = bisect.bisect_right(self._starts, start) - 1
             first = self._starts[which]
-            pieces.append(self.segments[which].read(start - first, stop - first, self.vocab_size))
-            start += len(pieces[-1])
-        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces, dtype=np.int64, casting="unsafe")
+            parts.append(self.shards[which].read(start - first, stop - first, self.vocab_size))
+            start += len(parts[-1])
+        return parts[0] if len(parts) == 1 else np.concatenate(parts, dtype=np.int64, casting="unsafe")

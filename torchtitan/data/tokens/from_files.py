@@ -1,4 +1,4 @@
-"""Opens local files, and the built-in corpus, as one sequence of tokens."""
+"""Opens local files, and the built-in corpus, as a corpus of tokens."""
 
 import itertools
 import sysconfig
@@ -13,8 +13,8 @@ from torchtitan.data.readers.decompression import uncounted
 from torchtitan.data.readers.discovery import format_of, listed
 from torchtitan.data.readers.documents import Document, DocumentReader
 from torchtitan.data.tokenizers.base import Tokenizer
-from torchtitan.data.tokens.cache import CachedSegment, CacheEntry, token_files
-from torchtitan.data.tokens.corpus import Corpus, Segment
+from torchtitan.data.tokens.cache import CachedShard, CacheEntry, token_files
+from torchtitan.data.tokens.corpus import Corpus, TokenShard
 from torchtitan.errors import UserError
 from torchtitan.utils.log import logger, terminal
 
@@ -24,6 +24,8 @@ _ENTRY_BYTES = 256 << 20
 
 @dataclass(frozen=True)
 class Tokenizing:
+    """The settings with which text becomes tokens."""
+
     tokenizer: Tokenizer | None
     vocab_size: int
     cache: Path
@@ -39,9 +41,9 @@ class Tokenizing:
 def open_files(paths: Sequence[Path], text_field: str, how: Tokenizing) -> Corpus:
     reader = DocumentReader(text_field, how.skip_bad)
     parts = list(_parts(paths, reader, how))
-    ready: dict[Path | CacheEntry, Segment | None] = {
-        segment.path: segment
-        for segment in token_files([part for part, _ in parts if isinstance(part, Path)], how.vocab_size, how.cache)
+    ready: dict[Path | CacheEntry, TokenShard | None] = {
+        shard.path: shard
+        for shard in token_files([part for part, _ in parts if isinstance(part, Path)], how.vocab_size, how.cache)
     }
     entries = {part: run for part, run in parts if isinstance(part, CacheEntry)}
     ready.update({entry: entry.find() for entry in entries})
@@ -72,7 +74,7 @@ def _parts(
 
 def _build(
     missing: dict[CacheEntry, list[Path]], reader: DocumentReader, how: Tokenizing
-) -> dict[CacheEntry, Segment | None]:
+) -> dict[CacheEntry, TokenShard | None]:
     new = [path for entry, run in missing.items() if not entry.recorded() for path in run]
     size = sum(path.stat().st_size for path in new)
     if new:
@@ -86,7 +88,7 @@ def _build(
         built = {entry: entry.build(wait=False) for entry in missing}
     reader.on_read = uncounted  # the reader outlives the bar, to rebuild a damaged entry
     # What another process was building is waited for.
-    return {entry: segment or entry.build(wait=True) for entry, segment in built.items()}
+    return {entry: shard or entry.build(wait=True) for entry, shard in built.items()}
 
 
 def _check_document_ends(corpus: Corpus, paths: Sequence[Path], tokenizer: Tokenizer) -> None:
@@ -98,23 +100,23 @@ def _check_document_ends(corpus: Corpus, paths: Sequence[Path], tokenizer: Token
         )
 
 
-def join(built: Sequence[Segment | None], vocab_size: int) -> Corpus:
-    segments = [segment for segment in built if segment is not None]
-    if len(segments) < len(built):
+def join(built: Sequence[TokenShard | None], vocab_size: int) -> Corpus:
+    shards = [shard for shard in built if shard is not None]
+    if len(shards) < len(built):
         raise UserError("The token cache changed while it was being built. Run again.")
-    if old := [segment for segment in segments if isinstance(segment, CachedSegment) and not segment.has_checksums]:
+    if old := [shard for shard in shards if isinstance(shard, CachedShard) and not shard.has_checksums]:
         logger.warning(
             f"Cannot add checksums to the token cache in {old[0].path.parent}, so each process reads an entry whole "
             "before it first uses it. To spare that, run `torchtitan prepare` once as a user who may write there."
         )
-    has_text = any(segment.has_text for segment in segments)
-    if skipped := sum(segment.skipped for segment in segments):
-        first = next((f" The first: {segment.first_skipped}." for segment in segments if segment.first_skipped), "")
+    has_text = any(shard.has_text for shard in shards)
+    if skipped := sum(shard.skipped for shard in shards):
+        first = next((f" The first: {shard.first_skipped}." for shard in shards if shard.first_skipped), "")
         if not has_text:
             cause = first or " Run without it to see why."
             raise UserError(f"training.skip_bad_documents skipped {skipped:,} rows or lines, and left no text.{cause}")
         logger.warning(f"Skipped {skipped:,} bad rows or lines, as training.skip_bad_documents allows.{first}")
-    return Corpus(segments if has_text else [], vocab_size)
+    return Corpus(shards if has_text else [], vocab_size)
 
 
 def _runs(paths: list[Path]) -> Iterator[list[Path]]:
@@ -132,7 +134,7 @@ def _runs(paths: list[Path]) -> Iterator[list[Path]]:
 
 
 def _stamps(paths: list[Path]) -> list[tuple[str, str, int, int, int]]:
-    """The change time catches an edit that kept the size and restored the modification time."""
+    """Identifies the files. The change time catches an edit that kept the size and restored the modification time."""
     stats = [(path, path.stat()) for path in paths]
     return [(str(path.resolve()), path.name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in stats]
 

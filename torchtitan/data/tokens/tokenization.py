@@ -23,7 +23,7 @@ def encode_document(document: Document, tokenizer: Tokenizer) -> np.ndarray:
 
 
 def encode_documents(documents: Iterable[Document], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
-    """Threads are enough, as both tokenizer libraries release the interpreter's lock."""
+    """Tokenize in threads, which are enough as both tokenizer libraries release the interpreter's lock."""
     cores = usable_cores()
     pending: deque[Future[np.ndarray]] = deque()
     with ThreadPoolExecutor(cores) as pool:
