@@ -9,9 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.checkpoint import planner_helpers
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.tensor import DTensor
+
+from torchtitan._compat.settings import require
 
 _DCP_VERSION = "1.0.0"
 # The last protocol that numbers its memo explicitly, so that pickles which were made apart can be joined.
@@ -26,10 +29,14 @@ def placed_at(tensor: Tensor, ranges: list[range]) -> Tensor:
     """
     if not isinstance(tensor, DTensor):
         return tensor
+    require(DTensor, "__create_chunk_list__")
     offsets, sizes = torch.Size(span.start for span in ranges), torch.Size(map(len, ranges))
     chunks = [ChunkStorageMetadata(offsets, sizes)] if all(sizes) else []
     alias = tensor.detach()
     vars(alias).update(__create_chunk_list__=lambda: chunks)
+    require(planner_helpers, "_create_chunk_list")
+    if planner_helpers._create_chunk_list(alias) is not chunks:
+        raise RuntimeError(f"torch {torch.__version__}'s DCP no longer asks a tensor where its shard lies.")
     return alias
 
 

@@ -9,12 +9,17 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from torchtitan.checkpoint.manifest import MANIFEST_FILE, Manifest
+from torchtitan.checkpoint.manifest import DCP_METADATA_FILE, MANIFEST_FILE, Manifest
 from torchtitan.errors import JobError
 from torchtitan.utils.files import flush_to_disk, unused_name
 from torchtitan.utils.log import logger
 
 SET_ASIDE_FOLDER = "set-aside"
+
+
+def was_finished(path: Path) -> bool:
+    """Whether the save of a step folder ended. Either of these files is written last."""
+    return (path / MANIFEST_FILE).exists() or (path / DCP_METADATA_FILE).exists()
 
 
 class CheckpointFolder:

@@ -41,8 +41,10 @@ class Branch:
 
 
 class History:
-    def __init__(self, folder: CheckpointFolder) -> None:
-        self.folder, self._aside = folder, folder.path / SET_ASIDE_FOLDER
+    """The saves that a run may go on from, and the branches that it has left."""
+
+    def __init__(self, path: Path) -> None:
+        self.folder, self._aside = CheckpointFolder(path), path / SET_ASIDE_FOLDER
         self._draft = self._aside / ".branch.draft"
 
     def steps(self) -> list[int]:

@@ -67,7 +67,7 @@ class Manifest:
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """A file that is gone is damage. One that cannot be read just now may be whole, so the job stops."""
+    """Explains a failed read. A file that is gone is damage. Any other may be whole, so the job stops."""
     try:
         yield
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
@@ -75,7 +75,7 @@ def reading(path: Path) -> Iterator[None]:
     except OSError as error:
         raise JobError(
             f"Cannot read {path}: {error.strerror}. The checkpoint may be whole, so it is not passed over. Try again, "
-            "or go back to an earlier one with checkpoint.load_step."
+            "or move its step folder away to go on from an earlier one."
         ) from None
 
 

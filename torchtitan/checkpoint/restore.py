@@ -6,57 +6,22 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint.stateful import Stateful
 
-from torchtitan.checkpoint.changes import notes, refusals
-from torchtitan.checkpoint.hugging_face.importing import hf_refusals, load_hf_weights
-from torchtitan.checkpoint.identity import RunIdentity
+from torchtitan.checkpoint.hugging_face.importing import load_hf_weights
 from torchtitan.checkpoint.manifest import Manifest
 from torchtitan.checkpoint.start import Start
 from torchtitan.checkpoint.state import ModelState, SavedTensors, size_problems
-from torchtitan.config.schema import Config
-from torchtitan.config.sections import registered_changes
-from torchtitan.data.loader import Loader
+from torchtitan.data.loader import POSITION_KEY, Loader
 from torchtitan.data.mix_history import part_of
-from torchtitan.data.tokenizers.base import Tokenizer
 from torchtitan.distributed.shards import local_shard
-from torchtitan.errors import UserError, refuse
+from torchtitan.errors import UserError
 from torchtitan.models.decoder import EMBEDDING_WEIGHT, OUTPUT_WEIGHT
-from torchtitan.models.registry import saved_shape
 from torchtitan.utils.log import logger
 
 CLIPPING_ENTRY = "clipping."  # and the route's name
 
 
-def check_start(start: Start, config: Config, run: RunIdentity, text_tokenizer: Tokenizer | None) -> None:
-    if start.is_hugging_face and start.path:
-        refuse(hf_refusals(start.path, config, saved_shape(run.architecture, run.shape), text_tokenizer))
-    if config.checkpoint.create_seed_checkpoint and (start.is_resume or not start.weights_only):
-        raise UserError(f"checkpoint.create_seed_checkpoint is for a new run, but this one goes on from {start.path}.")
-    if config.checkpoint.create_seed_checkpoint and any(start.saves):
-        raise UserError(f"checkpoint.create_seed_checkpoint is for a new run, but this one has step {start.saves[0]}.")
-    if start.manifest is None:
-        return
-    if start.is_resume and start.weights_only and start.manifest.step < config.training.steps:
-        raise UserError(
-            f"{start.path} holds only weights, so training cannot go on from it exactly. Resume an earlier "
-            f"step with checkpoint.load_step, or start a new job.dump_folder with checkpoint.initial_load_path."
-        )
-    problems = refusals(
-        start.manifest.run, run, config.checkpoint, weights_only=start.weights_only, is_resume=start.is_resume
-    )
-    refuse(f"{start.path}: {problem}" for problem in problems)
-    of_plugins = () if start.weights_only else registered_changes(start.manifest.config, config)
-    for note in (*notes(start.manifest, config, run, weights_only=start.weights_only), *of_plugins):
-        logger.warning(f"Changed since the checkpoint: {note}.")
-
-
-def restore(
-    start: Start,
-    model: ModelState,
-    sizes: Mapping[str, torch.Size],
-    states: Mapping[str, Stateful],
-    excluded: list[str],
-) -> None:
-    """`sizes` are those of the whole model's weights."""
+def restore(start: Start, model: ModelState, sizes: Mapping[str, torch.Size], states: Mapping[str, Stateful]) -> None:
+    """Load the weights, and then each other state. `sizes` are those of the whole model's weights."""
     if start.path is None:
         return
     if start.is_hugging_face:
@@ -70,18 +35,18 @@ def restore(
         logger.info(f"Loaded the weights of {start.path}")
         return
     for entry, owner in states.items():
-        if ("optimizer" if entry.startswith(CLIPPING_ENTRY) else entry) in excluded:
+        if ("optimizer" if entry.startswith(CLIPPING_ENTRY) else entry) in start.excluded:
             logger.info(f"Starting {entry} afresh, as checkpoint.exclude_from_loading asks")
         elif not isinstance(owner, Loader):
             _restore_entry(saved, entry, owner)
     if isinstance(loader := states.get("dataloader"), Loader) and start.manifest:
         step = states["train_state"].state_dict()["step"]
-        _restore_data(saved, start.manifest, loader, step, afresh="dataloader" in excluded)
+        _restore_data(saved, start.manifest, loader, step, afresh="dataloader" in start.excluded)
     logger.info(f"Resumed from {start.path}")
 
 
 def _restore_entry(saved: SavedTensors, entry: str, owner: Stateful) -> None:
-    """What the checkpoint lacks starts afresh, as with a thawed weight, or a route or callback that is new."""
+    """Load one state. What the checkpoint lacks starts afresh, as with a thawed weight or a new route or callback."""
     template, prefix = owner.state_dict(), f"{entry}."
     keys = {name.removeprefix(prefix) for name in saved.entries if name.startswith(prefix)}
     found = {key: value for key, value in template.items() if key in keys}
@@ -95,13 +60,13 @@ def _restore_entry(saved: SavedTensors, entry: str, owner: Stateful) -> None:
 
 
 def _restore_data(saved: SavedTensors, manifest: Manifest, loader: Loader, step: int, *, afresh: bool) -> None:
-    """What the loader reads depends on the saved mix, so it cannot give a template as the other states do."""
+    """Load the data position. Its keys depend on the saved mix, so the loader has no template as the others do."""
     prefix, history = "dataloader.", manifest.run.history
 
     def read(names: list[str]) -> dict[str, Any]:
         return saved.read(dict.fromkeys(names), prefix) if names else {}
 
-    position = read(["windows"])["windows"]
+    position = read([POSITION_KEY])[POSITION_KEY]
     if "history" not in manifest.run.data and position != manifest.step * manifest.run.global_batch_size:
         history = [part_of(history[0], position, manifest.step)]  # format 1 does not say what changed when
     if afresh:

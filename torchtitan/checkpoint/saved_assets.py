@@ -13,7 +13,6 @@ from torchtitan.data.tokenizers.base import Tokenizer
 from torchtitan.data.tokenizers.hugging_face import HuggingFaceTokenizer
 from torchtitan.data.tokenizers.loading import configured_tokenizer, is_missing
 from torchtitan.errors import UserError
-from torchtitan.utils.files import user_path
 from torchtitan.utils.log import logger
 
 BASE_FOLDER = "base"  # in a step folder
@@ -28,7 +27,7 @@ class SavedAssets:
 
     @staticmethod
     def of(folder: Path) -> "SavedAssets | None":
-        """None for a folder without a sound manifest, which is reported when the start is chosen."""
+        """Those of a step folder, or None without a sound manifest, which is reported when the start is chosen."""
         try:
             return SavedAssets(folder, Manifest.read(folder))
         except Damaged:
@@ -54,16 +53,14 @@ class SavedAssets:
 
 
 def _expected_starts(config: Config) -> Iterator[SavedAssets]:
-    """The run starts from the first of these whose files then match their checksums."""
-    options = config.checkpoint
+    """The candidates with a sound manifest. The run starts from the first whose files match their checksums."""
     for candidate in candidates(config):
         if saved := SavedAssets.of(candidate.path):
-            has_position = not saved.manifest.weights_only and "dataloader" not in candidate.excluded
-            yield replace(saved, is_own=True, gives_data_position=has_position)
-    is_step_folder = options.initial_load_path and not options.initial_load_in_hf
-    if is_step_folder and (saved := SavedAssets.of(user_path(str(options.initial_load_path)))):
-        has_position = not options.initial_load_model_only and "dataloader" not in options.exclude_from_loading
-        yield replace(saved, gives_data_position=has_position)
+            weights_only = (
+                saved.manifest.weights_only if candidate.is_own else config.checkpoint.initial_load_model_only
+            )
+            has_position = not weights_only and "dataloader" not in candidate.excluded
+            yield replace(saved, is_own=candidate.is_own, gives_data_position=has_position)
 
 
 def saved_sources(config: Config) -> set[str]:

@@ -57,7 +57,7 @@ class Saver:
         self.config, self.options, self.run, self.tokenizer = config, config.checkpoint, run, tokenizer
         self.folder, self.model, self.states, self.world = folder, model, states, world
         self.carried = carried
-        self.is_on = self.options.enable and not self.options.load_only
+        self.is_on = self.options.saves
         self.last_saved: Path | None = None
         self._saved_at = time.monotonic()
         # A save in the background must not share a group with the training that goes on.

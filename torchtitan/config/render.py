@@ -13,6 +13,7 @@ from pydantic_core import PydanticUndefined
 from torchtitan.config.fields import Key, fields_of, keys_of
 from torchtitan.config.older_names import CONVERTED, RENAMED, UNSUPPORTED
 from torchtitan.config.schema import KEYS, Config
+from torchtitan.config.settings import flatten
 
 
 def to_table(config: Config) -> dict[str, Any]:
@@ -23,6 +24,17 @@ def to_table(config: Config) -> dict[str, Any]:
         if values := {leaf: value for leaf, value in values.items() if value is not None}:
             table[name] = values
     return table
+
+
+def changed_keys(saved: dict[str, Any], config: Config) -> dict[str, tuple[Any, Any]]:
+    """The old and new value of each key that differs from a saved table. A key that the table lacks had its default."""
+    defaults = {name: key.default for name, key in KEYS.items()}
+    before, after = (
+        defaults | {setting.name: setting.value for setting in flatten(table, "")}
+        for table in (saved, to_table(config))
+    )
+    pairs = {name: (before.get(name), after.get(name)) for name in after | before}
+    return {name: (old, new) for name, (old, new) in pairs.items() if old != new}
 
 
 def to_toml(config: Config) -> str:

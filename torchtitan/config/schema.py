@@ -308,6 +308,10 @@ class CheckpointConfig(Section):
         "float32", "The type of the weights in those two kinds of last save."
     )
 
+    @property
+    def saves(self) -> bool:
+        return self.enable and not self.load_only
+
 
 class MetricsConfig(Section):
     log_freq: Int = key(10, "Steps between records. First, last and skipped steps always have one.", gt=0)
@@ -364,6 +368,10 @@ class Config(Section):
             if not name.startswith("_") and name in self._registered:
                 return self._registered[name]
             return super().__getattr__(name)
+
+    @property
+    def checkpoint_folder(self) -> Path:
+        return self.job.folder / self.checkpoint.folder
 
     @property
     def registered_sections(self) -> dict[str, Any]:

@@ -10,9 +10,7 @@ from pydantic.fields import FieldInfo
 
 from torchtitan.config.fields import Key, fields_of, key_of
 from torchtitan.config.older_names import OLDER_KEYS, RENAMED
-from torchtitan.config.render import to_table
 from torchtitan.config.schema import KEYS, Config
-from torchtitan.config.settings import flatten
 from torchtitan.errors import UserError, refuse
 
 _SCALARS = (bool, int, float, str)
@@ -65,16 +63,6 @@ def register_config(name: str, kind: type) -> None:
 
 def registered_keys() -> dict[str, Key]:
     return {name: key for section in REGISTERED.values() for name, key in section.keys.items()}
-
-
-def registered_changes(saved: dict[str, Any], config: Config) -> Iterator[str]:
-    """The keys of registered sections that differ from a saved table, or whose section has come or gone."""
-    before, after = (
-        {setting.name: setting.value for setting in flatten(table, "")} for table in (saved, to_table(config))
-    )
-    for name in dict.fromkeys([*after, *before]):
-        if name.partition(".")[0] not in Config.model_fields and before.get(name) != after.get(name):
-            yield f"{name}: {before.get(name, 'unset')} → {after.get(name, 'unset')}"
 
 
 def section_names() -> set[str]:

@@ -28,8 +28,8 @@ _WAITING_METRICS = "metrics.checkpointed.jsonl"
 def claim_outputs(config: Config) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(owning(config.job.folder, "job.dump_folder"))
-        if config.checkpoint.enable and not config.checkpoint.load_only:
-            stack.enter_context(owning(config.job.folder / config.checkpoint.folder, "checkpoint.folder"))
+        if config.checkpoint.saves:
+            stack.enter_context(owning(config.checkpoint_folder, "checkpoint.folder"))
         stack.enter_context(log_to_file(config.job.folder / "train.log"))
         yield
 
@@ -39,7 +39,7 @@ class Outputs:
 
     def __init__(self, config: Config, checkpoints: CheckpointManager, world: World, resumed_step: int) -> None:
         self.config, self.checkpoints, self.world, self.resumed_step = config, checkpoints, world, resumed_step
-        self.saves = config.checkpoint.enable and not config.checkpoint.load_only
+        self.saves = config.checkpoint.saves
         # The steps up to this one are in the folder's files already.
         self.continued_step = resumed_step if self.saves and checkpoints.start.is_resume else 0
         self.folder = world.host.on_first(self._choose_folder)
@@ -48,10 +48,10 @@ class Outputs:
 
     def _choose_folder(self) -> Path:
         """Where the metrics go. A run that saves nothing stays out of the record of one that does."""
-        dump, checkpoints = self.config.job.folder, self.checkpoints
-        if self.saves or not checkpoints.start.saves:
+        dump = self.config.job.folder
+        if self.saves or not self.checkpoints.start.saves:
             return dump
-        if not (checkpoints.folder.path.resolve().is_relative_to(dump.resolve()) or _last_run_saved(dump)):
+        if not (self.config.checkpoint_folder.resolve().is_relative_to(dump.resolve()) or _last_run_saved(dump)):
             return dump
         folder = unused_name(dump / "unsaved")
         logger.warning(f"{dump} holds the record of a run with checkpoints, so this run's metrics go to {folder}.")

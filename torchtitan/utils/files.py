@@ -1,6 +1,5 @@
 """Reading small text files as people save them, and writing files that survive a crash."""
 
-import codecs
 import errno
 import fcntl
 import itertools
@@ -31,21 +30,6 @@ def is_unicode(text: str) -> bool:
     return text.isascii() or not _SURROGATE.search(text)
 
 
-def text_encoding(head: bytes) -> str:
-    """The encoding of a text file, from its first bytes."""
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    # Without a mark, UTF-16 shows as a zero in every other byte.
-    even, odd = head[0:256:2], head[1:256:2]
-    if odd.count(0) > len(odd) / 2 and even.count(0) <= len(even) / 10:
-        return "utf-16-le"
-    if even.count(0) > len(even) / 2 and odd.count(0) <= len(odd) / 10:
-        return "utf-16-be"
-    return "utf-8-sig"
-
-
 def read_text(path: Path, limit: int = MEBIBYTE) -> str:
     """A whole file, whatever its byte-order mark and line ends."""
     try:
@@ -56,7 +40,7 @@ def read_text(path: Path, limit: int = MEBIBYTE) -> str:
     if len(raw) > limit:
         raise UserError(f"{path} is over the limit of {limit // MEBIBYTE} MiB. Is it the right file?")
     try:
-        text = raw.decode(text_encoding(raw))
+        text = raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}, line {line}: not valid {error.encoding}. Save the file as UTF-8.") from None

@@ -3,21 +3,22 @@
 import errno
 import json
 import shutil
-from dataclasses import asdict
+from dataclasses import asdict, make_dataclass
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
 from tests.support.manifests import write_manifest
-from torchtitan.checkpoint.candidates import history_of
 from torchtitan.checkpoint.exchange import Alone
 from torchtitan.checkpoint.folder import CheckpointFolder
 from torchtitan.checkpoint.history import Branch, History
-from torchtitan.checkpoint.restore import check_start
+from torchtitan.checkpoint.manager import check_start
 from torchtitan.checkpoint.saved_assets import model_with_saved_assets, saved_sources
 from torchtitan.checkpoint.start import choose_start
 from torchtitan.config.manager import load_config
-from torchtitan.errors import UserError
+from torchtitan.config.sections import REGISTERED, register_config
+from torchtitan.errors import JobError, UserError
 
 SAVES = Path("outputs/checkpoint")
 
@@ -41,7 +42,7 @@ def three_saves(tmp_path, monkeypatch):
 def started_from(*flags):
     """The step, and the sources that go on."""
     config = configured(*flags)
-    start = choose_start(config, history_of(config), Alone())
+    start = choose_start(config, Alone())
     assert Path(model_with_saved_assets(config).hf_assets_path) == start.path / "base"
     return start.manifest.step, saved_sources(config)
 
@@ -69,7 +70,7 @@ def test_saves_that_a_dead_job_was_setting_aside_do_not_count():
 
 @pytest.mark.parametrize(("excluded", "sources"), [([], {"data of 8"}), (["dataloader"], set())])
 def test_a_step_count_that_began_anew_looks_at_its_origin(excluded, sources):
-    History(CheckpointFolder(SAVES)).set_aside(Branch([12, 8, 4], 8, ["train_state", *excluded], "anew"), [])
+    History(SAVES).set_aside(Branch([12, 8, 4], 8, ["train_state", *excluded], "anew"), [])
     assert started_from() == (8, sources)
 
 
@@ -81,10 +82,24 @@ def test_a_damaged_manifest_or_copy_is_passed_over():
     assert started_from()[0] == 4
 
 
+def test_the_advice_on_an_unreadable_manifest_works(monkeypatch):
+    def open_file(path, *args, real=Path.open, **options):
+        if path.match("step-12/manifest.json"):
+            raise OSError(errno.EIO, "Input/output error")
+        return real(path, *args, **options)
+
+    monkeypatch.setattr(Path, "open", open_file)
+    for flags in ([], ["--checkpoint.load_step=4"]):  # only that manifest can tell whether load_step was applied
+        with pytest.raises(JobError, match="move its step folder away"):
+            started_from(*flags)
+    (SAVES / "step-12").rename("elsewhere")
+    assert started_from()[0] == 8
+
+
 def test_setting_aside_deletes_nothing_in_a_draft_that_has_lost_its_record():
     (SAVES / "set-aside/.branch.draft").mkdir(parents=True)
     (SAVES / "step-12").rename(SAVES / "set-aside/.branch.draft/step-12")
-    History(CheckpointFolder(SAVES)).set_aside(Branch([8], 4, [], "went back"), [])
+    History(SAVES).set_aside(Branch([8], 4, [], "went back"), [])
     assert len(list(SAVES.glob("set-aside/branch-1/step-*/manifest.json"))) == 2
 
 
@@ -106,6 +121,16 @@ def test_a_seed_checkpoint_is_not_made_among_later_saves():
     flags = ["--checkpoint.create_seed_checkpoint", "--checkpoint.initial_load_path", "other/step-1"]
     write_manifest(Path("other"), 1)
     config = configured(*flags)
-    start = choose_start(config, history_of(config), Alone())
+    start = choose_start(config, Alone())
     with pytest.raises(UserError, match="has step 12"):
         check_start(start, config, start.manifest.run, None)
+
+
+def test_a_resume_names_the_changed_keys_of_a_plug_in(logged):
+    with patch.dict(REGISTERED, clear=True):
+        register_config("ema", make_dataclass("Options", [("decay", float, 0.9), ("every", int, 1)]))
+        save(16)
+        config = configured("--ema.decay=0.5")
+    start = choose_start(config, Alone())
+    check_start(start, config, start.manifest.run, None)
+    assert "Changed since the checkpoint: ema.decay: 0.9 → 0.5." in logged() and "ema.every" not in logged()

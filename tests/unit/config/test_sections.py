@@ -9,8 +9,8 @@ import pytest
 from pydantic import BaseModel, Field
 
 from torchtitan import load_config, register_config
-from torchtitan.config.render import reference, to_table, to_toml
-from torchtitan.config.sections import REGISTERED, registered_changes
+from torchtitan.config.render import changed_keys, reference, to_table, to_toml
+from torchtitan.config.sections import REGISTERED
 from torchtitan.errors import UserError
 
 PLUGIN = """from __future__ import annotations
@@ -67,7 +67,7 @@ def test_a_section_works_as_a_built_in_one(kind, tmp_path):
         (tmp_path / "b.toml").write_text(to_toml(written))
         assert load_config([f"--job.config_file={tmp_path}/b.toml"]).ema == written.ema
     assert reference() == before
-    assert list(registered_changes(to_table(config), changed)) == ["ema.decay: 0.9 → 0.5"]
+    assert changed_keys(to_table(config), changed) == {"ema.decay": (0.9, 0.5), "training.steps": (100, 3)}
 
 
 @pytest.mark.parametrize("kind", [AsDataclass, AsModel])

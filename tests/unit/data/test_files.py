@@ -95,6 +95,13 @@ def test_a_text_file_is_one_document(read, encoding):
     assert read("a.TXT", "één\r\n\r\ntwo".encode(encoding)) == tokens_of(["één\n\ntwo"])
 
 
+@pytest.mark.parametrize(
+    ("text", "encoding"), [("“Quoted” words", "utf-16-le"), ("“Quoted” words", "utf-16-be"), ("a\0bcdef", "utf-8")]
+)
+def test_the_first_character_does_not_decide_the_encoding(read, text, encoding):
+    assert read("a.txt", text.encode(encoding)) == tokens_of([text])
+
+
 BAD = {
     "broken.jsonl": ('{"text": "a"}\n\n{"text": \n{"text": "b"}', "line 3: not valid JSON"),
     "missing.jsonl": ('{"text": "a"}\n{"body": "x"}\n{"text": "b"}', "line 2: no field 'text' (it has body)"),

@@ -14,8 +14,7 @@ from torchtitan.config.layout import Layout
 from torchtitan.config.manager import load_config
 from torchtitan.data.loader import Loader
 from torchtitan.data.mixture import Mixture
-from torchtitan.data.streaming import hub_dataset
-from torchtitan.data.streaming import stream
+from torchtitan.data.streaming import hub_dataset, stream
 from torchtitan.errors import JobError, UserError
 from torchtitan.plan import find_inputs
 

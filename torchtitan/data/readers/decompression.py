@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import json
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
@@ -12,7 +13,7 @@ from typing import IO, Any, Literal
 from xopen import xopen
 
 from torchtitan.errors import UserError
-from torchtitan.utils.files import MEBIBYTE, refuse_lfs_pointer, text_encoding
+from torchtitan.utils.files import MEBIBYTE, refuse_lfs_pointer
 
 # Bytes that do not decode are marked and not refused, so that their line can be named later.
 codecs.register_error("torchtitan.mark", lambda error: ("\udcff", getattr(error, "end")))  # noqa: B009
@@ -79,9 +80,20 @@ def decompressed(
 
 
 def as_text(stream: IO[bytes]) -> IO[str]:
-    """Without a byte-order mark, and with every kind of line end as a line feed."""
-    encoding = text_encoding(stream.peek(256))  # type: ignore[attr-defined]
+    """The decoded text, without a byte-order mark and with every kind of line end as a line feed."""
+    encoding = _encoding_of(stream.peek(256))  # type: ignore[attr-defined]
     return io.TextIOWrapper(stream, encoding, errors="torchtitan.mark")
+
+
+def _encoding_of(head: bytes) -> str:
+    """By the byte-order mark. Without one, the library needs a first character in ASCII, which prose may not have."""
+    if (encoding := json.detect_encoding(head)) in ("utf-8-sig", "utf-16", "utf-32"):
+        return encoding
+    even, odd = head[0:256:2], head[1:256:2]
+    for name, high, low in (("utf-16-le", odd, even), ("utf-16-be", even, odd)):
+        if high.count(0) > len(high) / 2 and low.count(0) <= len(low) / 10:
+            return name
+    return "utf-8"
 
 
 @contextmanager

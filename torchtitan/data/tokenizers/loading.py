@@ -1,5 +1,6 @@
 """Finds the tokenizer that a path or a name means."""
 
+import json
 from pathlib import Path
 
 import tiktoken
@@ -10,7 +11,7 @@ from torchtitan.data.tokenizers.hugging_face import HuggingFaceTokenizer, Readin
 from torchtitan.data.tokenizers.settings import GENERATION_FILE, MODEL_CONFIG_FILE, TOKENIZER_FILE, TOKENIZER_FILES
 from torchtitan.data.tokenizers.tiktoken import RANK_FILE, byte_tokenizer, from_encoding_name, from_rank_file
 from torchtitan.errors import UserError
-from torchtitan.utils.files import refuse_lfs_pointer, text_encoding, user_path
+from torchtitan.utils.files import refuse_lfs_pointer, user_path
 from torchtitan.utils.hub import local_folder
 from torchtitan.utils.log import logger
 
@@ -67,6 +68,6 @@ def _from_file(path: Path, name: str, reading: Reading) -> Tokenizer:
             f"{path} is a SentencePiece model, as Llama 1 and 2 use, not a tiktoken rank file. Use the "
             f"model's {TOKENIZER_FILE}; transformers' AutoTokenizer writes one with save_pretrained."
         )
-    if head.decode(text_encoding(head), errors="ignore").lstrip().startswith("{"):
+    if head.decode(json.detect_encoding(head), errors="ignore").lstrip().startswith("{"):
         return HuggingFaceTokenizer(path, name, reading)
     return from_rank_file(path)
