@@ -130,7 +130,7 @@ def test_a_resume_names_the_changed_keys_of_a_plug_in(logged):
     with patch.dict(REGISTERED, clear=True):
         register_config("ema", make_dataclass("Options", [("decay", float, 0.9), ("every", int, 1)]))
         save(16)
-        config = configured("--ema.decay=0.5")
+        config = configured("--ema.decay=0.5", "--checkpoint.exclude_from_loading=dataloader")
     start = choose_start(config, Alone())
     check_start(start, config, start.manifest.run, None)
     assert "Changed since the checkpoint: ema.decay: 0.9 → 0.5." in logged() and "ema.every" not in logged()
