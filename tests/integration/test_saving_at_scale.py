@@ -181,6 +181,6 @@ def test_replicas_share_the_writing():
 
 
 @pytest.mark.parametrize("other", [rows(4, 3), rows(3, 4), rows(4, 4, torch.int32)])
-def test_pieces_with_a_gap_an_overlap_or_two_types_are_not_saved(other):
+def test_shards_with_a_gap_an_overlap_or_two_types_are_not_saved(other):
     with pytest.raises(JobError, match="shards of a do not"):
         divide([{("a",): rows(0, 4)}, {("a",): other}])

@@ -59,7 +59,7 @@ def is_section(kind: Any) -> bool:
     return get_origin(kind) is None and isinstance(kind, type) and issubclass(kind, Section)
 
 
-def fields_of(kind: type) -> dict[str, FieldInfo]:
+def fields_of(kind: type[Any]) -> dict[str, FieldInfo]:
     """The fields of a pydantic model or of a dataclass."""
     if issubclass(kind, BaseModel):
         return kind.model_fields
