@@ -132,5 +132,6 @@ def test_a_resume_names_the_changed_keys_of_a_plug_in(logged):
         save(16)
         config = configured("--ema.decay=0.5", "--checkpoint.exclude_from_loading=dataloader")
     start = choose_start(config, Alone())
+    start.manifest.run.shape.update(dim=8, n_layers=1, n_heads=2, n_kv_heads=2, ffn_hidden_dim=8, vocab_size=8)
     check_start(start, config, start.manifest.run, None)
     assert "Changed since the checkpoint: ema.decay: 0.9 → 0.5." in logged() and "ema.every" not in logged()
