@@ -22,8 +22,7 @@ with build_trainer(load_config(overrides=values)) as trainer:
         steps, world = trainer.steps(), trainer.world
         for _ in sys.stdin:
             started = time.perf_counter()
-            next(steps)
-            speed = world.layout.tokens_per_step / (time.perf_counter() - started)
-            print(
-                json.dumps({"tokens_per_second": speed, "peak_memory_gib": peak_memory_gib(world.device)}), flush=True
-            )
+            record = next(steps)
+            figures = {"tokens_per_second": world.layout.tokens_per_step / (time.perf_counter() - started)}
+            figures |= {"peak_memory_gib": peak_memory_gib(world.device), "replayed": record.replayed}
+            print(json.dumps(figures), flush=True)

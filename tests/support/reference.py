@@ -73,7 +73,7 @@ def train(initial, batches, values, spikes=(), end_token=None, clip=None, frozen
     groups = []
     for name, weight in weights.items():
         own = [group for group in values.get("optimizer.param_groups", []) if fnmatch.fnmatch(name, group["pattern"])]
-        groups.append({"params": [weight], **(own[0] if own else {})})
+        groups.append({"params": [weight], "weight_name": name, **(own[0] if own else {})})
     kind = make_optimizer or getattr(torch.optim, values.get("optimizer.name", "AdamW"))
     betas = values.get("optimizer.beta1", 0.9), values.get("optimizer.beta2", 0.95)
     eps, decay = values.get("optimizer.eps", 1e-8), values.get("optimizer.weight_decay", 0.1)

@@ -18,6 +18,7 @@ _CONSEQUENCES = {
     "training.steps": "the run ends there; unless lr_scheduler.total_steps is set, the schedule is refitted",
     "training.dtype": "weights and moments are converted",
     "training.max_norm": "applies from the next step",
+    "optimizer.state_dtype": "the moments are converted",
     "optimizer.early_step": "the optimizer's state is the same in both modes",
     "optimizer.": "applies from the next step, with the saved moments",
     "lr_scheduler.": "the new schedule applies from the same step",

@@ -27,7 +27,7 @@ def conflicts(config: Config) -> Iterator[str]:
     for name in ("training.global_batch_size", "parallelism.data_parallel_shard_degree", "validation.steps"):
         if config.value_of(name) == 0:
             yield f"{name} should be positive, or -1, not 0."
-    yield from _unknown_items(config, "compile.components", ("model", "loss"))
+    yield from _unknown_items(config, "compile.components", ("model", "loss", "optimizer"))
     yield from _unknown_items(config, "model.converters", ("quantize.linear.float8",))
     profiling, compiles_model = config.profiling, config.compile.compiles("model")
     if profiling.enable_profiling and profiling.profile_freq < profiling.profiler_active + profiling.profiler_warmup:

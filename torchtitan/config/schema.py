@@ -13,7 +13,7 @@ from torchtitan.utils.files import user_path
 
 DType = Literal["float32", "bfloat16"]
 # register_optimizer and register_route add to these.
-OPTIMIZERS = ["AdamW", "Adam"]
+OPTIMIZERS = ["AdamW", "Adam", "Muon"]
 _OPTIMIZERS_IN_ANY_CASE = {name.lower(): name for name in OPTIMIZERS}
 CLIPPING_ROUTES = ["exact", "deferred", "value", "running", "median", "adaptive", "off"]
 OptimizerName = Annotated[str, AfterValidator(lambda name: _OPTIMIZERS_IN_ANY_CASE.get(name.lower(), name))]
@@ -76,12 +76,16 @@ class ParamGroupConfig(Section):
 
 
 class OptimizerConfig(Section):
-    name: OptimizerName = key("AdamW", "AdamW, Adam (which adds its weight decay to the gradient) or a registered one.")
+    name: OptimizerName = key(
+        "AdamW", "AdamW; Adam, which adds its decay to the gradient; Muon, with AdamW beside it; or your own."
+    )
     lr: Rate = key(8e-4, "The peak learning rate.", ge=0)
     beta1: Float = key(0.9, "Decay of the first moment.", ge=0, lt=1)
     beta2: Float = key(0.95, "Decay of the second moment.", ge=0, lt=1)
     eps: Float = key(1e-8, "Added to the update's denominator.", ge=1e-30)
     weight_decay: Rate = key(0.1, "Applies to all parameters, unless a group says otherwise.", ge=0)
+    momentum: Float = key(0.95, "Muon's.", ge=0, lt=1)
+    state_dtype: DType | None = key(None, "The type that moments are stored in. Unset: training.dtype.")
     implementation: Literal["fused", "foreach", "for-loop"] = key("fused", "Which of PyTorch's kernels.")
     param_groups: list[ParamGroupConfig] = key(
         [], "Tables of pattern, name, lr and weight_decay. A parameter joins the first that matches its name."
@@ -151,7 +155,7 @@ class TrainingConfig(DatasetConfig):
     loss: str = key("cross_entropy", "What is minimized: cross_entropy, or a registered loss.")
     z_loss: Rate = key(0.0, "Adds this × the mean of logsumexp(logits)² to it.", ge=0)
     max_skipped_steps: Int = key(10, "Stop after this many steps in a row whose norm is not finite.", gt=0)
-    dtype: DType = key("float32", "The type of the master weights and the optimizer's moments.")
+    dtype: DType = key("float32", "The type of the master weights. bfloat16 is rounded stochastically.")
     mixed_precision_param: Literal["auto", "bfloat16", "float32"] = key(
         "auto", "The type to compute in. auto: bfloat16 on a GPU that has it, otherwise float32."
     )
@@ -248,11 +252,17 @@ class ActivationCheckpointConfig(Section):
 
 class CompileConfig(Section):
     enable: bool = key(False, "Use torch.compile.")
-    components: list[str] = key(["model", "loss"], "model compiles each block; loss, each chunk's softmax.")
+    components: list[str] = key(
+        ["model", "loss"], "model compiles each block; loss, each chunk's softmax; optimizer, Adam in bfloat16."
+    )
     backend: str = key("inductor", "The backend of torch.compile.")
 
     def compiles(self, component: str) -> bool:
         return self.enable and component in self.components
+
+    @property
+    def optimizer_backend(self) -> str | None:
+        return self.backend if self.compiles("optimizer") else None
 
 
 class Float8Config(Section):

@@ -1,5 +1,8 @@
 """The shard of a tensor that this rank holds."""
 
+from collections.abc import Sequence
+
+import numpy as np
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
@@ -15,17 +18,30 @@ def chunk_of(whole: range, chunks: int, index: int) -> range:
     return whole[index * length : (index + 1) * length]
 
 
-def local_ranges(tensor: Tensor) -> list[range]:
-    """For each dimension, the indices of the whole tensor that the local piece covers."""
+def local_ranges(tensor: Tensor, coordinates: Sequence[int] | None = None) -> list[range]:
+    """For each dimension, the indices of the whole tensor in this rank's shard, or in that at a place in the mesh."""
     ranges = [range(size) for size in tensor.shape]
     if isinstance(tensor, DTensor):
         mesh = tensor.device_mesh
-        # Innermost first: FSDP cuts the piece that tensor parallelism left.
+        # Innermost first: FSDP cuts the shard that tensor parallelism left.
         for axis in reversed(range(mesh.ndim)):
             dim = getattr(tensor.placements[axis], "dim", None)
             if dim is not None:
-                ranges[dim] = chunk_of(ranges[dim], mesh.size(axis), mesh.get_local_rank(axis))
+                place = mesh.get_local_rank(axis) if coordinates is None else coordinates[axis]
+                ranges[dim] = chunk_of(ranges[dim], mesh.size(axis), place)
     return ranges
+
+
+def mesh_coordinates(tensor: Tensor, rank: int) -> list[int]:
+    """The place of the nth rank in the tensor's mesh."""
+    assert isinstance(tensor, DTensor)
+    return [int(index) for index in np.unravel_index(rank, tensor.device_mesh.shape)]
+
+
+def replica_coordinates(tensor: Tensor, coordinates: Sequence[int]) -> list[int]:
+    """Ranks that agree on these hold one whole copy of the tensor between them."""
+    assert isinstance(tensor, DTensor)
+    return [place for place, placement in zip(coordinates, tensor.placements, strict=True) if placement.is_replicate()]
 
 
 def replicated_axes(tensor: Tensor) -> dict[str, int]:

@@ -38,6 +38,11 @@ class OptimizerContainer:
         self.weights: dict[nn.Parameter, Weight] = {}
         self._optimizers = PartOptimizers([self._add(part, groups, clipping.implementation) for part in parts])
         weights = list(self.weights.values())
+        for rule in dict.fromkeys(weight.rule for weight in weights):
+            own = [weight for weight in weights if weight.rule is rule]
+            bound = rule.for_run(own, world, parts[0].compute_dtype)
+            for weight in own:
+                weight.rule = bound
         norm = GradientNorm(weights, world, training.norm_type)
         setup = RouteSetup(weights, norm, groups.config, training.max_norm, clipping.frees_gradients, clipping.can_undo)
         self.route = ROUTES[clipping.route](setup)
@@ -55,9 +60,9 @@ class OptimizerContainer:
         # Every part has every group, so that the first is always the default one.
         own = {group: {**group.options, "implementation": implementation, "params": []} for group in groups.all}
         tie_is_cut = part.shape.tie_embeddings and None in (part.tok_embeddings, part.output)
-        weights = []
+        weights, group_of = [], groups.assign(part)
         for name, parameter in _trained(part):
-            group, is_shared = groups.of(name), tie_is_cut and name == EMBEDDING_WEIGHT
+            group, is_shared = group_of[name], tie_is_cut and name == EMBEDDING_WEIGHT
             own[group]["params"].append(parameter)
             self.weights[parameter] = weight = Weight(
                 name,
@@ -65,6 +70,7 @@ class OptimizerContainer:
                 own[group],
                 group.rule,
                 index=len(self.weights),
+                seed=groups.seed,
                 on_two_stages=is_shared,
                 is_second_copy=is_shared and part.tok_embeddings is None,
                 stage_group=self._stage_group if group.rule.needs_whole_matrix else None,

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
+import torch
+
 from torchtitan.config.schema import Config, ParamGroupConfig
 from torchtitan.errors import UserError, did_you_mean, refuse
 from torchtitan.models.decoder import EMBEDDING_WEIGHT, OUTPUT_WEIGHT, Decoder
@@ -13,7 +15,10 @@ from torchtitan.optim.rules.registry import BUILT_IN, RULES
 from torchtitan.optim.rules.trial import try_rule
 
 # The keys of [optimizer] behind each option that a rule can ask for.
-_OPTION_KEYS = {"betas": ("beta1", "beta2"), **{name: (name,) for name in ("eps", "weight_decay", "implementation")}}
+_OPTION_KEYS = {
+    "betas": ("beta1", "beta2"),
+    **{name: (name,) for name in ("eps", "weight_decay", "momentum", "state_dtype", "implementation")},
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,44 +30,70 @@ class ParamGroup:
 
 class ParamGroups:
     def __init__(self, config: Config) -> None:
-        self.config = config.optimizer
-        self.default = _make_group(config, None)
-        self.by_pattern = [_make_group(config, own) for own in config.optimizer.param_groups]
-        self.all = [self.default, *self.by_pattern]
+        self.config, self.seed = config.optimizer, config.debug.seed
+        defaults = _make_groups(config, None)
+        self._by_pattern = [group for own in config.optimizer.param_groups for group in _make_groups(config, own)]
+        self.all, self._in_order = [*defaults, *self._by_pattern], [*self._by_pattern, *defaults]
+        self._explicit = {own.pattern for own in config.optimizer.param_groups if own.name}
         read = {key for group in self.all for option in group.rule.options for key in _OPTION_KEYS.get(option, ())}
         keys = (key for keys in _OPTION_KEYS.values() for key in keys if key not in read)
+        is_float32 = "bfloat16" not in (config.training.dtype, self.config.state_dtype)
+        self._compiles_nothing = config.compile.compiles("optimizer") and is_float32
         self._unread = [f"optimizer.{key}" for key in keys if config.sets(f"optimizer.{key}")]
 
-    def of(self, name: str) -> ParamGroup:
-        return next((group for group in self.by_pattern if fnmatchcase(name, str(group.pattern))), self.default)
+    def assign(self, model: Decoder) -> dict[str, ParamGroup]:
+        """The group of each weight of a model, or of a part."""
+        matrices = model.hidden_matrices()
+
+        def takes(group: ParamGroup, name: str) -> bool:
+            matches = group.pattern is None or fnmatchcase(name, group.pattern)
+            return matches and (name in matrices or not group.rule.rule_for_the_rest)
+
+        return {name: next(g for g in self._in_order if takes(g, name)) for name, _ in model.named_weights()}
 
     def notices(self) -> Iterator[str]:
+        if self._compiles_nothing:
+            yield "No effect without bfloat16 weights or optimizer.state_dtype: optimizer in compile.components."
         if self._unread:
             names = " and ".join(dict.fromkeys(group.options["name"] for group in self.all))
             yield f"No effect with {names}: {', '.join(self._unread)}."
 
     def refuse_empty(self, model: Decoder) -> None:
         """Takes the whole model, since a stage may rightly hold none of a group."""
-        names = [name for name, _ in model.named_weights()]
-        used = set(map(self.of, names))
-        empty = (str(group.pattern) for group in self.by_pattern if group not in used)
-        refuse(_no_match("optimizer.param_groups", pattern, names) for pattern in empty)
+        groups = self.assign(model)
+        used = {group.pattern for group in groups.values()}
+        for group in self._by_pattern:
+            if group.pattern not in used:
+                raise UserError(_no_match("optimizer.param_groups", str(group.pattern), list(groups)))
+            if group.rule.rule_for_the_rest and group.pattern in self._explicit and group not in groups.values():
+                raise UserError(
+                    f"optimizer.param_groups: {group.options['name']} is for the blocks' matrices, and the pattern "
+                    f"{group.pattern!r} takes none."
+                )
 
 
-def _make_group(config: Config, own: ParamGroupConfig | None) -> ParamGroup:
+def _make_groups(config: Config, own: ParamGroupConfig | None) -> list[ParamGroup]:
+    """One, or two where the rule takes only the blocks' matrices."""
     overrides = own.model_dump(exclude_none=True, exclude={"pattern"}) if own else {}
-    name = overrides.pop("name", config.optimizer.name)
-    rule, options = RULES[name], {"name": name, "lr": config.optimizer.lr}
-    for option in rule.options:
+    first = overrides.pop("name", config.optimizer.name)
+    names = filter(None, (first, RULES[first].rule_for_the_rest))
+    return [ParamGroup(own.pattern if own else None, RULES[name], _options(config, name, overrides)) for name in names]
+
+
+def _options(config: Config, name: str, overrides: dict[str, Any]) -> dict[str, Any]:
+    options = {"name": name, "lr": config.optimizer.lr}
+    for option in RULES[name].options:
         if option not in _OPTION_KEYS and "." not in option:
             raise UserError(f"{name}'s options are {', '.join(_OPTION_KEYS)} or dotted keys, not {option!r}.")
         keys = [f"optimizer.{key}" for key in _OPTION_KEYS.get(option, ())] or [option]
         values = tuple(map(config.value_of, keys))
         options[option] = values if len(values) > 1 else values[0]
+    if "state_dtype" in options:
+        options["state_dtype"] = getattr(torch, config.optimizer.state_dtype or config.training.dtype)
     refuse(f"optimizer.param_groups sets {key}, which {name} does not read." for key in overrides if key not in options)
     if name not in BUILT_IN:
-        try_rule(rule, options | overrides)
-    return ParamGroup(own.pattern if own else None, rule, options | overrides)
+        try_rule(RULES[name], options | overrides)
+    return options | overrides
 
 
 def freeze(model: Decoder, patterns: Sequence[str]) -> None:

@@ -29,19 +29,22 @@ def decide_clipping(groups: ParamGroups, training: TrainingConfig, layout: Layou
     by_norm = f"to a whole-model {training.norm_type:g}-norm of {training.max_norm:g}"
     if not training.max_norm:
         by_norm = "none, as training.max_norm is 0"
+    implementation, changes = optimizer.implementation, []
+    if implementation != "fused" and "bfloat16" in (training.dtype, optimizer.state_dtype):
+        changes.append(f"fused in place of {implementation}, as bfloat16 is updated through float32")
+        implementation = "fused"
     if not optimizer.early_step_in_backward:
-        return Clipping("deferred", optimizer.implementation, False, False, False, f"{by_norm}, after backward")
+        description = f"{by_norm}, after backward{''.join(f' ({change})' for change in changes)}"
+        return Clipping("deferred", implementation, False, False, False, description, bool(changes))
 
     route = optimizer.early_step_clipping
     obstacle = why_no_undo(groups, training.dtype)
-    changes = []
     if route not in ("exact", "deferred", "off") and not training.max_norm:
         changes.append(f"rerouted from {route}, because training.max_norm = 0 turns clipping off")
         route = "off"
     elif route == "exact" and obstacle:
         changes.append(f"rerouted from exact, because {obstacle}")
         route = "deferred"
-    implementation = optimizer.implementation
     if route != "deferred" and implementation != "fused":
         changes.append(f"fused in place of {implementation}, which cannot decline an update on the device")
         implementation = "fused"
@@ -65,12 +68,16 @@ def decide_clipping(groups: ParamGroups, training: TrainingConfig, layout: Layou
 
 def _gain(route: str, frees: bool, training: TrainingConfig, layout: Layout) -> str:
     if route == "deferred":
-        return "nothing, as every gradient is kept"
+        return "nothing, as every gradient is kept until the norm is known; the other routes free them"
     if frees:
         cost = "; a step that clips runs twice" if route == "exact" else ""
         return f"memory, as each gradient is freed at once{cost}"
     if training.enable_cpu_offload:
-        return "overlap, as a worker thread steps while backward goes on"
+        return "overlap, as a worker thread steps while backward goes on; no memory, as the gradients are on the host"
     if layout.pipeline > 1:
-        return "overlap, as each stage steps in the pipeline's bubble; no memory is saved"
-    return "nothing, as accumulation keeps every gradient"
+        return (
+            "overlap, as each stage steps in the pipeline's bubble; no memory, as a pipeline adds up its microbatches' "
+            "gradients. Only a layout without one frees them"
+        )
+    rows = layout.global_batch_size // layout.data
+    return f"nothing, as accumulation keeps every gradient. training.local_batch_size = {rows} would free them"

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -12,8 +12,10 @@ from torch import Tensor, nn
 
 from torchtitan.distributed.shards import local_ranges, local_shard, replicated_axes
 from torchtitan.errors import UserError
+from torchtitan.optim.rounding import RandomBits, drawn, store
 from torchtitan.optim.rules.base import State, UpdateRule
 
+T = TypeVar("T")
 SMALLEST_FACTOR = 1 / torch.finfo(torch.float32).max  # a fused kernel takes the inverse, as a float32
 
 
@@ -24,6 +26,7 @@ class Weight:
     group: dict[str, Any]  # its parameter group: lr, and the options of the rule
     rule: UpdateRule
     index: int = 0  # among this rank's weights
+    seed: int = 0  # for stochastic rounding
     on_two_stages: bool = False  # tied, in a pipeline
     is_second_copy: bool = False  # the last stage's copy of such a weight
     stage_group: dist.ProcessGroup | None = None  # the ranks that share it, if its rule needs the whole matrix
@@ -70,15 +73,25 @@ class Weight:
         """This rank's shard. Not cached: FSDP moves it into padded or pinned memory at its first forward."""
         return local_shard(self.parameter)
 
+    def random_bits(self, key: str = "") -> RandomBits | None:
+        """For rounding this step's values, or a state tensor of the same shape. None where that is float32."""
+        shard = self.local_state[key] if key else self.values
+        if shard.dtype != torch.bfloat16 or shard.shape != self.values.shape:
+            return None
+        ranges = local_ranges(self.parameter)
+        return RandomBits(f"{self.seed}/{self.name}/{key}", self.step, self.parameter.shape, ranges, shard.device)
+
     @contextmanager
     def as_its_rule_needs(self, *gradients: Tensor) -> Iterator[tuple[Tensor, State, list[Tensor]]]:
-        """The values, state and gradients as shards, or whole. Whole tensors are collective, and are written back."""
-        if self.stage_group is None:
-            yield self.values, self.local_state, list(gradients)
-            return
+        """The values, state and gradients in float32, as shards or whole. What is a copy is written back."""
+        stored = {"": self.values, **self.local_state}
+        sharded = {"", *(key for key, tensor in self.state.items() if type(tensor) is not Tensor)}
         own = tuple(slice(span.start, span.stop) for span in local_ranges(self.parameter))
 
-        def gathered(shard: Tensor) -> Tensor:
+        def prepared(shard: Tensor, is_sharded: bool = True) -> Tensor:
+            shard = shard.float() if shard.dtype == torch.bfloat16 else shard
+            if self.stage_group is None or not is_sharded:
+                return shard
             # A sum of shards padded with zeros, as DTensor misplaces those that FSDP and TP both cut unevenly.
             whole = shard.new_zeros(self.parameter.shape)
             if self.is_first_replica:
@@ -86,12 +99,12 @@ class Weight:
             dist.all_reduce(whole, group=self.stage_group)
             return whole
 
-        sharded = [key for key, tensor in self.state.items() if type(tensor) is not Tensor]
-        values, state = gathered(self.values), {key: gathered(self.local_state[key]) for key in sharded}
-        yield values, MappingProxyType({**self.local_state, **state}), list(map(gathered, gradients))
-        self.values.copy_(values[own])
-        for key in sharded:
-            self.local_state[key].copy_(state[key][own])
+        seen = {key: prepared(tensor, key in sharded) for key, tensor in stored.items()}
+        state = MappingProxyType({key: seen[key] for key in self.state})
+        yield seen[""], state, list(map(prepared, gradients))
+        for key, tensor in seen.items():
+            is_whole = self.stage_group is not None and key in sharded
+            store(stored[key], tensor[own].contiguous() if is_whole else tensor, drawn(self.random_bits(key)))
 
 
 Gradients = Mapping[Weight, Tensor]
@@ -105,22 +118,26 @@ def update(
 
     `found_inf`, a float32 zero or one, declines the update without the host having to look. `unless` is the same.
     """
-    by_group: dict[int, dict[Weight, Tensor]] = {}
-    for weight, gradient in gradients.items():
-        by_group.setdefault(id(weight.group), {})[weight] = gradient
-    for of_group in by_group.values():
+    for of_group in _by_group(gradients):
         next(iter(of_group)).rule.apply(of_group, factor, unless if found_inf is None else found_inf)
 
 
 @torch.no_grad()
-def undo_weight(weight: Weight, step: int) -> None:
-    with weight.as_its_rule_needs() as (values, state, _):
-        weight.rule.undo_weight(values, state, weight.group, step)
+def undo_weights(steps: Mapping[Weight, int]) -> None:
+    """Take each weight's update of that number out of its values."""
+    for of_group in _by_group(steps):
+        next(iter(of_group)).rule.revert_weights(of_group)
 
 
 @torch.no_grad()
 def undo_state(weight: Weight, gradient: Tensor, step: int) -> None:
-    """After undo_weight."""
-    with weight.as_its_rule_needs(gradient) as (values, state, (seen,)):
-        weight.rule.undo_state(values, seen, state, weight.group, step)
+    """After undo_weights."""
+    weight.rule.revert_state(weight, gradient, step)
     weight.step.sub_(1)
+
+
+def _by_group(items: Mapping[Weight, T]) -> list[dict[Weight, T]]:
+    groups: dict[int, dict[Weight, T]] = {}
+    for weight, item in items.items():
+        groups.setdefault(id(weight.group), {})[weight] = item
+    return list(groups.values())

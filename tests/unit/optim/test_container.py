@@ -49,6 +49,7 @@ def test_a_weight_without_a_gradient_is_an_error(jobs):
     ("changes", "message"),
     [
         ({"optimizer.param_groups": [{"pattern": "norms", "lr": 0}]}, "pattern 'norms'"),
+        ({"optimizer.param_groups": [{"pattern": "output.*", "name": "Muon"}]}, "Muon is for the blocks' matrices"),
         ({"model.frozen": ["layers.0"]}, "model.frozen: no parameter is left for the pattern 'layers.0'"),
         ({"model.frozen": ["output.*"], "model.tie_embeddings": True}, "names the head, which is tied"),
     ],

@@ -8,7 +8,7 @@ from torchtitan.config.schema import Config, OptimizerConfig
 from torchtitan.optim.groups import ParamGroups
 from torchtitan.optim.guard import why_no_undo
 from torchtitan.optim.rules.adam import moment_bound
-from torchtitan.optim.weight import Weight, undo_state, undo_weight, update
+from torchtitan.optim.weight import Weight, undo_state, undo_weights, update
 
 ULP = torch.finfo(torch.float32).eps
 
@@ -36,7 +36,7 @@ def trained_weight(config, steps, scale, seed):
     """Half of its elements have never had a gradient, as with rare tokens."""
     torch.manual_seed(seed)
     parameter = torch.nn.Parameter(torch.randn(2000) * 0.02)
-    group = ParamGroups(Config(optimizer=config)).default
+    group = ParamGroups(Config(optimizer=config)).all[0]
     weight = Weight("w", parameter, group.options, group.rule)
     for _ in range(steps):
         update({weight: torch.randn(2000) * scale * (torch.arange(2000) % 2)})
@@ -54,7 +54,7 @@ def test_the_inverse_restores_weights_and_moments(config, steps, scale, seed):
     (w, m, v), gradient = snapshot(weight), torch.randn(2000) * scale
     update({weight: gradient})
     new_w, new_m, new_v = snapshot(weight)
-    undo_weight(weight, steps + 1)
+    undo_weights({weight: steps + 1})
     undo_state(weight, gradient, steps + 1)
 
     # The errors are roundings of what the update left, enlarged by the divisions that undo it.
@@ -84,7 +84,7 @@ def test_a_replay_that_differs_moves_no_weight_far(betas, name, eps, steps, diff
     before, gradient = weight.values.detach().clone(), torch.randn(2000) * 1e-2
     update({weight: gradient})
     replayed = gradient * (1 + difference * torch.randn(2000))
-    undo_weight(weight, steps + 1)
+    undo_weights({weight: steps + 1})
     undo_state(weight, replayed, steps + 1)
     update({weight: replayed}, factor)
     assert (weight.values - before).abs().max() < 3 * config.lr

@@ -10,7 +10,7 @@ from torch import Tensor
 from torchtitan.optim.bundles import Bundles
 from torchtitan.optim.norm import clip_factor, combine
 from torchtitan.optim.route import Backward, Route, RouteSetup, StepOutcome
-from torchtitan.optim.weight import Weight, undo_state, undo_weight, update
+from torchtitan.optim.weight import Weight, undo_state, undo_weights, update
 from torchtitan.utils.log import logger
 
 _WATCHED_STEPS = 20
@@ -81,8 +81,7 @@ class Exact(Route):
         weights = self.setup.weights
         counts = torch.stack([weight.step for weight in weights]).mul(stepped).tolist() if weights else []
         undone = {weight: int(count) for weight, count in zip(weights, counts, strict=True) if count}
-        for weight, step in undone.items():
-            undo_weight(weight, step)
+        undo_weights(undone)
 
         def redo(gradients: dict[Weight, Tensor]) -> None:
             for weight, gradient in gradients.items():

@@ -1,13 +1,14 @@
 """The interface of an optimizer's arithmetic."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 if TYPE_CHECKING:
-    from torchtitan.optim.weight import Gradients
+    from torchtitan.distributed.world import World
+    from torchtitan.optim.weight import Gradients, Weight
 
 State = Mapping[str, Tensor]
 Group = Mapping[str, Any]
@@ -16,14 +17,16 @@ Group = Mapping[str, Any]
 class UpdateRule:
     """Write `make_state` and `update`. With `undo_weight` and `undo_state` too, it steps in backward under `exact`.
 
-    The methods get plain tensors, which they change in place: this rank's shards, or with `needs_whole_matrix` the
-    whole tensors. A rule keeps nothing on itself, since only its state is saved.
+    The methods change plain float32 tensors in place: this rank's shards, or with `needs_whole_matrix` the whole
+    tensors. A rule keeps nothing on itself, since only its state is saved.
     """
 
-    # What it reads of its group, beside "lr": betas, eps, weight_decay, momentum, or any key by its dotted name.
+    # What it reads of its group beside "lr": betas, eps, weight_decay, momentum, state_dtype, or any dotted key.
     options: tuple[str, ...] = ()
     # An element's update depends on other elements, as through a norm.
     needs_whole_matrix = False
+    # If set, this rule takes only the blocks' matrices, and the rule of that name takes the rest.
+    rule_for_the_rest: str | None = None
 
     def make_state(self, weight: Tensor, group: Group) -> dict[str, Tensor]:
         """Scalars, and tensors made from the weight, as by torch.zeros_like(weight), so that they are sharded alike."""
@@ -49,8 +52,27 @@ class UpdateRule:
         """For the estimate, from a whole weight on the meta device."""
         return sum(tensor.nbytes for tensor in self.make_state(weight, group).values() if tensor.ndim)
 
+    def flops(self, weight: Tensor) -> float:
+        """For the estimate: the arithmetic in an update's matrix products, if it has any."""
+        return 0.0
+
+    # The container calls only the methods below. A rule that works on many weights at once overrides them.
+
+    def for_run(self, weights: Sequence["Weight"], world: "World", compute_dtype: torch.dtype) -> "UpdateRule":
+        """The rule that steps these weights, which are all that this rank has of it."""
+        return self
+
+    def revert_weights(self, steps: Mapping["Weight", int]) -> None:
+        for weight, step in steps.items():
+            with weight.as_its_rule_needs() as (values, state, _):
+                self.undo_weight(values, state, weight.group, step)
+
+    def revert_state(self, weight: "Weight", gradient: Tensor, step: int) -> None:
+        with weight.as_its_rule_needs(gradient) as (values, state, (seen,)):
+            self.undo_state(values, seen, state, weight.group, step)
+
     def apply(self, gradients: "Gradients", factor: float, found_inf: Tensor | None) -> None:
-        """Step weights of one group. A rule with a kernel for many weights overrides this in place of `update`.
+        """Step weights of one group.
 
         Where `found_inf` is 1 nothing may change, and the host must not have to read it.
         """

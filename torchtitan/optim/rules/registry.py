@@ -6,9 +6,10 @@ from torchtitan.config.schema import OPTIMIZERS
 from torchtitan.errors import UserError
 from torchtitan.optim.rules.adam import Adam, AdamW
 from torchtitan.optim.rules.base import UpdateRule
+from torchtitan.optim.rules.muon import Muon
 from torchtitan.optim.rules.torch_optim import TorchOptimizer
 
-BUILT_IN: dict[str, UpdateRule] = {"AdamW": AdamW(), "Adam": Adam()}
+BUILT_IN: dict[str, UpdateRule] = {"AdamW": AdamW(), "Adam": Adam(), "Muon": Muon()}
 RULES = dict(BUILT_IN)
 
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from torchtitan.errors import UserError
 from torchtitan.optim.rules.base import Group, UpdateRule
-from torchtitan.optim.weight import Weight, undo_state, undo_weight, update
+from torchtitan.optim.weight import Weight, undo_state, undo_weights, update
 
 _STEPS = 3
 
@@ -27,7 +27,7 @@ def try_rule(rule: UpdateRule, options: Group) -> None:
             "the layout. Write it as an UpdateRule with needs_whole_matrix = True, and draw no random numbers."
         )
     if rule.why_no_undo(group) is None:
-        undo_weight(whole, _STEPS)
+        undo_weights({whole: _STEPS})
         undo_state(whole, gradients[-1], _STEPS)
         earlier = trained(steps=_STEPS - 1)
         found, expected = ({"the weight": each.values, **each.local_state} for each in (whole, earlier))
