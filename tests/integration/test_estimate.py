@@ -16,6 +16,7 @@ from torchtitan.commands import estimate as estimate_command
 from torchtitan.trainer import Trainer
 
 SHIPPED = {"llama3_1b_1gpu": 1, "llama3_1b": 8, "llama3_8b": 8, "llama3_70b": 64, "llama3_405b": 512}
+SHIPPED["llama3_8b_1gpu"] = 1
 
 
 @pytest.fixture
@@ -103,6 +104,7 @@ def test_the_estimate_is_within_a_tenth_of_tracked_memory(jobs, estimate, scenar
 
 PARALLEL_GPT = {"experimental.custom_import": ROOT / "examples/parallel_gpt.py", "model.name": "parallel_gpt"}
 SIGNUM = {"experimental.custom_import": ROOT / "examples/signum.py", "optimizer.name": "Signum"}
+MUON = {"optimizer.name": "Muon"}
 QWEN3 = {"model.name": "qwen3", "model.head_dim": 128}
 FROZEN = {"model.frozen": ["tok_embeddings.*", "layers.0.*", "layers.1.*", "layers.2.feed_forward.*"]}
 
@@ -114,6 +116,7 @@ FROZEN = {"model.frozen": ["tok_embeddings.*", "layers.0.*", "layers.1.*", "laye
         ("single", PARALLEL_GPT),
         *full_rows(("single", FROZEN), ("tp=2", QWEN3), ("single", QWEN3)),
         *full_rows(("ac-op", PARALLEL_GPT), ("fsdp=2", FROZEN), ("single", SIGNUM | FEW_TOKENS)),
+        *full_rows(*((scenario, MUON | FEW_TOKENS) for scenario in ("single", "early", "fsdp=2 early"))),
     ],
 )
 def test_other_blocks_rules_and_frozen_weights_are_within_a_tenth_of_tracked_memory(jobs, scenario, changes):
@@ -225,9 +228,45 @@ def test_bubble_traffic_checkpoint_and_duration_by_hand(estimate):
     in_norms = 6 * 65 * 4096 * 12 * 8192  # the log's convention counts their weights, though they are in no product
     compute = (flops - in_norms) / 500e12 * (1 + 256 / (12 * 8192))
     seconds = compute + count * 7 / 300e9 / 10  # nine tenths of FSDP's traffic hide
+    seconds += count / 8 * (3 * 4 + 2 * 8) / 2.5e12  # Adam reads the gradient, and reads and writes the rest
     assert sharded["run_hours"] == pytest.approx(100 * seconds / 3600)
     assert sharded["mfu"] == pytest.approx(flops / 1000e12 / seconds)
-    assert pipelined["step_seconds_by_part"]["bubble"] == pytest.approx(pipelined["step_seconds"] * 3 / 15)
+    parts = pipelined["step_seconds_by_part"]
+    assert parts["bubble"] == pytest.approx((pipelined["step_seconds"] - parts["optimizer"]) * 3 / 15)
+
+
+def test_each_rule_has_its_bytes_and_muon_its_time(estimate):
+    job, count = ["--job.config_file", "llama3_8b_1gpu"], 8_030_261_248
+    matrices, muon = count - 2 * 128_256 * 4096 - 65 * 4096, estimate(*job, "--optimizer.name", "Muon")
+    assert estimate(*job)["memory_gib"]["optimizer"] == pytest.approx(4 * count / 2**30)
+    assert muon["memory_gib"]["optimizer"] == pytest.approx((4 * count - 2 * matrices) / 2**30)
+    assert muon["step_seconds_by_part"]["optimizer"] == pytest.approx(670e12 / (0.6 * 989e12), rel=0.1)
+
+
+def test_the_search_tries_what_saves_memory_and_marks_what_changes_the_numbers(estimate):
+    job = ["--job.config_file", "llama3_8b", "--training.global_batch_size", 1]
+    best, offloaded = estimate(*job, "--memory_gib", 80)["layouts"]
+    assert (
+        "early_step_in_backward True --optimizer.state_dtype bfloat16" in best["flags"] and best["changes_the_numbers"]
+    )
+    assert "enable_cpu_offload True" in offloaded["flags"] and not offloaded["changes_the_numbers"]
+    for layout in (best, offloaded):
+        assert estimate(*job, *layout["flags"].split())["peak_memory_gib"] == layout["peak_memory_gib"]
+    (roomy,) = estimate(*job[:3], 4, "--memory_gib", 125)["layouts"][-1:]
+    assert "local_batch_size 4 " in roomy["flags"] and roomy["flags"].endswith("early_step_in_backward True")
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        ("llama3_8b --world_size 8", "accumulation keeps every gradient. training.local_batch_size = 16 would"),
+        ("llama3_1b_1gpu --training.global_batch_size 2", "--activation_checkpoint.mode full would change that"),
+        ("llama3_8b_1gpu", None),
+    ],
+)
+def test_where_stepping_in_backward_saves_nothing_the_estimate_says_why(estimate, flags, reason):
+    said = estimate("--job.config_file", *flags.split())["early_step_saves_little_because"]
+    assert reason in said if reason else said is None
 
 
 def test_the_duration_tells_layouts_apart_as_the_ranking_does(estimate):
@@ -265,8 +304,8 @@ def test_listed_layouts_are_flags_that_fit(estimate):
     own = layouts[-1]
     assert [layout["is_own"] for layout in layouts] == [False] * 4 + [True] and own["place"] > 5
     assert own["modelled_step_seconds"] == estimate(*job)["step_seconds"]
-    with_the_best = estimate(*job, *layouts[0]["flags"].split(), "--memory_gib", 80)["layouts"]
-    assert with_the_best[:4] == [layouts[0] | {"is_own": True}, *layouts[1:4]]
+    best = estimate(*job, *layouts[0]["flags"].split(), "--memory_gib", 80)["layouts"][0]
+    assert best["is_own"] and best["modelled_step_seconds"] == layouts[0]["modelled_step_seconds"]
     too_small = estimate(*job, "--memory_gib", 8)
     assert (too_small["layouts"], too_small["own_layout"]) == ([], own | {"place": None})
     text = command("estimate", *job, "--memory_gib", 80).stdout

@@ -14,13 +14,14 @@ from torchtitan.plan import find_shape, make_plan, with_resolved_model
 from torchtitan.utils.files import GIB
 
 _LISTED_LAYOUTS = 5
+_LITTLE = 0.02  # of the peak
 
 
 def main(arguments: Sequence[str]) -> int:
     parser = Parser("estimate", __doc__)
     parser.option("world_size", type=number(int, 1, 2**20), default=1, help="ranks in the job (default: 1)")
     parser.option("memory_gib", type=number(float, 0.001), help="list the layouts that fit this much for each rank")
-    parser.option("mfu", type=number(float, 0.001, 1), default=0.55, help="of the kernels alone (default: 0.55)")
+    parser.option("mfu", type=number(float, 0.001, 1), default=0.6, help="of the kernels alone (default: 0.6)")
     parser.option("peak_tflops", type=number(float, 0.001), default=989.0, help="of one rank (default: an H100's)")
     parser.option("device", choices=["cuda", "cpu"], default="cuda", help="sets the defaults (default: cuda)")
     parser.option("json", action="store_true")
@@ -38,9 +39,8 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def estimate(job: Job, hardware: Hardware) -> dict[str, Any]:
-    def peak(in_backward: bool) -> float:
-        return fullest_rank(job.with_values({"optimizer.early_step_in_backward": in_backward})).total
-
+    after, within = (job.with_values({"optimizer.early_step_in_backward": mode}) for mode in (False, True))
+    saving = fullest_rank(after).total - fullest_rank(within).total
     memory, time = fullest_rank(job), step_time(job, hardware)
     return {
         "parameters": job.parameters,
@@ -48,7 +48,8 @@ def estimate(job: Job, hardware: Hardware) -> dict[str, Any]:
         "peak_memory_gib": memory.total / GIB,
         "memory_gib": {name: size / GIB for name, size in asdict(memory).items()},
         "offloaded_gib": job.offloaded_bytes / GIB,
-        "early_step_saving_gib": (peak(False) - peak(True)) / GIB,
+        "early_step_saving_gib": saving / GIB,
+        "early_step_saves_little_because": _why_little(within) if saving < _LITTLE * memory.total else None,
         "pipeline_bubble": pipeline_bubble(job),
         "traffic_gib_per_step": {kind: size / GIB for kind, size in traffic(job).items() if size},
         "checkpoint_gib": job.model.weights.checkpoint_bytes / GIB,
@@ -57,6 +58,18 @@ def estimate(job: Job, hardware: Hardware) -> dict[str, Any]:
         "mfu": seconds_at_peak(job, hardware) / time.total,
         "run_hours": time.total * job.config.training.steps / 3600,
     }
+
+
+def _why_little(job: Job) -> str:
+    """Why stepping in backward frees next to nothing in this job, and what would change that."""
+    clipping, layout = job.plan.clipping, job.layout
+    if clipping.route == "deferred" or not clipping.frees_gradients:
+        return f"it gains {clipping.gain}"
+    if (shards := layout.weight_shards * layout.tensor) > 2:
+        return f"each rank holds only 1/{shards} of the gradients; fewer ranks would save more"
+    is_full = job.config.activation_checkpoint.mode == "full"
+    remedy = "fewer tokens in a microbatch" if is_full else "--activation_checkpoint.mode full"
+    return f"activations set the peak, before most gradients exist; {remedy} would change that"
 
 
 def _ranking(job: Job, hardware: Hardware, memory_bytes: float) -> dict[str, Any]:
@@ -73,6 +86,7 @@ def _ranking(job: Job, hardware: Hardware, memory_bytes: float) -> dict[str, Any
             "modelled_step_seconds": layout.seconds,
             "place": ranked.index(layout) + 1 if layout in ranked else None,
             "is_own": layout == own,
+            "changes_the_numbers": layout.changes_the_numbers,
         }
 
     return {"layouts": [row(layout) for layout in listed], "own_layout": row(own)}
@@ -93,6 +107,7 @@ def _as_text(job: Job, hardware: Hardware, figures: dict[str, Any], memory_gib: 
         "Fullest rank": f"{figures['peak_memory_gib']:,.2f} GiB of tensors: {listed(figures['memory_gib'])}",
         "On the host": f"{figures['offloaded_gib']:,.2f} GiB for each rank" if figures["offloaded_gib"] else "",
         "In backward": f"stepping there {saves} {figures['early_step_saving_gib']:,.2f} GiB",
+        "": figures["early_step_saves_little_because"],
         "Pipeline bubble": f"{figures['pipeline_bubble']:.1%}",
         "Traffic a step": f"{listed(figures['traffic_gib_per_step']) or 0} GiB from each rank",
         "Checkpoint": f"{figures['checkpoint_gib']:,.2f} GiB",
@@ -110,12 +125,13 @@ def _ranking_lines(figures: dict[str, Any], memory_gib: float) -> Iterator[str]:
     if layouts:
         yield (
             f"\nLayouts within {HEADROOM:.0%} of {memory_gib:g} GiB, best first. The ranking is a model, not a "
-            "measurement: time the first few."
+            "measurement: time the first few. Those without a mark train the same as yours."
         )
     else:
-        yield f"\nNo layout fits {memory_gib:g} GiB. Add ranks, stepping in backward or CPU offload."
+        yield f"\nNo layout fits {memory_gib:g} GiB. Add ranks, or lower training.seq_len."
     for row in layouts if own["place"] else [*layouts, own]:
         place = f"{row['place']}." if row["place"] else "Does not fit:"
         whose = " (your layout)" if row["is_own"] else ""
+        whose += " (bfloat16 state changes the numbers)" * row["changes_the_numbers"]
         yield f"  {place} {row['peak_memory_gib']:.1f} GiB, {row['modelled_step_seconds']:,.3g} s a step{whose}:"
         yield f"    {row['flags']}"

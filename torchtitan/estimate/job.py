@@ -41,6 +41,7 @@ class ModelCosts:
         self.has_tensor_plan = bool(tensor_plan(model))
         self.weights = WeightCounts(model, job.plan)
         self.updates = self.weights.updates()
+        self.matrices_in_a_block = len(model.hidden_matrices()) // job.shape.n_layers
         self.blocks = trace_blocks(model, job.layout.seq_len, job.config.activation_checkpoint)
         self.stage = cache(self._stage)  # a search meets the same stages many times
 

@@ -6,7 +6,8 @@ from torchtitan.estimate.job import Job
 
 # Typical of an H100 cluster, in bytes a second for one GPU.
 _GPUS_IN_A_MACHINE, _WITHIN_A_MACHINE, _BETWEEN_MACHINES = 8, 300e9, 40e9
-_TO_THE_HOST, _HOST_MEMORY = 25e9, 25e9
+_TO_THE_HOST, _HOST_MEMORY, _GPU_MEMORY = 25e9, 25e9, 2.5e12
+_CLIPPED_SHARE = 0.02  # of a healthy run's steps
 _TOKENS_FOR_HALF_SPEED = 256  # small products leave a GPU idle
 
 
@@ -25,6 +26,8 @@ class StepTime:
     communication: float
     bubble: float
     host: float
+    optimizer: float
+    replays: float
 
     @property
     def total(self) -> float:
@@ -85,6 +88,8 @@ def traffic(job: Job) -> dict[str, float]:
         "tensor": hidden * (layout.tensor - 1) * tensor,
         "context": tokens * context / layout.tensor,
         "pipeline": hidden * 2 * (len(job.plan.stages.ranks) - 1) / layout.pipeline,
+        # To the rank that works on a matrix, and back to every replica.
+        "optimizer": job.shard.updated_whole * job.compute_bytes * 2 * (layout.world_size > layout.pipeline),
         "offload": (gathers * job.shard.parameters + job.shard.trained) * job.master_bytes * passes * offloads,
     }
 
@@ -103,7 +108,22 @@ def step_time(job: Job, hardware: Hardware) -> StepTime:
     exposed = max(weights - busy, weights / 10) if layout.pipeline == 1 else weights / 2
     activations = sum(seconds.values())
     bubble = (busy + activations) * (1 / (1 - pipeline_bubble(job)) - 1)
-    return StepTime(compute, recomputation, activations + exposed, bubble, _host_seconds(job, busy - forward))
+    host, optimizer = _host_seconds(job, busy - forward), _optimizer_seconds(job, hardware)
+    clipping = job.plan.clipping
+    can_replay = clipping.route == "exact" and clipping.frees_gradients and job.config.training.max_norm > 0
+    replays = _CLIPPED_SHARE * (busy + activations + exposed + 2 * optimizer) * can_replay
+    return StepTime(compute, recomputation, activations + exposed, bubble, host, optimizer, replays)
+
+
+def _optimizer_seconds(job: Job, hardware: Hardware) -> float:
+    """The rules' matrix products, and a pass over the weights, gradients and state unless those are on the host."""
+    layout, whole = job.layout, job.model.weights.whole
+    working = layout.world_size // layout.pipeline
+    if job.plan.clipping.route != "deferred":  # block by block
+        working = min(working, job.model.matrices_in_a_block or 1)
+    products = whole.update_flops / (layout.pipeline * working * hardware.peak_tflops * 1e12 * hardware.mfu)
+    passed = 3 * job.shard.trained * job.master_bytes + 2 * job.shard.state_bytes
+    return products + (0 if job.offloaded_bytes else passed / _GPU_MEMORY)
 
 
 def _bandwidth(job: Job, kind: str) -> float:
@@ -111,7 +131,7 @@ def _bandwidth(job: Job, kind: str) -> float:
         return _TO_THE_HOST
     layout = job.layout
     spans = {"tensor": layout.tensor, "context": layout.tensor * layout.context}
-    spans["fsdp"] = layout.tensor * layout.weight_shards
+    spans |= {"fsdp": layout.tensor * layout.weight_shards, "optimizer": layout.world_size // layout.pipeline}
     return _WITHIN_A_MACHINE if spans.get(kind, layout.world_size) <= _GPUS_IN_A_MACHINE else _BETWEEN_MACHINES
 
 

@@ -24,15 +24,15 @@ class Weights:
     parameters: float = 0
     trained: float = 0  # the parameters that are not frozen
     state_bytes: float = 0
+    update_flops: float = 0
+    updated_whole: float = 0  # the parameters whose rule needs the whole matrix
 
     def __truediv__(self, ranks: int) -> "Weights":
-        return Weights(self.parameters / ranks, self.trained / ranks, self.state_bytes / ranks)
+        return Weights(*(count / ranks for count in vars(self).values()))
 
 
 def total(weights: Iterable[Weights]) -> Weights:
-    return Weights(
-        *map(sum, zip(*((each.parameters, each.trained, each.state_bytes) for each in weights), strict=True))
-    )
+    return Weights(*map(sum, zip(*(vars(each).values() for each in weights), strict=True)))
 
 
 @dataclass(frozen=True)
@@ -72,24 +72,34 @@ class WeightCounts:
         self.checkpoint_bytes = saved + int(self.whole.state_bytes)
 
     def updates(self) -> dict[str, set[Update]]:
-        """For each top-level module. A rule with a kernel of its own is taken to need no temporaries."""
+        """For each top-level module. An elementwise rule with a kernel of its own is taken to need no temporaries."""
         measure, found = cache(_measure_update), {}
         for name in self.of_module:
             weights = [weight for weight in self._model.get_submodule(name).parameters() if weight in self._groups]
             kinds = {(self._groups[weight], weight.shape, weight.dtype) for weight in weights}
             found[name] = {measure(*kind) for kind in kinds if type(kind[0].rule).apply is UpdateRule.apply}
+            if batched := sum(weight.nbytes for weight in weights if _is_batched(self._groups[weight].rule)):
+                # A block's matrices at once: stacked and worked on, and in backward held until they are all there.
+                found[name].add(Update(2 * batched, batched, batched, needs_whole_matrix=False))
         return found
+
+
+def _is_batched(rule: UpdateRule) -> bool:
+    return rule.needs_whole_matrix and type(rule).apply is not UpdateRule.apply
 
 
 def _groups_of_trained(model: Decoder, plan: Plan) -> dict[torch.nn.Parameter, ParamGroup]:
     plan.groups.refuse_empty(model)
-    return {weight: plan.groups.of(name) for name, weight in model.named_weights() if weight.requires_grad}
+    groups = plan.groups.assign(model)
+    return {weight: groups[name] for name, weight in model.named_weights() if weight.requires_grad}
 
 
 def _count(weight: torch.Tensor, group: ParamGroup | None) -> Weights:
     if group is None:
         return Weights(weight.numel())
-    return Weights(weight.numel(), weight.numel(), group.rule.state_bytes(weight.detach(), group.options))
+    count, rule = weight.numel(), group.rule
+    state_bytes = rule.state_bytes(weight.detach(), group.options)
+    return Weights(count, count, state_bytes, rule.flops(weight), count * rule.needs_whole_matrix)
 
 
 def _measure_update(group: ParamGroup, shape: torch.Size, dtype: torch.dtype) -> Update:

@@ -16,6 +16,7 @@ class Clipping:
     can_undo: bool
     description: str
     is_warning: bool = False
+    gain: str = ""  # of stepping in backward
 
 
 def why_no_undo(groups: ParamGroups, master_dtype: str) -> str | None:
@@ -61,17 +62,19 @@ def decide_clipping(groups: ParamGroups, training: TrainingConfig, layout: Layou
     }.get(route, "by the route's own rule")
     frees = layout.pipeline == layout.accumulation_steps == 1 and not training.enable_cpu_offload
     gain = _gain(route, frees, training, layout)
+    if route == "deferred":
+        gain += f", because {obstacle}" if obstacle else "; the route exact frees them"
     description = f"route {route}{''.join(f' ({change})' for change in changes)}: {rule}. Gain: {gain}"
     is_warning = bool(changes) or route == "off"
-    return Clipping(route, implementation, True, frees, obstacle is None, description, is_warning)
+    return Clipping(route, implementation, True, frees, obstacle is None, description, is_warning, gain)
 
 
 def _gain(route: str, frees: bool, training: TrainingConfig, layout: Layout) -> str:
     if route == "deferred":
-        return "nothing, as every gradient is kept until the norm is known; the other routes free them"
+        return "nothing, as every gradient is kept"
     if frees:
         cost = "; a step that clips runs twice" if route == "exact" else ""
-        return f"memory, as each gradient is freed at once{cost}"
+        return f"memory, as each gradient is freed at once, unless activations set the peak (see the estimate){cost}"
     if training.enable_cpu_offload:
         return "overlap, as a worker thread steps while backward goes on; no memory, as the gradients are on the host"
     if layout.pipeline > 1:
