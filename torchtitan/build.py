@@ -197,7 +197,7 @@ def build_validator(config: Config, inputs: Inputs, data: Data, executor: Execut
         data.validation,
         seq_len=options.seq_len or layout.seq_len,
         rows=options.local_batch_size or layout.local_batch_size,
-        max_windows=options.steps * layout.global_batch_size if options.steps > 0 else None,
+        max_sequences=options.steps * layout.global_batch_size if options.steps > 0 else None,
         data_rank=executor.world.data_rank,
         data_ranks=layout.data,
         boundaries=_boundaries(config, inputs),

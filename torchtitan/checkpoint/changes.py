@@ -6,9 +6,8 @@ from typing import Any
 
 from torchtitan.checkpoint.identity import RunIdentity
 from torchtitan.checkpoint.manifest import Manifest
-from torchtitan.config.render import to_table
-from torchtitan.config.schema import KEYS, CheckpointConfig, Config
-from torchtitan.config.settings import flatten
+from torchtitan.config.render import changed_keys
+from torchtitan.config.schema import CheckpointConfig, Config
 from torchtitan.data.mix_history import obstacles
 from torchtitan.models.registry import saved_shape
 from torchtitan.models.shape import ADJUSTABLE
@@ -88,11 +87,9 @@ def notes(manifest: Manifest, config: Config, run: RunIdentity, *, weights_only:
             f"the global batch: {manifest.run.global_batch_size} → {run.global_batch_size} sequences; the data goes on "
             "from the same sequence, but the loss curve will differ (training.global_batch_size holds it fixed)"
         )
-    before, after = ({s.name: s.value for s in flatten(table, "")} for table in (manifest.config, to_table(config)))
-    defaults = {name: key.default for name, key in KEYS.items() if key.default is not None}
-    before, after = defaults | before, defaults | after  # an earlier release's manifest lacks the newer keys
-    for name in dict.fromkeys([*after, *before]):
-        consequence = next((text for start, text in _CONSEQUENCES.items() if name.startswith(start)), None)
-        if consequence is not None and before.get(name) != after.get(name):
-            change = f"{name}: {before.get(name, 'unset')} → {after.get(name, 'unset')}"
+    for name, values in changed_keys(manifest.config, config).items():
+        of_a_plugin = None if name.partition(".")[0] in Config.model_fields else ""
+        consequence = next((text for start, text in _CONSEQUENCES.items() if name.startswith(start)), of_a_plugin)
+        if consequence is not None:
+            change = f"{name}: " + " → ".join("unset" if value is None else str(value) for value in values)
             yield f"{change}; {consequence}" if consequence else change

@@ -5,10 +5,9 @@
 3. Load: `restore` fills the weights and the other states, in any layout.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from torch.distributed.checkpoint.stateful import Stateful
 
@@ -21,7 +20,6 @@ from torchtitan.checkpoint.restore import restore
 from torchtitan.checkpoint.saver import Saver
 from torchtitan.checkpoint.start import Start, choose_start
 from torchtitan.checkpoint.state import ModelState
-from torchtitan.config.render import changed_keys
 from torchtitan.config.schema import Config
 from torchtitan.data.tokenizers.base import Tokenizer
 from torchtitan.distributed.world import World
@@ -93,14 +91,5 @@ def check_start(start: Start, config: Config, run: RunIdentity, text_tokenizer: 
         start.manifest.run, run, config.checkpoint, weights_only=start.weights_only, is_resume=start.is_resume
     )
     refuse(f"{start.path}: {problem}" for problem in problems)
-    changes = list(notes(start.manifest, config, run, weights_only=start.weights_only))
-    if not start.weights_only:
-        changes += _plugin_changes(start.manifest.config, config)
-    for change in changes:
+    for change in notes(start.manifest, config, run, weights_only=start.weights_only):
         logger.warning(f"Changed since the checkpoint: {change}.")
-
-
-def _plugin_changes(saved: dict[str, Any], config: Config) -> Iterator[str]:
-    for name, values in changed_keys(saved, config).items():
-        if name.partition(".")[0] not in Config.model_fields:
-            yield f"{name}: " + " → ".join("unset" if value is None else str(value) for value in values)

@@ -80,7 +80,7 @@ class ShuffledCorpus(Source):
         is_wanted = (draw.rows >= draw.wanted.start) & (draw.rows < draw.wanted.stop)
         indices = shuffled(draw.turns[is_wanted], self.count, self.key)
         for row, index in zip(draw.rows[is_wanted].tolist(), indices.tolist(), strict=True):
-            yield row, self.corpus.window(index, self.seq_len)
+            yield row, self.corpus.sequence(index, self.seq_len)
 
     def describe(self) -> str:
         return f"{len(self.corpus):,} tokens in {self.count:,} sequences"

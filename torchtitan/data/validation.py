@@ -20,7 +20,7 @@ class ValidationBatches(Dataset):
         corpora: Sequence[Corpus],
         seq_len: int,
         rows: int,
-        max_windows: int | None,
+        max_sequences: int | None,
         data_rank: int,
         data_ranks: int,
         boundaries: Boundaries | None,
@@ -28,9 +28,9 @@ class ValidationBatches(Dataset):
         self.corpora, self.seq_len, self.rows = corpora, seq_len, rows
         self.data_rank, self.data_ranks, self.boundaries = data_rank, data_ranks, boundaries
         counts = [-(-(len(corpus) - 1) // seq_len) for corpus in corpora]
-        if max_windows is not None and sum(counts) > max_windows:
+        if max_sequences is not None and sum(counts) > max_sequences:
             # Each corpus keeps its share of the limit.
-            ends = [0, *(end * max_windows // sum(counts) for end in itertools.accumulate(counts))]
+            ends = [0, *(end * max_sequences // sum(counts) for end in itertools.accumulate(counts))]
             counts = np.diff(ends).tolist()
         self.starts = [0, *itertools.accumulate(counts)]
 
@@ -43,7 +43,7 @@ class ValidationBatches(Dataset):
         for row, number in enumerate(range(first, min(first + self.rows, self.starts[-1]))):
             which = int(np.searchsorted(self.starts, number, side="right")) - 1
             try:
-                tokens = self.corpora[which].window(number - self.starts[which], self.seq_len)
+                tokens = self.corpora[which].sequence(number - self.starts[which], self.seq_len)
             except JobError as error:
                 return error
             sequences[row, : len(tokens)] = tokens

@@ -36,7 +36,7 @@ class Numbered:
     def __len__(self):
         return SEQUENCES * SEQ_LEN + 1
 
-    def window(self, index, seq_len):
+    def sequence(self, index, seq_len):
         return np.array([ord(self.digest), 0, index, 0])
 
 

@@ -144,9 +144,9 @@ class Corpus:
         """About a million tokens from all over the corpus, or all of a smaller one."""
         count = -(-(len(self) - 1) // _SAMPLE_TOKENS)
         for index in sorted({sample * count // _SAMPLES for sample in range(_SAMPLES if count > 0 else 0)}):
-            yield self.window(index, _SAMPLE_TOKENS)[:-1]
+            yield self.sequence(index, _SAMPLE_TOKENS)[:-1]
 
-    def window(self, index: int, seq_len: int) -> np.ndarray:
+    def sequence(self, index: int, seq_len: int) -> np.ndarray:
         """One sequence: seq_len + 1 tokens, or fewer at the end. Neighbours share one, so each is predicted once."""
         start = self.span.start + index * seq_len
         stop = min(start + seq_len + 1, self.span.stop)
