@@ -38,7 +38,7 @@ class RandomBits:
 
 
 def drawn(bits: RandomBits | None, rows: slice = slice(None)) -> Tensor | None:
-    return bits and bits.of_rows(rows)
+    return None if bits is None else bits.of_rows(rows)
 
 
 def _scramble(values: Tensor) -> Tensor:
