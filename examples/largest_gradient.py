@@ -27,7 +27,7 @@ class LargestGradient(Callback):
 
     def on_gradient(self, weight: Weight, gradient: Tensor) -> None:
         if gradient.numel():  # a rank's shard can be empty
-            self.largest = self.largest.maximum(gradient.abs().max())
+            self.largest.copy_(self.largest.maximum(gradient.abs().max()))  # in place: this may be FSDP's stream
 
     def after_step(self, trainer: Trainer, record: StepRecord) -> dict[str, float]:
         largest = trainer.world.gather(self.largest).max().item()  # each rank has seen only its shards

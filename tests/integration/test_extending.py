@@ -1,14 +1,16 @@
 """The Python API, and a user's own model, dataset and clipping route."""
 
 import importlib
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
 import torchtitan
 from tests.support.jobs import ROOT, read_metrics
-from tests.support.scenarios import run_scenario
+from tests.support.scenarios import full_rows, run_scenario
 from torchtitan.errors import UserError
 from torchtitan.models.shape import Shape
 from torchtitan.utils.extensions import import_custom
@@ -58,3 +60,31 @@ def test_a_dataset_and_a_route_of_ones_own(jobs):
 def test_a_module_that_is_not_there_is_a_users_error(location):
     with pytest.raises(UserError, match="custom_import"):
         import_custom(location)
+
+
+SANDWICH = {"experimental.custom_import": f"{ROOT}/examples/sandwich.py,examples.signum", "model.name": "sandwich"}
+
+
+def test_a_block_with_a_plan_of_its_own_has_one_ranks_gradients(jobs):
+    settings = SANDWICH | {"model.n_layers": 2, "training.steps": 1, "optimizer.name": "Signum"}
+    alone, split = jobs.run(settings), run_scenario(jobs, "tp=2 early", settings)
+    torch.testing.assert_close(split.whole("gradients"), alone.whole("gradients"), rtol=0, atol=2e-6)
+
+
+def spoil_the_plan(changes):
+    from examples.sandwich import Sandwich
+
+    real = Sandwich.block_tensor_plan
+    Sandwich.block_tensor_plan = lambda self: {name: style for name, style in (real(self) | changes).items() if style}
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"up": ColwiseParallel(), "down": RowwiseParallel()}, "gives up only this rank's positions"),
+        *full_rows(({"norms.1": None, "norms.3": None}, "leaves out norms.1.weight, norms.3.weight")),
+    ],
+)
+def test_a_plan_that_would_be_wrong_in_silence_is_refused(jobs, changes, message):
+    settings = SANDWICH | {"experimental.custom_import": "examples.sandwich", "model.ffn_hidden_dim": 64}
+    assert message in run_scenario(jobs, "tp=2", settings, prepare=partial(spoil_the_plan, changes), status=2).output

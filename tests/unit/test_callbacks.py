@@ -28,10 +28,20 @@ def remember(callback, trainer, record):
     callback.late = record.step
 
 
+def keep_the_world(callback, trainer, step):
+    callback.world = trainer.world
+
+
+def sum_over_ranks(callback, weight, gradient):
+    callback.world.sum(gradient.sum())
+
+
 @pytest.mark.parametrize(
     ("methods", "message"),
     [
         ({"on_gradient": lambda self, weight, gradient: gradient.mul_(2)}, "changed a gradient"),
+        ({"on_gradient": sum_over_ranks, "before_step": keep_the_world}, "reduce in after_step"),
+        ({"state_dict": lambda self: {"count": 0}}, "saves 'count', which is no attribute"),
         ({"after_step": lambda self, trainer, record: {"loss": 0}}, "logs 'loss', which is a metric already"),
         ({"after_step": remember, "state_dict": lambda self: dict.fromkeys(vars(self), 1)}, "'late' came or went"),
     ],

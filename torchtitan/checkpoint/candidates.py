@@ -83,6 +83,11 @@ def _made_by_this_request(config: Config, saves: list[Path]) -> Iterator[Path]:
             changed = changed_keys(Manifest.read(path).config, config)
         except Damaged:
             continue
-        if any(name.startswith(_REQUEST + _TRAINING) and not name.startswith(_EXECUTION) for name in changed):
+        if any(map(_makes_another_request, changed)):
             return
         yield path
+
+
+def _makes_another_request(key: str) -> bool:
+    is_a_plugins = key.partition(".")[0] not in Config.model_fields
+    return is_a_plugins or (key.startswith(_REQUEST + _TRAINING) and not key.startswith(_EXECUTION))

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from torchtitan.commands.arguments import Parser, number, read_config
+from torchtitan.config.layout import fewest_ranks
 from torchtitan.estimate.job import Job
 from torchtitan.estimate.memory import fullest_rank
 from torchtitan.estimate.search import HEADROOM, Candidate, fitting_layouts, own_layout
@@ -19,7 +20,7 @@ _LITTLE = 0.02  # of the peak
 
 def main(arguments: Sequence[str]) -> int:
     parser = Parser("estimate", __doc__)
-    parser.option("world_size", type=number(int, 1, 2**20), default=1, help="ranks in the job (default: 1)")
+    parser.option("world_size", type=number(int, 1, 2**20), help="ranks in the job (default: the fewest)")
     parser.option("memory_gib", type=number(float, 0.001), help="list the layouts that fit this much for each rank")
     parser.option("mfu", type=number(float, 0.001, 1), default=0.6, help="of the kernels alone (default: 0.6)")
     parser.option("peak_tflops", type=number(float, 0.001), default=989.0, help="of one rank (default: an H100's)")
@@ -29,7 +30,7 @@ def main(arguments: Sequence[str]) -> int:
     config = read_config("estimate", flags)
     config = with_resolved_model(config)
     shape = find_shape(config)
-    job = Job(config, shape, make_plan(config, shape, options.world_size), options.device)
+    job = Job(config, shape, make_plan(config, shape, options.world_size or fewest_ranks(config)), options.device)
     hardware = Hardware(options.peak_tflops, options.mfu)
     figures = estimate(job, hardware)
     if options.memory_gib:
@@ -64,7 +65,7 @@ def _why_little(job: Job) -> str:
     """Why stepping in backward frees next to nothing in this job, and what would change that."""
     clipping, layout = job.plan.clipping, job.layout
     if clipping.route == "deferred" or not clipping.frees_gradients:
-        return f"it gains {clipping.gain}"
+        return f"it gains {clipping.gain}" if not clipping.is_warning else clipping.description
     if (shards := layout.weight_shards * layout.tensor) > 2:
         return f"each rank holds only 1/{shards} of the gradients; fewer ranks would save more"
     is_full = job.config.activation_checkpoint.mode == "full"

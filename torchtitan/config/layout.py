@@ -87,6 +87,10 @@ def resolve_layout(config: Config, world_size: int) -> Layout:
     )
 
 
+def fewest_ranks(config: Config) -> int:
+    return math.prod(_fixed_degrees(config).values()) * max(1, config.parallelism.data_parallel_shard_degree)
+
+
 def _fixed_degrees(config: Config) -> dict[str, int]:
     kinds = ("pipeline_parallel", "data_parallel_replicate", "context_parallel", "tensor_parallel")
     return {f"{kind}_degree": config.value_of(f"parallelism.{kind}_degree") for kind in kinds}

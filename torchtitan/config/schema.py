@@ -349,7 +349,9 @@ class DebugConfig(Section):
 
 
 class ExperimentalConfig(Section):
-    custom_import: str = key("", "A module or .py file that registers models, optimizers, config sections and more.")
+    custom_import: str = key(
+        "", "Modules or .py files, joined by commas, that register models, optimizers, config sections and more."
+    )
 
 
 class Config(Section):

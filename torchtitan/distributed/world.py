@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cached_property
 
 import numpy as np
@@ -15,8 +16,20 @@ from torchtitan._compat.process_groups import set_timeout
 from torchtitan.config.layout import Layout
 from torchtitan.config.schema import CommConfig
 from torchtitan.distributed.host import HostGroup
+from torchtitan.errors import UserError
 
 _INIT, _TRAIN = "init_timeout_seconds", "train_timeout_seconds"
+_why_no_collectives: ContextVar[str | None] = ContextVar("why_no_collectives", default=None)
+
+
+@contextmanager
+def without_collectives(reason: str) -> Iterator[None]:
+    """Make this thread's World.gather and World.sum raise, where they would hang or pair the wrong calls."""
+    token = _why_no_collectives.set(reason)
+    try:
+        yield
+    finally:
+        _why_no_collectives.reset(token)
 
 
 class World:
@@ -83,6 +96,8 @@ class World:
 
     def gather(self, values: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
         """Every rank's values, stacked. All ranks then reduce the same numbers in the same order."""
+        if reason := _why_no_collectives.get():
+            raise UserError(reason)
         return gather_stacked(values, group)
 
     def sum(self, values: Tensor) -> Tensor:

@@ -46,7 +46,12 @@ class OptimizerContainer:
         norm = GradientNorm(weights, world, training.norm_type)
         setup = RouteSetup(weights, norm, groups.config, training.max_norm, clipping.frees_gradients, clipping.can_undo)
         self.route = ROUTES[clipping.route](setup)
-        overlaps = clipping.in_backward and training.enable_cpu_offload
+        self._is_offloaded = clipping.in_backward and training.enable_cpu_offload
+        # A second thread's NCCL collectives would interleave with backward's in another order on each rank.
+        exchanges_on_gpus = self._stage_group is not None and world.device.type == "cuda"
+        overlaps = self._is_offloaded and not exchanges_on_gpus
+        if self._is_offloaded and not overlaps:
+            logger.warning("A rule that exchanges whole matrices between GPUs steps within backward, without overlap.")
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="optimizer") if overlaps else None
 
     optimizers = property(lambda self: self._optimizers, refuse_change, doc="One PartOptimizer for each model part.")
@@ -107,11 +112,12 @@ class OptimizerContainer:
             if parameter not in waiting or gradient is None:
                 raise RuntimeError(f"the gradient of {self.weights[parameter].name} was final twice in a step")
             weight = waiting.pop(parameter)
+            # An offloaded gradient may still be on its way to the host.
+            wait_for_copy = mark_queued_work(self.world.device) if self._is_offloaded else None
             if self._worker:
-                # The gradient may still be on its way to the host.
-                queued.append(self._worker.submit(hand_over, weight, gradient, mark_queued_work(self.world.device)))
+                queued.append(self._worker.submit(hand_over, weight, gradient, wait_for_copy))
             else:
-                hand_over(weight, gradient)
+                hand_over(weight, gradient, wait_for_copy)
 
         shares = run(take)
         for work in queued:

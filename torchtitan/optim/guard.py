@@ -62,8 +62,8 @@ def decide_clipping(groups: ParamGroups, training: TrainingConfig, layout: Layou
     }.get(route, "by the route's own rule")
     frees = layout.pipeline == layout.accumulation_steps == 1 and not training.enable_cpu_offload
     gain = _gain(route, frees, training, layout)
-    if route == "deferred":
-        gain += f", because {obstacle}" if obstacle else "; the route exact frees them"
+    if optimizer.early_step_clipping == "deferred":
+        gain += "; the route exact frees them"
     description = f"route {route}{''.join(f' ({change})' for change in changes)}: {rule}. Gain: {gain}"
     is_warning = bool(changes) or route == "off"
     return Clipping(route, implementation, True, frees, obstacle is None, description, is_warning, gain)

@@ -85,7 +85,8 @@ class Weight:
     def as_its_rule_needs(self, *gradients: Tensor) -> Iterator[tuple[Tensor, State, list[Tensor]]]:
         """The values, state and gradients in float32, as shards or whole. What is a copy is written back."""
         stored = {"": self.values, **self.local_state}
-        sharded = {"", *(key for key, tensor in self.state.items() if type(tensor) is not Tensor)}
+        like_the_weight = (key for key, tensor in self.state.items() if tensor.shape == self.parameter.shape)
+        sharded = {"", *(key for key in like_the_weight if type(self.state[key]) is not Tensor)}
         own = tuple(slice(span.start, span.stop) for span in local_ranges(self.parameter))
 
         def prepared(shard: Tensor, is_sharded: bool = True) -> Tensor:

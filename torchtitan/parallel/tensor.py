@@ -15,6 +15,7 @@ from torchtitan.distributed.shards import local_ranges
 from torchtitan.errors import UserError
 from torchtitan.models.decoder import Decoder
 from torchtitan.models.loss import OutputHead, VocabularyShard
+from torchtitan.parallel.tensor_checks import refuse_left_out, refuse_ungathered_inputs
 from torchtitan.utils.log import logger
 
 
@@ -27,6 +28,9 @@ def apply_tensor_parallel(part: Decoder, mesh: DeviceMesh, config: ParallelismCo
     frozen = {name for name, weight in part.named_parameters() if not weight.requires_grad}
     for block in part.layers.values():
         parallelize_module(block, mesh, part.block_tensor_plan(), src_data_rank=None)
+        refuse_left_out(block)
+    if part.layers and not part.block_tensor_plan.__module__.startswith("torchtitan."):
+        refuse_ungathered_inputs(part, mesh)
     if part.norm is not None:
         parallelize_module(part.norm, mesh, SequenceParallel(use_local_output=True), src_data_rank=None)
     if part.tok_embeddings is not None:

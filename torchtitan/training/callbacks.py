@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from torchtitan.config.schema import Config
+from torchtitan.distributed.world import without_collectives
 from torchtitan.errors import UserError
 from torchtitan.metrics.record import BUILT_IN_FIELDS, StepRecord
 from torchtitan.optim.weight import Weight
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class Callback:
-    """Every rank makes one and calls it at the same points, so its methods may use collectives."""
+    """Every rank makes one. `before_step` and `after_step` come at the same points on all, and may use collectives."""
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -38,8 +39,11 @@ class Callback:
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take up what state_dict returned."""
-        vars(self).update(state)
+        """Take up what state_dict returned. By default, its keys are the names of attributes."""
+        for key, value in state.items():
+            if not hasattr(self, key):
+                raise UserError(f"{type(self).__name__} saves {key!r}, which is no attribute. Write load_state_dict.")
+            setattr(self, key, value)
 
 
 class Reporting(Callback):
@@ -73,15 +77,20 @@ class Callbacks:
         self.by_name = {name: kind(config) for name, kind in (_CALLBACKS | {"(reporting)": Reporting}).items()}
         self._watching = [each for each in self if type(each).on_gradient is not Callback.on_gradient]
         self._keys = {name: set(callback.state_dict()) for name, callback in self.by_name.items()}
+        self.load_state_dict(self.state_dict())  # so that a fault shows now, and not at the first resume
 
     def __iter__(self) -> Iterator[Callback]:
         return iter(self.by_name.values())
 
     def on_gradient(self, weight: Weight, gradient: Tensor) -> None:
         for callback in self._watching:
-            version = gradient._version
-            callback.on_gradient(weight, gradient)
-            if gradient._version != version:
+            seen = gradient.data  # with a version counter of its own; a block's gradients are views that share one
+            version = seen._version
+            with without_collectives(
+                "Ranks see different gradients, so add up in on_gradient and reduce in after_step."
+            ):
+                callback.on_gradient(weight, seen)
+            if seen._version != version:
                 raise UserError(
                     f"{type(callback).__name__} changed a gradient, which a replay would not repeat. To change "
                     "gradients, use register_route or register_optimizer."

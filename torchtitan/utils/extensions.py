@@ -8,10 +8,14 @@ from torchtitan.errors import UserError
 from torchtitan.utils.files import user_path
 
 
-def import_custom(location: str) -> None:
-    """Import a module by its name or file. Errors inside it keep their traceback, as it is code to debug."""
-    if not location:
-        return
+def import_custom(locations: str) -> None:
+    """Import modules by name or file, joined by commas. Errors inside keep their traceback, as it is code to debug."""
+    is_one_file = locations.endswith(".py") and user_path(locations).is_file()
+    for location in [locations] if is_one_file else filter(None, locations.split(",")):
+        _import(location if is_one_file else location.strip())
+
+
+def _import(location: str) -> None:
     path = user_path(location).resolve()
     is_file = location.endswith(".py")
     name = path.stem if is_file else location

@@ -53,9 +53,33 @@ class WrongUndo(UpdateRule):
         state["last"].zero_()
 
 
+class Noisy(UpdateRule):
+    needs_whole_matrix = True
+
+    def update(self, weight, gradient, state, group):
+        weight.add_(torch.randn_like(weight), alpha=group["lr"])
+
+
+class CountsInItsGroup(torch.optim.Optimizer):
+    def __init__(self, weights, lr):
+        super().__init__(weights, {"lr": lr, "count": 0})
+
+    def step(self):
+        (group,) = self.param_groups
+        group["count"] += 1
+        group["params"][0].sub_(group["params"][0].grad, alpha=group["lr"] / group["count"])
+
+
+def test_state_that_every_update_overwrites_need_not_be_undone():
+    try_rule(type("Scratch", (WrongUndo,), {"scratch_state": ("last",)})(), OPTIONS)
+    assert "rounded" in WrongUndo().why_no_undo(OPTIONS | {"state_dtype": torch.bfloat16})
+
+
 @pytest.mark.parametrize(
     ("rule", "message"),
     [
+        (Noisy(), "two results for the same gradients"),
+        (TorchOptimizer(CountsInItsGroup), "keeps something outside its `state`"),
         (Normalized(), "would depend on the layout"),
         (RowSums(), "rows must be a scalar or be made with torch.zeros_like"),
         (WrongUndo(), "do not restore last"),

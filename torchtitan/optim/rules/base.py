@@ -25,6 +25,8 @@ class UpdateRule:
     options: tuple[str, ...] = ()
     # An element's update depends on other elements, as through a norm.
     needs_whole_matrix = False
+    # Keys of the state that every update overwrites before it reads them, so that an undo need not restore them.
+    scratch_state: tuple[str, ...] = ()
     # If set, this rule takes only the blocks' matrices, and the rule of that name takes the rest.
     rule_for_the_rest: str | None = None
 
@@ -45,8 +47,10 @@ class UpdateRule:
         raise NotImplementedError
 
     def why_no_undo(self, group: Group) -> str | None:
-        has_undo = type(self).undo_weight is not UpdateRule.undo_weight
-        return None if has_undo else f"{group['name']} has no undo_weight and undo_state"
+        if type(self).undo_weight is UpdateRule.undo_weight:
+            return f"{group['name']} has no undo_weight and undo_state"
+        is_rounded = group.get("state_dtype") == torch.bfloat16
+        return f"{group['name']}'s state is rounded to bfloat16 after it has moved the weight" if is_rounded else None
 
     def state_bytes(self, weight: Tensor, group: Group) -> int:
         """For the estimate, from a whole weight on the meta device."""

@@ -20,10 +20,21 @@ class TorchOptimizer(UpdateRule):
         self.options = tuple(name for name in ("betas", "eps", "weight_decay") if name in taken and name not in fixed)
         self._number_types: dict[str, type] = {}  # of the entries that the class keeps as Python numbers
 
+    def _build(self, weight: Tensor, group: Group) -> torch.optim.Optimizer:
+        return self.kind([weight], **{name: group[name] for name in ("lr", *self.options)}, **self.fixed)
+
+    def train_alone(self, start: Tensor, gradients: list[Tensor], group: Group) -> Tensor:
+        """What one lasting instance of the class makes of a weight."""
+        optimizer = self._build(weight := start.clone(), group)
+        for gradient in gradients:
+            weight.grad = gradient.clone()
+            optimizer.step()
+        return weight
+
     def _step(self, weight: Tensor, gradient: Tensor, state: dict[str, Any] | None, group: Group) -> dict[str, Any]:
         weight = weight.detach()
         weight.grad = gradient
-        optimizer = self.kind([weight], **{name: group[name] for name in ("lr", *self.options)}, **self.fixed)
+        optimizer = self._build(weight, group)
         if state is not None:
             optimizer.state[weight] = state
         optimizer.step()
