@@ -32,7 +32,7 @@ LARGER |= {"training.seq_len": 128, "training.local_batch_size": 32, "lr_schedul
 MODELS = {"small": {}, "larger": LARGER}
 PEER_RATES = {"small": (1e-3, 2e-3, 4e-3), "larger": (1e-3, 2e-3, 4e-3)}
 OUR_RATES = {"small": (2e-3, 4e-3, 8e-3), "larger": (3e-3, 6e-3, 1.2e-2)}
-# Of the peer's steps. The rate is chosen at the first; the next two are tried if that reached the loss, or else these.
+# Of the peer's steps. The rate is chosen at the first. Then come shorter runs if that reached the loss, or else longer.
 FIRST_SHARE, SHORTER, LONGER = 0.4, (0.25, 0.33), (0.5, 0.7)
 BOS, EOS = 256, 257
 TIMED_STEPS = {"small": 100, "larger": 20}
@@ -121,7 +121,7 @@ def train(keep: Path, contender: Callable[..., Losses], text: Path, model: str, 
     return run
 
 
-def search(start: Callable[..., Future[Run]], text: Path, model: str) -> tuple[Run, Run]:
+def search(start: Callable[..., Future[Run]], text: Path, model: str, shorter: list[float]) -> tuple[Run, Run]:
     """The peer's best run, and our shortest that reaches its loss, or else our longest."""
 
     def best(runs: list[Future[Run]]) -> Run:
@@ -129,7 +129,7 @@ def search(start: Callable[..., Future[Run]], text: Path, model: str) -> tuple[R
 
     peers = [start(peer, text, model, lr) for lr in PEER_RATES[model]]
     first, target = best([start(ours, text, model, lr) for lr in OUR_RATES[model]]), best(peers)
-    shares = SHORTER if first.held_out_loss <= target.held_out_loss else LONGER
+    shares = shorter if first.held_out_loss <= target.held_out_loss else LONGER
     others = [start(ours, text, model, first.lr, share) for share in shares]
     runs = sorted([first, *(run.result() for run in others)], key=lambda run: run.tokens)
     return target, next((run for run in runs if run.held_out_loss <= target.held_out_loss), runs[-1])
@@ -167,12 +167,14 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=list(MODELS), default=list(MODELS))
     parser.add_argument("--plot", type=Path, default=Path("time_to_loss.png"))
     parser.add_argument("--keep", type=Path, help="a folder for finished runs, which are then not trained again")
+    parser.add_argument("--shorter", nargs="*", type=float, default=SHORTER, help="shares of the peer's steps to try")
     options = parser.parse_args()
     text, figure = options.text.resolve(), Figure(figsize=(9, 3.2 * len(options.models)), layout="constrained")
     context, one_thread = multiprocessing.get_context("spawn"), partial(torch.set_num_threads, 1)
     with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(usable_cores(), context, one_thread) as pool:
         (keep := options.keep or Path(scratch)).mkdir(parents=True, exist_ok=True)
-        found = {model: search(partial(pool.submit, train, keep), text, model) for model in options.models}
+        start = partial(pool.submit, train, keep)
+        found = {model: search(start, text, model, options.shorter) for model in options.models}
     for panels, (model, runs) in zip(figure.subplots(len(found), 2, squeeze=False), found.items(), strict=True):
         (theirs, own), step_seconds = runs, seconds_per_step(text, model)
         peer_seconds, own_seconds = (len(run.losses) * each for run, each in zip(runs, step_seconds, strict=True))
