@@ -92,6 +92,7 @@ def test_healthy_ranks_pass_and_leave_nothing(check, work):
 
 def be_another_machine(folder):
     os.chdir(folder)
+    os.environ.pop("GLOO_SOCKET_IFNAME", None)  # a trainer that an earlier test built in this process sets it
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
     socket.gethostname = lambda: "localhost"
     torch.__version__ = "2.99.0"

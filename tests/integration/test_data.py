@@ -81,7 +81,7 @@ def test_a_held_out_share_is_never_trained_on_and_gives_bits_per_byte(jobs, tmp_
     assert line["validation_perplexity"] == pytest.approx(math.exp(total / 99), rel=1e-5)
 
 
-@pytest.mark.parametrize("workers", [0, *full(2)])
+@pytest.mark.parametrize("workers", full(0, 2))
 def test_a_mixture_with_a_stream_is_exact_through_resumes_at_other_ranks(jobs, tmp_path, workers):
     (tmp_path / "a.jsonl").write_text("".join(json.dumps({"body": "s" * (5 + n % 40)}) + "\n" for n in range(200)))
     datasets.DatasetDict(train=datasets.Dataset.from_dict({"text": ["l" * 999]})).save_to_disk(tmp_path / "saved")

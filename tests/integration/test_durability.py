@@ -191,6 +191,7 @@ def test_a_signal_to_the_launchers_group_saves_and_exits(jobs, number, ranks):
     assert_saved_where_it_stopped(values["job.dump_folder"])
 
 
+@pytest.mark.full
 def test_ctrl_c_saves_even_when_the_reader_of_the_output_has_died(jobs):
     values = jobs.values(ENDLESS)
     line = [sys.executable, "-m", "torchtitan", "train", *as_flags(values)]

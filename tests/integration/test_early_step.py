@@ -46,7 +46,8 @@ def test_with_nothing_clipped_exact_is_ordinary_training_bit_for_bit(jobs, scena
 @pytest.mark.parametrize(
     "scenario",
     [
-        *("single", "fsdp=2", "pp=2 ZBVZeroBubble", "offload"),
+        *("single", "pp=2 ZBVZeroBubble"),
+        *full("fsdp=2", "offload"),
         *full(*(f"pp=2 {schedule}" for schedule in SCHEDULES if schedule != "ZBVZeroBubble")),
         *full("ddp=2 fsdp=2", "tp=2", "inf-norm ac", "fsdp=2 accumulate", "adam groups"),
         *full("pp=2 fsdp=2 tp=2", "fsdp=2 tp=2 compile", "ddp=2 offload", "cp=2 3-norm"),

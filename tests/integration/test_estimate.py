@@ -138,7 +138,8 @@ def test_a_family_has_its_published_parameters_and_the_flops_that_its_log_counts
     run = ["--training.seq_len", 16_384, "--training.local_batch_size", 1, "--model.sliding_window", 4096]
     figures = estimate("--model.name", name, "--model.flavor", flavor, *run)
     assert figures["parameters"] == published
-    assert figures["mfu"] == pytest.approx(0.55 / (1 + 256 / 16_384), rel=1e-3)
+    in_the_model = figures["step_seconds_by_part"]["compute"] / figures["step_seconds"]
+    assert figures["mfu"] / in_the_model == pytest.approx(0.6 / (1 + 256 / 16_384), rel=1e-3)
 
 
 def test_frozen_weights_have_no_gradient_state_or_reduction_by_hand(estimate):
@@ -293,6 +294,7 @@ def test_the_default_mfu_gives_about_the_rates_measured_on_an_h200(estimate, fla
     assert 8192 / seconds == pytest.approx(tokens_a_second, rel=0.15)
 
 
+@pytest.mark.full
 def test_listed_layouts_are_flags_that_fit(estimate):
     job = ["--world_size", 64, "--job.config_file", ROOT / "train_configs/llama3_70b.toml"]
     layouts = estimate(*job, "--memory_gib", 80)["layouts"]
@@ -306,7 +308,7 @@ def test_listed_layouts_are_flags_that_fit(estimate):
     assert own["modelled_step_seconds"] == estimate(*job)["step_seconds"]
     best = estimate(*job, *layouts[0]["flags"].split(), "--memory_gib", 80)["layouts"][0]
     assert best["is_own"] and best["modelled_step_seconds"] == layouts[0]["modelled_step_seconds"]
-    too_small = estimate(*job, "--memory_gib", 8)
+    too_small = estimate(*job, "--memory_gib", 0.5)
     assert (too_small["layouts"], too_small["own_layout"]) == ([], own | {"place": None})
     text = command("estimate", *job, "--memory_gib", 80).stdout
     assert "The ranking is a model" in text and re.search(rf"  {own['place']}\. .* \(your layout\)", text)

@@ -146,9 +146,9 @@ def test_a_save_that_cannot_be_read_just_now_is_not_passed_over(jobs, finished, 
 def spoil_a_weight_in_step(step):
     steps_taken = 0
 
-    def spoiling_step(container, run, real=OptimizerContainer.step):
+    def spoiling_step(container, *arguments, real=OptimizerContainer.step):
         nonlocal steps_taken
-        outcome, steps_taken = real(container, run), steps_taken + 1
+        outcome, steps_taken = real(container, *arguments), steps_taken + 1
         if steps_taken == step and container.world.rank == container.world.size - 1:
             next(iter(container.weights.values())).values.detach().view(-1)[-1] = math.nan
         return outcome

@@ -92,7 +92,7 @@ SLOW = [
 ]
 BOTH_WAYS = [f"{scenario}{stepping}" for scenario in (*QUICK, *SLOW) for stepping in ("", " early")]
 # The default suite runs each quick scenario one way, in turn.
-DEFAULT = [f"{scenario}{' early' * (index % 2)}" for index, scenario in enumerate(QUICK)] + [THREE_DIMENSIONS]
+DEFAULT = [f"{scenario}{' early' * (index % 2)}" for index, scenario in enumerate(QUICK)]
 # Long enough for steps that clip and steps that do not.
 SHORT_RUNS = [(scenario, 20 if "tied" in scenario else 7) for scenario in DEFAULT]
 LONG_RUNS = [(scenario, 20) for scenario in BOTH_WAYS if (scenario, 20) not in SHORT_RUNS]

@@ -168,7 +168,7 @@ print(peak_memory_gib(cpu) - before - sum(piece.nbytes for piece in pieces) / 2*
 """
 
 
-@pytest.mark.parametrize("layers", [2, *full(126)])
+@pytest.mark.parametrize("layers", full(2, 126))
 def test_a_rank_of_405b_initializes_its_share_and_holds_little_more(layers):
     flags = ["--model.flavor=405B", f"--model.n_layers={layers}", "--parallelism.tensor_parallel_degree=8"]
     result = subprocess.run([sys.executable, "-c", INIT_405B, *flags], cwd=ROOT, capture_output=True, text=True)

@@ -163,7 +163,7 @@ def test_a_last_save_of_weights_alone_loads_but_does_not_resume(jobs, dtype):
     assert_identical(loaded.whole("initial"), rounded)
 
 
-@pytest.mark.parametrize("style", ["v0.2.2", "older"])
+@pytest.mark.parametrize("style", ["v0.2.2", *full("older")])
 def test_upstreams_weights_load(jobs, saved, tmp_path, style):
     weights = saved.whole("weights")
     rest = {"train_state": {"step": torch.tensor(7)}, "dataloader": {"dp_rank_0": b"pickled"}}

@@ -67,6 +67,7 @@ def test_a_bad_configuration_is_reported_once(tmp_path, flags, cause):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.full
 def test_bad_data_that_only_the_ranks_find_is_reported_once(tmp_path):
     (tmp_path / "data.jsonl").write_text('{"text": "fine"}\n{"text": oops}\n')
     flags = ["--job.dump_folder", tmp_path, "--training.dataset_path", tmp_path / "data.jsonl"]
@@ -119,7 +120,7 @@ def test_a_run_of_skipped_steps_stops_the_job(jobs):
     assert "not finite in 3 steps in a row, up to step 6" in job.output and "Traceback" not in job.output
 
 
-@pytest.mark.parametrize("scenario", ["single", "pp=2 Interleaved1F1B fsdp=2 early tied"])
+@pytest.mark.parametrize("scenario", ["single", *full("pp=2 Interleaved1F1B fsdp=2 early tied")])
 def test_a_resumed_run_equals_the_unbroken_one(jobs, scenario):
     schedule = {"lr_scheduler.total_steps": 10, "lr_scheduler.decay_type": "cosine", "checkpoint.enable": True}
     unbroken = run_scenario(jobs, scenario, schedule | {"training.steps": 10})

@@ -196,7 +196,8 @@ def test_starting_afresh_keeps_the_record_and_forgets_the_positions():
 
 def test_a_new_rope_theta_is_refused_with_the_key_that_allows_it():
     data = {"training.seq_len": SEQ_LEN, "debug.seed": 0, "history": start([("a", 1)])[0].history}
-    saved, now = (RunIdentity("llama3", {"rope_theta": theta}, None, data, "", 4) for theta in (1, 2))
+    sizes = dict.fromkeys(("dim", "n_layers", "n_heads", "n_kv_heads", "ffn_hidden_dim", "vocab_size"), 2)
+    saved, now = (RunIdentity("llama3", sizes | {"rope_theta": theta}, None, data, "", 4) for theta in (1, 2))
     options = CheckpointConfig(initial_load_path="base", initial_load_model_only=False)
     (problem,) = refusals(saved, now, options, weights_only=False, is_resume=False)
     assert "checkpoint.initial_load_model_only on" in problem and "initial_load_path" not in problem
