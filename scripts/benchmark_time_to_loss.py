@@ -35,7 +35,7 @@ OUR_RATES = {"small": (2e-3, 4e-3, 8e-3), "larger": (3e-3, 6e-3, 1.2e-2)}
 # Of the peer's steps. The rate is chosen at the first. Then come shorter runs if that reached the loss, or else longer.
 FIRST_SHARE, SHORTER, LONGER = 0.4, (0.25, 0.33), (0.5, 0.7)
 BOS, EOS = 256, 257
-TIMED_STEPS = {"small": 100, "larger": 20}
+TIMED_STEPS = {"small": 60, "larger": 12}
 Losses = Iterator[float]  # of each step, and at last on the held-out text
 
 
