@@ -19,7 +19,8 @@ def main() -> int:
     parser.add_argument("--steps", type=int, default=20)
     options = parser.parse_args()
     ours = Contender("ours.py", workloads.CPU, 1)
-    turns = take_turns({"ours": ours, "other": ours._replace(checkout=options.checkout.resolve())}, options.steps)
+    other = ours._replace(checkout=options.checkout.resolve())
+    turns = take_turns({"ours": ours, "other": other}, options.steps)
     pairs = list(zip(*turns.values(), strict=True))[WARM_UP:]
     speed, memory = (
         [own[key] / other[key] for own, other in pairs] for key in ("tokens_per_second", "peak_memory_gib")
