@@ -85,7 +85,9 @@ def test_in_bfloat16_a_replay_repairs_a_spike_and_a_nan(jobs, scenario):
     assert error.abs().quantile(0.95) < 1e-2 * moved.abs().median()
 
 
-@pytest.mark.parametrize("scenario", ["fsdp=2", "pp=2 Interleaved1F1B", "ddp=2 accumulate", "pp=2 ZBVZeroBubble tied"])
+@pytest.mark.parametrize(
+    "scenario", ["ddp=2 accumulate", "pp=2 ZBVZeroBubble tied", *full("fsdp=2", "pp=2 Interleaved1F1B")]
+)
 def test_each_weight_moves_once_by_a_clipped_gradient(jobs, scenario):
     job = run_scenario(jobs, f"{scenario} early", {"training.max_norm": 0.01, "training.steps": 3})
     assert_same_training(jobs, job)

@@ -11,6 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from tests.support.hub import mock_hub
 from torchtitan.data.loader import Loader
+from torchtitan.utils import once
 
 SIZES = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 FROM_THE_HUB = dict.fromkeys(f"model.{key}" for key in ("dim", "n_layers", "n_heads", "n_kv_heads", "ffn_hidden_dim"))
@@ -45,7 +46,7 @@ def repositories():
 
 
 def with_a_cache_of_its_own(folder, slow_seconds):
-    """Rank 1's third read takes this long."""
+    """Rank 1's third read takes this long. Rank 0 makes the first look-up and rank 1 the others, the worst order."""
     os.environ["HF_HOME"] = str(folder / os.environ["RANK"])
     next_batch = Loader.next_batch
 
@@ -54,7 +55,14 @@ def with_a_cache_of_its_own(folder, slow_seconds):
             time.sleep(slow_seconds)
         return next_batch(loader)
 
-    Loader.next_batch = slow_batch
+    def in_turn(results, key, work, real=once._Results.work_if_first):
+        is_first = first_key.setdefault("key", key) == key
+        if slow_seconds and is_first == (os.environ["RANK"] == "1"):
+            time.sleep(0.3)
+        real(results, key, work)
+
+    first_key = {}
+    Loader.next_batch, once._Results.work_if_first = slow_batch, in_turn
 
 
 def test_more_ranks_and_workers_make_no_more_requests_and_a_slow_read_is_no_hang(jobs, tmp_path, monkeypatch):
@@ -71,4 +79,7 @@ def test_more_ranks_and_workers_make_no_more_requests_and_a_slow_read_is_no_hang
     assert any("tokenizer.json" in request for request in requests) and any(
         "parts/d" in request for request in requests
     )
-    assert not more_requests - requests
+    # A look-up in a second cache lists the model's files again, so that count follows the look-ups and not the ranks.
+    extra = list((more_requests - requests).elements())
+    assert len(extra) <= 1 and all("/api/models/owner/model/tree/" in request for request in extra), extra
+    assert more_requests.total() <= requests.total()

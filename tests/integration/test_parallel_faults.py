@@ -20,8 +20,8 @@ SHORT = {"training.steps": 3}
 @pytest.mark.parametrize(
     "scenario",
     [
-        *("pp=2 unclipped", "ddp=4", "fsdp=4", "ddp=2 fsdp=2", "tp=2", "fsdp=2 offload"),
-        *full("pp=2 ddp=2 ZBVZeroBubble", "fsdp=3 tp=2"),
+        *("pp=2 unclipped", "ddp=2 fsdp=2", "tp=2", "fsdp=2 offload"),
+        *full("ddp=4", "fsdp=4", "pp=2 ddp=2 ZBVZeroBubble", "fsdp=3 tp=2"),
     ],
 )
 def test_initial_weights_gradients_norms_and_replicas_are_right(jobs, scenario):
@@ -40,7 +40,7 @@ def test_stages_clip_by_the_whole_models_norm(jobs, scenario):
     torch.testing.assert_close(clipped, expected, rtol=1e-4, atol=1e-8)
 
 
-@pytest.mark.parametrize("schedule", [*SCHEDULES[-2:], *full(*SCHEDULES[:-2])])
+@pytest.mark.parametrize("schedule", [SCHEDULES[-1], *full(*SCHEDULES[:-1])])
 def test_four_pipeline_ranks_do_not_stall(jobs, schedule):
     assert_same_training(jobs, run_scenario(jobs, f"pp=4 {schedule}", SHORT | {"model.n_layers": 7}))
 
@@ -53,7 +53,7 @@ def print_linear_types():
     nn.modules.module.register_module_forward_hook(report)
 
 
-@pytest.mark.parametrize("scenario", ["single", "ddp=2", "tp=2", "pp=2", "cp=2"])
+@pytest.mark.parametrize("scenario", ["single", "tp=2", "pp=2", *full("ddp=2", "cp=2")])
 def test_mixed_precision_is_honoured_in_every_layout(jobs, scenario):
     job = run_scenario(jobs, f"{scenario} bf16", {"training.steps": 1}, prepare=print_linear_types)
     assert {line for line in job.output.splitlines() if line.startswith("linear")} == {"linear torch.bfloat16"}
@@ -104,7 +104,9 @@ def use_norm_in_pieces():
     RMSNorm.forward = lambda self, x: torch.cat(NormInPieces.apply(x, self.weight)[1:], -1)
 
 
-@pytest.mark.parametrize("scenario", ["pp=2 InterleavedZeroBubble", "pp=2 ZBVZeroBubble early", "pp=2 DualPipeV"])
+@pytest.mark.parametrize(
+    "scenario", ["pp=2 ZBVZeroBubble early", *full("pp=2 InterleavedZeroBubble", "pp=2 DualPipeV")]
+)
 def test_a_split_backward_passes_through_nodes_with_several_outputs(jobs, scenario):
     job = run_scenario(jobs, scenario, SHORT, prepare=use_norm_in_pieces)
     assert "does not split backward" not in job.output
