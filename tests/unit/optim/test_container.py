@@ -116,3 +116,14 @@ def test_a_trainer_that_is_dropped_lets_go_of_the_moments(jobs):
     del trainer
     gc.collect()
     assert model.norm.weight.grad is None and moment() is None
+
+
+def test_muons_momentum_is_the_configured_one(jobs):
+    settings = {"optimizer.name": "Muon", "model.n_layers": 1, "training.steps": 1}
+    buffers = []
+    for momentum in (0.5, 0.75):
+        with trainer_for(jobs, settings | {"optimizer.momentum": momentum}) as trainer:
+            trainer.run()
+            buffers.append(trainer.optimizers.state_dict()["state.layers.0.attention.wv.weight.momentum_buffer"])
+    assert buffers[1].any()
+    torch.testing.assert_close(buffers[0], 2 * buffers[1], rtol=1e-5, atol=0)  # (1 − μ) × the same first gradient
