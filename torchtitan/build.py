@@ -208,4 +208,4 @@ def build_validator(config: Config, inputs: Inputs, data: Data, executor: Execut
 
 
 def _boundaries(config: Config, inputs: Inputs) -> Boundaries | None:
-    return Boundaries.of(inputs.tokenizer) if config.training.mask_documents and inputs.tokenizer else None
+    return Boundaries.of(inputs.tokenizer) if config.training.mask_documents else None

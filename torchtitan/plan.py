@@ -10,10 +10,10 @@ from torchtitan.config.checks import unregistered_names
 from torchtitan.config.layout import Layout, batch_problems, head_problems, resolve_layout, sequence_problems
 from torchtitan.config.schema import Config
 from torchtitan.data.catalog import Data, Dataset, find_dataset, open_data
-from torchtitan.data.readers.discovery import format_of
 from torchtitan.data.tokenizers.base import Tokenizer
 from torchtitan.data.tokens.cache import cache_folder
 from torchtitan.data.tokens.from_files import Tokenizing
+from torchtitan.data.unused import data_warnings
 from torchtitan.data.validation_files import without_validation_files
 from torchtitan.errors import UserError, refuse
 from torchtitan.models.portability import export_problems
@@ -43,7 +43,7 @@ class Inputs:
         how = Tokenizing(
             self.tokenizer, self.shape.vocab_size, cache, options.skip_bad_documents, options.mask_documents
         )
-        for warning in _data_warnings(config, [*self.datasets, *filter(None, [self.validation])]):
+        for warning in data_warnings(config, [*self.datasets, *filter(None, [self.validation])]):
             logger.warning(warning)
         datasets = without_validation_files(config, self.datasets, how, lambda: saved_sources(config))
         return open_data(config, datasets, self.validation, how, batch_size)
@@ -100,30 +100,13 @@ def find_inputs(config: Config) -> Inputs:
                 f"the tokenizer ({tokenizer.name}). Raise it, or use the model's own tokenizer."
             )
         tokenizer = None  # it cannot be the one that made the token files
-    has_tokens = any("tokens" in _formats(dataset) for dataset in (*datasets, validation) if dataset)
+    has_tokens = any("tokens" in dataset.formats for dataset in (*datasets, validation) if dataset)
     if has_tokens and tokenizer and tokenizer.name == "bytes" and shape.vocab_size > tokenizer.vocab_size:
         logger.warning(
             "No tokenizer is set, so document masks, checkpoints and exports take these token files for bytes. "
             "If they are not, set model.tokenizer_path."
         )
     return Inputs(shape, tokenizer, datasets, validation, only_tokens)
-
-
-def _formats(dataset: Dataset) -> set[str]:
-    return {format_of(path) or "text" for path in dataset.files.taken} if dataset.files else set()
-
-
-def _data_warnings(config: Config, datasets: list[Dataset]) -> Iterator[str]:
-    """Files that are passed over, and options for which the data offers nothing to act on."""
-    for dataset in datasets:
-        if dataset.files and (warning := dataset.files.warning()):
-            yield f"{dataset.role}.dataset_path {dataset.name}: {warning}"
-        has_rows = _formats(dataset) - {"text", "tokens"} if dataset.files else dataset.config.dataset != "builtin"
-        if dataset.config.text_field != "text" and not has_rows:
-            field = dataset.config.text_field
-            yield f"{dataset.role}.text_field = {field!r} has no effect: {dataset.name} has no rows with fields."
-    if config.training.skip_bad_documents and all(dataset.is_tokens for dataset in datasets):
-        yield "training.skip_bad_documents has no effect on token files."
 
 
 def find_shape(config: Config) -> Shape:

@@ -55,9 +55,9 @@ def _step_needs(config: Config) -> Iterator[_Need]:
 def _input_and_output_needs(config: Config) -> Iterator[_Need]:
     checkpoint, profiling = config.checkpoint, config.profiling
     # A held-out share, and the files of validation.dataset_path, are kept out of training in any case.
-    to_validate = "dataset dataset_s* dataloader* text_field freq steps seq_len local_*"
+    to_validate = "dataset dataset_s* dataloader* text_field token_dtype freq steps seq_len local_*"
     yield config.validation.enable, "validation.enable", "validation", to_validate
-    yield not config.validation.held_out_share, "validation data of its own", "validation", "text_field"
+    yield not config.validation.held_out_share, "validation data of its own", "validation", "text_field token_dtype"
     yield config.training.has_stream, "a stream", "training", "stream_*"
     for section in ("training.dataloader", "validation.dataloader"):
         yield config.value_of(section).num_workers, "loader workers", section, "persistent_workers prefetch_factor"

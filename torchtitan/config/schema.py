@@ -119,6 +119,7 @@ class DatasetConfig(Section):
     dataset_subset: str | None = key(None, "A streamed dataset's configuration, such as en.")
     dataset_split: str | None = key(None, "A streamed dataset's split. Unset: train, or validation.")
     text_field: str = key("text", "The field or column that holds a row's text.")
+    token_dtype: Literal["uint16", "uint32"] | None = key(None, "The type of the tokens in files without a header.")
 
     @property
     def is_streamed(self) -> bool:

@@ -1,26 +1,30 @@
 """Turns sequences of tokens into a batch on the device."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from torchtitan.batch import IGNORED_LABEL, Batch
+from torchtitan.data.row import Row
 from torchtitan.data.tokenizers.base import Tokenizer
 
 
 @dataclass(frozen=True)
 class Boundaries:
-    """The tokens that tell where a document starts."""
+    """The tokens that tell where a document starts. With none, a row that has no documents of its own is one."""
 
-    bos_id: int | None
-    eos_id: int
+    bos_id: int | None = None
+    eos_id: int | None = None
 
     @staticmethod
-    def of(tokenizer: Tokenizer) -> "Boundaries":
-        return Boundaries(tokenizer.bos_id, tokenizer.eos_id)
+    def of(tokenizer: Tokenizer | None) -> "Boundaries":
+        return Boundaries(tokenizer.bos_id, tokenizer.eos_id) if tokenizer else Boundaries()
 
     def number_documents(self, inputs: torch.Tensor) -> torch.Tensor:
+        if self.eos_id is None:
+            return torch.zeros_like(inputs)
         is_end = inputs == self.eos_id
         if self.bos_id == self.eos_id:
             # One token in both roles comes in pairs: it ends a document only if text stands before it.
@@ -28,12 +32,25 @@ class Boundaries:
         return is_end.cumsum(1) - is_end.long()
 
 
-def make_batch(sequences: np.ndarray, boundaries: Boundaries | None) -> Batch:
-    """Inputs and labels from [rows, seq_len + 1] tokens, in which IGNORED_LABEL pads a short sequence."""
-    tokens = torch.from_numpy(sequences)
-    inputs = tokens[:, :-1].masked_fill(tokens[:, :-1] == IGNORED_LABEL, 0)
-    documents = boundaries.number_documents(inputs) if boundaries else None
-    return Batch(inputs, tokens[:, 1:].contiguous(), documents)
+def make_batch(rows: Sequence[Row], seq_len: int, boundaries: Boundaries | None) -> Batch:
+    """Pads short rows. The batch has documents only with `boundaries`, so that all of a run's batches are alike."""
+    inputs, labels = np.zeros((len(rows), seq_len), np.int64), np.full((len(rows), seq_len), IGNORED_LABEL, np.int64)
+    for index, (tokens, _, trained) in enumerate(rows):
+        inputs[index, : len(tokens)] = tokens[:seq_len]
+        labels[index, : len(tokens[1:])] = tokens[1:]
+        if trained is not None:
+            labels[index, np.flatnonzero(~trained[1:])] = IGNORED_LABEL
+    documents = _documents(rows, torch.from_numpy(inputs), boundaries) if boundaries else None
+    return Batch(torch.from_numpy(inputs), torch.from_numpy(labels), documents)
+
+
+def _documents(rows: Sequence[Row], inputs: torch.Tensor, boundaries: Boundaries) -> torch.Tensor:
+    documents = boundaries.number_documents(inputs)
+    for numbers, row in zip(documents.numpy(), rows, strict=True):
+        if row.documents is not None:
+            numbers[:] = row.documents[-1]  # padding comes last, so no token that counts attends to it
+            numbers[: len(row.documents)] = row.documents[: len(numbers)]
+    return documents
 
 
 def to_device(batch: Batch, device: torch.device) -> Batch:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from torchtitan.config.schema import Config, DatasetConfig
-from torchtitan.data.readers.discovery import DataFiles, FileId, find_files
+from torchtitan.data.readers.discovery import DataFiles, FileId, find_files, format_of
 from torchtitan.data.readers.documents import Document, DocumentReader
 from torchtitan.data.sequences import ShuffledCorpus, Source
 from torchtitan.data.streaming.hub_dataset import StreamedDataset
@@ -46,6 +46,11 @@ class Dataset:
     def is_tokens(self) -> bool:
         return self.files is not None and self.files.are_tokens
 
+    @property
+    def formats(self) -> set[str]:
+        """Of its local files."""
+        return {format_of(path) or "text" for path in self.files.taken} if self.files else set()
+
     def streamed(self) -> StreamedDataset:
         return StreamedDataset(self.config, "train" if self.role == "training" else "validation", self.left_out)
 
@@ -54,7 +59,7 @@ class Dataset:
         config = self.config
         if self.files:
             logger.info(f"Files for {self.role}: {self.files.describe()}")
-            return open_files(self.files.taken, config.text_field, how)
+            return open_files(self.files.taken, config.text_field, how, config.token_dtype, self.role)
         if config.dataset == "builtin":
             return open_builtin(how).split(_BUILTIN_HELD_OUT)[self.role == "validation"]
         reader = DocumentReader(config.text_field, how.skip_bad)

@@ -23,6 +23,7 @@ from torchtitan.data.mix_history import (
     steps_done,
 )
 from torchtitan.data.mixture import Mixture
+from torchtitan.data.row import Row
 from torchtitan.data.sequences import RowPattern, Source, SourceRows
 from torchtitan.data.workers import Workers
 from torchtitan.distributed.host import HostGroup
@@ -69,12 +70,12 @@ class _RowReader(IterableDataset):
 
     def _read(self, readers: list[Source], order: RowAssignment, position: int, wanted: range) -> _Rows:
         owners, turns = order.locate(position + np.arange(self.phase["global_batch_size"]))
-        sequences = np.empty((len(wanted), self.phase["seq_len"] + 1), np.int64)
+        filled: dict[int, Row] = {}
         for index, reader in enumerate(readers):
             rows = np.flatnonzero(owners == index)
-            for row, sequence in reader.sequences(SourceRows(position, rows, turns[rows], wanted)):
-                sequences[row - wanted.start] = sequence
-        return _Rows(make_batch(sequences, self.boundaries), [reader.state() for reader in readers])
+            filled.update(reader.sequences(SourceRows(position, rows, turns[rows], wanted)))
+        batch = make_batch([filled[row] for row in wanted], self.phase["seq_len"], self.boundaries)
+        return _Rows(batch, [reader.state() for reader in readers])
 
 
 def _readers_of(sources: Sequence[Source], phase: Phase, rows: range) -> list[Source]:

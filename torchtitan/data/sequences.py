@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from torchtitan.data.order import shuffled
+from torchtitan.data.row import Row
 from torchtitan.data.tokens.corpus import Corpus
 
 
@@ -50,8 +51,8 @@ class Source(ABC):
         return reader
 
     @abstractmethod
-    def sequences(self, draw: SourceRows) -> Iterator[tuple[int, np.ndarray]]:
-        """Each wanted row that this source fills, with its seq_len + 1 tokens."""
+    def sequences(self, draw: SourceRows) -> Iterator[tuple[int, Row]]:
+        """Each wanted row that this source fills, after its place in the global batch."""
 
     @abstractmethod
     def describe(self) -> str: ...
@@ -76,11 +77,11 @@ class ShuffledCorpus(Source):
         self.identity = corpus.digest
         self.count = (len(corpus) - 1) // seq_len
 
-    def sequences(self, draw: SourceRows) -> Iterator[tuple[int, np.ndarray]]:
+    def sequences(self, draw: SourceRows) -> Iterator[tuple[int, Row]]:
         is_wanted = (draw.rows >= draw.wanted.start) & (draw.rows < draw.wanted.stop)
         indices = shuffled(draw.turns[is_wanted], self.count, self.key)
         for row, index in zip(draw.rows[is_wanted].tolist(), indices.tolist(), strict=True):
-            yield row, self.corpus.sequence(index, self.seq_len)
+            yield row, self.corpus.row(index, self.seq_len)
 
     def describe(self) -> str:
         return f"{len(self.corpus):,} tokens in {self.count:,} sequences"

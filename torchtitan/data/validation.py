@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 from torch.utils.data import Dataset
 
-from torchtitan.batch import IGNORED_LABEL, Batch
+from torchtitan.batch import Batch
 from torchtitan.data.batches import Boundaries, make_batch
+from torchtitan.data.row import Row
 from torchtitan.data.tokens.corpus import Corpus
 from torchtitan.errors import JobError
 
@@ -38,13 +39,15 @@ class ValidationBatches(Dataset):
         return -(-self.starts[-1] // (self.rows * self.data_ranks))
 
     def __getitem__(self, index: int) -> Batch | JobError:
-        sequences = np.full((self.rows, self.seq_len + 1), IGNORED_LABEL, np.int64)
         first = (index * self.data_ranks + self.data_rank) * self.rows
-        for row, number in enumerate(range(first, min(first + self.rows, self.starts[-1]))):
-            which = int(np.searchsorted(self.starts, number, side="right")) - 1
-            try:
-                tokens = self.corpora[which].sequence(number - self.starts[which], self.seq_len)
-            except JobError as error:
-                return error
-            sequences[row, : len(tokens)] = tokens
-        return make_batch(sequences, self.boundaries)
+        try:
+            rows = [self._row(number) for number in range(first, first + self.rows)]
+        except JobError as error:
+            return error
+        return make_batch(rows, self.seq_len, self.boundaries)
+
+    def _row(self, number: int) -> Row:
+        if number >= self.starts[-1]:
+            return Row(np.empty(0, np.int64))
+        which = int(np.searchsorted(self.starts, number, side="right")) - 1
+        return self.corpora[which].row(number - self.starts[which], self.seq_len)

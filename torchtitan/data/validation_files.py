@@ -72,5 +72,5 @@ def _was_saved_with(whole: Dataset, part: Dataset, saved: set[str], how: Tokeniz
 
 def _identity(dataset: Dataset, how: Tokenizing) -> str:
     if dataset.files:
-        return open_files(dataset.files.taken, dataset.config.text_field, how).digest
+        return open_files(dataset.files.taken, dataset.config.text_field, how, dataset.config.token_dtype).digest
     return dataset.streamed().identity()

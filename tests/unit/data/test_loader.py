@@ -5,9 +5,10 @@ import torch
 from torchtitan.batch import Batch
 from torchtitan.config.layout import Layout
 from torchtitan.config.schema import DataLoaderConfig
-from torchtitan.data.batches import Boundaries
+from torchtitan.data.batches import Boundaries, make_batch
 from torchtitan.data.loader import Loader
 from torchtitan.data.mixture import Mixture
+from torchtitan.data.row import Row
 from torchtitan.data.sequences import ShuffledCorpus
 from torchtitan.data.tokens.corpus import Corpus, token_file
 
@@ -64,3 +65,13 @@ def test_the_order_survives_other_ranks_workers_and_batch_sizes(loaders, workers
 )
 def test_documents_are_numbered_from_their_markers(bos, tokens, documents):
     assert Boundaries(bos, 9).number_documents(torch.tensor([tokens])).tolist() == [documents]
+
+
+@pytest.mark.parametrize(("boundaries", "marked"), [(Boundaries(8, 9), [0, 0, 1, 1]), (Boundaries(), [0, 0, 0, 0])])
+def test_a_row_may_bring_its_own_documents_and_labels(boundaries, marked):
+    tokens = np.array([1, 9, 8, 2, 3], np.uint16)
+    own = Row(tokens[:4], np.array([0, 1, 1, 2]), np.array([False, True, False, True]))
+    batch = make_batch([Row(tokens), own, Row(tokens[:0])], 4, boundaries)
+    assert batch.inputs.tolist() == [[1, 9, 8, 2], [1, 9, 8, 2], [0, 0, 0, 0]]
+    assert batch.labels.tolist() == [[9, 8, 2, 3], [9, -100, 2, -100], [-100] * 4]
+    assert batch.documents.tolist() == [marked, [0, 1, 1, 2], [0, 0, 0, 0]]

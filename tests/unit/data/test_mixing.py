@@ -20,6 +20,7 @@ from torchtitan.data.loader import Loader
 from torchtitan.data.mix_history import obstacles, rows_of_step
 from torchtitan.data.mixture import Mixture
 from torchtitan.data.order import shuffled
+from torchtitan.data.row import Row
 from torchtitan.data.sequences import RowPattern, ShuffledCorpus, SourceRows
 from torchtitan.data.streaming.lanes import Lanes
 from torchtitan.data.streaming.stream import Stream
@@ -36,8 +37,8 @@ class Numbered:
     def __len__(self):
         return SEQUENCES * SEQ_LEN + 1
 
-    def sequence(self, index, seq_len):
-        return np.array([ord(self.digest), 0, index, 0])
+    def row(self, index, seq_len):
+        return Row(np.array([ord(self.digest), 0, index, 0]))
 
 
 class Counted(Stream):

@@ -15,6 +15,7 @@ import numpy as np
 from torchtitan.config.schema import TrainingConfig
 from torchtitan.data.order import shuffled
 from torchtitan.data.readers.documents import Document, DocumentReader
+from torchtitan.data.row import Row
 from torchtitan.data.sequences import RowPattern, Source, SourceRows
 from torchtitan.data.streaming.hub_dataset import BlockReader, StreamedDataset
 from torchtitan.data.streaming.lanes import Lanes
@@ -68,14 +69,14 @@ class Stream(Source):
         reader._places = dict.fromkeys(reader._dealer.feeding(rows), _LanePosition())
         return reader
 
-    def sequences(self, draw: SourceRows) -> Iterator[tuple[int, np.ndarray]]:
+    def sequences(self, draw: SourceRows) -> Iterator[tuple[int, Row]]:
         for row, lane in zip(draw.rows.tolist(), self._dealer.deal(draw, self._rounds), strict=True):
             if lane in self._places:
                 if lane not in self._readers:
                     self._readers[lane] = self._sequences_of(lane)
                 sequence, self._places[lane] = next(self._readers[lane])
                 if row in draw.wanted:
-                    yield row, sequence
+                    yield row, Row(sequence)
 
     def _sequences_of(self, lane: int) -> Iterator[tuple[np.ndarray, _LanePosition]]:
         size, start = self.config.seq_len + 1, self._places[lane]

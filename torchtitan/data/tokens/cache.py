@@ -209,6 +209,9 @@ class CachedShard(TokenShard):
     has_checksums: bool
     _table: bytes | None = field(default=None, repr=False)  # in memory, for an entry that has none on disk
 
+    def files(self, start: int, stop: int) -> list[Path]:
+        return []  # an entry does not record them
+
     def _checked_bytes(self, start: int, stop: int, vocab_size: int) -> bytes:
         content = self._intact_bytes(start, stop)
         return self.entry.repair(self, lambda: self._intact_bytes(start, stop)) if content is None else content

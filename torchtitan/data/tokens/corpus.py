@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from torchtitan.data.row import Row
 from torchtitan.errors import UserError
 from torchtitan.utils.files import refuse_lfs_pointer
 
@@ -70,6 +71,14 @@ class TokenShard:
                 f"{vocab_size}. Set model.vocab_size, or the tokenizer that made this file."
             )
         return tokens
+
+    def document_starts(self, start: int, tokens: np.ndarray) -> np.ndarray | None:
+        """Which of these tokens, read from `start`, begin a document. None where the file does not say."""
+        return None
+
+    def files(self, start: int, stop: int) -> list[Path]:
+        """The user's files that these tokens came from."""
+        return [self.path]
 
     def _checked_bytes(self, start: int, stop: int, vocab_size: int) -> bytes:
         advice = "Put it back as it was, and run the same command again."
@@ -148,12 +157,34 @@ class Corpus:
 
     def sequence(self, index: int, seq_len: int) -> np.ndarray:
         """One sequence: seq_len + 1 tokens, or fewer at the end. Neighbours share one, so each is predicted once."""
+        return _joined([shard.read(start, stop, self.vocab_size) for shard, start, stop in self._parts(index, seq_len)])
+
+    def row(self, index: int, seq_len: int) -> Row:
+        """That sequence, with each token's document where the files mark documents in a way of their own."""
+        tokens, begins = [], []
+        for shard, start, stop in self._parts(index, seq_len):
+            tokens.append(shard.read(start, stop, self.vocab_size))
+            if (own := shard.document_starts(start, tokens[-1])) is not None:
+                begins.append(own)
+        if len(begins) < len(tokens):
+            return Row(_joined(tokens))
+        numbers = np.concatenate(begins).cumsum()
+        return Row(_joined(tokens), numbers - numbers[0])
+
+    def files(self, index: int, seq_len: int) -> list[Path]:
+        """The user's files that this sequence came from, in order."""
+        return [path for shard, start, stop in self._parts(index, seq_len) for path in shard.files(start, stop)]
+
+    def _parts(self, index: int, seq_len: int) -> Iterator[tuple[TokenShard, int, int]]:
+        """Each shard that holds some of a sequence, with where in the shard that starts and stops."""
         start = self.span.start + index * seq_len
         stop = min(start + seq_len + 1, self.span.stop)
-        parts = []
         while start < stop:
             which = bisect.bisect_right(self._starts, start) - 1
-            first = self._starts[which]
-            parts.append(self.shards[which].read(start - first, stop - first, self.vocab_size))
-            start += len(parts[-1])
-        return parts[0] if len(parts) == 1 else np.concatenate(parts, dtype=np.int64, casting="unsafe")
+            first, end = self._starts[which], min(stop, self._starts[which + 1])
+            yield self.shards[which], start - first, end - first
+            start = end
+
+
+def _joined(parts: list[np.ndarray]) -> np.ndarray:
+    return parts[0] if len(parts) == 1 else np.concatenate(parts, dtype=np.int64, casting="unsafe")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 from rich.progress import DownloadColumn, Progress
 
 from torchtitan.data.readers.decompression import uncounted
@@ -38,13 +39,18 @@ class Tokenizing:
         return self.tokenizer
 
 
-def open_files(paths: Sequence[Path], text_field: str, how: Tokenizing) -> Corpus:
+def open_files(
+    paths: Sequence[Path], text_field: str, how: Tokenizing, token_dtype: str | None = None, section: str = "training"
+) -> Corpus:
     reader = DocumentReader(text_field, how.skip_bad)
     parts = list(_parts(paths, reader, how))
     ready: dict[Path | CacheEntry, TokenShard | None] = {
         shard.path: shard
         for shard in token_files([part for part, _ in parts if isinstance(part, Path)], how.vocab_size, how.cache)
     }
+    for shard in filter(None, ready.values()):
+        if token_dtype not in (None, stored := np.dtype(shard.dtype).name):
+            raise UserError(f"{section}.token_dtype is {token_dtype}, but {shard.path} says that it holds {stored}.")
     entries = {part: run for part, run in parts if isinstance(part, CacheEntry)}
     ready.update({entry: entry.find() for entry in entries})
     ready.update(_build({entry: run for entry, run in entries.items() if ready[entry] is None}, reader, how).items())
