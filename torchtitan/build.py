@@ -45,6 +45,7 @@ from torchtitan.plan import Inputs, Plan, find_inputs, gpu_problems, make_plan, 
 from torchtitan.summary import log_start
 from torchtitan.trainer import Trainer
 from torchtitan.training.callbacks import Callbacks
+from torchtitan.training.length import length_in_steps
 from torchtitan.training.outputs import Outputs, claim_outputs
 from torchtitan.training.validator import Validator
 from torchtitan.utils.extensions import import_custom
@@ -77,6 +78,7 @@ def build_trainer(config: Config) -> Iterator[Trainer]:
         # All that could still refuse the run comes before any weight takes memory.
         model = build_model(config, inputs.shape, device)
         data = inputs.open_data(config, plan.layout.global_batch_size)
+        config = config.with_values(world.host.on_first(lambda: length_in_steps(config, layout, data.sources)))
         loader = hold(closing(build_loader(config, inputs, data, world)))
         log_start(config, inputs, plan, device, model.parameter_count(), data)
         run = describe_run(config, inputs.shape, inputs.tokenizer, loader, has_text=not inputs.only_tokens)

@@ -20,6 +20,7 @@ from torchtitan.models.portability import export_problems
 from torchtitan.models.registry import architecture, resolve_family, resolve_shape
 from torchtitan.models.shape import Shape
 from torchtitan.parallel.stages import Stages, plan_stages
+from torchtitan.training.length import length_in_steps
 from torchtitan.utils.extensions import import_custom
 from torchtitan.utils.log import logger
 
@@ -77,6 +78,12 @@ def with_resolved_model(config: Config) -> Config:
     import_custom(config.experimental.custom_import)
     name, _ = resolve_family(model_with_saved_assets(config, quiet=True))
     return config.with_section("model", config.model.model_copy(update={"name": name}))  # it now counts as set
+
+
+def with_resolved_length(config: Config, layout: Layout) -> Config:
+    """For predictions, which open the data only if the length is in epochs."""
+    sources = find_inputs(config).open_data(config, layout.global_batch_size).sources if config.training.epochs else []
+    return config.with_values(length_in_steps(config, layout, sources))
 
 
 def find_inputs(config: Config) -> Inputs:

@@ -17,7 +17,7 @@ from torchtitan.distributed.machine import raise_descriptor_limit
 from torchtitan.distributed.ranks import Ranks, use_loopback_only
 from torchtitan.errors import JobError, refuse
 from torchtitan.estimate.weights import WeightCounts, meta_model
-from torchtitan.plan import find_shape, gpu_problems, make_plan, with_resolved_model
+from torchtitan.plan import find_shape, gpu_problems, make_plan, with_resolved_length, with_resolved_model
 from torchtitan.utils.log import printable
 
 _LEVEL_WIDTH, _TOPIC_WIDTH = 9, 19
@@ -30,6 +30,8 @@ def run_checks(config: Config, ranks: Ranks, timeout: float) -> None:
     plan = make_plan(config, shape, ranks.world_size, available_device_type())
     if available_device_type() == "cuda":
         refuse(gpu_problems(config, shape, plan.layout))
+    if config.checkpoint.saves and not config.checkpoint.keep_latest_k:  # the room then depends on the length
+        config = with_resolved_length(config, plan.layout)
     weights = WeightCounts(meta_model(config, shape, available_device_type()), plan)
     raise_descriptor_limit(ranks.world_size)
     if ranks.local_size == ranks.world_size:

@@ -24,6 +24,8 @@ _EXECUTION = (
     "optimizer.implementation",
     "optimizer.early_step_in_backward",
     "training.steps",
+    "training.max_tokens",
+    "training.epochs",
     "training.local_batch_size",
     "training.max_skipped_steps",
     "training.loss_chunk_tokens",

@@ -24,6 +24,7 @@ class SavedAssets:
     manifest: Manifest
     is_own: bool = False  # and not checkpoint.initial_load_path
     gives_data_position: bool = False
+    step: int = 0  # that the run counts on from
 
     @staticmethod
     def of(folder: Path) -> "SavedAssets | None":
@@ -60,12 +61,19 @@ def _expected_starts(config: Config) -> Iterator[SavedAssets]:
                 saved.manifest.weights_only if candidate.is_own else config.checkpoint.initial_load_model_only
             )
             has_position = not weights_only and "dataloader" not in candidate.excluded
-            yield replace(saved, is_own=candidate.is_own, gives_data_position=has_position)
+            counts_on = candidate.is_own if weights_only else "train_state" not in candidate.excluded
+            step = saved.manifest.step if counts_on else 0
+            yield replace(saved, is_own=candidate.is_own, gives_data_position=has_position, step=step)
+
+
+def expected_start(config: Config) -> SavedAssets | None:
+    """The save that the run will start from, unless its files turn out to be damaged."""
+    return next(_expected_starts(config), None)
 
 
 def saved_sources(config: Config) -> set[str]:
     """The identities of the data sources whose positions the run will take from a checkpoint."""
-    saved = next(_expected_starts(config), None)
+    saved = expected_start(config)
     if saved is None or not saved.gives_data_position:
         return set()
     return {source["identity"] for source in known_sources(saved.manifest.run.history)}
@@ -101,7 +109,7 @@ def model_with_saved_assets(config: Config, *, quiet: bool = False) -> ModelConf
 
 def run_tokenizer(config: Config, model: ModelConfig, *, quiet: bool = False) -> Tokenizer | None:
     """The configured tokenizer. A run that began with the format 1 reading of it keeps that, and so its tokens."""
-    options, saved = config.checkpoint, next(_expected_starts(config), None)
+    options, saved = config.checkpoint, expected_start(config)
     if saved and not saved.is_own and options.allow_tokenizer_change and options.initial_load_model_only:
         saved = None
     try:

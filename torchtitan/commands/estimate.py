@@ -6,12 +6,12 @@ from dataclasses import asdict
 from typing import Any
 
 from torchtitan.commands.arguments import Parser, number, read_config
-from torchtitan.config.layout import fewest_ranks
+from torchtitan.config.layout import fewest_ranks, resolve_layout
 from torchtitan.estimate.job import Job
 from torchtitan.estimate.memory import fullest_rank
 from torchtitan.estimate.search import HEADROOM, Candidate, fitting_layouts, own_layout
 from torchtitan.estimate.speed import Hardware, pipeline_bubble, seconds_at_peak, step_time, traffic
-from torchtitan.plan import find_shape, make_plan, with_resolved_model
+from torchtitan.plan import find_shape, make_plan, with_resolved_length, with_resolved_model
 from torchtitan.utils.files import GIB
 
 _LISTED_LAYOUTS = 5
@@ -29,8 +29,9 @@ def main(arguments: Sequence[str]) -> int:
     options, flags = parser.parse_known_args(arguments)
     config = read_config("estimate", flags)
     config = with_resolved_model(config)
-    shape = find_shape(config)
-    job = Job(config, shape, make_plan(config, shape, options.world_size or fewest_ranks(config)), options.device)
+    shape, world_size = find_shape(config), options.world_size or fewest_ranks(config)
+    config = with_resolved_length(config, resolve_layout(config, world_size))
+    job = Job(config, shape, make_plan(config, shape, world_size), options.device)
     hardware = Hardware(options.peak_tflops, options.mfu)
     figures = estimate(job, hardware)
     if options.memory_gib:
@@ -57,6 +58,7 @@ def estimate(job: Job, hardware: Hardware) -> dict[str, Any]:
         "step_seconds": time.total,
         "step_seconds_by_part": asdict(time),
         "mfu": seconds_at_peak(job, hardware) / time.total,
+        "steps": job.config.training.steps,
         "run_hours": time.total * job.config.training.steps / 3600,
     }
 

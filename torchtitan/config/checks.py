@@ -82,6 +82,8 @@ def _data_conflicts(config: Config) -> Iterator[str]:
         yield from _dataset_conflicts(f"training.sources.{index}", source)
     if training.sources and (single := ", ".join(filter(config.sets, DATASET_KEYS))):
         yield f"training.sources replaces the single dataset. Move {single} into a table of the sources, or drop them."
+    if training.epochs and (training.has_stream or len(training.datasets) > 1):
+        yield "training.epochs needs one local source, not a stream or a mix. Use training.max_tokens."
     if validation.held_out_share and validation.dataset != "builtin":
         yield "Set validation.held_out_share or validation.dataset, not both."
     if validation.held_out_share and training.has_stream:

@@ -24,6 +24,7 @@ from torchtitan.utils.extensions import import_custom
 
 _PLUGIN = "experimental.custom_import"
 _SOURCES = "training.sources"
+_LENGTHS = ("training.steps", "training.max_tokens", "training.epochs")
 _LONGEST_TIMEOUT = 10**9  # 31 years; a deadline in nanoseconds overflows at about 7e9
 _MAX_SUGGESTIONS = 50  # each one costs a search, and a wrong file can have thousands of keys
 
@@ -96,6 +97,9 @@ class _Resolver:
                 self.settings.pop(name, None)  # so that the dictionary stays in the order of precedence
                 self.settings[name] = own[name] = replace(setting, value=value)
         self._replace_inherited_data(own)
+        if len(lengths := _lengths_in(own)) > 1:
+            others = " and ".join(lengths[:-1])
+            self.problems.append(f"{_place(own[lengths[-1]])} gives the run's length, as does {others}. Keep one.")
 
     def _replace_inherited_data(self, own: dict[str, Setting]) -> None:
         """The data is one dataset or a mix. A layer that names one kind drops all that it inherits of the other."""
@@ -109,6 +113,12 @@ class _Resolver:
             if noted := ", ".join(name for name in dropped if inherited[name] != KEYS[name].default):
                 self.notices.append(f"{_place(own[chosen])} replaces the inherited {noted}.")
 
+    def _keep_latest_length(self) -> None:
+        lengths = _lengths_in(self.settings)
+        for name in lengths[:-1]:
+            del self.settings[name]
+            self.notices.append(f"{_place(self.settings[lengths[-1]])} replaces the inherited {name}.")
+
     def _cut_timeouts(self, config: Config) -> Config:
         for name in KEYS:
             if name.endswith("_timeout_seconds") and config.value_of(name) > _LONGEST_TIMEOUT:
@@ -117,6 +127,7 @@ class _Resolver:
         return config
 
     def finish(self) -> tuple[Config, list[str]]:
+        self._keep_latest_length()
         for name, setting in list(self.settings.items()):
             with self._noting_problems(setting):
                 self.translator.settle(name, self.settings)
@@ -161,6 +172,10 @@ class _Resolver:
         rule = re.sub(r"\d{13,}|0\.0{12,}\d+", lambda number: f"{float(number[0]):g}", rule)
         hint = did_you_mean(str(detail["input"]), key.choices) if key.choices else ""
         return f"{place} {rule}, not {reprlib.repr(detail['input'])}.{hint}"
+
+
+def _lengths_in(settings: dict[str, Setting]) -> list[str]:
+    return [name for name, setting in settings.items() if name in _LENGTHS and setting.value is not None]
 
 
 def _place(setting: Setting) -> str:

@@ -19,6 +19,8 @@ from torchtitan.config.settings import flatten
 def to_table(config: Config) -> dict[str, Any]:
     """Every value that is set. It stands alone, so the file that it came from is left out."""
     table = config.model_dump(exclude_none=True, exclude={"job": {"config_file"}})
+    if config.training.max_tokens or config.training.epochs:
+        del table["training"]["steps"]  # a file gives the length once
     for name, options in config.registered_sections.items():
         values = {leaf: getattr(options, leaf) for leaf in fields_of(type(options))}
         if values := {leaf: value for leaf, value in values.items() if value is not None}:

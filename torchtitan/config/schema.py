@@ -146,6 +146,8 @@ class TrainingConfig(DatasetConfig):
     skip_bad_documents: bool = key(False, "Count and skip broken rows in place of stopping at them.")
     mask_documents: bool = key(False, "Keep attention from crossing document boundaries.")
     steps: Int = key(100, "The last step of the run.", gt=0)
+    max_tokens: Int | None = key(None, "The run's length in tokens, in place of steps; rounded up to a step.", gt=0)
+    epochs: Float | None = key(None, "The same in passes over the data, which must be one local source.", gt=0, le=1e9)
     seq_len: Int = key(128, "Tokens in a sequence.", gt=0, le=2**24)
     local_batch_size: Int = key(8, "Sequences that a data-parallel rank runs at once.", gt=0, le=2**24)
     global_batch_size: Int = key(

@@ -63,6 +63,22 @@ def rows_of_step(history: Sequence[Phase], step: int) -> list[tuple[SourceInPhas
     return [(phase["sources"][owner], turn) for owner, turn in zip(owners.tolist(), turns.tolist(), strict=True)]
 
 
+def tokens_taken(history: Sequence[Phase], step: int, identity: str | None = None) -> int:
+    """The positions in the batches up to a step: all of them, or those of the source with this content."""
+    tokens, end = 0, step + 1
+    for phase in reversed(history):
+        if phase["first_step"] >= end:
+            continue
+        rows = (end - phase["first_step"]) * phase["global_batch_size"]
+        for member, taken in zip(phase["sources"], RowAssignment(phase).taken(phase["first_row"] + rows), strict=True):
+            # After format 1, the first phase can start late. It then stands for the steps before it too.
+            earlier = 0 if phase is history[0] else member["taken"]
+            if identity in (None, member["identity"]):
+                tokens += (taken - earlier) * phase["seq_len"]
+        end = phase["first_step"]
+    return tokens
+
+
 def steps_done(history: Sequence[Phase], row: int) -> int:
     last = history[-1]
     return last["first_step"] - 1 + (row - last["first_row"]) // last["global_batch_size"]
