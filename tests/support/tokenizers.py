@@ -2,6 +2,8 @@
 
 import base64
 import json
+import math
+from collections import Counter
 from pydoc_data.topics import topics
 
 import tokenizers
@@ -55,14 +57,33 @@ def spanning_words():
     return _trained(models.BPE(), trainer, whole, decoders.ByteLevel())
 
 
+def _counted_pieces():
+    """The library's Unigram and WordPiece trainers give another vocabulary each time, so these two use counts."""
+    words = ["▁" + word for word in TEXT[:20_000].split()]
+    pieces = Counter(word[at : at + size] for word in words for size in (2, 3, 4) for at in range(len(word) - size + 1))
+    return dict(pieces.most_common(250)) | dict.fromkeys(sorted(set(TEXT + AWKWARD + CHINESE + "▁") - {" "}), 1)
+
+
+def _assembled(model, special, pre_tokenizer, decoder):
+    tokenizer = tokenizers.Tokenizer(model)
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizer, decoder
+    tokenizer.add_special_tokens(special)
+    return tokenizer
+
+
 def unigram():
-    trainer = trainers.UnigramTrainer(vocab_size=400, special_tokens=["<unk>", "<s>", "</s>"], unk_token="<unk>")
-    return _trained(models.Unigram(), trainer, pre_tokenizers.Metaspace(), decoders.Metaspace())
+    """The scores are eighths, whose sums are exact. Otherwise rounding would choose between `** *` and `* **`."""
+    special = ["<unk>", "<s>", "</s>"]
+    scores = [(piece, round(8 * math.log(count / 20_000)) / 8) for piece, count in _counted_pieces().items()]
+    model = models.Unigram([*((token, 0.0) for token in special), *scores], unk_id=0)
+    return _assembled(model, special, pre_tokenizers.Metaspace(), decoders.Metaspace())
 
 
 def word_piece():
-    trainer = trainers.WordPieceTrainer(vocab_size=500, special_tokens=["[UNK]", "[CLS]", "[SEP]"])
-    return _trained(models.WordPiece(), trainer, pre_tokenizers.BertPreTokenizer(), decoders.WordPiece(cleanup=False))
+    special, pieces = ["[UNK]", "[CLS]", "[SEP]"], [piece.lstrip("▁") or piece for piece in _counted_pieces()]
+    tokens = dict.fromkeys([*special, *pieces, *(f"##{piece}" for piece in pieces)])
+    model = models.WordPiece({token: index for index, token in enumerate(tokens)})
+    return _assembled(model, special, pre_tokenizers.BertPreTokenizer(), decoders.WordPiece(cleanup=False))
 
 
 def write_folder(folder, files):
