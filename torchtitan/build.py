@@ -53,27 +53,34 @@ from torchtitan.utils.log import logger
 
 
 @contextmanager
-def build_trainer(config: Config) -> Iterator[Trainer]:
-    """A trainer at the step that it starts or resumes from. Every rank of the job must call this."""
+def joined_world(config: Config) -> Iterator[tuple[Config, World]]:
+    """Join the job's other ranks. The configuration that it yields computes in a type that all their devices have."""
     ranks = Ranks.from_environment()
     import_custom(config.experimental.custom_import)
     layout = resolve_layout(config, ranks.world_size)
 
     with restoring_settings(), ExitStack() as stack:
-        hold = stack.enter_context  # until the run ends
+        hold = stack.enter_context
         set_determinism(config.debug)
-
         hold(explaining_lost_ranks(lambda: ("comm.init_timeout_seconds", config.comm.init_timeout_seconds)))
         device = hold(process_group(ranks, config.comm, config.job.folder))
         world = World(layout, device, _with_time_to_compile(config, layout))
         hold(world.host.sharing_work())
-        config = with_resolved_model(_with_native_compute_type(config, world))
+        hold(explaining_lost_ranks(world.timeout))
+        yield _with_native_compute_type(config, world), world
+
+
+@contextmanager
+def build_trainer(config: Config) -> Iterator[Trainer]:
+    """A trainer at the step that it starts or resumes from. Every rank of the job must call this."""
+    with joined_world(config) as (config, world), ExitStack() as stack:
+        hold = stack.enter_context  # until the run ends
+        config, layout, device = with_resolved_model(config), world.layout, world.device
         inputs = find_inputs(config)
-        plan = make_plan(config, inputs.shape, ranks.world_size, device.type)
+        plan = make_plan(config, inputs.shape, world.size, device.type)
         if device.type == "cuda":
             refuse(gpu_problems(config, inputs.shape, layout))
         world.host.on_first(lambda: hold(claim_outputs(config)))
-        hold(explaining_lost_ranks(world.timeout))
 
         # All that could still refuse the run comes before any weight takes memory.
         model = build_model(config, inputs.shape, device)

@@ -86,9 +86,11 @@ def with_resolved_length(config: Config, layout: Layout) -> Config:
     return config.with_values(length_in_steps(config, layout, sources))
 
 
-def find_inputs(config: Config) -> Inputs:
+def find_inputs(config: Config, scored: Shape | None = None) -> Inputs:
+    """With the shape of a saved model that is only to be scored, there is training data only for a held-out share."""
     import_custom(config.experimental.custom_import)
-    datasets = [find_dataset(data, "training") for data in config.training.datasets]
+    needs_training_data = scored is None or config.validation.held_out_share
+    datasets = [find_dataset(data, "training") for data in config.training.datasets if needs_training_data]
     has_own_validation = config.validation.enable and not config.validation.held_out_share
     validation = find_dataset(config.validation, "validation") if has_own_validation else None
     only_tokens = all(dataset.is_tokens for dataset in (*datasets, validation) if dataset)
@@ -99,7 +101,7 @@ def find_inputs(config: Config) -> Inputs:
             f"model.hf_assets_path: {config.model.hf_assets_path} holds no tokenizer, which text and "
             "document masks need. Set model.tokenizer_path."
         )
-    shape = resolve_shape(model, tokenizer.vocab_size if tokenizer else None)
+    shape = scored or resolve_shape(model, tokenizer.vocab_size if tokenizer else None)
     if tokenizer and shape.vocab_size < tokenizer.vocab_size:
         if not only_tokens or config.training.mask_documents:
             raise UserError(

@@ -49,13 +49,17 @@ class RunIdentity:
         ]
 
 
+def describe_tokenizer(tokenizer: Tokenizer | None) -> dict[str, str] | None:
+    return {"name": tokenizer.name, "fingerprint": tokenizer.fingerprint} if tokenizer else None
+
+
 def describe_run(
     config: Config, shape: Shape, tokenizer: Tokenizer | None, loader: "Loader", *, has_text: bool
 ) -> RunIdentity:
     return RunIdentity(
         architecture=config.model.name,
         shape=asdict(shape),
-        tokenizer={"name": tokenizer.name, "fingerprint": tokenizer.fingerprint} if tokenizer else None,
+        tokenizer=describe_tokenizer(tokenizer),
         data={
             "has_text": has_text,
             "training.seq_len": config.training.seq_len,

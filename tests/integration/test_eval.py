@@ -1,0 +1,136 @@
+"""`torchtitan eval`, against transformers and against a run's own validation."""
+
+import json
+import logging
+import math
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from transformers import Qwen2Config, Qwen2ForCausalLM
+
+from tests.support import tokenizers
+from tests.support.jobs import as_flags, command
+from torchtitan import build_trainer, load_config
+from torchtitan.commands import eval as eval_command
+from torchtitan.errors import UserError
+from torchtitan.utils.log import logger
+
+SEQ_LEN = 32
+
+
+@pytest.fixture
+def scored(capsys, monkeypatch):
+    monkeypatch.setenv("NGPU", "1")
+    monkeypatch.setattr(logger, "handlers", [logging.NullHandler()])
+
+    def score(folder, values):
+        capsys.readouterr()
+        assert eval_command.main([str(folder), "--json", *as_flags(values)]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return score
+
+
+@pytest.fixture(scope="module")
+def published(tmp_path_factory):
+    """A folder with large random weights, the flags that score it on a text, and transformers' figures."""
+    folder, tokenizer = tmp_path_factory.mktemp("published"), tokenizers.byte_level()
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+    sizes |= {"intermediate_size": 37, "vocab_size": 401, "bos_token_id": 0, "eos_token_id": 0}
+    model = Qwen2ForCausalLM(Qwen2Config(**sizes, initializer_range=0.3, tie_word_embeddings=True)).eval()
+    model.save_pretrained(folder / "model")
+    tokenizer.save(str(folder / "model/tokenizer.json"))
+    text = tokenizers.TEXT[:1500]
+    tokens = torch.tensor([0, *tokenizer.encode(text, add_special_tokens=False).ids])
+    np.save(folder / "tokens.npy", tokens.numpy())
+    assert (len(tokens) - 1) % SEQ_LEN, "the last sequence should be a short one"
+    with torch.no_grad():
+        pairs = zip(tokens[:-1].split(SEQ_LEN), tokens[1:].split(SEQ_LEN), strict=True)
+        total = sum(F.cross_entropy(model(x[None]).logits[0], y, reduction="sum").item() for x, y in pairs)
+    loss, bits = total / (len(tokens) - 1), total / math.log(2) / len(text.encode())
+    expected = {
+        "loss": pytest.approx(loss, rel=0, abs=1e-4),
+        "perplexity": pytest.approx(math.exp(loss), rel=1e-4),
+        "bits_per_byte": pytest.approx(bits, rel=0, abs=1e-4),
+        "tokens": len(tokens) - 1,
+    }
+    values = {"validation.dataset_path": folder / "tokens.npy", "validation.seq_len": SEQ_LEN}
+    return folder / "model", values | {"training.mixed_precision_param": "float32"}, expected
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """A finished run whose training data and tokenizer are gone, its validation file, and its last validation."""
+    folder, gone = tmp_path_factory.mktemp("run"), tmp_path_factory.mktemp("gone")
+    tokenizers.byte_level().save(str(gone / "tokenizer.json"))
+    (gone / "train.txt").write_text(tokenizers.TEXT[:3000])
+    rows = (json.dumps({"text": tokenizers.TEXT[start : start + 40]}) for start in range(3000, 4000, 40))
+    (folder / "held_out.jsonl").write_text("\n".join(rows))
+    values = {"model.dim": 32, "model.n_layers": 2, "model.n_heads": 2, "model.tokenizer_path": gone}
+    values |= {"training.dataset_path": gone / "train.txt", "training.seq_len": 24, "training.mask_documents": True}
+    values |= {"training.steps": 3, "optimizer.lr": 0.03, "lr_scheduler.warmup_steps": 1, "checkpoint.enable": True}
+    data = {"validation.dataset_path": folder / "held_out.jsonl"}
+    values |= data | {"validation.enable": True, "job.dump_folder": folder / "dump"}
+    with build_trainer(load_config(as_flags(values))) as trainer:
+        *_, last = trainer.steps()
+    shutil.rmtree(gone)
+    return folder / "dump/checkpoint/step-3", data, last.validation
+
+
+def test_the_loss_equals_transformers(published, scored):
+    folder, values, expected = published
+    assert scored(folder, values) == expected
+
+
+@pytest.mark.parametrize(
+    "degree",
+    [
+        "data_parallel_shard",
+        *(pytest.param(f"{kind}_parallel", marks=pytest.mark.full) for kind in ("tensor", "context", "pipeline")),
+    ],
+)
+def test_two_ranks_give_the_same_and_print_only_the_result(published, tmp_path, degree):
+    folder, values, expected = published
+    flags = as_flags(values | {f"parallelism.{degree}_degree": 2, "training.global_batch_size": 8})
+    result = command("eval", folder, "--json", *flags, environment={"NGPU": "2"}, cwd=tmp_path)
+    assert result.returncode == 0 and "=2 on" in result.stderr, result.stderr
+    assert json.loads(result.stdout) == expected
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_step_folder_is_scored_as_its_run_validated_it_and_stays_as_it_was(run, scored):
+    step, data, logged = run
+
+    def stamps():
+        return {path: path.stat().st_mtime_ns for path in step.parents[1].rglob("*")}
+
+    before = stamps()
+    expected = {name: getattr(logged, name) for name in ("loss", "perplexity", "bits_per_byte", "tokens")}
+    assert scored(step, data) == pytest.approx(expected, rel=1e-6)
+    whole_file = {"job.config_file": step.parents[1] / "config.toml"}
+    assert scored(step, whole_file) == pytest.approx(expected, rel=1e-6)
+    for change in ({"training.mask_documents": False}, {"training.seq_len": 8}, {"model.rope_theta": 2.0}):
+        assert scored(step, data | change)["loss"] != pytest.approx(logged.loss, rel=1e-6), change
+    assert stamps() == before
+
+
+def test_what_would_give_a_wrong_loss_is_refused(run, published, scored, tmp_path):
+    step, data, _ = run
+    ranks = tokenizers.write_rank_file(tmp_path / "ranks")
+    damaged = shutil.copytree(step, tmp_path / "damaged")
+    (damaged / "__0_0.distcp").write_bytes((step / "__0_0.distcp").read_bytes()[::-1])
+    for folder, values, cause in [
+        (step, {}, "Name the data"),
+        (step.parent, data, "Name one step"),
+        (damaged, data, "checksum"),
+        (step, data | {"model.tie_embeddings": True}, "tie_embeddings was False"),
+        (step, data | {"model.tokenizer_path": ranks}, "tokenizer"),
+        (published[0], data | {"model.name": "llama3"}, "holds a qwen2"),
+        (published[0], data | {"model.n_kv_heads": 4}, "n_kv_heads is 4, but 2"),
+    ]:
+        with pytest.raises(UserError, match=cause):
+            scored(folder, values)
