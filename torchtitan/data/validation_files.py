@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torchtitan.config.schema import Config
 from torchtitan.data.catalog import Dataset, find_dataset
-from torchtitan.data.readers.discovery import FileId, file_id, listed
+from torchtitan.data.readers.discovery import FileId, file_id, is_named_for_validation, listed
 from torchtitan.data.tokens.from_files import Tokenizing, is_tokenized, open_files
 from torchtitan.errors import UserError
 from torchtitan.utils.log import logger
@@ -24,9 +24,16 @@ def without_validation_files(
     except UserError:
         if config.validation.enable:
             raise
-        return datasets
-    held_out = frozenset(filter(None, map(file_id, files)))
-    return [_without(held_out, dataset, how, saved_sources) for dataset in datasets] if held_out else datasets
+        files = []
+    if held_out := frozenset(filter(None, map(file_id, files))):
+        datasets = [_without(held_out, dataset, how, saved_sources) for dataset in datasets]
+    for taken in (dataset.files.taken for dataset in datasets if dataset.files):
+        if 0 < len(named := list(filter(is_named_for_validation, taken))) < len(taken):
+            logger.warning(
+                f"{listed(named)} is named like validation data, and is trained on because the glob matches it. "
+                "To leave it out, give the folder, or name it in validation.dataset_path."
+            )
+    return datasets
 
 
 def _files_of(dataset: Dataset) -> list[Path]:

@@ -135,7 +135,7 @@ REFUSED = {
     "pointer.txt": ("version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
     "beyond.npy": (as_npy(np.array([1, 2, 300], np.uint16)), "index 2: token 300 is outside the vocabulary"),
     "negative.npy": (as_npy(np.array([1, -100])), "index 1: token -100"),
-    "matrix.npy": (as_npy(np.zeros((2, 2), np.uint8)), "one dimension"),
+    "cube.npy": (as_npy(np.zeros((2, 2, 2), np.uint8)), "one or two dimensions"),
     "floats.npy": (as_npy(np.zeros(2)), "integers"),
     "cut.npy": (SAME_DOCUMENTS["tokens.npy"][:-9], "cannot be mapped"),
     "slides.pdf": ("x", "no data file"),

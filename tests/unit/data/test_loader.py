@@ -10,7 +10,8 @@ from torchtitan.data.loader import Loader
 from torchtitan.data.mixture import Mixture
 from torchtitan.data.row import Row
 from torchtitan.data.sequences import ShuffledCorpus
-from torchtitan.data.tokens.corpus import Corpus, token_file
+from torchtitan.data.tokens.corpus import Corpus
+from torchtitan.data.tokens.formats import token_header
 
 
 @pytest.fixture
@@ -19,7 +20,7 @@ def loaders(tmp_path):
     shards = []
     for index, tokens in enumerate(np.split(np.arange(103, dtype=np.uint16), [42])):
         np.save(tmp_path / f"{index}.npy", tokens)
-        shards.append(token_file(tmp_path / f"{index}.npy", 200))
+        shards.append(token_header(tmp_path / f"{index}.npy"))
 
     def loaders(ranks=1, workers=0, batch=6):
         source = ShuffledCorpus("numbers", Corpus(shards, 200), 4, "0")

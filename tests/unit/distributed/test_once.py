@@ -8,7 +8,8 @@ import pytest
 import torch.distributed as dist
 
 from torchtitan.data.tokens import cache
-from torchtitan.data.tokens.corpus import token_file
+from torchtitan.data.tokens.corpus import TokenShard
+from torchtitan.data.tokens.formats import token_header
 from torchtitan.errors import JobError, UserError
 from torchtitan.utils.once import once, sharing_through
 
@@ -50,14 +51,20 @@ def test_ranks_without_a_common_cache_hash_each_token_file_once(tmp_path, monkey
         np.save(path, np.arange(number, 50, dtype=np.uint16))
     hashed, all_at_work = [], threading.Barrier(4)
 
-    def counted(path, vocab_size):
-        hashed.append(path)
-        if path in paths[::2]:
-            all_at_work.wait(60)
-        return token_file(path, vocab_size)
+    expected, content_digest = [token_header(path).content_digest(50) for path in paths], TokenShard.content_digest
 
-    monkeypatch.setattr(cache, "token_file", counted)
+    def counted(file, vocab_size):
+        hashed.append(file.path)
+        if file.path in paths[::2]:
+            all_at_work.wait(60)
+        return content_digest(file, vocab_size)
+
+    def digests(rank):
+        files = [token_header(path) for path in paths]
+        cache.add_digests(files, 50, tmp_path / f"cache-{rank}")
+        return [file.digest for file in files]
+
+    monkeypatch.setattr(TokenShard, "content_digest", counted)
     monkeypatch.setattr(cache, "_MOST_BATCHES", 4)
-    ranks = on_ranks(lambda rank: cache.token_files(paths, 50, tmp_path / f"cache-{rank}"))
-    assert [rank.result() for rank in ranks] == [[token_file(path, 50) for path in paths]] * 4
+    assert [rank.result() for rank in on_ranks(digests)] == [expected] * 4
     assert sorted(hashed) == paths

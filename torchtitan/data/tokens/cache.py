@@ -20,7 +20,7 @@ from filelock import FileLock, Timeout
 from torchtitan.data.readers.documents import Document, DocumentReader
 from torchtitan.data.tokenizers.base import Tokenizer
 from torchtitan.data.tokens import checksums
-from torchtitan.data.tokens.corpus import TokenShard, token_file, token_header
+from torchtitan.data.tokens.corpus import TokenShard
 from torchtitan.data.tokens.tokenization import encode_documents, token_dtype
 from torchtitan.errors import UserError
 from torchtitan.utils.files import MEBIBYTE, draft_of, flush_to_disk, user_path, write_atomically
@@ -42,32 +42,34 @@ def _key(inputs: list[Any]) -> str:
     return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:32]
 
 
-def token_files(paths: Sequence[Path], vocab_size: int, folder: Path) -> list[TokenShard]:
-    """These .npy files with their digests. Ranks that see the same files divide the hashing."""
+def add_digests(files: Sequence[TokenShard], vocab_size: int, folder: Path) -> None:
+    """Gives token files their digests. Ranks that see the same files divide the hashing."""
 
-    def digests(batch: list[TokenShard]) -> list[str]:
-        return [remembered_token_file(shard.path, vocab_size, folder).digest for shard in batch]
+    def digests(batch: Sequence[TokenShard]) -> list[str]:
+        return [_remembered_digest(file, vocab_size, folder) for file in batch]
 
-    headers = [token_header(path) for path in paths]
-    size = max(1, -(-len(headers) // _MOST_BATCHES))
-    batches = [headers[start : start + size] for start in range(0, len(headers), size)]
+    size = max(1, -(-len(files) // _MOST_BATCHES))
+    batches = [files[start : start + size] for start in range(0, len(files), size)]
     found = once_each({repr((index, batch)): partial(digests, batch) for index, batch in enumerate(batches)})
-    return [replace(header, digest=digest) for header, digest in zip(headers, chain(*found), strict=True)]
+    for file, digest in zip(files, chain(*found), strict=True):
+        file.digest = digest
 
 
-def remembered_token_file(path: Path, vocab_size: int, folder: Path) -> TokenShard:
-    """A .npy file whose digest is kept in the cache as KEY.tokens.digest, so that only one start reads it."""
-    shard = token_header(path)
-    if shard.size_in_bytes < MEBIBYTE:
-        return token_file(path, vocab_size)
-    record = folder / f"{_key([_KEY_VERSION, str(path.resolve()), shard.stamp, vocab_size])}.tokens.digest"
+def _remembered_digest(file: TokenShard, vocab_size: int, folder: Path) -> str:
+    """It is kept in the cache as KEY.tokens.digest, so that only one start reads the file."""
+    if file.size_in_bytes < MEBIBYTE:
+        return file.content_digest(vocab_size)
+    inputs = [_KEY_VERSION, str(file.path.resolve()), file.stamp, vocab_size]
+    if not file.offset:  # with no header of its own, the same file can be read as another type
+        inputs.append(file.dtype)
+    record = folder / f"{_key(inputs)}.tokens.digest"
     with suppress(OSError, ValueError, KeyError, TypeError):
-        return replace(shard, digest=json.loads(record.read_bytes())["digest"])
-    shard = token_file(path, vocab_size)
+        return json.loads(record.read_bytes())["digest"]
+    digest = file.content_digest(vocab_size)
     with suppress(OSError):  # token files need no writable cache
         folder.mkdir(parents=True, exist_ok=True)
-        write_atomically(record, json.dumps({"format_version": FORMAT_VERSION, "digest": shard.digest}).encode())
-    return shard
+        write_atomically(record, json.dumps({"format_version": FORMAT_VERSION, "digest": digest}).encode())
+    return digest
 
 
 class CacheEntry:

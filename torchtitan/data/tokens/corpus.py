@@ -7,20 +7,23 @@ import bisect
 import hashlib
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from torchtitan.data.row import Row
 from torchtitan.errors import UserError
-from torchtitan.utils.files import refuse_lfs_pointer
 
 # Checkpoints hold digests, so these three must not change.
 _SCANNED_TOKENS = 1 << 26  # a longer token file is sampled at the start, and checked as it is read
 _SAMPLES, _SAMPLE_TOKENS = 16, 1 << 16
+
+ReadBytes = Callable[[int, int], bytes]
+FindStarts = Callable[[int, np.ndarray], np.ndarray]  # as TokenShard.document_starts
 
 
 class FileStamp(NamedTuple):
@@ -45,7 +48,7 @@ def read_range(descriptor: int, start: int, stop: int) -> bytes:
 
 @dataclass
 class TokenShard:
-    """A file of tokens: a .npy file of the user's, or an entry of the cache."""
+    """A file of tokens: one of the user's, or an entry of the cache."""
 
     path: Path
     dtype: str
@@ -56,6 +59,13 @@ class TokenShard:
     skipped: int = 0
     first_skipped: str = ""  # the place and the reason
     stamp: FileStamp | None = None
+    is_bare: bool = False  # only the user's word gives its type
+    find_starts: FindStarts | None = None
+
+    @property
+    def identity(self) -> tuple[Any, ...]:
+        """What a resume must find unchanged."""
+        return self.digest, self.length
 
     @property
     def size_in_bytes(self) -> int:
@@ -69,31 +79,54 @@ class TokenShard:
             raise UserError(
                 f"{self.path}, index {start + index}: token {tokens[index]} is outside the vocabulary of "
                 f"{vocab_size}. Set model.vocab_size, or the tokenizer that made this file."
+                + " If both are right, token_dtype is not."
+                * self.is_bare
             )
         return tokens
 
     def document_starts(self, start: int, tokens: np.ndarray) -> np.ndarray | None:
         """Which of these tokens, read from `start`, begin a document. None where the file does not say."""
-        return None
+        return self.find_starts(start, tokens) if self.find_starts else None
 
     def files(self, start: int, stop: int) -> list[Path]:
         """The user's files that these tokens came from."""
         return [self.path]
 
+    def content_digest(self, vocab_size: int) -> str:
+        digest = hashlib.sha256()
+        stride = _SAMPLE_TOKENS if self.length <= _SCANNED_TOKENS else self.length // _SAMPLES
+        for start in range(0, self.length, stride):
+            digest.update(self.read(start, start + _SAMPLE_TOKENS, vocab_size).astype("<u4").data)
+        return digest.hexdigest()[:32]
+
     def _checked_bytes(self, start: int, stop: int, vocab_size: int) -> bytes:
+        with self._opened(vocab_size) as read:
+            return read(start, stop)
+
+    @contextmanager
+    def _opened(self, vocab_size: int) -> Iterator[ReadBytes]:
+        """Reads from the file, and afterwards makes sure that it is still the same."""
         advice = "Put it back as it was, and run the same command again."
+        changed = f"{self.path} changed while the run was reading it. {advice}"
+
+        def read(start: int, stop: int) -> bytes:
+            content = read_range(descriptor, start, stop)
+            if len(content) < stop - start:
+                raise UserError(changed)
+            return content
+
         try:
             descriptor = os.open(self.path, os.O_RDONLY)  # each time, to notice a file that was moved or replaced
             try:
-                content, stamp = read_range(descriptor, start, stop), FileStamp.of(os.fstat(descriptor))
+                yield read
+                stamp = FileStamp.of(os.fstat(descriptor))
             finally:
                 os.close(descriptor)
         except OSError as error:
             raise UserError(f"{self.path} can no longer be read: {error.strerror}. {advice}") from None
-        if len(content) < stop - start or (self.stamp not in (None, stamp) and not self._is_same(stamp, vocab_size)):
-            raise UserError(f"{self.path} changed while the run was reading it. {advice}")
+        if self.stamp not in (None, stamp) and not self._is_same(stamp, vocab_size):
+            raise UserError(changed)
         self.stamp = stamp
-        return content
 
     def _is_same(self, stamp: FileStamp, vocab_size: int) -> bool:
         """Whether the tokens are still the same under a new stamp, as after chmod or a backup's hard link."""
@@ -102,29 +135,9 @@ class TokenShard:
         if self.length > _SCANNED_TOKENS and stamp.modified != self.stamp.modified:
             return False  # a sample cannot clear a file that was written to
         try:
-            return token_file(self.path, vocab_size) == replace(self, stamp=stamp)
+            return replace(self, stamp=stamp, digest="").content_digest(vocab_size) == self.digest
         except UserError:
             return False
-
-
-def token_header(path: Path) -> TokenShard:
-    """A .npy file with no digest yet."""
-    try:
-        refuse_lfs_pointer(path)
-        stamp, array = FileStamp.of(path.stat()), np.lib.format.open_memmap(path, mode="r")
-    except (OSError, ValueError, EOFError) as error:
-        raise UserError(f"{path} cannot be mapped as a plain, uncompressed .npy file: {error}") from None
-    if array.ndim != 1 or array.dtype.kind not in "iu":
-        raise UserError(f"{path} must hold integers in one dimension, not {array.dtype} of shape {array.shape}.")
-    return TokenShard(path, array.dtype.str, len(array), offset=array.offset, stamp=stamp)
-
-
-def token_file(path: Path, vocab_size: int) -> TokenShard:
-    shard, digest = token_header(path), hashlib.sha256()
-    stride = _SAMPLE_TOKENS if shard.length <= _SCANNED_TOKENS else shard.length // _SAMPLES
-    for start in range(0, shard.length, stride):
-        digest.update(shard.read(start, start + _SAMPLE_TOKENS, vocab_size).astype("<u4").data)
-    return replace(shard, digest=digest.hexdigest()[:32])
 
 
 class Corpus:
@@ -141,7 +154,7 @@ class Corpus:
 
     @property
     def digest(self) -> str:
-        parts = [(shard.digest, shard.length) for shard in self.shards]
+        parts = [shard.identity for shard in self.shards]
         return hashlib.sha256(repr((parts, self.span)).encode()).hexdigest()[:32]
 
     def split(self, last_share: float) -> tuple["Corpus", "Corpus"]:
@@ -149,11 +162,11 @@ class Corpus:
         first, last = (Corpus(self.shards, self.vocab_size, span) for span in (self.span[:cut], self.span[cut:]))
         return first, last
 
-    def samples(self) -> Iterator[np.ndarray]:
+    def samples(self) -> Iterator[Row]:
         """About a million tokens from all over the corpus, or all of a smaller one."""
         count = -(-(len(self) - 1) // _SAMPLE_TOKENS)
         for index in sorted({sample * count // _SAMPLES for sample in range(_SAMPLES if count > 0 else 0)}):
-            yield self.sequence(index, _SAMPLE_TOKENS)[:-1]
+            yield self.row(index, _SAMPLE_TOKENS)
 
     def sequence(self, index: int, seq_len: int) -> np.ndarray:
         """One sequence: seq_len + 1 tokens, or fewer at the end. Neighbours share one, so each is predicted once."""

@@ -7,15 +7,16 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 from rich.progress import DownloadColumn, Progress
 
 from torchtitan.data.readers.decompression import uncounted
-from torchtitan.data.readers.discovery import format_of, listed
+from torchtitan.data.readers.discovery import format_of
 from torchtitan.data.readers.documents import Document, DocumentReader
 from torchtitan.data.tokenizers.base import Tokenizer
-from torchtitan.data.tokens.cache import CachedShard, CacheEntry, token_files
+from torchtitan.data.tokens.cache import CachedShard, CacheEntry, add_digests
 from torchtitan.data.tokens.corpus import Corpus, TokenShard
+from torchtitan.data.tokens.document_starts import mark_documents
+from torchtitan.data.tokens.formats import TokenFile, token_header
 from torchtitan.errors import UserError
 from torchtitan.utils.log import logger, terminal
 
@@ -44,19 +45,16 @@ def open_files(
 ) -> Corpus:
     reader = DocumentReader(text_field, how.skip_bad)
     parts = list(_parts(paths, reader, how))
-    ready: dict[Path | CacheEntry, TokenShard | None] = {
-        shard.path: shard
-        for shard in token_files([part for part, _ in parts if isinstance(part, Path)], how.vocab_size, how.cache)
-    }
-    for shard in filter(None, ready.values()):
-        if token_dtype not in (None, stored := np.dtype(shard.dtype).name):
-            raise UserError(f"{section}.token_dtype is {token_dtype}, but {shard.path} says that it holds {stored}.")
+    files = [token_header(part, token_dtype, section) for part, _ in parts if isinstance(part, Path)]
+    add_digests([*files, *(file.index for file in files if file.index)], how.vocab_size, how.cache)
+    _check_token_dtype(files, how.vocab_size, section)
+    ready: dict[Path | CacheEntry, TokenShard | None] = {file.path: file for file in files}
     entries = {part: run for part, run in parts if isinstance(part, CacheEntry)}
     ready.update({entry: entry.find() for entry in entries})
     ready.update(_build({entry: run for entry, run in entries.items() if ready[entry] is None}, reader, how).items())
     corpus = join([ready[part] for part, _ in parts], how.vocab_size)
     if how.mask_documents and len(corpus) > 1:
-        _check_document_ends(corpus, paths, how.need_tokenizer())
+        mark_documents(corpus, paths, how.tokenizer)
     return corpus
 
 
@@ -97,13 +95,15 @@ def _build(
     return {entry: shard or entry.build(wait=True) for entry, shard in built.items()}
 
 
-def _check_document_ends(corpus: Corpus, paths: Sequence[Path], tokenizer: Tokenizer) -> None:
-    if not any(tokenizer.eos_id in sample for sample in corpus.samples()):
-        logger.warning(
-            f"training.mask_documents may have no effect on {listed(paths)}: no document ends within the tokens "
-            f"sampled. Token files must end each with token {tokenizer.eos_id}, the EOS of the tokenizer "
-            f"({tokenizer.name}), and a text file is one document."
-        )
+def _check_token_dtype(files: Sequence[TokenFile], vocab_size: int, section: str) -> None:
+    """Halves of 32-bit tokens pass for 16-bit ones, but the upper half is at most 3 in a vocabulary of 2¹⁸."""
+    for file in (file for file in files if file.is_bare and file.dtype == "<u2" and file.length >= 64):
+        tokens = file.read(0, 2048, vocab_size)
+        if tokens[1::2].max() <= 3 < tokens[::2].max():
+            logger.warning(
+                f"{section}.token_dtype is uint16, but {file.path} looks like uint32: every second token is near 0."
+            )
+            return
 
 
 def join(built: Sequence[TokenShard | None], vocab_size: int) -> Corpus:
