@@ -96,14 +96,14 @@ def find_inputs(config: Config, scored: Shape | None = None) -> Inputs:
     only_tokens = all(dataset.is_tokens for dataset in (*datasets, validation) if dataset)
     model = model_with_saved_assets(config)
     tokenizer = run_tokenizer(config, model)
-    if tokenizer is None and (not only_tokens or config.training.mask_documents):
+    if tokenizer is None and not only_tokens:
         raise UserError(
-            f"model.hf_assets_path: {config.model.hf_assets_path} holds no tokenizer, which text and "
-            "document masks need. Set model.tokenizer_path."
+            f"model.hf_assets_path: {config.model.hf_assets_path} holds no tokenizer, which text needs. "
+            "Set model.tokenizer_path."
         )
     shape = scored or resolve_shape(model, tokenizer.vocab_size if tokenizer else None)
     if tokenizer and shape.vocab_size < tokenizer.vocab_size:
-        if not only_tokens or config.training.mask_documents:
+        if not only_tokens:
             raise UserError(
                 f"model.vocab_size = {shape.vocab_size} is smaller than the {tokenizer.vocab_size} tokens of "
                 f"the tokenizer ({tokenizer.name}). Raise it, or use the model's own tokenizer."
@@ -112,8 +112,8 @@ def find_inputs(config: Config, scored: Shape | None = None) -> Inputs:
     has_tokens = any("tokens" in dataset.formats for dataset in (*datasets, validation) if dataset)
     if has_tokens and tokenizer and tokenizer.name == "bytes" and shape.vocab_size > tokenizer.vocab_size:
         logger.warning(
-            "No tokenizer is set, so document masks, checkpoints and exports take these token files for bytes. "
-            "If they are not, set model.tokenizer_path."
+            "No tokenizer is set, so checkpoints and exports take these token files for bytes, as do document masks "
+            "that go by EOS. If they are not, set model.tokenizer_path."
         )
     return Inputs(shape, tokenizer, datasets, validation, only_tokens)
 

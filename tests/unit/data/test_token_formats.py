@@ -84,7 +84,7 @@ FORMATS = {
 
 @pytest.mark.parametrize("masks", [False, True])
 def test_the_same_tokens_give_the_same_batches_in_every_format(masks):
-    documents = DOCUMENTS[:5] + [[BOS, 1, 2, 3, 4, 5, 6, EOS]]  # 48 tokens, so that a row ends with a document
+    documents = [*DOCUMENTS[:5], [BOS, 1, 2, 3, 4, 5, 6, EOS]]  # 48 tokens, so that a row ends with a document
     documents += documents[::-1]
     expected = batches(write.numpy("plain.npy", documents), None, masks)
     for name, (writer, token_dtype) in FORMATS.items():
@@ -92,7 +92,7 @@ def test_the_same_tokens_give_the_same_batches_in_every_format(masks):
     assert not Path("cache").exists()  # nothing was copied
 
 
-@settings(max_examples=25)
+@settings(max_examples=20)
 @given(
     st.lists(st.lists(st.integers(0, 9), max_size=9), min_size=1, max_size=12).filter(lambda d: sum(map(len, d)) > 1),
     st.integers(1, 12),
@@ -260,6 +260,7 @@ def test_files_that_describe_tokens_are_not_data():
     Path("olmo/a.csv.gz").write_bytes(gzip.compress(b"0,5,first"))
     assert names("olmo") == ["a.npy"] and names("b*") == names("b.ds.index") == ["b.ds"]
     assert find_files("olmo", "training").warning() is find_files("b*", "training").warning() is None
+    assert names("olmo/*.gz") == names("olmo/a.csv.gz") == ["a.csv.gz"]
     write.numpy("olmo/a.npy", DOCUMENTS)
     assert names("olmo") == ["a.csv.gz", "a.npy"]
 

@@ -27,11 +27,12 @@ _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
 # Taken from a folder or glob only if it has no other data: new formats never change what a path already yields.
 _ALSO_COMPRESSED = (".xz", ".lzma", ".bz2")
 _ALSO_TOKENS = (".bin", ".ds")
-_BESIDE_TOKENS = {".idx": ".bin", ".ds.index": ".ds", ".ds.metadata": ".ds"}  # and the ending of the file described
+# The endings of files that describe a token file, and of that file. OLMo's tokens come with a table of documents.
+_BESIDE_TOKENS = {".idx": ".bin", ".ds.index": ".ds", ".ds.metadata": ".ds", ".csv.gz": ".npy"}
 _NOT_PLAIN_TEXT = (".idx", ".loss", ".npz", ".pt", ".pdf", ".docx", ".xlsx", ".png", ".jpg", ".tar", ".zip", ".lz4")
 _ABOUT_THE_DATA = re.compile(
     r"(readme|licen[cs]e|dataset_infos?|[0-9a-f]{32}\.tokens)(\..*)?"
-    r"|.*_(doc|sample|shuffle)_idx\.npy|[0-9a-f]{32}-GPTDataset-.*",  # the orders that Megatron caches
+    r"|.*_indexmap_.*_idx\.npy|[0-9a-f]{32}(_\w+_idx\.npy|-GPTDataset-.*)",  # the orders that Megatron caches
     re.IGNORECASE,
 )
 _VALIDATION_TOKENS = re.compile(r"(val|.*_val_.*)\.bin", re.IGNORECASE)
@@ -151,11 +152,12 @@ def find_files(location: str, section: str) -> DataFiles:
 
 def _files_at(path: Path, section: str) -> DataFiles:
     if path.is_file():
-        file = _described_by(path) or path
+        file = path if format_of(path) else _described_by(path) or path
         return DataFiles([file], []) if format_of(file) else DataFiles([], [file])
     roots = {path} if path.exists() else set(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
     files = sorted({file for root in roots for file in _walk(root, section, ())}, key=_portable_order)
-    candidates = [file for file in files if _may_be_data(file) and not _lists_documents_of_bare_tokens(file)]
+    present = {*files}
+    candidates = [file for file in files if _may_be_data(file) and _described_by(file) not in present]
     spelled = "" if path.exists() or {*"*?"} & {*_ending(path)} else _ending(path)
     data = (
         [file for file in candidates if has_first_choice_format(file)]
@@ -182,17 +184,14 @@ def _described_by(path: Path) -> Path | None:
     """The token file whose index or metadata this is."""
     for ending, of_tokens in _BESIDE_TOKENS.items():
         if path.name.endswith(ending) and (file := path.with_name(path.name.removesuffix(ending) + of_tokens)).exists():
-            return file
+            return None if of_tokens == ".npy" and not _is_bare(file) else file
     return None
 
 
-def _lists_documents_of_bare_tokens(path: Path) -> bool:
-    """OLMo's X.npy comes with an X.csv.gz, which holds no text."""
-    if not path.name.endswith(".csv.gz"):
-        return False
+def _is_bare(path: Path) -> bool:
     try:
-        with path.with_name(path.name.removesuffix(".csv.gz") + ".npy").open("rb") as tokens:
-            return tokens.read(len(NUMPY_MAGIC)) != NUMPY_MAGIC
+        with path.open("rb") as file:
+            return file.read(len(NUMPY_MAGIC)) != NUMPY_MAGIC
     except OSError:
         return False
 
