@@ -28,13 +28,15 @@ def to_table(config: Config) -> dict[str, Any]:
     return table
 
 
-def changed_keys(saved: dict[str, Any], config: Config) -> dict[str, tuple[Any, Any]]:
-    """The old and new value of each key that differs from a saved table. A key that the table lacks had its default."""
+def values_of(table: dict[str, Any]) -> dict[str, Any]:
+    """A saved table's values by dotted key. A key that the table lacks had its default."""
     defaults = {name: key.default for name, key in KEYS.items()}
-    before, after = (
-        defaults | {setting.name: setting.value for setting in flatten(table, "")}
-        for table in (saved, to_table(config))
-    )
+    return defaults | {setting.name: setting.value for setting in flatten(table, "")}
+
+
+def changed_keys(saved: dict[str, Any], config: Config) -> dict[str, tuple[Any, Any]]:
+    """The old and new value of each key that differs from a saved table."""
+    before, after = values_of(saved), values_of(to_table(config))
     pairs = {name: (before.get(name), after.get(name)) for name in after | before}
     return {name: (old, new) for name, (old, new) in pairs.items() if old != new}
 

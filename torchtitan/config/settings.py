@@ -47,7 +47,7 @@ def read_files(path: Path, children: tuple[Path, ...] = ()) -> list[list[Setting
         raise UserError("Files extend each other in a cycle: " + " → ".join(map(str, (*children, path))) + ".")
     if len(children) >= MAX_EXTENDED_FILES:
         raise UserError(f"{children[0]} extends a chain of more than {MAX_EXTENDED_FILES} files.")
-    table = _parse(path)
+    table = read_table(path)
     parent = table.pop("extends", None)
     own = list(flatten(table, str(path)))
     if parent is None:
@@ -57,7 +57,7 @@ def read_files(path: Path, children: tuple[Path, ...] = ()) -> list[list[Setting
     return [*read_files(find_config(parent, path.parent, f"{path}: extends"), (*children, path)), own]
 
 
-def _parse(path: Path) -> dict[str, Any]:
+def read_table(path: Path) -> dict[str, Any]:
     text = read_text(path)
     try:
         return tomli.loads(text)

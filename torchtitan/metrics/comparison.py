@@ -2,27 +2,48 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+
+from torchtitan.config.render import values_of
+from torchtitan.config.settings import read_table
 from torchtitan.errors import UserError
 from torchtitan.metrics.jsonl import FILE_NAME
 from torchtitan.utils.files import MEBIBYTE, read_text
 
 FIELDS = ("loss", "grad_norm")
+_PACE = ("tokens_seen", "tokens_per_second")
+AXES = {"step": "step", "tokens": "tokens", "time": "seconds of training"}
+# The first is there only where the second is the user's own file.
+_CONFIG_FILES = ("config.resolved.toml", "config.toml")
 
 
 @dataclass(frozen=True)
 class Run:
     name: str  # safe to print, on one line
     values: dict[str, dict[int, float]]  # by field, then by step; NaN where not finite
+    settings: dict[str, Any] | None = None  # by dotted key, if its configuration is at hand
+
+
+def _on_one_line(text: str) -> str:
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def _settings_beside(metrics: Path) -> dict[str, Any] | None:
+    if metrics.name != FILE_NAME:  # an earlier run's, which the folder's configuration does not describe
+        return None
+    path = next(filter(Path.is_file, map(metrics.with_name, _CONFIG_FILES)), None)
+    return values_of(read_table(path)) if path else None
 
 
 def read_run(location: Path) -> Run:
     path = location / FILE_NAME if location.is_dir() else location
-    name = "".join(character if character.isprintable() else ascii(character)[1:-1] for character in str(location))
-    run = Run(name, {field: {} for field in (*FIELDS, "validation_loss")})
+    fields = (*FIELDS, *_PACE, "validation_loss")
+    run = Run(_on_one_line(str(location)), {field: {} for field in fields}, _settings_beside(path))
     lines = read_text(path, 1024 * MEBIBYTE).split("\n")
     for number, line in enumerate(lines, 1):
         try:
@@ -52,17 +73,43 @@ def shared_steps(runs: Sequence[Run]) -> list[int]:
     return sorted(set.intersection(*(set(run.values["loss"]) for run in runs)))
 
 
-def table(runs: Sequence[Run], also: Sequence[int], rows: int = 20) -> str:
-    steps = sorted({step for run in runs for step in run.values["loss"]})
-    shown = sorted({*steps[:: -(-len(steps) // rows)], *(max(run.values["loss"]) for run in runs), *also})
-    cells = [["step", *(f"{field} {number}" for field in FIELDS for number in range(1, len(runs) + 1))]]
+def table(runs: Sequence[Run], also: Sequence[int], rows: int = 20, fields: Sequence[str] = FIELDS) -> str:
+    """About this many steps, with each run's last and those in `also`."""
+    logged = [run.values[fields[0]] for run in runs]
+    steps = sorted(set().union(*logged))
+    shown = sorted({*steps[:: -(-len(steps) // rows)], *map(max, filter(None, logged)), *also})
+    cells = [["step", *(f"{field} {number}" for field in fields for number in range(1, len(runs) + 1))]]
     for step in shown:
-        columns = (run.values[field] for field in FIELDS for run in runs)
+        columns = (run.values[field] for field in fields for run in runs)
         cells.append([str(step), *(f"{column[step]:.5f}" if step in column else "-" for column in columns)])
-    return "\n".join("  ".join(f"{cell:>11}" for cell in row) for row in cells)
+    widths = [max(11, len(heading)) for heading in cells[0]]
+    return "\n".join("  ".join(map(str.rjust, row, widths)) for row in cells)
 
 
-def plot(runs: Sequence[Run], path: Path) -> None:
+def differing_keys(runs: Sequence[Run]) -> Iterator[str]:
+    """A line for each key whose value is not the same in all runs that have a configuration."""
+    known = {number: run.settings for number, run in enumerate(runs, 1) if run.settings}
+    for name in dict.fromkeys(name for settings in known.values() for name in settings):
+        values = {number: settings.get(name) for number, settings in known.items()}
+        if name != "job.dump_folder" and any(value != values[min(values)] for value in values.values()):
+            shown = (f"{number}: {'unset' if value is None else repr(value)}" for number, value in values.items())
+            yield _on_one_line(f"{name}  {', '.join(shown)}")
+
+
+def places(run: Run, steps: Sequence[int], against: str) -> list[float]:
+    """Where these steps stand along an axis."""
+    if against == "step":
+        return list(steps)
+    logged = sorted(run.values["loss"])
+    tokens, rates = ([run.values[field].get(step, math.nan) for step in logged] for field in _PACE)
+    # A line's rate was measured over the steps since the line before.
+    along = tokens if against == "tokens" else np.cumsum(np.diff(tokens, prepend=0) / rates)
+    if not np.isfinite(along).all():
+        raise UserError(f"{run.name} cannot be drawn against {against}: its lines lack {' or '.join(_PACE)}.")
+    return np.interp(steps, [0, *logged], [0, *along]).tolist()
+
+
+def plot(runs: Sequence[Run], path: Path, against: str = "step") -> None:
     try:
         from matplotlib.figure import Figure
     except ImportError:
@@ -73,10 +120,12 @@ def plot(runs: Sequence[Run], path: Path) -> None:
         style = {"color": f"C{index}", "linestyle": ("-", "--", ":")[index % 3]}  # equal curves must both show
         label = f"{index + 1}: {run.name}".replace("$", r"\$")
         for panel, field in zip(panels, FIELDS, strict=True):
-            panel.plot(*zip(*sorted(run.values[field].items()), strict=True), label=label, **style)
-            panel.set(xlabel="step", title=field)
+            steps = sorted(points := run.values[field])
+            panel.plot(places(run, steps, against), [points[step] for step in steps], label=label, **style)
+            panel.set(xlabel=AXES[against], title=field)
         if points := run.values["validation_loss"]:
-            panels[0].plot(list(points), list(points.values()), "o", color=style["color"], label="its validation")
+            along = places(run, list(points), against)
+            panels[0].plot(along, list(points.values()), "o", color=style["color"], label="its validation")
     panels[0].legend()
     try:
         with path.open("wb") as file:

@@ -4,6 +4,7 @@ import pytest
 
 from torchtitan.commands import compare
 from torchtitan.errors import UserError
+from torchtitan.metrics.comparison import places, read_run
 
 
 def write_run(folder, changes=(), steps=range(1, 201), end="\n"):
@@ -33,6 +34,36 @@ def test_a_runs_name_stays_on_its_line_and_cannot_drive_the_terminal(tmp_path, c
     shown = r"é\x1b[2J\n2: b\u202e"
     assert capsys.readouterr().out.split("\n")[0] == f"1: {tmp_path}/{shown}"
     assert shown in (tmp_path / "plot.svg").read_text(encoding="utf-8")
+
+
+def test_validation_loss_and_the_keys_that_differ_are_shown(tmp_path, capsys):
+    runs = [
+        write_run(tmp_path / name, {50: {"validation_loss": loss}})
+        for name, loss in {"a": 3.25, "b": 4.5, "c": 1}.items()
+    ]
+    (tmp_path / "a/config.toml").write_text('[job]\ndump_folder = "a"\n[training]\nsteps = 100\n[mine]\n"\\u001b" = 1')
+    (tmp_path / "b/config.toml").write_text("[training]\nsteps = 5")  # the user's own
+    (tmp_path / "b/config.resolved.toml").write_text('[job]\ndump_folder = "b"\n[optimizer]\nlr = 0.5')
+    compare.main(runs)
+    output = capsys.readouterr().out
+    keys = "Keys that differ:\n  optimizer.lr  1: 0.0008, 2: 0.5\n  mine.\\x1b  1: 1, 2: unset\n       step"
+    assert f"No config.toml describes run 3.\n{keys}" in output
+    assert ["50", "3.25000", "4.50000", "1.00000"] in [line.split() for line in output.split("\n")]
+
+
+def test_a_plot_against_tokens_or_time_follows_the_logged_pace(tmp_path):
+    paces = {1: (10, 5), 10: (100, 90), 20: (500, 100)}
+    changes = {step: {"tokens_seen": seen, "tokens_per_second": rate} for step, (seen, rate) in paces.items()}
+    folder = write_run(tmp_path / "a", changes, steps=paces)
+    run = read_run(tmp_path / "a")
+    assert places(run, [1, 9, 15, 20], "tokens") == [10, 90, 300, 500]
+    assert places(run, [1, 10, 15, 20], "time") == [2, 3, 5, 7]
+    compare.main([folder, "--plot", str(tmp_path / "plot.svg"), "--against", "time"])
+    assert "seconds of training" in (tmp_path / "plot.svg").read_text(encoding="utf-8")
+    with pytest.raises(UserError, match="lack tokens_seen"):
+        compare.main([write_run(tmp_path / "b"), "--plot", str(tmp_path / "plot.svg"), "--against", "tokens"])
+    with pytest.raises(UserError, match="Add --plot"):
+        compare.main([folder, "--against", "time"])
 
 
 def test_what_is_no_run_is_refused(tmp_path):
