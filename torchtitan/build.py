@@ -9,7 +9,7 @@ from torch.distributed.checkpoint.stateful import Stateful
 from torchtitan._compat.settings import restoring_settings
 from torchtitan.checkpoint.identity import describe_run
 from torchtitan.checkpoint.manager import CheckpointManager
-from torchtitan.checkpoint.restore import CLIPPING_ENTRY
+from torchtitan.checkpoint.restore import CLIPPING_ENTRY, SPIKES_ENTRY
 from torchtitan.config.layout import Layout, resolve_layout
 from torchtitan.config.schema import CommConfig, Config
 from torchtitan.data.batches import Boundaries
@@ -101,6 +101,7 @@ def build_trainer(config: Config) -> Iterator[Trainer]:
         saved_beside_weights: dict[str, Stateful] = {
             "optimizer": optimizers,
             CLIPPING_ENTRY + plan.clipping.route: optimizers.route,
+            SPIKES_ENTRY: optimizers.spike_limit,
             "lr_scheduler": schedulers,
             "dataloader": loader,
             "train_state": state,

@@ -13,13 +13,15 @@ import torch
 from torchtitan.checkpoint.hugging_face.base_model import stop_ids
 from torchtitan.config.idle import idle_options
 from torchtitan.config.render import to_toml
-from torchtitan.config.schema import Config
+from torchtitan.config.schema import Config, TrainingConfig
+from torchtitan.config.step_ranges import step_range
 from torchtitan.data.catalog import Data
 from torchtitan.distributed.device import device_name
 from torchtitan.models.generation import Sampling, generate
 from torchtitan.models.portability import export_problems
 from torchtitan.models.registry import is_registered
 from torchtitan.optim.schedule import make_schedule
+from torchtitan.optim.spikes import LEAST_SAFE_SIGMA
 from torchtitan.plan import Inputs, Plan
 from torchtitan.trainer import Trainer
 from torchtitan.utils.log import logger
@@ -57,11 +59,22 @@ def log_start(config: Config, inputs: Inputs, plan: Plan, device: torch.device, 
         *plan.stages.notices(),
         *plan.groups.notices(),
         *schedule.notices(),
+        *_skipping_notices(training),
         *idle_options(config, layout, device.type),
     ):
         logger.warning(notice)
     if config.job.print_config:
         logger.info(f"Configuration:\n{to_toml(config)}")
+
+
+def _skipping_notices(training: TrainingConfig) -> Iterator[str]:
+    if 0 < training.spike_sigma < LEAST_SAFE_SIGMA:
+        yield (
+            f"With a training.spike_sigma under {LEAST_SAFE_SIGMA}, many ordinary steps are skipped, and after a "
+            "lasting rise of the norm, all of them may be. The usual value is 6."
+        )
+    if late := [item for item in training.skip_steps if step_range(item).start > training.steps]:
+        yield f"No effect in a run of {training.steps:,} steps: {', '.join(late)} in training.skip_steps."
 
 
 def log_end(config: Config, trainer: Trainer, steps_taken: int, seconds: float) -> None:
@@ -76,6 +89,8 @@ def log_end(config: Config, trainer: Trainer, steps_taken: int, seconds: float) 
         f"{name} {getattr(state, name)} ({getattr(state, name) / state.step:.1%})"
         for name in ("clipped", "replayed", "skipped")
     )
+    if state.skipped_spike or state.skipped_listed:
+        shares += f", of which {state.skipped_spike} as spikes and {state.skipped_listed} by training.skip_steps"
     logger.info(f"Took {steps_taken:,} steps in {seconds:,.1f} s. Of all {state.step:,} steps: {shares}")
     for line in trainer.loader.progress(trainer.world.host):
         logger.info(f"Data used: {line}")

@@ -1,5 +1,6 @@
 """The training loop."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -7,8 +8,10 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from torchtitan.batch import Batch
 from torchtitan.checkpoint.saver import Saver
 from torchtitan.config.schema import TrainingConfig
+from torchtitan.config.step_ranges import step_range
 from torchtitan.data.loader import Loader
 from torchtitan.distributed.device import seed_generators
 from torchtitan.distributed.garbage import collecting_every
@@ -18,6 +21,7 @@ from torchtitan.errors import JobError
 from torchtitan.metrics.record import StepRecord, TrainState, ValidationRecord
 from torchtitan.metrics.reporter import Reporter
 from torchtitan.optim.container import OptimizerContainer
+from torchtitan.optim.route import StepOutcome
 from torchtitan.optim.schedule import SchedulerContainer
 from torchtitan.parallel.executor import Executor, OnFinal
 from torchtitan.training.callbacks import Callbacks
@@ -48,6 +52,9 @@ class Trainer:
     save_is_overdue: bool = False
     loss_share: Tensor = field(init=False)  # this rank's, in the latest step
 
+    def __post_init__(self) -> None:
+        self._listed = [step_range(item) for item in self.config.skip_steps]
+
     def run(self) -> None:
         for _ in self.steps():
             pass
@@ -60,7 +67,8 @@ class Trainer:
                 self._stop_if_diverged()
                 self._save_if_due()
                 validation = self._validate_if_due()
-                self.world.shorten_timeouts()
+                if not record.skipped_listed:  # or the first step that runs may have yet to compile
+                    self.world.shorten_timeouts()
                 collect_garbage(record.step)
                 self.profile_step(record.step)
                 yield replace(record, validation=validation)
@@ -79,17 +87,9 @@ class Trainer:
             # A read can wait minutes for the hub. In the step's collectives, that would pass for a hang.
             self.world.host.barrier()
         data_seconds = time.perf_counter() - started
-
-        def forward_backward(on_final: OnFinal) -> Tensor:
-            # For models that draw, as with dropout: a replay and a resume then draw the same.
-            seed_generators(self.world.device, hash((self.seed, step, self.world.rank)))
-            self.loss_share = loss_share = self.executor.forward_backward(batch, on_final)
-            # The votes travel with the loss, so that agreeing on them takes no collective of its own.
-            shares = torch.stack([loss_share, *(torch.full_like(loss_share, vote) for vote in self._votes())])
-            return torch.cat([shares, self.executor.loss_terms.totals.flatten()])
-
-        outcome = self.optimizers.step(forward_backward, self.callbacks.on_gradient)
-        loss, stop_votes, save_votes, *terms = outcome.sums
+        is_listed = any(step in steps for steps in self._listed)
+        outcome, metrics = (self._pass_over(), {}) if is_listed else self._learn_from(batch, step)
+        loss, stop_votes, save_votes = outcome.sums[:3]
         record = StepRecord(
             step=step,
             loss=loss,
@@ -102,13 +102,37 @@ class Trainer:
             partial=outcome.partial,
             seconds=time.perf_counter() - started,
             data_seconds=data_seconds,
-            metrics=self.executor.loss_terms.means(terms),
+            metrics=metrics,
+            skipped_spike=outcome.is_spike,
+            skipped_listed=is_listed,
         )
         self.schedulers.step()
         self.state.count(record)
         self.was_stopped, self.save_is_overdue = stop_votes > 0 and not self.is_finished, save_votes > 0
         self.callbacks.after_step(self, record)
         return record
+
+    def _learn_from(self, batch: Batch, step: int) -> tuple[StepOutcome, dict[str, float]]:
+        """The outcome, whose sums start with the loss and the two votes, and the step's further metrics."""
+
+        def forward_backward(on_final: OnFinal) -> Tensor:
+            # For models that draw, as with dropout: a replay and a resume then draw the same.
+            seed_generators(self.world.device, hash((self.seed, step, self.world.rank)))
+            self.loss_share = loss_share = self.executor.forward_backward(batch, on_final)
+            # The votes travel with the loss, so that agreeing on them takes no collective of its own.
+            shares = torch.stack([loss_share, *(torch.full_like(loss_share, vote) for vote in self._votes())])
+            return torch.cat([shares, self.executor.loss_terms.totals.flatten()])
+
+        limit = self.optimizers.spike_limit.current()
+        outcome = self.optimizers.step(forward_backward, self.callbacks.on_gradient)
+        metrics = self.executor.loss_terms.means(outcome.sums[3:])
+        return outcome, metrics | ({"spike_limit": limit} if limit < math.inf else {})
+
+    def _pass_over(self) -> StepOutcome:
+        """A step that runs nothing, and so has no loss and no norm. The ranks still vote."""
+        shares = torch.tensor([math.nan, *self._votes()], device=self.world.device)
+        self.loss_share = shares[0]
+        return StepOutcome(math.nan, self.world.sum(shares).tolist())
 
     def _votes(self) -> tuple[bool, bool]:
         """Whether this rank has had a signal to stop, and whether its clock asks for a save."""

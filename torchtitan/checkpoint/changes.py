@@ -17,6 +17,7 @@ _CONSEQUENCES = {
     "training.steps": "the run ends there; unless lr_scheduler.total_steps is set, the schedule is refitted",
     "training.dtype": "weights and moments are converted",
     "training.max_norm": "applies from the next step",
+    "training.skip_steps": "applies from the next step; checkpoint.load_step goes back to an earlier one",
     "optimizer.state_dtype": "the moments are converted",
     "optimizer.early_step": "the optimizer's state is the same in both modes",
     "optimizer.": "applies from the next step, with the saved moments",

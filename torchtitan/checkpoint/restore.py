@@ -18,6 +18,7 @@ from torchtitan.models.decoder import EMBEDDING_WEIGHT, OUTPUT_WEIGHT
 from torchtitan.utils.log import logger
 
 CLIPPING_ENTRY = "clipping."  # and the route's name
+SPIKES_ENTRY = "spike_limit"
 
 
 def restore(start: Start, model: ModelState, sizes: Mapping[str, torch.Size], states: Mapping[str, Stateful]) -> None:
@@ -35,7 +36,7 @@ def restore(start: Start, model: ModelState, sizes: Mapping[str, torch.Size], st
         logger.info(f"Loaded the weights of {start.path}")
         return
     for entry, owner in states.items():
-        if ("optimizer" if entry.startswith(CLIPPING_ENTRY) else entry) in start.excluded:
+        if ("optimizer" if entry.startswith((CLIPPING_ENTRY, SPIKES_ENTRY)) else entry) in start.excluded:
             logger.info(f"Starting {entry} afresh, as checkpoint.exclude_from_loading asks")
         elif not isinstance(owner, Loader):
             _restore_entry(saved, entry, owner)

@@ -19,6 +19,7 @@ def conflicts(config: Config) -> Iterator[str]:
     yield from _data_conflicts(config)
     yield from _checkpoint_conflicts(config)
     yield from _norm_conflicts(config)
+    yield from _spike_conflicts(config)
     yield from path_problems(config)
     if not config.experimental.custom_import:  # which may register more
         yield from unregistered_names(config)
@@ -53,6 +54,15 @@ def _norm_conflicts(config: Config) -> Iterator[str]:
         yield (
             f"training.norm_type = {training.norm_type:g} is too small: the norm of n gradients grows as "
             "n^(1/norm_type), and would overflow. The usual value is 2."
+        )
+
+
+def _spike_conflicts(config: Config) -> Iterator[str]:
+    route = config.optimizer.early_step_clipping
+    if config.training.spike_sigma and config.optimizer.early_step_in_backward and route not in ("exact", "deferred"):
+        yield (
+            f"training.spike_sigma skips a whole step, and the route {route} does not take back the tensors that have "
+            "stepped. Set optimizer.early_step_clipping to exact or deferred."
         )
 
 

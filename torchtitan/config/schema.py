@@ -158,6 +158,10 @@ class TrainingConfig(DatasetConfig):
     loss: str = key("cross_entropy", "What is minimized: cross_entropy, or a registered loss.")
     z_loss: Rate = key(0.0, "Adds this × the mean of logsumexp(logits)² to it.", ge=0)
     max_skipped_steps: Int = key(10, "Stop after this many steps in a row whose norm is not finite.", gt=0)
+    spike_sigma: Float = key(
+        0.0, "Skip a step whose norm is this many standard deviations over the recent mean, such as 6; 0 is off.", ge=0
+    )
+    skip_steps: list[str] = key([], "Steps whose batch is passed over: numbers, or ranges such as 1200-1500.")
     dtype: DType = key("float32", "The type of the master weights. bfloat16 is rounded stochastically.")
     mixed_precision_param: Literal["auto", "bfloat16", "float32"] = key(
         "auto", "The type to compute in. auto: bfloat16 on a GPU that has it, otherwise float32."
@@ -328,6 +332,7 @@ class CheckpointConfig(Section):
 
 class MetricsConfig(Section):
     log_freq: Int = key(10, "Steps between records. First, last and skipped steps always have one.", gt=0)
+    layer_norms: bool = key(False, "Also record each layer's gradient, weight and update norm.")
     enable_tensorboard: bool = key(False, "Write TensorBoard events.")
     enable_wandb: bool = key(False, "Log to Weights & Biases, which needs the wandb extra.")
     save_tb_folder: str = key("tb", "Under the dump folder.")

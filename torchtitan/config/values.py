@@ -6,14 +6,17 @@ import tomli
 
 from torchtitan.config.fields import Key
 from torchtitan.config.settings import Words
+from torchtitan.config.step_ranges import as_step_list
 
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
 
 def typed_value(key: Key, value: Any) -> Any:
-    """Convert a value, or leave it for the schema to refuse. Raises ValueError on a wrong number of words."""
+    """Convert a value, or leave it for the schema to refuse. Raises ValueError on bad words or steps."""
     if isinstance(value, Words):
         value = _from_words(key, value)
+    if key.name == "training.skip_steps":
+        return as_step_list(value)
     if isinstance(value, str):
         if key.item_kind is str:
             return _comma_list(value)

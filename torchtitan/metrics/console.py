@@ -8,6 +8,9 @@ from torchtitan.utils.log import logger, terminal
 
 class LogSink(Sink):
     def step(self, record: StepRecord, pace: Pace) -> None:
+        if record.skipped_listed:
+            logger.info(f"step {record.step:>4}  skipped: it is in training.skip_steps")
+            return
         line = (
             f"step {record.step:>4}  loss {record.loss:7.4f}  grad_norm {record.grad_norm:7.4f}  "
             f"lr {record.lr:.2e}  {pace.tokens_per_second:,.0f} tokens/s  "
@@ -17,6 +20,8 @@ class LogSink(Sink):
         line += "".join(f"  {name} {value:.4g}" for name, value in record.metrics.items() if "/" not in name)
         if record.partial:
             logger.warning(f"{line}  partial step: the tensors whose gradient is not finite were skipped")
+        elif record.skipped_spike:
+            logger.warning(f"{line}  skipped: a spike, by training.spike_sigma")
         elif record.skipped:
             logger.warning(f"{line}  skipped: the gradient is not finite")
         else:
@@ -50,7 +55,7 @@ class ProgressBar:
         if not self.progress.disable:
             self.progress.start()
             text = f"loss {record.loss:.4f}  {tokens / record.seconds:,.0f} tokens/s  left"
-            self.progress.update(self.task, completed=record.step, description=text)
+            self.progress.update(self.task, completed=record.step, description=None if record.skipped_listed else text)
 
     def close(self) -> None:
         if self.progress.live.is_started:

@@ -4,7 +4,8 @@ import math
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-STEP_FIELDS = ("step", "loss", "grad_norm", "lr", "tokens_seen", "clipped", "replayed", "skipped", "partial")
+COUNTED_FIELDS = ("clipped", "replayed", "skipped", "skipped_spike", "skipped_listed")
+STEP_FIELDS = ("step", "loss", "grad_norm", "lr", "tokens_seen", *COUNTED_FIELDS, "partial")
 PACE_FIELDS = ("tokens_per_second", "peak_memory_gib", "mfu")
 BUILT_IN_FIELDS = (*STEP_FIELDS, *PACE_FIELDS, "validation_loss")
 
@@ -33,12 +34,14 @@ class StepRecord:
     tokens_seen: int
     clipped: bool
     replayed: bool
-    skipped: bool
+    skipped: bool  # for any reason: a gradient that is not finite, or either of the two below
     partial: bool  # skipped, but a one-pass route had already stepped the finite tensors
     seconds: float
     data_seconds: float
     validation: ValidationRecord | None = None
     metrics: dict[str, float] = field(default_factory=dict)  # added terms of the loss, and callbacks' metrics
+    skipped_spike: bool = False  # by training.spike_sigma
+    skipped_listed: bool = False  # by training.skip_steps; the batch was not run, so loss and grad_norm are NaN
 
 
 @dataclass(frozen=True)
@@ -64,14 +67,16 @@ class TrainState:
     clipped: int = 0
     replayed: int = 0
     skipped: int = 0
-    skipped_in_a_row: int = 0
+    skipped_in_a_row: int = 0  # steps whose gradient was not finite, since the last update
+    skipped_spike: int = 0
+    skipped_listed: int = 0
 
     def count(self, record: StepRecord) -> None:
         self.step, self.ntokens_seen = record.step, record.tokens_seen
-        self.clipped += record.clipped
-        self.replayed += record.replayed
-        self.skipped += record.skipped
-        self.skipped_in_a_row = self.skipped_in_a_row + 1 if record.skipped else 0
+        for name in COUNTED_FIELDS:
+            vars(self)[name] += getattr(record, name)
+        if not (record.skipped_spike or record.skipped_listed):
+            self.skipped_in_a_row = self.skipped_in_a_row + 1 if record.skipped else 0
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -21,17 +21,25 @@ class Reporter:
         logger.info(f"MFU is a share of {self.peak_flops / 1e12:.3g} TFLOP/s for each rank, {source}")
         self.sinks: list[Sink] = [LogSink()]
         self.bar = ProgressBar(resumed_step, config.training.steps, color=not options.disable_color_printing)
-        self._unlogged, self._seconds, self._data_seconds = 0, 0.0, 0.0
+        self._start_interval()
+
+    def _start_interval(self) -> None:
+        self._unlogged, self._tokens, self._seconds, self._data_seconds = 0, 0, 0.0, 0.0
+
+    def is_due(self, step: int) -> bool:
+        """Skipped steps and the last one are logged too."""
+        return step == 1 or step % self.options.log_freq == 0
 
     def step(self, record: StepRecord, loss_share: Tensor, *, is_last: bool) -> None:
         """Collective, on the steps that are logged."""
         self.bar.show(record, self.world.layout.tokens_per_step)
         self._unlogged += 1
+        self._tokens += 0 if record.skipped_listed else self.world.layout.tokens_per_step
         self._seconds += record.seconds
         self._data_seconds += record.data_seconds
-        if is_last or record.skipped or record.step == 1 or record.step % self.options.log_freq == 0:
+        if is_last or record.skipped or self.is_due(record.step):
             pace = self._measure(loss_share)
-            self._unlogged, self._seconds, self._data_seconds = 0, 0.0, 0.0
+            self._start_interval()
             for sink in self.sinks:
                 sink.step(record, pace)
 
@@ -40,7 +48,7 @@ class Reporter:
         own = torch.stack([loss_share, torch.full_like(loss_share, peak_memory_gib(self.world.device))])
         shares, memories = self.world.gather(own).cpu().T
         rank_losses = shares.reshape(layout.pipeline, layout.data, -1).sum((0, 2)) * layout.data
-        rate = self._unlogged * layout.tokens_per_step / self._seconds
+        rate = self._tokens / self._seconds
         flops = rate * self.flops_per_token / self.world.size
         return Pace(
             tokens_per_second=rate,

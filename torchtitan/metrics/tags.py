@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from torchtitan.errors import UserError
-from torchtitan.metrics.record import Pace, Sink, StepRecord, ValidationRecord
+from torchtitan.metrics.record import COUNTED_FIELDS, Pace, Sink, StepRecord, ValidationRecord
 from torchtitan.utils.files import write_atomically
 
 
@@ -20,6 +20,10 @@ class TaggedSink(Sink):
         raise NotImplementedError
 
     def step(self, record: StepRecord, pace: Pace) -> None:
+        flags = {f"clipping/{name}": float(getattr(record, name)) for name in COUNTED_FIELDS}
+        if record.skipped_listed:  # it has no loss and no pace to draw
+            self.write(record.step, flags | record.metrics)
+            return
         values = {
             "loss_metrics/global_avg_loss": record.loss,
             "loss_metrics/global_max_loss": pace.largest_rank_loss,
@@ -33,9 +37,8 @@ class TaggedSink(Sink):
             "time_metrics/data_loading(s)": pace.data_seconds_per_step,
             "time_metrics/data_loading(%)": 100 * pace.data_seconds_per_step / pace.seconds_per_step,
             "memory/max_active(GiB)": pace.peak_memory_gib,
-            **{f"clipping/{name}": float(getattr(record, name)) for name in ("clipped", "replayed", "skipped")},
         }
-        self.write(record.step, values | pace.allocator | record.metrics)
+        self.write(record.step, values | flags | pace.allocator | record.metrics)
 
     def validation(self, record: ValidationRecord) -> None:
         values = {

@@ -19,6 +19,8 @@ from torchtitan.optim.guard import Clipping
 from torchtitan.optim.norm import GradientNorm
 from torchtitan.optim.part_optimizer import PartOptimizer, PartOptimizers, refuse_change
 from torchtitan.optim.route import OnGradient, RouteSetup, StepOutcome
+from torchtitan.optim.rules.base import UpdateRule
+from torchtitan.optim.spikes import SpikeLimit
 from torchtitan.optim.weight import SMALLEST_FACTOR, Weight
 from torchtitan.utils.log import logger
 
@@ -36,6 +38,7 @@ class OptimizerContainer:
         needs_stage_group = any(group.rule.needs_whole_matrix for group in groups.all)
         self._stage_group = world.stage_group if needs_stage_group and world.stage_group.size() > 1 else None
         self.weights: dict[nn.Parameter, Weight] = {}
+        self.frozen: list[Weight] = []  # only to be measured
         self._optimizers = PartOptimizers([self._add(part, groups, clipping.implementation) for part in parts])
         weights = list(self.weights.values())
         for rule in dict.fromkeys(weight.rule for weight in weights):
@@ -44,7 +47,16 @@ class OptimizerContainer:
             for weight in own:
                 weight.rule = bound
         norm = GradientNorm(weights, world, training.norm_type)
-        setup = RouteSetup(weights, norm, groups.config, training.max_norm, clipping.frees_gradients, clipping.can_undo)
+        self.spike_limit = SpikeLimit(training.spike_sigma, training.norm_type)
+        setup = RouteSetup(
+            weights,
+            norm,
+            groups.config,
+            training.max_norm,
+            clipping.frees_gradients,
+            clipping.can_undo,
+            self.spike_limit,
+        )
         self.route = ROUTES[clipping.route](setup)
         self._is_offloaded = clipping.in_backward and training.enable_cpu_offload
         # A second thread's NCCL collectives would interleave with backward's in another order on each rank.
@@ -66,8 +78,13 @@ class OptimizerContainer:
         own = {group: {**group.options, "implementation": implementation, "params": []} for group in groups.all}
         tie_is_cut = part.shape.tie_embeddings and None in (part.tok_embeddings, part.output)
         weights, group_of = [], groups.assign(part)
-        for name, parameter in _trained(part):
-            group, is_shared = group_of[name], tie_is_cut and name == EMBEDDING_WEIGHT
+        for name, parameter in part.named_weights():
+            is_shared = tie_is_cut and name == EMBEDDING_WEIGHT
+            is_second_copy = is_shared and part.tok_embeddings is None
+            if not parameter.requires_grad:
+                self.frozen.append(Weight(name, parameter, {}, UpdateRule(), is_second_copy=is_second_copy))
+                continue
+            group = group_of[name]
             own[group]["params"].append(parameter)
             self.weights[parameter] = weight = Weight(
                 name,
@@ -77,7 +94,7 @@ class OptimizerContainer:
                 index=len(self.weights),
                 seed=groups.seed,
                 on_two_stages=is_shared,
-                is_second_copy=is_shared and part.tok_embeddings is None,
+                is_second_copy=is_second_copy,
                 stage_group=self._stage_group if group.rule.needs_whole_matrix else None,
             )
             weights.append(weight)
@@ -92,6 +109,7 @@ class OptimizerContainer:
         observers = iter([observe])
         outcome = self.route.step(lambda on_gradient: self._backward(run, next(observers, None), on_gradient))
         self._refuse_clipping_to_nothing(outcome)
+        self.spike_limit.enter(outcome.grad_norm)
         return outcome
 
     def _backward(self, run: RunStep, observe: OnGradient | None, on_gradient: OnGradient) -> Tensor:

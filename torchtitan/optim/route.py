@@ -3,13 +3,14 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
 
 from torchtitan.config.schema import OptimizerConfig
 from torchtitan.optim.norm import GradientNorm, clip_factor
+from torchtitan.optim.spikes import SpikeLimit
 from torchtitan.optim.weight import Weight, update
 
 OnGradient = Callable[[Weight, Tensor], None]
@@ -25,10 +26,11 @@ class StepOutcome:
     clipped: bool = False
     replayed: bool = False
     partial: bool = False  # skipped, yet the finite tensors had stepped
+    is_spike: bool = False  # skipped, as the norm is finite but past the spike limit
 
     @property
     def skipped(self) -> bool:
-        return not math.isfinite(self.grad_norm)
+        return self.is_spike or not math.isfinite(self.grad_norm)
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,15 @@ class RouteSetup:
     max_norm: float
     frees_gradients: bool  # they would be resident anyway otherwise
     can_undo: bool
+    spike_limit: SpikeLimit = field(default_factory=lambda: SpikeLimit(0, 2))
+
+    def judge(self, norm: float, sums: list[float]) -> tuple[StepOutcome, float | None]:
+        """What ordinary clipping makes of the whole model's norm, with the gradients' factor, or None to skip."""
+        outcome = StepOutcome(norm, sums, is_spike=self.spike_limit.current() < norm < math.inf)
+        if outcome.skipped:
+            return outcome, None
+        factor = clip_factor(norm, self.max_norm)
+        return replace(outcome, clipped=factor < 1), factor
 
 
 class Route(ABC):
@@ -67,9 +78,7 @@ class Deferred(Route):
             self.norm.measure(weight, gradient)
             gradients[weight] = gradient
 
-        norm, sums = self.norm.total(backward(keep))
-        if not math.isfinite(norm):
-            return StepOutcome(norm, sums)
-        factor = clip_factor(norm, self.setup.max_norm)
-        update(gradients, factor)
-        return StepOutcome(norm, sums, clipped=factor < 1)
+        outcome, factor = self.setup.judge(*self.norm.total(backward(keep)))
+        if factor is not None:
+            update(gradients, factor)
+        return outcome

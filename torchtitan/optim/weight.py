@@ -1,6 +1,6 @@
 """One parameter as the optimizer sees it, and the three things done to it: update, and the two halves of an undo."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import MappingProxyType
@@ -30,6 +30,7 @@ class Weight:
     on_two_stages: bool = False  # tied, in a pipeline
     is_second_copy: bool = False  # the last stage's copy of such a weight
     stage_group: dist.ProcessGroup | None = None  # the ranks that share it, if its rule needs the whole matrix
+    on_change: Callable[["Weight", Tensor], None] | None = None  # gets what each update takes from this rank's shard
 
     def __post_init__(self) -> None:
         replicas = replicated_axes(self.parameter)
@@ -120,7 +121,11 @@ def update(
     `found_inf`, a float32 zero or one, declines the update without the host having to look. `unless` is the same.
     """
     for of_group in _by_group(gradients):
+        before = {weight: weight.values.clone() for weight in of_group if weight.on_change}
         next(iter(of_group)).rule.apply(of_group, factor, unless if found_inf is None else found_inf)
+        for weight in of_group:
+            if weight.on_change:
+                weight.on_change(weight, before.pop(weight).sub_(weight.values))
 
 
 @torch.no_grad()
@@ -138,7 +143,8 @@ def undo_state(weight: Weight, gradient: Tensor, step: int) -> None:
 
 
 def _by_group(items: Mapping[Weight, T]) -> list[dict[Weight, T]]:
-    groups: dict[int, dict[Weight, T]] = {}
+    """Weights whose change is watched go block by block, so that no more than one block is copied at once."""
+    groups: dict[tuple[int, str], dict[Weight, T]] = {}
     for weight, item in items.items():
-        groups.setdefault(id(weight.group), {})[weight] = item
+        groups.setdefault((id(weight.group), weight.block if weight.on_change else ""), {})[weight] = item
     return list(groups.values())

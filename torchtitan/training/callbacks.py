@@ -9,6 +9,7 @@ from torchtitan.config.schema import Config
 from torchtitan.distributed.world import without_collectives
 from torchtitan.errors import UserError
 from torchtitan.metrics.record import BUILT_IN_FIELDS, StepRecord
+from torchtitan.optim.layer_norms import LayerNorms
 from torchtitan.optim.weight import Weight
 
 if TYPE_CHECKING:
@@ -46,6 +47,28 @@ class Callback:
             setattr(self, key, value)
 
 
+class NormsByLayer(Callback):
+    """For metrics.layer_norms, on the steps that are logged."""
+
+    norms: LayerNorms | None = None
+
+    def before_step(self, trainer: "Trainer", step: int) -> None:
+        self.norms = self.norms or LayerNorms(trainer.optimizers)
+        self.is_watched = trainer.reporter.is_due(step) or step == trainer.config.steps
+        self.norms.watch_updates(self.is_watched)
+
+    def after_step(self, trainer: "Trainer", record: StepRecord) -> dict[str, float] | None:
+        if record.skipped_listed or not (self.is_watched or record.skipped or trainer.was_stopped):
+            return None
+        assert self.norms
+        kinds = {"grad_norm": self.norms.of_gradients(), "weight_norm": self.norms.of_weights()}
+        if record.skipped and not record.partial:  # whatever stepped has been undone
+            kinds["update_norm"] = dict.fromkeys(self.norms.layers, 0.0)
+        elif self.is_watched:
+            kinds["update_norm"] = self.norms.of_updates()
+        return {f"{kind}/{layer}": norm for kind, norms in kinds.items() for layer, norm in norms.items()}
+
+
 class Reporting(Callback):
     """Hands each step to the sinks. It comes last, so that it sees all metrics."""
 
@@ -74,7 +97,8 @@ class Callbacks:
     """A run's callbacks, in the order in which they were registered."""
 
     def __init__(self, config: Config) -> None:
-        self.by_name = {name: kind(config) for name, kind in (_CALLBACKS | {"(reporting)": Reporting}).items()}
+        first: dict[str, type[Callback]] = {"(layer norms)": NormsByLayer} if config.metrics.layer_norms else {}
+        self.by_name = {name: kind(config) for name, kind in (first | _CALLBACKS | {"(reporting)": Reporting}).items()}
         self._watching = [each for each in self if type(each).on_gradient is not Callback.on_gradient]
         self._keys = {name: set(callback.state_dict()) for name, callback in self.by_name.items()}
         self.load_state_dict(self.state_dict())  # so that a fault shows now, and not at the first resume

@@ -1,6 +1,5 @@
 """Exact clipping inside backward: speculate that the step will not clip, validate, and repair if it does."""
 
-import math
 from collections import deque
 from dataclasses import replace
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchtitan.optim.bundles import Bundles
-from torchtitan.optim.norm import clip_factor, combine
+from torchtitan.optim.norm import combine
 from torchtitan.optim.route import Backward, Route, RouteSetup, StepOutcome
 from torchtitan.optim.weight import Weight, undo_state, undo_weights, update
 from torchtitan.utils.log import logger
@@ -28,7 +27,7 @@ class Exact(Route):
 
     def step(self, backward: Backward) -> StepOutcome:
         outcome = self._speculate_and_validate(backward)
-        self._warn_once_of_many(outcome.replayed)
+        self._warn_once_of_many(outcome.replayed and not outcome.is_spike)
         return outcome
 
     def _warn_once_of_many(self, replayed: bool) -> None:
@@ -43,6 +42,7 @@ class Exact(Route):
                 self.recent_replays = None
 
     def _speculate_and_validate(self, backward: Backward) -> StepOutcome:
+        limit = min(self.limit, self.setup.spike_limit.current())
         running = self.norm.pieces.new_zeros(())
         stepped = torch.zeros_like(self.norm.pieces, dtype=torch.bool)
         kept: dict[Weight, Tensor] = {}
@@ -53,7 +53,7 @@ class Exact(Route):
             if not first.is_replicated_over_tp_or_pp:
                 # A lower bound of the true norm. Once past the limit or NaN, it stays so.
                 running.copy_(combine(torch.stack([running, *norms]), self.norm.p))
-                found_inf = (~(running <= self.limit)).float()
+                found_inf = (~(running <= limit)).float()
                 if first.stage_group:  # the shards of a whole-matrix update must decide alike
                     found_inf = self.norm.world.gather(found_inf, first.stage_group).amax()
                 for weight in gradients:
@@ -67,8 +67,7 @@ class Exact(Route):
         shares = backward(self.bundles.collecting(speculate))
         count = stepped.sum()
         norm, (taken, declined, *sums) = self.norm.total(count, len(self.speculating) - count, shares)
-        factor = clip_factor(norm, self.setup.max_norm) if math.isfinite(norm) else None
-        outcome = StepOutcome(norm, sums, clipped=factor is not None and factor < 1)
+        outcome, factor = self.setup.judge(norm, sums)
         if factor == 1 and not declined:
             update({weight: gradient for weight, gradient in kept.items() if weight.is_replicated_over_tp_or_pp})
         elif factor is not None or taken:
