@@ -29,7 +29,7 @@ _ALSO_COMPRESSED = (".xz", ".lzma", ".bz2")
 _ALSO_TOKENS = (".bin", ".ds")
 # The endings of files that describe a token file, and of that file. OLMo's tokens come with a table of documents.
 _BESIDE_TOKENS = {".idx": ".bin", ".ds.index": ".ds", ".ds.metadata": ".ds", ".csv.gz": ".npy"}
-_NOT_PLAIN_TEXT = (".idx", ".loss", ".npz", ".pt", ".pdf", ".docx", ".xlsx", ".png", ".jpg", ".tar", ".zip", ".lz4")
+_NOT_PLAIN_TEXT = (".idx", ".ds.loss", ".npz", ".pt", ".pdf", ".docx", ".xlsx", ".png", ".jpg", ".tar", ".zip", ".lz4")
 _ABOUT_THE_DATA = re.compile(
     r"(readme|licen[cs]e|dataset_infos?|[0-9a-f]{32}\.tokens)(\..*)?"
     r"|.*_indexmap_.*_idx\.npy|[0-9a-f]{32}(_\w+_idx\.npy|-GPTDataset-.*)",  # the orders that Megatron caches
@@ -101,7 +101,7 @@ def _how_to_take(sizes: dict[Path, int]) -> str:
 def _ending(path: Path) -> str:
     """The extension with that of any compression, or nothing where the file is known not to be data."""
     bare = _uncompressed(path)
-    may_be_data = bare.suffix and bare.suffix.lower() not in _NOT_PLAIN_TEXT
+    may_be_data = bare.suffix and not bare.name.lower().endswith(_NOT_PLAIN_TEXT)
     return path.name[len(bare.stem) :] if may_be_data else ""
 
 

@@ -16,7 +16,7 @@ from torchtitan.utils.log import logger
 
 def mark_documents(corpus: Corpus, paths: Sequence[Path], tokenizer: Tokenizer | None) -> None:
     """Where no file has boundaries of its own, documents are left to the batch, which goes by BOS and EOS."""
-    markers = (tokenizer.bos_id, tokenizer.eos_id) if tokenizer else (None, None)
+    bos_id, eos_id = (tokenizer.bos_id, tokenizer.eos_id) if tokenizer else (None, None)
     own = [_own_starts(shard, tokenizer, corpus.vocab_size) for shard in corpus.shards]
     for shard, find_starts in zip(corpus.shards, own, strict=True):
         if find_starts is None and tokenizer is None:
@@ -25,10 +25,10 @@ def mark_documents(corpus: Corpus, paths: Sequence[Path], tokenizer: Tokenizer |
                 "model.tokenizer_path to the tokenizer that made it, which must fit in model.vocab_size."
             )
         if any(own):
-            shard.find_starts = find_starts or partial(_after_ends, *markers, shard.length)
+            shard.find_starts = find_starts or partial(_after_ends, bos_id, eos_id, shard.length)
     rows = corpus.samples()
-    if not any(markers[1] in row.tokens[:-1] if row.documents is None else row.documents[-1] for row in rows):
-        marker = f"token {tokenizer.eos_id}, the EOS of the tokenizer ({tokenizer.name})" if tokenizer else "an EOS"
+    if not any(eos_id in row.tokens[:-1] if row.documents is None else row.documents[-1] for row in rows):
+        marker = f"token {eos_id}, the EOS of the tokenizer ({tokenizer.name})" if tokenizer else "an EOS"
         logger.warning(
             f"training.mask_documents may have no effect on {listed(paths)}: no document ends within the tokens "
             f"sampled. Token files with no index must mark each with {marker}, and a text file is one document."
@@ -38,16 +38,16 @@ def mark_documents(corpus: Corpus, paths: Sequence[Path], tokenizer: Tokenizer |
 def _own_starts(shard: TokenShard, tokenizer: Tokenizer | None, vocab_size: int) -> FindStarts | None:
     if not isinstance(shard, TokenFile):
         return None
-    markers = (tokenizer.bos_id, tokenizer.eos_id) if tokenizer else (None, None)
+    bos_id, eos_id = (tokenizer.bos_id, tokenizer.eos_id) if tokenizer else (None, None)
     if shard.index:
         return shard.index.starts_among
     if shard.width:
-        return partial(_after_ends, *markers, shard.width)
+        return partial(_after_ends, bos_id, eos_id, shard.width)
     if shard.usual_first_token is None:
         return None
     if (tokenizer is None or tokenizer.name == "bytes") and shard.usual_first_token < vocab_size:
         return partial(_at_markers, None, shard.usual_first_token)
-    return partial(_at_markers, *markers) if tokenizer else None
+    return partial(_at_markers, bos_id, eos_id) if tokenizer else None
 
 
 def _at_markers(bos_id: int | None, eos_id: int | None, start: int, tokens: np.ndarray) -> np.ndarray:
