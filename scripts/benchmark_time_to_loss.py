@@ -30,7 +30,7 @@ from torchtitan.distributed.ranks import usable_cores
 LARGER = {"model.dim": 256, "model.n_layers": 6, "model.n_heads": 4, "model.ffn_hidden_dim": 704}
 LARGER |= {"training.seq_len": 128, "training.local_batch_size": 32, "lr_scheduler.warmup_steps": 25}
 MODELS = {"small": {}, "larger": LARGER}
-PEER_RATES = {"small": (1e-3, 2e-3, 4e-3), "larger": (1e-3, 2e-3, 4e-3)}
+PEER_RATES = {"small": (1e-3, 2e-3, 4e-3), "larger": (5e-4, 1e-3, 2e-3)}
 OUR_RATES = {"small": (2e-3, 4e-3, 8e-3), "larger": (3e-3, 6e-3, 1.2e-2)}
 # Of the peer's steps. The rate is chosen at the first. Then come shorter runs if that reached the loss, or else longer.
 FIRST_SHARE, SHORTER, LONGER = 0.4, (0.25, 0.33), (0.5, 0.7)
