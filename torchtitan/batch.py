@@ -1,12 +1,14 @@
 """What the data hands to the model."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
 IGNORED_LABEL = -100
+PADDING = -1  # the document of a position that holds no token
 
 
 @dataclass(frozen=True)
@@ -14,13 +16,16 @@ class Batch:
     inputs: Tensor  # [rows, seq_len]
     labels: Tensor  # [rows, seq_len]; IGNORED_LABEL where a token does not count
     documents: Tensor | None = None  # [rows, seq_len]; attention stays among equal numbers
+    # Where labels count. It stays on the host, which can then size the head's work without waiting for the device.
+    is_trained: np.ndarray | None = None
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         documents = None if self.documents is None else change(self.documents)
-        return Batch(change(self.inputs), change(self.labels), documents)
+        return Batch(change(self.inputs), change(self.labels), documents, self.is_trained)
 
     def rows(self, start: int, count: int) -> "Batch":
-        return self.map(lambda tensor: tensor[start : start + count])
+        is_trained = None if self.is_trained is None else self.is_trained[start : start + count]
+        return replace(self.map(lambda tensor: tensor[start : start + count]), is_trained=is_trained)
 
     def split(self, rows: int) -> list["Batch"]:
         return [self.rows(start, rows) for start in range(0, len(self.inputs), rows)]
@@ -34,8 +39,10 @@ class Batch:
         if len(batches) == 1:
             return batches[0]
         documents = [batch.documents for batch in batches if batch.documents is not None]
+        is_trained = [batch.is_trained for batch in batches if batch.is_trained is not None]
         return Batch(
             torch.cat([batch.inputs for batch in batches]),
             torch.cat([batch.labels for batch in batches]),
             torch.cat(documents) if documents else None,
+            np.concatenate(is_trained) if len(is_trained) == len(batches) else None,
         )

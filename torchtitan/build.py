@@ -79,7 +79,7 @@ def build_trainer(config: Config) -> Iterator[Trainer]:
         inputs = find_inputs(config)
         plan = make_plan(config, inputs.shape, world.size, device.type)
         if device.type == "cuda":
-            refuse(gpu_problems(config, inputs.shape, layout))
+            refuse(gpu_problems(config, inputs.shape, layout, has_conversations=inputs.has_conversations))
         world.host.on_first(lambda: hold(claim_outputs(config)))
 
         # All that could still refuse the run comes before any weight takes memory.

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING
 
-from torchtitan.checkpoint.saved_assets import model_with_saved_assets, run_tokenizer, saved_sources
+from torchtitan.checkpoint.saved_assets import model_with_saved_assets, run_chat_template, run_tokenizer, saved_sources
 from torchtitan.config.checks import unregistered_names
 from torchtitan.config.layout import Layout, batch_problems, head_problems, resolve_layout, sequence_problems
 from torchtitan.config.schema import Config
@@ -39,10 +39,17 @@ class Inputs:
     validation: Dataset | None  # None too where a share of the training data is held out
     only_tokens: bool  # no text is read
 
+    @property
+    def has_conversations(self) -> bool:
+        return any(dataset.kind == "conversations" for dataset in (*self.datasets, self.validation) if dataset)
+
     def open_data(self, config: Config, batch_size: int) -> Data:
-        options, cache = config.training, cache_folder(config.training.data_cache_path)
+        options, folder = config.training, cache_folder(config.training.data_cache_path)
+        template = cache(partial(run_chat_template, config, self.tokenizer))
+        if config.model.chat_template:
+            template()  # checkpoints carry it, even where no data needs it
         how = Tokenizing(
-            self.tokenizer, self.shape.vocab_size, cache, options.skip_bad_documents, options.mask_documents
+            self.tokenizer, self.shape.vocab_size, folder, options.skip_bad_documents, options.mask_documents, template
         )
         for warning in data_warnings(config, [*self.datasets, *filter(None, [self.validation])]):
             logger.warning(warning)
@@ -109,7 +116,7 @@ def find_inputs(config: Config, scored: Shape | None = None) -> Inputs:
                 f"the tokenizer ({tokenizer.name}). Raise it, or use the model's own tokenizer."
             )
         tokenizer = None  # it cannot be the one that made the token files
-    has_tokens = any("tokens" in dataset.formats for dataset in (*datasets, validation) if dataset)
+    has_tokens = any("tokens" in dataset.formats or dataset.is_tokens for dataset in (*datasets, validation) if dataset)
     if has_tokens and tokenizer and tokenizer.name == "bytes" and shape.vocab_size > tokenizer.vocab_size:
         logger.warning(
             "No tokenizer is set, so checkpoints and exports take these token files for bytes, as do document masks "
@@ -138,7 +145,7 @@ def make_plan(config: Config, shape: Shape, world_size: int, device_type: str = 
     return Plan(config, layout, stages)
 
 
-def gpu_problems(config: Config, shape: Shape, layout: Layout) -> Iterator[str]:
+def gpu_problems(config: Config, shape: Shape, layout: Layout, *, has_conversations: bool = False) -> Iterator[str]:
     """What a CPU runs, and a GPU's kernels would refuse only in the first step."""
     tokens = layout.microbatch_size * layout.seq_len // layout.context
     if config.model.converters and not config.quantize.linear.float8.emulate and tokens % 16:
@@ -149,6 +156,7 @@ def gpu_problems(config: Config, shape: Shape, layout: Layout) -> Iterator[str]:
     gathers_keys = layout.context > 1 and config.parallelism.context_parallel_rotate_method != "alltoall"
     masks = {
         "training.mask_documents": config.training.mask_documents,
+        "a source of conversations": has_conversations,
         "context parallelism by allgather": gathers_keys,
         "model.sliding_window": 0 < shape.sliding_window < max(layout.seq_len, config.validation.seq_len or 0),
     }

@@ -127,7 +127,8 @@ def _next_commands(config: Config, trainer: Trainer) -> Iterator[str]:
     if saved:
         name, module = config.model.name, config.experimental.custom_import
         own_model = ["--custom_import", module] if module and is_registered(name) else []
-        yield shlex.join([*program, "generate", str(saved), "--prompt", _PROMPT, *own_model])
+        prompt = ["--chat", "--prompt", "Hello"] if trainer.loader.has_conversations else ["--prompt", _PROMPT]
+        yield shlex.join([*program, "generate", str(saved), *prompt, *own_model])
         if not any(export_problems(name, trainer.executor.parts[0].shape)):
             yield shlex.join([*program, "export", str(saved), str(folder / "exported"), *own_model])
     elif not config.checkpoint.enable:

@@ -51,3 +51,23 @@ def test_a_loss_that_mixes_tokens_is_refused(monkeypatch, mixing):
     register_loss("mixing", mixing)
     with pytest.raises(UserError, match="one value for each token"):
         Objective.of(load_config(["--training.loss", "mixing"]))
+
+
+@pytest.mark.parametrize(("trained", "most", "scored"), [(9, 9, [7, 2]), (9, 12, [7, 5]), (0, 0, []), (9, 8, None)])
+def test_the_head_skips_rows_that_are_not_trained_on(monkeypatch, trained, most, scored):
+    torch.manual_seed(0)
+    head, hidden = OutputHead(16, 50), torch.randn(3, 11, 16, requires_grad=True)
+    head.chunk_tokens, head.most_trained = 7, most
+    labels = torch.randint(50, (3, 11)).where(torch.randperm(33).view(3, 11) < trained, -100)
+    project, seen = loss._project, []
+    monkeypatch.setattr(loss, "_project", lambda rows, *others: seen.append(len(rows)) or project(rows, *others))
+    value, expected = (
+        head(hidden, labels),
+        F.cross_entropy(head(hidden).flatten(0, 1), labels.flatten(), reduction="sum"),
+    )
+    if scored is None:
+        assert value.isnan()
+        return
+    results = ([total, *torch.autograd.grad(total, (hidden, head.weight))] for total in (value, expected))
+    torch.testing.assert_close(*results)
+    assert seen == scored

@@ -19,7 +19,7 @@ class RunIdentity:
     architecture: str
     shape: dict[str, Any]
     tokenizer: dict[str, str] | None  # name and fingerprint
-    data: dict[str, Any]  # has_text, the history of the mix, and settings by the key that sets them
+    data: dict[str, Any]  # has_text, has_conversations, the history of the mix, and settings by the key that sets them
     layout: str  # this and the batch may change, and the log then says so
     global_batch_size: int
 
@@ -62,6 +62,7 @@ def describe_run(
         tokenizer=describe_tokenizer(tokenizer),
         data={
             "has_text": has_text,
+            "has_conversations": loader.has_conversations,
             "training.seq_len": config.training.seq_len,
             "debug.seed": config.debug.seed,
             "history": loader.history,  # the list itself, which a resume goes on to fill

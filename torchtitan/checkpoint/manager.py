@@ -50,7 +50,10 @@ class CheckpointManager:
         sizes = whole_model.saved_sizes()
         self.world.host.on_all(lambda: restore(self.start, weights, sizes, states))
         self.start = replace(self.start, tensors=None)  # a large model's metadata takes gigabytes
-        carried = self.world.host.on_first(lambda: carried_files(self.config, self.start.path))
+        is_chat = self.run.data["has_conversations"]
+        carried = self.world.host.on_first(
+            lambda: carried_files(self.config, self.start.path, has_conversations=is_chat)
+        )
         return Saver(self.config, self.run, self.tokenizer, self.history.folder, weights, states, self.world, carried)
 
     def leave_later_saves(self, step: int, descriptions: Iterable[Path]) -> bool:

@@ -6,13 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from torchtitan.checkpoint.candidates import candidates
-from torchtitan.checkpoint.manifest import TOKENIZER_FOLDER, Damaged, Manifest
+from torchtitan.checkpoint.manifest import MANIFEST_FILE, TOKENIZER_FOLDER, Damaged, Manifest
 from torchtitan.config.schema import Config, ModelConfig
+from torchtitan.data.chat.template import ChatTemplate, templates_in
 from torchtitan.data.mix_history import known_sources
 from torchtitan.data.tokenizers.base import Tokenizer
 from torchtitan.data.tokenizers.hugging_face import HuggingFaceTokenizer
 from torchtitan.data.tokenizers.loading import configured_tokenizer, is_missing
 from torchtitan.errors import UserError
+from torchtitan.utils.files import read_text, user_path
 from torchtitan.utils.log import logger
 
 BASE_FOLDER = "base"  # in a step folder
@@ -152,3 +154,46 @@ def _log_reading(tokenizer: HuggingFaceTokenizer) -> None:
         logger.warning(
             f"{tokenizer.path} is read as it is written. transformers' {tokenizer.unknown_class} may give other tokens."
         )
+
+
+def run_chat_template(config: Config, tokenizer: Tokenizer | None, *, quiet: bool = False) -> ChatTemplate | None:
+    """model.chat_template, or else the one that the starting checkpoint was tuned with, or else the tokenizer's own."""
+    model, location = config.model, config.model.chat_template
+    if tokenizer is None:
+        if location:
+            raise UserError("model.chat_template needs a tokenizer that fits the model. Set model.tokenizer_path.")
+        return None
+    settings = _settings_folder(tokenizer)
+    name, sources = tokenizer.name, templates_in(settings) if settings and not location else {}
+    saved = next((saved for saved in _expected_starts(config) if saved.has_sound_copies()), None)
+    is_gone = saved and location and location == saved.model.get("chat_template") and not user_path(location).exists()
+    if location and not is_gone:
+        name, sources = location, {"default": read_text(user_path(location))}
+    elif saved and saved.fingerprint == tokenizer.fingerprint:
+        was_tuned = saved.model.get("chat_template") or saved.manifest.run.data.get("has_conversations")
+        keeps_tokenizer = model.tokenizer_path in (None, saved.model.get("tokenizer_path"))
+        carried = templates_in(saved.folder / BASE_FOLDER)
+        if carried and carried != sources and (not sources or (was_tuned and keeps_tokenizer)):
+            name, sources = str(saved.folder), carried
+    if not sources:
+        if location:
+            raise UserError(f"model.chat_template: {location} does not exist.")
+        return None
+    template = ChatTemplate(name, sources, tokenizer, settings)
+    if not quiet:
+        logger.info(f"Chat template: from {name}" + f", as {location} is gone" * bool(is_gone))
+        if template.end_of_turn_id is None:
+            logger.warning(
+                f"The chat template ends an answer with {template.ending!r}, which holds no special token of the "
+                f"tokenizer ({tokenizer.name}). Other programs will not know where an exported model's answer stops."
+            )
+    return template
+
+
+def _settings_folder(tokenizer: Tokenizer) -> Path | None:
+    """Where its tokenizer_config.json is. A step folder's copy of a tokenizer has the whole one beside it."""
+    if not isinstance(tokenizer, HuggingFaceTokenizer):
+        return None
+    folder = tokenizer.path.parent
+    is_copy = folder.name == TOKENIZER_FOLDER and (folder.parent / MANIFEST_FILE).exists()
+    return folder.parent / BASE_FOLDER if is_copy else folder

@@ -1,4 +1,4 @@
-"""Print a prompt and a model's continuation of it."""
+"""Print a prompt and a model's continuation of it, or with --chat its answer."""
 
 import itertools
 import sys
@@ -16,6 +16,7 @@ def main(arguments: Sequence[str]) -> int:
     parser = Parser("generate", __doc__)
     parser.add_argument("folder", help="a step folder, a Hugging Face folder, or a hub name")
     parser.option("prompt", required=True)
+    parser.option("chat", action="store_true", help="send the prompt as a user's turn, and print only the answer")
     parser.option("max_new_tokens", type=number(int, 0), default=100, help="default: 100")
     parser.option("temperature", type=number(float, 0), default=0.8, help="0 is greedy (default: 0.8)")
     parser.option("top_k", type=number(int, 0), default=0, help="draw from this many tokens (default: all)")
@@ -30,7 +31,7 @@ def main(arguments: Sequence[str]) -> int:
 
     import torch
 
-    from torchtitan.checkpoint.hugging_face.base_model import stop_ids_in
+    from torchtitan.checkpoint.hugging_face.base_model import chat_template_in, stop_ids_in
     from torchtitan.checkpoint.hugging_face.importing import HUB_FILES
     from torchtitan.checkpoint.standalone import load_model
     from torchtitan.distributed.device import claim_device
@@ -41,12 +42,15 @@ def main(arguments: Sequence[str]) -> int:
     model, tokenizer = load_model(str(folder), claim_device(Ranks()), getattr(torch, options.dtype))
     if tokenizer is None:
         raise UserError(f"{options.folder} has no tokenizer, so text cannot be turned into its tokens.")
-    prompt = tokenizer.encode_prompt(options.prompt)
+    template = chat_template_in(folder, tokenizer) if options.chat else None
+    prompt = (template or tokenizer).encode_prompt(options.prompt)
     if max(prompt) >= model.shape.vocab_size:
         raise UserError(f"The tokenizer in {options.folder} has more tokens than the model's {model.shape.vocab_size}.")
     sampling = Sampling(options.temperature, options.top_k, options.top_p, options.seed)
-    tokens = generate(model, prompt, sampling, tokenizer.token_ids())
-    continuation = tokenizer.stream_text(prompt, itertools.islice(tokens, options.max_new_tokens), stop_ids_in(folder))
-    for text in itertools.chain([options.prompt], continuation, ["\n"]):
+    tokens = itertools.islice(generate(model, prompt, sampling, tokenizer.token_ids()), options.max_new_tokens)
+    stream = template.stream_answer if template else tokenizer.stream_text
+    for text in itertools.chain(
+        [] if template else [options.prompt], stream(prompt, tokens, stop_ids_in(folder)), "\n"
+    ):
         print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
     return 0

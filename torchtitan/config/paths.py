@@ -8,7 +8,7 @@ from torchtitan.config.schema import KEYS, Config
 
 MAX_NAME_BYTES, MAX_PATH_BYTES = 255, 4095  # Linux's limits
 _URL = re.compile(r"([\w+.-]+::)*[A-Za-z][\w+.-]*://")
-_PATH_KEY = re.compile(r".*[._](folder|path|file|file_prefix|csv)|experimental\.custom_import")
+_PATH_KEY = re.compile(r".*[._](folder|path|file|file_prefix|csv|template)|experimental\.custom_import")
 
 
 def why_not_a_path(text: str) -> str | None:

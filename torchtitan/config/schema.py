@@ -42,6 +42,9 @@ class ModelConfig(Section):
     flavor: str = key("debugmodel", "debugmodel, a published size such as 8B, or auto for hf_assets_path's model.")
     tokenizer_path: str | None = key(None, "The tokenizer. Unset: that of hf_assets_path, or plain bytes.")
     hf_assets_path: str | None = key(None, "A Hugging Face model folder, for its tokenizer and config.json.")
+    chat_template: str | None = key(
+        None, "A Jinja file that renders conversations. Unset: the tokenizer's own.", min_length=1
+    )
     dim: Int | None = key(None, "Width. Like the keys below, it overrides the flavor's value.", gt=0)
     n_layers: Int | None = key(None, "Transformer blocks.", gt=0, le=10_000)
     n_heads: Int | None = key(None, "Query heads.", gt=0)
@@ -118,7 +121,7 @@ class DatasetConfig(Section):
     dataset_path: str | None = key(None, "A file, folder or glob; for hf:NAME, its data files or URLs.")
     dataset_subset: str | None = key(None, "A streamed dataset's configuration, such as en.")
     dataset_split: str | None = key(None, "A streamed dataset's split. Unset: train, or validation.")
-    text_field: str = key("text", "The field or column that holds a row's text.")
+    text_field: str = key("text", "The field or column that holds a row's text, ids or conversation. Dots nest.")
     token_dtype: Literal["uint16", "uint32"] | None = key(None, "The type of the tokens in files without a header.")
 
     @property

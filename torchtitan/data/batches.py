@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from torchtitan.batch import IGNORED_LABEL, Batch
+from torchtitan.batch import IGNORED_LABEL, PADDING, Batch
 from torchtitan.data.row import Row
 from torchtitan.data.tokenizers.base import Tokenizer
 
@@ -35,21 +35,21 @@ class Boundaries:
 def make_batch(rows: Sequence[Row], seq_len: int, boundaries: Boundaries | None) -> Batch:
     """Pads short rows. The batch has documents only with `boundaries`, so that all of a run's batches are alike."""
     inputs, labels = np.zeros((len(rows), seq_len), np.int64), np.full((len(rows), seq_len), IGNORED_LABEL, np.int64)
-    for index, (tokens, _, trained) in enumerate(rows):
+    for index, (tokens, _, trained, _) in enumerate(rows):
         inputs[index, : len(tokens)] = tokens[:seq_len]
         labels[index, : len(tokens[1:])] = tokens[1:]
         if trained is not None:
             labels[index, np.flatnonzero(~trained[1:])] = IGNORED_LABEL
     documents = _documents(rows, torch.from_numpy(inputs), boundaries) if boundaries else None
-    return Batch(torch.from_numpy(inputs), torch.from_numpy(labels), documents)
+    return Batch(torch.from_numpy(inputs), torch.from_numpy(labels), documents, labels != IGNORED_LABEL)
 
 
 def _documents(rows: Sequence[Row], inputs: torch.Tensor, boundaries: Boundaries) -> torch.Tensor:
     documents = boundaries.number_documents(inputs)
     for numbers, row in zip(documents.numpy(), rows, strict=True):
         if row.documents is not None:
-            numbers[:] = row.documents[-1]  # padding comes last, so no token that counts attends to it
             numbers[: len(row.documents)] = row.documents[: len(numbers)]
+        numbers[len(row.tokens) :] = PADDING
     return documents
 
 

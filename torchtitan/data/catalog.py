@@ -1,15 +1,17 @@
 """From the configuration's dataset names to tokens. Imports no torch."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from torchtitan.config.schema import Config, DatasetConfig
+from torchtitan.data.chat.packing import Examples, PackedExamples
 from torchtitan.data.readers.discovery import DataFiles, FileId, find_files, format_of
 from torchtitan.data.readers.documents import Document, DocumentReader
+from torchtitan.data.readers.fields import Kind
 from torchtitan.data.sequences import ShuffledCorpus, Source
 from torchtitan.data.streaming.hub_dataset import StreamedDataset
 from torchtitan.data.streaming.stream import Stream
-from torchtitan.data.tokens.cache import CacheEntry
 from torchtitan.data.tokens.corpus import Corpus
 from torchtitan.data.tokens.from_files import Tokenizing, join, open_builtin, open_files
 from torchtitan.errors import UserError, did_you_mean
@@ -44,7 +46,14 @@ class Dataset:
 
     @property
     def is_tokens(self) -> bool:
-        return self.files is not None and self.files.are_tokens
+        return self.files is not None and (self.files.are_tokens or self.kind == "token ids")
+
+    @cached_property
+    def kind(self) -> Kind:
+        """What its rows hold, by the first of them."""
+        if self.files:
+            return DocumentReader(self.config.text_field, skip_bad=False).kind_of_files(self.files.taken)
+        return self.streamed().kind if self.config.is_streamed else "text"
 
     @property
     def formats(self) -> set[str]:
@@ -52,13 +61,20 @@ class Dataset:
         return {format_of(path) or "text" for path in self.files.taken} if self.files else set()
 
     def streamed(self) -> StreamedDataset:
+        return self._streamed
+
+    @cached_property
+    def _streamed(self) -> StreamedDataset:
         return StreamedDataset(self.config, "train" if self.role == "training" else "validation", self.left_out)
 
-    def open(self, how: Tokenizing, max_tokens: int | None = None) -> Corpus:
-        """Its tokens. A stream is read into the cache, as far as `max_tokens`."""
+    def open(self, how: Tokenizing, max_tokens: int | None = None) -> Corpus | Examples:
+        """Its tokens. A stream is read into the cache: conversations whole, and others as far as `max_tokens`."""
+        corpus = self._open(replace(how, kind=self.kind), max_tokens)
+        return Examples.of(corpus.shards) if self.kind == "conversations" else corpus
+
+    def _open(self, how: Tokenizing, max_tokens: int | None) -> Corpus:
         config = self.config
         if self.files:
-            logger.info(f"Files for {self.role}: {self.files.describe()}")
             return open_files(self.files.taken, config.text_field, how, config.token_dtype, self.role)
         if config.dataset == "builtin":
             return open_builtin(how).split(_BUILTIN_HELD_OUT)[self.role == "validation"]
@@ -67,10 +83,10 @@ class Dataset:
             streamed = self.streamed()
             changed = [file.st_ctime_ns for file in streamed.local_files()]
             source = [streamed.name, config.dataset_split, streamed.identity(), changed]
-            entry = CacheEntry(how.cache, how.need_tokenizer(), reader, source, streamed.documents, max_tokens)
+            entry = how.entry(reader, source, streamed.documents, max_tokens)
         else:
             source = [config.dataset, config.dataset_path, _REGISTERED[config.dataset][1]]
-            entry = CacheEntry(how.cache, how.need_tokenizer(), reader, source, self._registered_documents)
+            entry = how.entry(reader, source, self._registered_documents)
         return join([entry.find() or entry.build(wait=True)], how.vocab_size)
 
     def _registered_documents(self, reader: DocumentReader) -> Iterator[Document]:
@@ -92,34 +108,49 @@ class Data:
     """A run's opened datasets."""
 
     sources: list[Source]
-    validation: list[Corpus]
+    validation: list[Corpus | PackedExamples]
 
 
 def open_data(
     config: Config, training: list[Dataset], validation: Dataset | None, how: Tokenizing, batch_size: int
 ) -> Data:
     options, seq_len = config.training, config.training.seq_len
+    validation_len = config.validation.seq_len or seq_len
     data = Data([], [])
+    for dataset in (*training, validation):
+        if dataset and dataset.files:
+            logger.info(f"Files for {dataset.role}: {dataset.files.describe()}")
+        elif dataset and dataset.kind == "conversations":
+            logger.info(
+                f"{dataset.name} holds conversations: it is read whole, so training.stream_* do not apply to it."
+            )
     for index, dataset in enumerate(training):
         key = f"{config.debug.seed}/{index}"
-        if dataset.config.is_streamed:
-            data.sources.append(Stream(dataset.streamed(), how.need_tokenizer(), options, key))
+        if dataset.config.is_streamed and dataset.kind != "conversations":
+            ids_below = how.vocab_size if dataset.kind == "token ids" else 0
+            data.sources.append(Stream(dataset.streamed(), how.need_tokenizer(), options, key, ids_below))
             continue
-        whole = dataset.open(how)
-        corpus, held_out = whole.split(config.validation.held_out_share or 0)
-        if len(whole) == 0:
+        kept, held_out = dataset.open(how).split(config.validation.held_out_share or 0)
+        corpus = _in_rows(kept, seq_len, dataset.name, "training")
+        if len(corpus) + len(held_out) == 0:
             raise UserError(f"{dataset.name} is empty.")
-        if len(corpus) <= seq_len:
+        source = ShuffledCorpus(dataset.name, corpus, seq_len, key)
+        if source.count < 1:
             raise UserError(
                 f"{dataset.name} has {len(corpus)} tokens to train on, less than one sequence of "
                 f"training.seq_len + 1 = {seq_len + 1}. Add data, or lower training.seq_len."
             )
-        data.sources.append(ShuffledCorpus(dataset.name, corpus, seq_len, key))
+        data.sources.append(source)
         if config.validation.enable and config.validation.held_out_share:
-            data.validation.append(held_out)
+            data.validation.append(_in_rows(held_out, validation_len, dataset.name, "validation"))
     if validation:
-        tokens = config.validation.steps * batch_size * (config.validation.seq_len or seq_len) + 1
-        data.validation.append(validation.open(how, tokens if config.validation.steps > 0 else None))
+        tokens = config.validation.steps * batch_size * validation_len + 1
+        whole = validation.open(how, tokens if config.validation.steps > 0 else None)
+        data.validation.append(_in_rows(whole, validation_len, validation.name, "validation"))
     if any(len(corpus) < 2 for corpus in data.validation):
         raise UserError("The validation data is empty. Check validation.dataset_path, or raise held_out_share.")
     return data
+
+
+def _in_rows(corpus: Corpus | Examples, seq_len: int, name: str, role: str) -> Corpus | PackedExamples:
+    return corpus.packed(seq_len, name, role) if isinstance(corpus, Examples) else corpus

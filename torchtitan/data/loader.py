@@ -105,8 +105,10 @@ class Loader:
         boundaries: Boundaries | None = None,
     ) -> None:
         self.sources, self.mixture, self.layout = sources, mixture, layout
-        self.device, self.config, self.boundaries = device, config, boundaries
-        self.data_rank = data_rank
+        self.device, self.config, self.data_rank = device, config, data_rank
+        self.has_conversations = any(source.has_conversations for source in sources)
+        # Examples are always kept apart, and then every batch has documents, whichever rows it holds.
+        self.boundaries = boundaries or (Boundaries() if self.has_conversations else None)
         self.rows = chunk_of(range(layout.global_batch_size), layout.data, data_rank)
         self.history: list[Phase] = []  # changed in place, as the run's identity shares it
         self._readers: Iterator[_Rows] | None = None

@@ -1,5 +1,7 @@
 """What a source gives for one row of a batch. Imports no torch."""
 
+from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -11,3 +13,4 @@ class Row(NamedTuple):
     tokens: np.ndarray
     documents: np.ndarray | None = None  # each token's document; None leaves that to BOS and EOS
     trained: np.ndarray | None = None  # whether each token counts as a label; None for all
+    files: Sequence[Path] = ()  # the user's files that it came from, where the source has any

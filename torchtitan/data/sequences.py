@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from torchtitan.data.chat.packing import PackedExamples
 from torchtitan.data.order import shuffled
 from torchtitan.data.row import Row
 from torchtitan.data.tokens.corpus import Corpus
@@ -38,6 +39,7 @@ class Source(ABC):
     name: str
     identity: str  # changes with the content, and not with where it is stored
     key: str  # of its shuffle
+    has_conversations = False
 
     @property
     def settings(self) -> dict[str, int]:
@@ -72,10 +74,10 @@ class Source(ABC):
 class ShuffledCorpus(Source):
     """A source of tokens on disk. Each pass visits every whole sequence once, in a new order."""
 
-    def __init__(self, name: str, corpus: Corpus, seq_len: int, key: str) -> None:
+    def __init__(self, name: str, corpus: Corpus | PackedExamples, seq_len: int, key: str) -> None:
         self.name, self.corpus, self.seq_len, self.key = name, corpus, seq_len, key
-        self.identity = corpus.digest
-        self.count = (len(corpus) - 1) // seq_len
+        self.identity, self.has_conversations = corpus.digest, isinstance(corpus, PackedExamples)
+        self.count = corpus.count if isinstance(corpus, PackedExamples) else (len(corpus) - 1) // seq_len
 
     def sequences(self, draw: SourceRows) -> Iterator[tuple[int, Row]]:
         is_wanted = (draw.rows >= draw.wanted.start) & (draw.rows < draw.wanted.stop)
@@ -84,6 +86,8 @@ class ShuffledCorpus(Source):
             yield row, self.corpus.row(index, self.seq_len)
 
     def describe(self) -> str:
+        if isinstance(self.corpus, PackedExamples):
+            return self.corpus.describe()
         return f"{len(self.corpus):,} tokens in {self.count:,} sequences"
 
     def passes(self, turns: int, state: Mapping[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""This rank's batches of the validation data, in which every token after the first is a label once."""
+"""This rank's batches of the validation data, in which every token that counts is a label once."""
 
 import itertools
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ from torch.utils.data import Dataset
 
 from torchtitan.batch import Batch
 from torchtitan.data.batches import Boundaries, make_batch
+from torchtitan.data.chat.packing import PackedExamples
 from torchtitan.data.row import Row
 from torchtitan.data.tokens.corpus import Corpus
 from torchtitan.errors import JobError
@@ -18,7 +19,7 @@ class ValidationBatches(Dataset):
 
     def __init__(
         self,
-        corpora: Sequence[Corpus],
+        corpora: Sequence[Corpus | PackedExamples],
         seq_len: int,
         rows: int,
         max_sequences: int | None,
@@ -27,8 +28,12 @@ class ValidationBatches(Dataset):
         boundaries: Boundaries | None,
     ) -> None:
         self.corpora, self.seq_len, self.rows = corpora, seq_len, rows
-        self.data_rank, self.data_ranks, self.boundaries = data_rank, data_ranks, boundaries
-        counts = [-(-(len(corpus) - 1) // seq_len) for corpus in corpora]
+        self.data_rank, self.data_ranks = data_rank, data_ranks
+        has_conversations = any(isinstance(corpus, PackedExamples) for corpus in corpora)
+        self.boundaries = boundaries or (Boundaries() if has_conversations else None)
+        counts = [
+            each.count if isinstance(each, PackedExamples) else -(-(len(each) - 1) // seq_len) for each in corpora
+        ]
         if max_sequences is not None and sum(counts) > max_sequences:
             # Each corpus keeps its share of the limit.
             ends = [0, *(end * max_sequences // sum(counts) for end in itertools.accumulate(counts))]

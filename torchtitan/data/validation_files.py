@@ -7,7 +7,7 @@ from pathlib import Path
 from torchtitan.config.schema import Config
 from torchtitan.data.catalog import Dataset, find_dataset
 from torchtitan.data.readers.discovery import FileId, file_id, is_named_for_validation, listed
-from torchtitan.data.tokens.from_files import Tokenizing, is_tokenized, open_files
+from torchtitan.data.tokens.from_files import Tokenizing, is_tokenized
 from torchtitan.errors import UserError
 from torchtitan.utils.log import logger
 
@@ -71,6 +71,7 @@ def _was_saved_with(whole: Dataset, part: Dataset, saved: set[str], how: Tokeniz
     if not saved:
         return False
     # Neither list of files is tokenized only to be ruled out, unless the cache has been lost.
+    how = replace(how, kind=whole.kind)
     is_at_hand = not whole.files or is_tokenized(whole.files.taken, whole.config.text_field, how)
     if not is_at_hand and _identity(part, how) in saved:
         return False
@@ -78,6 +79,6 @@ def _was_saved_with(whole: Dataset, part: Dataset, saved: set[str], how: Tokeniz
 
 
 def _identity(dataset: Dataset, how: Tokenizing) -> str:
-    if dataset.files:
-        return open_files(dataset.files.taken, dataset.config.text_field, how, dataset.config.token_dtype).digest
+    if dataset.files or dataset.kind == "conversations":
+        return dataset.open(how).digest
     return dataset.streamed().identity()

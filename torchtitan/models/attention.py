@@ -23,11 +23,14 @@ class CausalAttention:
         self.mask = None if is_plain else attention_mask(positions, positions, documents, window)
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        return attention(queries, keys, values, self.mask)
+        return attention(queries, keys, values, self.mask, is_causal=True)
 
 
-def attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Mask | None) -> Tensor:
-    """Fused attention, with KV heads shared and not copied. No mask means causal."""
+def attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Mask | None, *, is_causal: bool = False) -> Tensor:
+    """Fused attention, with KV heads shared and not copied. No mask means causal.
+
+    `is_causal` says that the mask hides every key whose index is past the query's.
+    """
     q, k, v = (tensor.transpose(1, 2) for tensor in (queries, keys, values))
     if isinstance(mask, BlockMask):
         kernel: Any = flex_attention if torch.compiler.is_compiling() else _compiled(flex_attention)
@@ -36,8 +39,8 @@ def attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Mask | None) 
     if _takes_gpu_path(q) and q.dtype == torch.float32:
         # The one fused float32 kernel cannot share heads, and the unfused one takes quadratic memory.
         k, v = (tensor.repeat_interleave(q.shape[1] // tensor.shape[1], dim=1) for tensor in (k, v))
-    if mask is None and not _takes_gpu_path(q) and _CPU_QUERY_BLOCK < q.shape[2] <= _CPU_BLOCKED_UP_TO:
-        return _in_query_blocks(q, k, v)
+    if (mask is None or is_causal) and not _takes_gpu_path(q) and _CPU_QUERY_BLOCK < q.shape[2] <= _CPU_BLOCKED_UP_TO:
+        return _in_query_blocks(q, k, v, mask)
     return _fused(q, k, v, mask)
 
 
@@ -52,13 +55,16 @@ def _fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
     return output.transpose(1, 2)
 
 
-def _in_query_blocks(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _in_query_blocks(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
     """The CPU kernel skips hidden keys only 512 at a time, so on a short sequence it computes them all."""
     outputs, stop = [], 0
     for block in q.split(_CPU_QUERY_BLOCK, dim=2):
         start, stop = stop, stop + block.shape[2]
-        later_keys = q.new_full((stop - start, stop), -torch.inf).triu_(start + 1)
-        outputs.append(_fused(block, k[:, :, :stop], v[:, :, :stop], later_keys))
+        if mask is None:
+            own_mask = q.new_full((stop - start, stop), -torch.inf).triu_(start + 1)
+        else:
+            own_mask = mask[..., start:stop, :stop]
+        outputs.append(_fused(block, k[:, :, :stop], v[:, :, :stop], own_mask))
     return torch.cat(outputs, dim=1)
 
 

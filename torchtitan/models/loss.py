@@ -34,6 +34,7 @@ class OutputHead(Linear):
         self.chunk_tokens = 256
         self.objective, self.loss_terms = Objective(), LossTerms()
         self.vocabulary_shard: VocabularyShard | None = None
+        self.most_trained: int | None = None  # no call has more labels that count, so the other rows can be skipped
         self._score_chunk = _score_chunk
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -53,6 +54,10 @@ class OutputHead(Linear):
         objective = self.objective if is_training else Objective()
         with torch.no_grad():
             rows, labels = hidden.flatten(0, -2), labels.flatten()
+            kept = self._rows_to_score(labels)
+            if kept is not None:
+                are_all_kept = (labels != IGNORED_LABEL).sum() <= len(kept)
+                rows, labels = rows[kept], labels[kept]
             matrix = weight.to(rows.dtype)
             sums = rows.new_zeros(2 + len(objective.term_names), dtype=torch.float32)
             buffer = rows.new_empty(min(self.chunk_tokens, len(rows)), len(matrix))  # fresh pages are slow on a CPU
@@ -70,6 +75,10 @@ class OutputHead(Linear):
                 if trains_weight:
                     _add_product(weight_gradient, logits_gradient.T, rows[chunk])
                 del logits_gradient
+            if kept is not None:
+                sums = sums.where(are_all_kept, torch.nan)  # a model that brought labels of its own must not lose them
+                if is_training:
+                    rows_gradient = torch.zeros_like(hidden.flatten(0, -2)).index_copy_(0, kept, rows_gradient)
             loss, tokens, *terms = sums
             for name, total in zip(objective.term_names, terms, strict=True):
                 self.loss_terms.count(name, total, tokens)
@@ -79,6 +88,13 @@ class OutputHead(Linear):
         if trains_weight:
             loss = loss + _KnownGradient.apply(weight, weight_gradient.to(weight.dtype))
         return loss
+
+    def _rows_to_score(self, labels: Tensor) -> Tensor | None:
+        """The rows whose labels count, and others up to a number that the host knows. None for all rows."""
+        count = len(labels) if self.most_trained is None else self.most_trained
+        if self._score_chunk is not _score_chunk:
+            count += -count % max(1, self.chunk_tokens // 2)  # each size of chunk is compiled anew
+        return (labels == IGNORED_LABEL).byte().argsort(stable=True)[:count] if count < len(labels) else None
 
 
 def _score_chunk(

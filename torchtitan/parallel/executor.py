@@ -21,7 +21,7 @@ from torchtitan.distributed.world import World
 from torchtitan.models.decoder import Decoder
 from torchtitan.models.loss_terms import LossTerms
 from torchtitan.models.objective import Objective
-from torchtitan.parallel.context import SequenceSplit
+from torchtitan.parallel.context import SequenceSplit, deal_positions
 
 OnFinal = Callable[[nn.Parameter], None]
 
@@ -42,24 +42,47 @@ class Executor(ABC):
         layout = self.world.layout
         valid_tokens = self.world.sum((batch.labels != IGNORED_LABEL).sum()) // layout.ranks_with_same_rows
         scale = 1 / valid_tokens.clamp(min=1)
-        *earlier, last = batch.split(layout.local_batch_size)
+        local_batches, losses = batch.split(layout.local_batch_size), []
         with fastest_attention(self.world.device), self.loss_terms.counting(scale):
-            losses = [self._accumulate(rows, scale, None) for rows in earlier]
-            losses.append(self._accumulate(last, scale, on_final))
+            for rows in local_batches:
+                with self._skipping_untrained(rows):
+                    losses.append(self._accumulate(rows, scale, on_final if rows is local_batches[-1] else None))
         return torch.stack(losses).sum()
 
     @contextmanager
     def evaluating(self) -> Iterator[Callable[[Batch], Tensor]]:
         """Yields a function from a batch to this rank's share of its summed loss."""
+
+        def loss_share(batch: Batch) -> Tensor:
+            with self._skipping_untrained(batch):
+                return self._evaluate(batch)
+
         for part in self.parts:
             part.eval()
         with torch.no_grad(), fastest_attention(self.world.device):
-            yield self._evaluate
+            yield loss_share
         for part in self.parts:
             part.train()
             for module in part.modules():
                 if isinstance(module, FSDPModule):
                     module.reshard()  # there is no backward to do it
+
+    @contextmanager
+    def _skipping_untrained(self, batch: Batch) -> Iterator[None]:
+        """Tells the head how many labels count in this rank's fullest microbatch, from the host's copy of them."""
+        head, layout = next((part.output for part in self.parts if part.output is not None), None), self.world.layout
+        if head is None or batch.is_trained is None or batch.is_trained.all():
+            yield
+            return
+        rows, seq_len = batch.is_trained.shape
+        positions = deal_positions(seq_len, self.split.ranks, self.split.balancer)[self.split.rank]
+        counts = batch.is_trained[:, positions.numpy()].sum(1)
+        size = layout.microbatch_size if layout.pipeline > 1 else rows
+        head.most_trained = max(int(counts[start : start + size].sum()) for start in range(0, rows, size))
+        try:
+            yield
+        finally:
+            head.most_trained = None
 
     @abstractmethod
     def _accumulate(self, batch: Batch, scale: Tensor, on_final: OnFinal | None) -> Tensor:

@@ -75,4 +75,4 @@ def test_a_row_may_bring_its_own_documents_and_labels(boundaries, marked):
     batch = make_batch([Row(tokens), own, Row(tokens[:0])], 4, boundaries)
     assert batch.inputs.tolist() == [[1, 9, 8, 2], [1, 9, 8, 2], [0, 0, 0, 0]]
     assert batch.labels.tolist() == [[9, 8, 2, 3], [9, -100, 2, -100], [-100] * 4]
-    assert batch.documents.tolist() == [marked, [0, 1, 1, 2], [0, 0, 0, 0]]
+    assert batch.documents.tolist() == [marked, [0, 1, 1, 2], [-1] * 4]

@@ -51,7 +51,7 @@ class Counted(Stream):
     def _sequences_of(self, lane):
         place = self._places[lane]
         for index in itertools.count(place.document):
-            yield np.array([ord(self.identity), lane, index, 0]), replace(place, document=index + 1)
+            yield Row(np.array([ord(self.identity), lane, index, 0])), replace(place, document=index + 1)
 
 
 def start(mix, batch=4, ranks=1, lanes=4, state=None, workers=0):

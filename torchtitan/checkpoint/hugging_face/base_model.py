@@ -1,7 +1,7 @@
 """The files that a Hugging Face base model came with, which every save of the run carries.
 
 They make a model folder without weights. They are the base's own bytes, but for what the run changes: another
-tokenizer with its token ids, and a longer context.
+tokenizer with its token ids, a chat template with its end of turn, and a longer context.
 """
 
 import json
@@ -10,8 +10,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from torchtitan.checkpoint.saved_assets import BASE_FOLDER, SavedAssets, model_with_saved_assets, run_tokenizer
+from torchtitan.checkpoint.saved_assets import (
+    BASE_FOLDER,
+    SavedAssets,
+    model_with_saved_assets,
+    run_chat_template,
+    run_tokenizer,
+)
 from torchtitan.config.schema import Config, ModelConfig
+from torchtitan.data.chat.template import NAMED_TEMPLATES, TEMPLATE_FILE, ChatTemplate, templates_in
 from torchtitan.data.tokenizers.base import Tokenizer
 from torchtitan.data.tokenizers.conversion import has_own_settings, hugging_face_files, token_ids_by_role
 from torchtitan.data.tokenizers.hugging_face import HuggingFaceTokenizer
@@ -37,11 +44,12 @@ BASE_FILES = [*MODEL_FILES, *TOKENIZER_FILES]
 _TOKEN_LISTS = ("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "force_words_ids", "sequence_bias")
 
 
-def carried_files(config: Config, start: Path | None) -> dict[str, bytes]:
+def carried_files(config: Config, start: Path | None, *, has_conversations: bool = False) -> dict[str, bytes]:
     """By their paths within a step folder. `start` is the folder that the run's weights are loaded from."""
     model = model_with_saved_assets(config, quiet=True)
     tokenizer, base = run_tokenizer(config, model, quiet=True), _base_folder(config, model, start)
-    if base is None and not isinstance(tokenizer, HuggingFaceTokenizer):
+    template = run_chat_template(config, tokenizer, quiet=True) if has_conversations or model.chat_template else None
+    if base is None and template is None and not isinstance(tokenizer, HuggingFaceTokenizer):
         return {}
     files = read_files(base, MODEL_FILES) if base else {}
     own = _own_tokenizer(base, tokenizer) if base else None
@@ -51,6 +59,8 @@ def carried_files(config: Config, start: Path | None) -> dict[str, bytes]:
         files |= hugging_face_files(tokenizer)
         if not (own.agrees_with(tokenizer) if own else tokenizer.eos_id in _stop_ids(files)):
             _change_token_ids(files, token_ids_by_role(tokenizer))
+    if template:
+        _set_template(files, template)
     if not config.checkpoint.create_seed_checkpoint:
         _extend_context(files, config.training.seq_len)
     return {f"{BASE_FOLDER}/{name}": content for name, content in files.items()}
@@ -63,8 +73,19 @@ def stop_ids(carried: Mapping[str, bytes]) -> list[int]:
 
 def stop_ids_in(folder: Path) -> list[int]:
     """The same, from a step folder or a Hugging Face folder."""
-    base = folder / BASE_FOLDER if SavedAssets.of(folder) else folder
-    return _stop_ids(read_files(base, [GENERATION_FILE, MODEL_CONFIG_FILE]))
+    return _stop_ids(read_files(_model_files_of(folder), [GENERATION_FILE, MODEL_CONFIG_FILE]))
+
+
+def chat_template_in(folder: Path, tokenizer: Tokenizer) -> ChatTemplate:
+    """That of a step folder or a Hugging Face folder."""
+    base = _model_files_of(folder)
+    if not (sources := templates_in(base)):
+        raise UserError(f"{folder} has no chat template, so it cannot be sent a user's turn. Leave out --chat.")
+    return ChatTemplate(str(folder), sources, tokenizer, base)
+
+
+def _model_files_of(folder: Path) -> Path:
+    return folder / BASE_FOLDER if SavedAssets.of(folder) else folder
 
 
 def _stop_ids(files: Mapping[str, bytes]) -> list[int]:
@@ -128,6 +149,25 @@ def _change_token_ids(files: dict[str, bytes], ids: dict[str, Any]) -> None:
         settings = settings_in(files, name)
         stale = [key for key in settings if key.endswith("_token_id") or key in _TOKEN_LISTS]
         files[name] = json_bytes({key: value for key, value in settings.items() if key not in stale} | ids)
+
+
+def _set_template(files: dict[str, bytes], template: ChatTemplate) -> None:
+    """Leaves no other template, and makes generation stop at the end of a turn."""
+    settings = settings_in(files, CONFIG_FILE)
+    stated = files[TEMPLATE_FILE].decode(errors="replace") if TEMPLATE_FILE in files else settings.get("chat_template")
+    if template.sources != {"default": stated}:
+        for name in [name for name in files if "chat_template" in name]:
+            del files[name]
+        for name, source in template.sources.items():
+            files[TEMPLATE_FILE if name == "default" else f"{NAMED_TEMPLATES}/{name}.jinja"] = source.encode()
+        if settings.pop("chat_template", None):
+            files[CONFIG_FILE] = json_bytes(settings)
+    stops = _stop_ids(files) or [template.tokenizer.eos_id]
+    if template.end_of_turn_id not in (None, *stops):
+        ids = {key: value for key, value in settings_in(files, MODEL_CONFIG_FILE).items() if key.endswith("_token_id")}
+        generation = (settings_in(files, GENERATION_FILE) or ids) | {"eos_token_id": [*stops, template.end_of_turn_id]}
+        generation.pop("_from_model_config", None)  # or transformers may make these settings anew
+        files[GENERATION_FILE] = json_bytes(generation)
 
 
 def _extend_context(files: dict[str, bytes], seq_len: int) -> None:

@@ -1,13 +1,15 @@
 """Reads documents from files. A bad one is an error that names its place, unless skipping is asked for."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import IO, Any
 
 from torchtitan.data.readers.csv_rows import csv_rows
 from torchtitan.data.readers.decompression import OnRead, open_bytes, open_text, uncounted
 from torchtitan.data.readers.discovery import format_of
+from torchtitan.data.readers.fields import UNDECODABLE, Content, Kind, as_text, columns_to_read, content_of, kind
 from torchtitan.data.readers.json_rows import BrokenRow, json_lines, json_values
 from torchtitan.errors import UserError
 from torchtitan.utils.files import is_unicode
@@ -16,65 +18,79 @@ Document = Iterable[str]  # its text in blocks, as a text file may not fit in me
 
 _BLOCK = 1 << 20
 _ROWS_TRIED = 1000  # for a good one, before skipping is advised
-_UNDECODABLE = BrokenRow("the text is not valid Unicode; save the file as UTF-8")
+_FILES_TRIED = 32  # to tell what kind of rows a source has
+_TABLES = ("parquet", "arrow")
 
 
 class DocumentReader:
     def __init__(self, text_field: str, skip_bad: bool, on_read: OnRead = uncounted) -> None:
         self.text_field, self.skip_bad, self.on_read = text_field, skip_bad, on_read
+        self.accept: Callable[[Content], Any] = as_text  # gives a row's document, or a BrokenRow
         self.skipped = 0
         self.first_skipped = ""  # the place and the reason
         self._has_read_text = False
 
-    def read(self, path: Path) -> Iterator[Document]:
-        kind = format_of(path) or "text"  # a glob spelled its extension
-        if kind in ("parquet", "arrow"):
+    def read(self, path: Path) -> Iterator[Any]:
+        if format_of(path) in ("text", None):  # a glob spelled its extension
+            with open_text(path, self.on_read) as file:
+                yield self._blocks(path, file)
+        else:
+            unit = "row" if format_of(path) in _TABLES else "line"
+            yield from self.documents(self._rows(path), f"{path}, {unit}")
+
+    def kind_of_files(self, paths: Sequence[Path]) -> Kind:
+        """What the first usable rows of the first files hold. It is text unless they agree on something else."""
+        if {format_of(path) for path in paths} & {"text", "tokens", None}:
+            return "text"
+        kinds: set[Kind | None] = set()
+        for path in paths[:_FILES_TRIED]:
+            with suppress(UserError), closing(self._rows(path)) as rows:  # reading the file reports the fault
+                kinds.add(self.kind_of_rows(row for _, row in itertools.islice(rows, _ROWS_TRIED)))
+            if "text" in kinds:
+                return "text"
+        found = [each for each in kinds if each]
+        return found[0] if len(found) == 1 else "text"
+
+    def kind_of_rows(self, rows: Iterable[Any]) -> Kind | None:
+        contents = (content_of(row, self.text_field) for row in rows)
+        return next((kind(content) for content in contents if not isinstance(content, BrokenRow)), None)
+
+    def _rows(self, path: Path) -> Generator[tuple[int, Any], None, None]:
+        form = str(format_of(path))
+        if form in _TABLES:
             with open_bytes(path, self.on_read, seekable=True) as stream:
-                yield from self.documents(self._table_rows(path, stream, kind), f"{path}, row")
+                yield from self._table_rows(path, stream, form)
             return
         with open_text(path, self.on_read) as file:
-            if kind == "text":
-                yield self._blocks(path, file)
-            elif kind == "csv":
-                delimiter = "\t" if ".tsv" in path.name.lower() else ","
-                yield from self.documents(csv_rows(file, self.text_field, delimiter), f"{path}, line")
+            if form == "csv":
+                yield from csv_rows(file, self.text_field, "\t" if ".tsv" in path.name.lower() else ",")
             else:
-                rows = json_lines(file) if kind == "json_lines" else json_values(file)
-                yield from self.documents(rows, f"{path}, line")
+                yield from json_lines(file) if form == "json_lines" else json_values(file)
 
-    def documents(self, rows: Iterable[tuple[int, Any]], place: str) -> Iterator[Document]:
+    def documents(self, rows: Iterable[tuple[int, Any]], place: str) -> Iterator[Any]:
+        """What `accept` makes of each row."""
         rows = iter(rows)
         for number, row in rows:
-            text = self.text_of(row)
-            if isinstance(text, str):
-                self._has_read_text = True
-                yield (text,)
+            document = self._document(row)
+            if isinstance(document, BrokenRow):
+                later = (self._document(row) for _, row in itertools.islice(rows, _ROWS_TRIED))
+                self._reject(document, f"{place} {number}", later)
             else:
-                later = (self.text_of(row) for _, row in itertools.islice(rows, _ROWS_TRIED))
-                self._reject(text, f"{place} {number}", later)
+                self._has_read_text = True
+                yield document
 
-    def text_of(self, row: Any) -> str | BrokenRow:
-        if isinstance(row, dict):
-            if self.text_field not in row:
-                fields = ", ".join(map(str, row))[:200] or "none"
-                return BrokenRow(f"no field {self.text_field!r} (it has {fields}); name yours with text_field")
-            row = row[self.text_field]
-        if isinstance(row, BrokenRow):
-            return row
-        if not isinstance(row, str):
-            hint = "; join it into one string, or name another field with text_field" * isinstance(row, list | dict)
-            kind = "null" if row is None else type(row).__name__
-            return BrokenRow(f"{self.text_field!r} should be text, not {kind}{hint}")
-        return row if is_unicode(row) else _UNDECODABLE
+    def _document(self, row: Any) -> Any:
+        content = content_of(row, self.text_field)
+        return content if isinstance(content, BrokenRow) else self.accept(content)
 
-    def _reject(self, broken: BrokenRow, place: str, others: Iterable[str | BrokenRow] = ()) -> None:
+    def _reject(self, broken: BrokenRow, place: str, others: Iterable[Any] = ()) -> None:
         """Counts a bad row, or stops at it. `others` are then read, to tell whether skipping would leave any text."""
         problem = f"{place}: {broken.reason}"
         if broken.ends_file:
             raise UserError(f"{problem}.")
         if self.skip_bad:
             self.skipped, self.first_skipped = self.skipped + 1, self.first_skipped or problem
-        elif self._has_read_text or any(isinstance(text, str) and text.strip() for text in others):
+        elif self._has_read_text or any(map(_is_usable, others)):
             raise UserError(f"{problem}. To skip such rows, add --training.skip_bad_documents.")
         else:
             raise UserError(f"{problem}. No usable row was found after it either.")
@@ -100,18 +116,18 @@ class DocumentReader:
             if is_unicode(text):
                 yield text + "\n" * (index < len(lines) - 1)
             else:
-                self._reject(
-                    _UNDECODABLE, f"{path}, line {first_line + index}", (other for other in lines if is_unicode(other))
-                )
+                others = ((other,) for other in lines if is_unicode(other))
+                self._reject(UNDECODABLE, f"{path}, line {first_line + index}", others)
 
-    def _table_rows(self, path: Path, stream: IO[bytes], kind: str) -> Iterator[tuple[int, Any]]:
+    def _table_rows(self, path: Path, stream: IO[bytes], form: str) -> Iterator[tuple[int, Any]]:
         import pyarrow
         import pyarrow.parquet
 
         try:
-            if kind == "parquet":
+            if form == "parquet":
                 table = pyarrow.parquet.ParquetFile(stream, buffer_size=_BLOCK, pre_buffer=False)
-                names, batches = table.schema_arrow.names, table.iter_batches(256, columns=[self.text_field])
+                names = table.schema_arrow.names
+                batches = table.iter_batches(256, columns=columns_to_read(names, self.text_field))
             elif stream.read(6) == b"ARROW1":
                 table = pyarrow.ipc.open_file(stream)
                 names, batches = table.schema.names, map(table.get_batch, range(table.num_record_batches))
@@ -119,11 +135,16 @@ class DocumentReader:
                 stream.seek(0)
                 batches = pyarrow.ipc.open_stream(stream)
                 names = batches.schema.names
-            if self.text_field not in names:
+            if not (columns := columns_to_read(names, self.text_field)):
                 raise UserError(
                     f"{path} has no column {self.text_field!r}, only {', '.join(names)}. Name one with text_field."
                 )
-            values = (value for batch in batches for value in batch.column(self.text_field).to_pylist())
-            yield from enumerate(values, 1)
+            is_alone = columns == [self.text_field]
+            parts = (batch.column(self.text_field) if is_alone else batch.select(columns) for batch in batches)
+            yield from enumerate((row for part in parts for row in part.to_pylist()), 1)
         except (pyarrow.ArrowException, UnicodeDecodeError) as error:
-            raise UserError(f"{path} is not a valid {kind.capitalize()} file: {error}") from None
+            raise UserError(f"{path} is not a valid {form.capitalize()} file: {error}") from None
+
+
+def _is_usable(document: Any) -> bool:
+    return bool(document[0].strip()) if isinstance(document, tuple) else not isinstance(document, BrokenRow)

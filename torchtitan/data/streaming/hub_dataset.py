@@ -8,12 +8,14 @@ import posixpath
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
 from torchtitan.config.schema import DatasetConfig
 from torchtitan.data.readers.discovery import FileId, file_id, has_first_choice_format
 from torchtitan.data.readers.documents import Document, DocumentReader
+from torchtitan.data.readers.fields import Kind, columns_to_read, value_at
 from torchtitan.data.readers.json_rows import BrokenRow
 from torchtitan.errors import JobError, UserError
 from torchtitan.utils.files import user_path
@@ -108,20 +110,31 @@ class StreamedDataset:
 
     def identity(self) -> str:
         """A hash of its start and its files, as a stream cannot be read through."""
-        return self._once("identity", self._identity)
+        return self._start[0]
 
-    def _identity(self) -> str:
+    @property
+    def kind(self) -> Kind:
+        """What its first rows hold."""
+        return self._start[1]
+
+    @cached_property
+    def _start(self) -> tuple[str, Kind]:
+        return self._once("identity", self._read_start)
+
+    def _read_start(self) -> tuple[str, Kind]:
         first, name = BlockReader(self, 1, 0, 8, None).read(), self.config.text_field
         if not first:
             raise UserError(f"{self.name} is empty.")
         rows = [row for row in first if not isinstance(row, BrokenRow)]
-        if rows and not any(name in row for row in rows):
+        if rows and not any(columns_to_read(row, name) for row in rows):
             raise UserError(f"{self.name} has no field {name!r}, only {', '.join(rows[0])}. Name one with text_field.")
-        texts = [row.get(name) for row in rows]
-        if rows and all(isinstance(text, list | dict) for text in texts):
-            next(DocumentReader(name, skip_bad=False).documents(enumerate(rows, 1), f"{self.name}, row"))  # raises
+        reader = DocumentReader(name, skip_bad=False)
+        kind = reader.kind_of_rows(rows)
+        texts = [value_at(row, name) for row in rows] if kind in ("text", None) else rows
+        if kind is None and rows and all(isinstance(text, list | dict) for text in texts):
+            next(reader.documents(enumerate(rows, 1), f"{self.name}, row"))  # raises
         signs = (self.open().num_shards, texts, [file.st_size for file in self.local_files()])
-        return hashlib.sha256(repr(signs).encode()).hexdigest()[:32]
+        return hashlib.sha256(repr(signs).encode()).hexdigest()[:32], kind or "text"
 
     def documents(self, reader: DocumentReader) -> Iterator[Document]:
         blocks = BlockReader(self, 1, 0, 1000, None)

@@ -8,13 +8,15 @@ import copy
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from torchtitan.config.schema import TrainingConfig
 from torchtitan.data.order import shuffled
-from torchtitan.data.readers.documents import Document, DocumentReader
+from torchtitan.data.readers.documents import DocumentReader
+from torchtitan.data.readers.fields import as_token_ids
 from torchtitan.data.row import Row
 from torchtitan.data.sequences import RowPattern, Source, SourceRows
 from torchtitan.data.streaming.hub_dataset import BlockReader, StreamedDataset
@@ -46,10 +48,14 @@ class Stream(Source):
     _dealer: Lanes
     _rounds: dict[str, int]
     _places: dict[int, _LanePosition]  # of the lanes that it follows
-    _readers: dict[int, Iterator[tuple[np.ndarray, _LanePosition]]]
+    _readers: dict[int, Iterator[tuple[Row, _LanePosition]]]
 
-    def __init__(self, streamed: StreamedDataset, tokenizer: Tokenizer, config: TrainingConfig, key: str) -> None:
+    def __init__(
+        self, streamed: StreamedDataset, tokenizer: Tokenizer, config: TrainingConfig, key: str, ids_below: int = 0
+    ) -> None:
+        """Where the rows are token ids, `ids_below` is the size of the model's vocabulary."""
         self.streamed, self.tokenizer, self.config, self.key = streamed, tokenizer, config, key
+        self.ids_below = ids_below
         self.name, self.identity, self.files = streamed.name, streamed.identity(), streamed.open().num_shards
         self.lanes = config.stream_lanes
         # Where the files do not go round evenly, lanes share them and take documents in turn.
@@ -76,24 +82,32 @@ class Stream(Source):
                     self._readers[lane] = self._sequences_of(lane)
                 sequence, self._places[lane] = next(self._readers[lane])
                 if row in draw.wanted:
-                    yield row, Row(sequence)
+                    yield row, sequence
 
-    def _sequences_of(self, lane: int) -> Iterator[tuple[np.ndarray, _LanePosition]]:
+    def _sequences_of(self, lane: int) -> Iterator[tuple[Row, _LanePosition]]:
         size, start = self.config.seq_len + 1, self._places[lane]
         parts: list[np.ndarray] = []
         missing, offset = size, start.offset
         for document, place in self._documents_of(lane, start):
-            tokens = encode_document(document, self.tokenizer)
+            tokens = document if self.ids_below else encode_document(document, self.tokenizer)
             while len(tokens) - offset >= missing:
                 parts.append(tokens[offset : offset + missing])
                 offset += missing - 1  # its last token is the next sequence's first
-                yield np.concatenate(parts), replace(place, offset=offset)
+                yield self._row(parts), replace(place, offset=offset)
                 parts, missing = [], size
             parts.append(tokens[offset:])
             missing, offset = missing - len(parts[-1]), 0
 
-    def _documents_of(self, lane: int, place: _LanePosition) -> Iterator[tuple[Document, _LanePosition]]:
+    def _row(self, parts: list[np.ndarray]) -> Row:
+        """Rows of ids need no BOS or EOS to tell their documents apart."""
+        if not (self.ids_below and self.config.mask_documents):
+            return Row(np.concatenate(parts))
+        return Row(np.concatenate(parts), np.repeat(np.arange(len(parts)), list(map(len, parts))))
+
+    def _documents_of(self, lane: int, place: _LanePosition) -> Iterator[tuple[Any, _LanePosition]]:
         reader = DocumentReader(self.streamed.config.text_field, self.config.skip_bad_documents)
+        if self.ids_below:
+            reader.accept = partial(as_token_ids, self.ids_below)
         reader.skipped, stride, empty_passes = place.skipped, self.lanes // self.file_groups, 0
         while empty_passes <= self.lanes:
             # Each pass takes the next share, so that short shares are not repeated more than long ones.
@@ -104,7 +118,7 @@ class Stream(Source):
             while rows := blocks.read():
                 numbered = list(enumerate(rows, place.block * size + 1))[turn::stride]
                 where = f"{self.name}, files {group + 1} of every {self.file_groups}, row"
-                documents = list(reader.documents(numbered, where))
+                documents = list(filter(len, reader.documents(numbered, where)))
                 key = f"{self.key}/{lane}/{place.passes}/{place.block}"
                 order = shuffled(np.arange(len(documents)), max(1, len(documents)), key)
                 for index in range(place.document, len(documents)):

@@ -1,7 +1,8 @@
 """Cuts a streamed dataset down to its text, so that other fields and broken lines cannot stop it.
 
 A saved position is the `datasets` library's own, and counts the chunks of its tables. So the library still reads all
-that it can, in the same chunks. Where it gives up on a JSON file, our reader of local files takes over.
+that it can, in the same chunks. Where it gives up on a JSON file, or the field is nested, our reader of local files
+takes over.
 """
 
 import copy
@@ -19,13 +20,14 @@ import pyarrow
 from datasets.utils.file_utils import xopen as open_url
 
 from torchtitan.data.readers.decompression import as_text, decompressed
-from torchtitan.data.readers.documents import DocumentReader
+from torchtitan.data.readers.fields import columns_to_read, content_of, value_at
 from torchtitan.data.readers.json_rows import BrokenRow, json_lines, json_values
 from torchtitan.errors import UserError
 from torchtitan.utils.files import is_unicode
 
 # A row that holds no text travels through the library's tables pickled, in the second column.
 _SCHEMA = pyarrow.schema({"text": pyarrow.large_string(), "row without text": pyarrow.large_binary()})
+_STRINGS = (pyarrow.string(), pyarrow.large_string())
 _TABLE_ROWS = 1000
 _CODEC_PREFIX = re.compile(r"(gzip|zstd|xz|bz2)://.*?::")
 
@@ -48,7 +50,7 @@ def stream_text(builder: Any, split: str, field: str, may_pass: Callable[[BaseEx
     # Whether a dataset has features decides how the library counts its position.
     info = datasets.DatasetInfo(features=datasets.Features.from_arrow_schema(_SCHEMA) if dataset.features else None)
     if not is_json:
-        if kind == "parquet" and field in (dataset.features or ()):
+        if kind == "parquet" and isinstance((dataset.features or {}).get(field), datasets.Value):
             options.columns = [field]
         builder.info.features = None  # or every file would be cast to the first one's columns
     access = datasets.DownloadConfig(token=builder.token, storage_options=builder.storage_options)
@@ -78,9 +80,12 @@ class _TextTables:
         given = 0
         try:
             for key, table in self.generate(**shard):
+                if self.is_json and self._is_nested(table.schema):
+                    break  # the library would fill in keys, and take some texts for dates
                 yield key, pyarrow.Table.from_batches(map(self._text_of, table.to_batches()), _SCHEMA)
                 given += len(table)
-            return
+            else:
+                return
         except Exception as error:
             # Only a fault of the content may change the reader, as it comes at the same place in a resumed run.
             if self.may_pass(error) or isinstance(error, MemoryError):
@@ -91,11 +96,19 @@ class _TextTables:
         while some := list(itertools.islice(rows, _TABLE_ROWS)):
             yield given, pyarrow.Table.from_batches([self._batch(some)])
 
+    def _is_nested(self, schema: pyarrow.Schema) -> bool:
+        """Whether the rows hold ids, a conversation or a field within a field."""
+        if self.field in schema.names:
+            return getattr(schema.field(self.field).type, "value_type", None) not in (None, *_STRINGS)
+        return bool(columns_to_read(schema.names, self.field))
+
     def _text_of(self, batch: pyarrow.RecordBatch) -> pyarrow.RecordBatch:
+        if self._is_nested(batch.schema):
+            return self._batch(batch.select(columns_to_read(batch.schema.names, self.field)).to_pylist())
         if self.field not in batch.schema.names:
             return self._batch([dict.fromkeys(batch.schema.names)] * len(batch))
         column = batch.column(self.field)
-        if column.type in (pyarrow.string(), pyarrow.large_string()):
+        if column.type in _STRINGS:
             try:
                 column.validate(full=True)
                 columns = [column.cast(pyarrow.large_string()), pyarrow.nulls(len(column), pyarrow.large_binary())]
@@ -112,23 +125,23 @@ class _TextTables:
     def _batch(self, rows: Iterable[dict[str, Any] | BrokenRow]) -> pyarrow.RecordBatch:
         texts, others = [], []
         for row in rows:
-            text = None if isinstance(row, BrokenRow) else row.get(self.field)
+            text = None if isinstance(row, BrokenRow) else value_at(row, self.field)
             is_text = isinstance(text, str) and is_unicode(text)
             texts.append(text if is_text else None)
             others.append(None if is_text else pickle.dumps(row))
         return pyarrow.record_batch([texts, others], schema=_SCHEMA)
 
     def _json_rows(self, url: str) -> Iterator[dict[str, Any] | BrokenRow]:
-        name, reader = _stored(url), DocumentReader(self.field, skip_bad=False)
+        name = _stored(url)
         read = json_lines if re.search(r"\.(jsonl|ndjson)\b", name, re.IGNORECASE) else json_values
         try:
             with open_url(name, "rb", download_config=self.access) as file, decompressed(file, name) as stream:
                 for line, row in read(as_text(stream)):
-                    text = reader.text_of(row)
-                    if isinstance(text, BrokenRow):
-                        yield replace(text, reason=f"{name}, line {line}: {text.reason}")
+                    content = content_of(row, self.field)
+                    if isinstance(content, BrokenRow):
+                        yield replace(content, reason=f"{name}, line {line}: {content.reason}")
                     else:
-                        yield {self.field: text}
+                        yield row if isinstance(row, dict) else {self.field: row}
         except OSError as error:
             if self.may_pass(error):
                 raise

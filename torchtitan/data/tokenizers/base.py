@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 PIECE_CHARACTERS = 1 << 15
+SPECIAL_MARK = "\U0010ffff"  # Unicode keeps this code point out of texts
 # A tokenizer that finds words first splits at a lone space before a word, and after a lone line break.
 _LAST_SPACE = re.compile(r".*\S(?= [^\W\d_])", re.DOTALL)
 _LAST_LINE_BREAK = re.compile(r".*\S\n(?=[^\W\d_])", re.DOTALL)
@@ -21,11 +22,19 @@ class Tokenizer(ABC):
     vocab_size: int
     bos_id: int | None
     eos_id: int
+    special: dict[str, int]  # the special tokens, by their text
     starts_prompts = True  # with BOS
 
     @abstractmethod
     def encode_pieces(self, pieces: Sequence[str]) -> list[np.ndarray]:
         """The tokens of each text, without BOS or EOS. Text that spells a special token stays text."""
+
+    @abstractmethod
+    def encode_marked(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The tokens of each text, and their first and end characters as [tokens, 2]. Nothing is added.
+
+        A special token is matched only after SPECIAL_MARK.
+        """
 
     @abstractmethod
     def decode(self, tokens: Sequence[int]) -> str:
@@ -38,6 +47,19 @@ class Tokenizer(ABC):
     @abstractmethod
     def files(self) -> dict[str, bytes]:
         """The files that define this tokenizer."""
+
+    def decode_with_special(self, tokens: Sequence[int]) -> str:
+        names = {index: name for name, index in self.special.items()}
+        runs = itertools.groupby(tokens, names.__contains__)
+        return "".join(
+            "".join(map(names.__getitem__, run)) if special else self.decode([*run]) for special, run in runs
+        )
+
+    def markers(self) -> dict[str, str]:
+        """The text of BOS and EOS, under the keys of a tokenizer_config.json."""
+        names = {index: name for name, index in self.special.items()}
+        roles = (("bos", self.bos_id), ("eos", self.eos_id))
+        return {f"{role}_token": names[index] for role, index in roles if index in names}
 
     def token_ids(self) -> list[int]:
         """The ids that stand for a token. A model's other rows only pad its vocabulary."""

@@ -38,7 +38,6 @@ _USUAL_NAMES = {
     "bos": ("<|begin_of_text|>", "<s>", "<bos>", "<|startoftext|>", "[BOS]", "[CLS]", "<|endoftext|>"),
     "eos": ("<|end_of_text|>", "</s>", "<eos>", "<|endoftext|>", "[EOS]", "[SEP]"),
 }
-_NOT_TEXT = "\U0010ffff"  # Unicode keeps this code point out of texts
 
 
 class HuggingFaceTokenizer(base.Tokenizer):
@@ -60,6 +59,9 @@ class HuggingFaceTokenizer(base.Tokenizer):
         if eos_id is None:
             raise UserError(f"{path} has no end-of-text token. Name one as eos_token in {CONFIG_FILE} beside it.")
         self.eos_id = eos_id
+        special = [index for index, token in self.backend.get_added_tokens_decoder().items() if token.special]
+        special = sorted({*special, eos_id, *listed_ids(self.bos_id)})
+        self.special = {token: index for index in special if (token := self.backend.id_to_token(index))}
         self.starts_prompts = self.backend.encode("").ids[:1] == [self.bos_id]  # as transformers would
         self._encoder, self._overlaps = self.backend, False
         if reading != "format 1":
@@ -104,10 +106,8 @@ class HuggingFaceTokenizer(base.Tokenizer):
 
     def _spelled_special_tokens(self) -> set[str]:
         """Those that text would encode to, because the model has them as pieces too, as a Unigram does."""
-        special = [index for index, token in self.backend.get_added_tokens_decoder().items() if token.special]
         spelled = set()
-        for index in {*special, self.eos_id, *listed_ids(self.bos_id)}:
-            token = self.backend.id_to_token(index) or ""
+        for token, index in self.special.items():
             text = f"{token} {token} a{token}a"
             encoding = self.backend.encode(text, add_special_tokens=False)
             found = (text[slice(*span)] for id, span in zip(encoding.ids, encoding.offsets, strict=True) if id == index)
@@ -124,6 +124,20 @@ class HuggingFaceTokenizer(base.Tokenizer):
         encodings = self._encoder.encode_batch_fast(pieces, add_special_tokens=False)
         starts = (piece.repeated if isinstance(piece, OverlappingPiece) else 0 for piece in pieces)
         return [np.array(encoding.ids, np.uint32)[start:] for encoding, start in zip(encodings, starts, strict=True)]
+
+    def encode_marked(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
+        encodings = self._for_marked_text.encode_batch(texts, add_special_tokens=False)
+        return [(np.array(each.ids, np.uint32), np.array(each.offsets, np.int64).reshape(-1, 2)) for each in encodings]
+
+    @cached_property
+    def _for_marked_text(self) -> tokenizers.Tokenizer:
+        """With no post-processor, which would trim the offsets."""
+        renamed = set(self.special)
+        backend = self._open(json.dumps(_for_plain_text(json.loads(self._text), renamed) | {"post_processor": None}))
+        added = {token.content for token in backend.get_added_tokens_decoder().values()}
+        backend.add_special_tokens(sorted({base.SPECIAL_MARK + token for token in renamed} - added))
+        backend.encode_special_tokens = False
+        return backend
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.backend.decode(list(tokens))
@@ -152,10 +166,6 @@ class HuggingFaceTokenizer(base.Tokenizer):
         compact = json.dumps(json.loads(self._text), ensure_ascii=False, separators=(",", ":"))
         return {TOKENIZER_FILE: compact.encode(), CONFIG_FILE: json.dumps(self.markers()).encode()}
 
-    def markers(self) -> Json:
-        roles = (("bos", self.bos_id), ("eos", self.eos_id))
-        return {f"{role}_token": self.backend.id_to_token(index) for role, index in roles if index is not None}
-
     @cached_property
     def fingerprint(self) -> str:
         """Differs from that of the format 1 reading only if some text gets other tokens, or the vocabulary differs."""
@@ -173,7 +183,7 @@ def _for_plain_text(definition: Json, special: set[str]) -> Json:
     """The definition with those tokens under names that no text spells, and with nothing left to chance."""
 
     def hidden(token: str) -> str:
-        return _NOT_TEXT + token if token in special else token
+        return base.SPECIAL_MARK + token if token in special else token
 
     model = definition["model"] | {"dropout": None} if "merges" in definition["model"] else dict(definition["model"])
     if isinstance(model["vocab"], dict):

@@ -3,13 +3,14 @@
 import base64
 import json
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 import tiktoken
 
-from torchtitan.data.tokenizers.base import Tokenizer
+from torchtitan.data.tokenizers.base import SPECIAL_MARK, Tokenizer
 from torchtitan.errors import UserError
 from torchtitan.utils.files import MEBIBYTE, read_json_object, read_text
 
@@ -53,6 +54,21 @@ class TiktokenTokenizer(Tokenizer):
             return [joined[start + 1 : stop] for start, stop in pairwise([-1, *ends, len(joined)])]
         # Some piece spells the separator.
         return [self.encoding.encode_to_numpy(piece, disallowed_special=()) for piece in pieces]
+
+    def encode_marked(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
+        encoded = []
+        for text in texts:
+            tokens = self._for_marked_text.encode(text, allowed_special="all")
+            sizes = np.array([len(piece) for piece in self._for_marked_text.decode_tokens_bytes(tokens)], np.int64)
+            character_of_byte = np.cumsum(np.frombuffer(text.encode(), np.uint8) >> 6 != 0b10) - 1
+            offsets = [character_of_byte[sizes.cumsum() - sizes], character_of_byte[sizes.cumsum() - 1] + 1]
+            encoded.append((np.array(tokens, np.uint32), np.stack(offsets, axis=1)))
+        return encoded
+
+    @cached_property
+    def _for_marked_text(self) -> tiktoken.Encoding:
+        special = {SPECIAL_MARK + token: index for token, index in self.special.items()}
+        return tiktoken.Encoding(self.name, pat_str=self.pattern, mergeable_ranks=self.ranks, special_tokens=special)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return b"".join(self._pieces.get(token, b"") for token in tokens).decode(errors="replace")

@@ -4,20 +4,23 @@ An entry is KEY.tokens, the raw little-endian tokens; KEY.tokens.crc, their chec
 written last and so marks the entry as whole. KEY is a hash of the tokenizer and the source. Format 1 has no checksums.
 """
 
+import bisect
 import hashlib
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from filelock import FileLock, Timeout
 
 from torchtitan.data.readers.documents import Document, DocumentReader
+from torchtitan.data.readers.fields import Content, as_text
 from torchtitan.data.tokenizers.base import Tokenizer
 from torchtitan.data.tokens import checksums
 from torchtitan.data.tokens.corpus import TokenShard
@@ -31,6 +34,10 @@ FORMAT_VERSION = 2
 _KEY_VERSION = 1  # changes only if the same source would give other tokens
 _MOST_BATCHES = 128  # each costs every rank a few calls to the store
 _RECORDED = ("dtype", "length", "digest", "has_text", "skipped")
+_MOST_FILES_NAMED = 16  # for an entry that does not record where each starts
+
+# Yields documents and, where they come from files, each file's path before its own.
+ReadSource = Callable[[DocumentReader], Iterable[Document | Path]]
 
 
 def cache_folder(configured: str | None) -> Path:
@@ -73,7 +80,11 @@ def _remembered_digest(file: TokenShard, vocab_size: int, folder: Path) -> str:
 
 
 class CacheEntry:
-    """Finds, builds and repairs the cached tokens of one source."""
+    """Finds, builds and repairs the cached tokens of one source of text. Subclasses hold other kinds of rows."""
+
+    accept: Callable[[Content], Any] = staticmethod(as_text)  # for the reader
+    shard_type: "type[CachedShard] | None" = None
+    paths: Sequence[Path] = ()  # of the user's files that it holds
 
     def __init__(
         self,
@@ -81,12 +92,20 @@ class CacheEntry:
         tokenizer: Tokenizer,
         reader: DocumentReader,
         source: Any,
-        read: Callable[[DocumentReader], Iterable[Document]],
+        read: ReadSource,
         max_tokens: int | None = None,
     ) -> None:
         """`source` is JSON that changes whenever what `read` yields could."""
-        self.tokenizer, self.reader, self.read, self.max_tokens = tokenizer, reader, read, max_tokens
-        inputs = [_KEY_VERSION, tokenizer.fingerprint, reader.text_field, reader.skip_bad, source, max_tokens]
+        self.tokenizer, self.dtype = tokenizer, token_dtype(tokenizer)
+        self.markers: Sequence[int] = [token for token in (tokenizer.bos_id, tokenizer.eos_id) if token is not None]
+        self._locate(folder, tokenizer.fingerprint, reader, source, read, max_tokens)
+
+    def _locate(
+        self, folder: Path, encoding: Any, reader: DocumentReader, source: Any, read: ReadSource, max_tokens: int | None
+    ) -> None:
+        """`encoding` is JSON that changes whenever the same documents could give other tokens."""
+        self.reader, self.read, self.max_tokens = reader, read, max_tokens
+        inputs = [_KEY_VERSION, encoding, reader.text_field, reader.skip_bad, source, max_tokens]
         self.path = folder / f"{_key(inputs)}.tokens"
         self.record_path = self.path.with_suffix(".tokens.json")
         self.checksums_path = self.path.with_suffix(".tokens.crc")
@@ -100,10 +119,11 @@ class CacheEntry:
         """The entry in any format."""
         try:
             record = json.loads(self.record_path.read_bytes())
-            shard = CachedShard(
+            shard = (self.shard_type or CachedShard)(
                 self.path,
                 **{name: record["segment"][name] for name in _RECORDED},
                 first_skipped=record.get("first_skipped", ""),
+                file_starts=record.get("file_starts", []),
                 entry=self,
                 has_checksums=record["format_version"] >= 2 and self.checksums_path.exists(),
             )
@@ -164,19 +184,25 @@ class CacheEntry:
         if table is None:
             logger.warning(f"The token cache's {self.path} is damaged. Tokenizing its text again.")
             return None
-        return self._record(shard, table)
+        return self._record(shard, table, shard.file_starts)
+
+    def _encode(self, documents: Iterable[Any]) -> Iterator[np.ndarray | Path]:
+        return encode_documents(documents, self.tokenizer)
 
     def _write(self, expected_digest: str | None = None) -> TokenShard | None:
         draft, sums, reader = draft_of(self.path), checksums.Checksummer(), self.reader
-        length = documents = 0
-        reader.skipped, reader.first_skipped = 0, ""
+        length, has_text, file_starts = 0, False, []
+        reader.accept, reader.skipped, reader.first_skipped = self.accept, 0, ""
         try:
             with draft.open("wb") as file:
-                for tokens in encode_documents(self.read(reader), self.tokenizer):
+                for tokens in self._encode(self.read(reader)):
+                    if isinstance(tokens, Path):
+                        file_starts.append(length)
+                        continue
                     file.write(tokens.data)
                     sums.add(tokens.tobytes())
                     length += len(tokens)
-                    documents += int((tokens == self.tokenizer.eos_id).sum())
+                    has_text = has_text or not np.isin(tokens, self.markers).all()
                     if self.max_tokens is not None and length >= self.max_tokens:
                         break
             flush_to_disk(draft)
@@ -188,15 +214,16 @@ class CacheEntry:
             draft.replace(self.path)
         finally:
             draft.unlink(missing_ok=True)
-        markers = documents * (1 if self.tokenizer.bos_id in (None, self.tokenizer.eos_id) else 2)
-        shard = TokenShard(self.path, token_dtype(self.tokenizer).str, length, sums.digest, has_text=length > markers)
-        return self._record(replace(shard, skipped=reader.skipped, first_skipped=reader.first_skipped), sums.table())
+        shard = TokenShard(self.path, self.dtype.str, length, sums.digest, has_text=has_text)
+        shard = replace(shard, skipped=reader.skipped, first_skipped=reader.first_skipped)
+        return self._record(shard, sums.table(), file_starts)
 
-    def _record(self, shard: TokenShard, table: bytes) -> TokenShard | None:
+    def _record(self, shard: TokenShard, table: bytes, file_starts: list[int]) -> TokenShard | None:
         record = {
             "format_version": FORMAT_VERSION,
             "segment": {name: getattr(shard, name) for name in _RECORDED},
             "first_skipped": shard.first_skipped,
+            "file_starts": file_starts,
         }
         write_atomically(self.checksums_path, table)
         write_atomically(self.record_path, json.dumps(record).encode())
@@ -209,10 +236,19 @@ class CachedShard(TokenShard):
 
     entry: CacheEntry
     has_checksums: bool
+    file_starts: list[int]  # the first token of each of the entry's files; older entries have none
     _table: bytes | None = field(default=None, repr=False)  # in memory, for an entry that has none on disk
 
     def files(self, start: int, stop: int) -> list[Path]:
-        return []  # an entry does not record them
+        paths, starts = self.entry.paths, self.file_starts
+        if len(starts) != len(paths):
+            return list(paths) if len(paths) <= _MOST_FILES_NAMED else [self._common_folder]
+        places = range(max(0, bisect.bisect_right(starts, start) - 1), bisect.bisect_left(starts, stop))
+        return [paths[place] for place in places if starts[place : place + 1] != starts[place + 1 : place + 2]]
+
+    @cached_property
+    def _common_folder(self) -> Path:
+        return Path(os.path.commonpath(self.entry.paths))
 
     def _checked_bytes(self, start: int, stop: int, vocab_size: int) -> bytes:
         content = self._intact_bytes(start, stop)

@@ -180,9 +180,9 @@ class Corpus:
             if (own := shard.document_starts(start, tokens[-1])) is not None:
                 begins.append(own)
         if len(begins) < len(tokens):
-            return Row(_joined(tokens))
+            return Row(_joined(tokens), files=self.files(index, seq_len))
         numbers = np.concatenate(begins).cumsum()
-        return Row(_joined(tokens), numbers - numbers[0])
+        return Row(_joined(tokens), numbers - numbers[0], files=self.files(index, seq_len))
 
     def files(self, index: int, seq_len: int) -> list[Path]:
         """The user's files that this sequence came from, in order."""

@@ -2,20 +2,25 @@
 
 import itertools
 import sysconfig
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from rich.progress import DownloadColumn, Progress
 
+from torchtitan.data.chat.entry import ConversationsEntry
+from torchtitan.data.chat.template import ChatTemplate
 from torchtitan.data.readers.decompression import uncounted
 from torchtitan.data.readers.discovery import format_of
 from torchtitan.data.readers.documents import Document, DocumentReader
+from torchtitan.data.readers.fields import Kind
 from torchtitan.data.tokenizers.base import Tokenizer
-from torchtitan.data.tokens.cache import CachedShard, CacheEntry, add_digests
+from torchtitan.data.tokens.cache import CachedShard, CacheEntry, ReadSource, add_digests
 from torchtitan.data.tokens.corpus import Corpus, TokenShard
 from torchtitan.data.tokens.document_starts import mark_documents
+from torchtitan.data.tokens.flagged import TokenIdsEntry
 from torchtitan.data.tokens.formats import TokenFile, token_header
 from torchtitan.errors import UserError
 from torchtitan.utils.log import logger, terminal
@@ -33,6 +38,22 @@ class Tokenizing:
     cache: Path
     skip_bad: bool
     mask_documents: bool = False
+    chat_template: Callable[[], ChatTemplate | None] = lambda: None  # asked only for conversations
+    kind: Kind = "text"  # of the rows
+
+    def entry(self, reader: DocumentReader, source: Any, read: ReadSource, max_tokens: int | None = None) -> CacheEntry:
+        """Conversations are always read whole."""
+        if self.kind == "text":
+            return CacheEntry(self.cache, self.need_tokenizer(), reader, source, read, max_tokens)
+        if self.kind == "token ids":
+            masks = self.mask_documents
+            return TokenIdsEntry(self.cache, self.vocab_size, reader, source, read, max_tokens, mask_documents=masks)
+        if (template := self.chat_template()) is None:
+            raise UserError(
+                f"Conversations need a chat template, and the tokenizer ({self.need_tokenizer().name}) has none. "
+                "Set model.chat_template to a Jinja file, or model.tokenizer_path to an instruct model's tokenizer."
+            )
+        return ConversationsEntry(self.cache, template, reader, source, read)
 
     def need_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -53,7 +74,7 @@ def open_files(
     ready.update({entry: entry.find() for entry in entries})
     ready.update(_build({entry: run for entry, run in entries.items() if ready[entry] is None}, reader, how).items())
     corpus = join([ready[part] for part, _ in parts], how.vocab_size)
-    if how.mask_documents and len(corpus) > 1:
+    if how.mask_documents and how.kind == "text" and len(corpus) > 1:
         mark_documents(corpus, paths, how.tokenizer)
     return corpus
 
@@ -73,7 +94,9 @@ def _parts(
             yield from ((path, [path]) for path in group)
             continue
         for run in _runs(list(group)):
-            yield CacheEntry(how.cache, how.need_tokenizer(), reader, _stamps(run), partial(_read_files, run)), run
+            entry = how.entry(reader, _stamps(run), partial(_read_files, run))
+            entry.paths = run
+            yield entry, run
 
 
 def _build(
@@ -145,8 +168,9 @@ def _stamps(paths: list[Path]) -> list[tuple[str, str, int, int, int]]:
     return [(str(path.resolve()), path.name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in stats]
 
 
-def _read_files(paths: list[Path], reader: DocumentReader) -> Iterator[Document]:
+def _read_files(paths: list[Path], reader: DocumentReader) -> Iterator[Document | Path]:
     for path in paths:
+        yield path
         yield from reader.read(path)
 
 

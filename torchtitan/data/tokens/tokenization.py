@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 
@@ -19,26 +20,37 @@ def token_dtype(tokenizer: Tokenizer) -> np.dtype:
 
 
 def encode_document(document: Document, tokenizer: Tokenizer) -> np.ndarray:
-    return np.concatenate([_encode(batch, tokenizer) for batch in _batches([document], tokenizer)])
+    batches = _batches([document], tokenizer)
+    return np.concatenate([_encode(batch, tokenizer) for batch in batches if not isinstance(batch, Path)])
 
 
-def encode_documents(documents: Iterable[Document], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
-    """Tokenize in threads, which are enough as both tokenizer libraries release the interpreter's lock."""
+def encode_documents(documents: Iterable[Document | Path], tokenizer: Tokenizer) -> Iterator[np.ndarray | Path]:
+    """Tokenize in threads, which are enough as both tokenizer libraries release the interpreter's lock.
+
+    A path among the documents comes out at the same place among the tokens.
+    """
     cores = usable_cores()
-    pending: deque[Future[np.ndarray]] = deque()
+    pending: deque[Future[np.ndarray] | Path] = deque()
     with ThreadPoolExecutor(cores) as pool:
         for batch in _batches(documents, tokenizer):
-            pending.append(pool.submit(_encode, batch, tokenizer))
+            pending.append(batch if isinstance(batch, Path) else pool.submit(_encode, batch, tokenizer))
             if len(pending) > 2 * cores:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+                yield _result(pending.popleft())
+        yield from map(_result, pending)
 
 
-def _batches(documents: Iterable[Document], tokenizer: Tokenizer) -> Iterator[_Batch]:
+def _result(work: Future[np.ndarray] | Path) -> np.ndarray | Path:
+    return work if isinstance(work, Path) else work.result()
+
+
+def _batches(documents: Iterable[Document | Path], tokenizer: Tokenizer) -> Iterator[_Batch | Path]:
     batch: _Batch = []
     size = 0
     for document in documents:
+        if isinstance(document, Path):
+            yield from (batch, document) if batch else (document,)
+            batch, size = [], 0
+            continue
         if tokenizer.bos_id is not None:
             batch.append(tokenizer.bos_id)
         for piece in tokenizer.cut(document):

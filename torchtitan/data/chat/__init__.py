@@ -1,0 +1,1 @@
+"""Conversations: the chat template, the cached examples, and their packing into rows."""
