@@ -42,7 +42,7 @@ def _settings_beside(metrics: Path) -> dict[str, Any] | None:
 
 def read_run(location: Path) -> Run:
     path = location / FILE_NAME if location.is_dir() else location
-    fields = (*FIELDS, *_PACE, "validation_loss")
+    fields = (*FIELDS, *_PACE, "validation_loss", "skipped_listed")
     run = Run(_on_one_line(str(location)), {field: {} for field in fields}, _settings_beside(path))
     lines = read_text(path, 1024 * MEBIBYTE).split("\n")
     for number, line in enumerate(lines, 1):
@@ -101,9 +101,12 @@ def places(run: Run, steps: Sequence[int], against: str) -> list[float]:
     if against == "step":
         return list(steps)
     logged = sorted(run.values["loss"])
-    tokens, rates = ([run.values[field].get(step, math.nan) for step in logged] for field in _PACE)
-    # A line's rate was measured over the steps since the line before.
-    along = tokens if against == "tokens" else np.cumsum(np.diff(tokens, prepend=0) / rates)
+    along, rates = (np.array([run.values[field].get(step, math.nan) for step in logged]) for field in _PACE)
+    if against == "time":
+        # A line's rate was measured over the steps since the line before, less its own if that was passed over.
+        passed_over = np.array([run.values["skipped_listed"].get(step, 0) for step in logged])
+        tokens_run = np.diff(along, prepend=0) * (1 - passed_over / np.diff(logged, prepend=0))
+        along = np.cumsum(np.divide(tokens_run, rates, out=np.zeros(len(logged)), where=rates != 0))
     if not np.isfinite(along).all():
         raise UserError(f"{run.name} cannot be drawn against {against}: its lines lack {' or '.join(_PACE)}.")
     return np.interp(steps, [0, *logged], [0, *along]).tolist()

@@ -52,12 +52,14 @@ def test_validation_loss_and_the_keys_that_differ_are_shown(tmp_path, capsys):
 
 
 def test_a_plot_against_tokens_or_time_follows_the_logged_pace(tmp_path):
-    paces = {1: (10, 5), 10: (100, 90), 20: (500, 100)}
+    paces = {1: (10, 5), 10: (100, 90), 20: (500, 100), 22: (580, 40), 23: (620, 0)}
     changes = {step: {"tokens_seen": seen, "tokens_per_second": rate} for step, (seen, rate) in paces.items()}
+    for step in (22, 23):
+        changes[step] |= {"skipped_listed": True, "loss": None}
     folder = write_run(tmp_path / "a", changes, steps=paces)
     run = read_run(tmp_path / "a")
     assert places(run, [1, 9, 15, 20], "tokens") == [10, 90, 300, 500]
-    assert places(run, [1, 10, 15, 20], "time") == [2, 3, 5, 7]
+    assert places(run, [1, 10, 15, 20, 22, 23], "time") == [2, 3, 5, 7, 8, 8]
     compare.main([folder, "--plot", str(tmp_path / "plot.svg"), "--against", "time"])
     assert "seconds of training" in (tmp_path / "plot.svg").read_text(encoding="utf-8")
     with pytest.raises(UserError, match="lack tokens_seen"):
