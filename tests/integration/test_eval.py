@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import os
 import shutil
 
 import numpy as np
@@ -11,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from transformers import Qwen2Config, Qwen2ForCausalLM
 
-from tests.support import tokenizers
-from tests.support.jobs import as_flags, command
+from tests.support import probe, tokenizers
+from tests.support.jobs import Job, _fork, as_flags, command
 from torchtitan import build_trainer, load_config
 from torchtitan.commands import eval as eval_command
 from torchtitan.errors import UserError
@@ -96,8 +97,25 @@ def test_the_loss_equals_transformers(published, scored):
 def test_two_ranks_give_the_same_and_print_only_the_result(published, tmp_path, degree):
     folder, values, expected = published
     flags = as_flags(values | {f"parallelism.{degree}_degree": 2, "training.global_batch_size": 8})
-    result = command("eval", folder, "--json", *flags, environment={"NGPU": "2"}, cwd=tmp_path)
-    assert result.returncode == 0 and "=2 on" in result.stderr, result.stderr
+    ranks = []
+    for rank in "01":
+        (tmp_path / rank).mkdir()
+        place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+        environment = {**os.environ, **place, "TORCHTITAN_LAUNCH_FOLDER": str(tmp_path)}
+        ranks.append(
+            _fork(probe.run_command, environment, ["eval", str(folder), "--json", *flags], tmp_path / rank, tmp_path)
+        )
+    job = Job(tmp_path, {}, ranks).wait()
+    assert job.statuses == [0, 0], job.output
+    assert "=2 on" in (tmp_path / "0/stderr").read_text()
+    assert json.loads((tmp_path / "0/stdout").read_text() + (tmp_path / "1/stdout").read_text()) == expected
+
+
+@pytest.mark.full
+def test_ngpu_starts_the_ranks(published, tmp_path):
+    folder, values, expected = published
+    result = command("eval", folder, "--json", *as_flags(values), environment={"NGPU": "2"}, cwd=tmp_path)
+    assert result.returncode == 0 and "FSDP=2 on" in result.stderr, result.stderr
     assert json.loads(result.stdout) == expected
     assert not list(tmp_path.iterdir())
 
