@@ -14,6 +14,7 @@ COMMANDS = {
     "estimate": "Predict a run's memory and duration, without the hardware.",
     "check": "Test the machines and folders for a run, started as the run would be.",
     "prepare": "Tokenize the configured data ahead of the run.",
+    "data": "Show what a step trained on, or will.",
     "eval": "Score a checkpoint or a Hugging Face model on your data.",
     "export": "Write a Hugging Face model folder from a checkpoint.",
     "generate": "Continue a prompt with a checkpoint or a Hugging Face model.",

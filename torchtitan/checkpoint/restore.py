@@ -11,7 +11,7 @@ from torchtitan.checkpoint.manifest import Manifest
 from torchtitan.checkpoint.start import Start
 from torchtitan.checkpoint.state import ModelState, SavedTensors, size_problems
 from torchtitan.data.loader import POSITION_KEY, Loader
-from torchtitan.data.mix_history import part_of
+from torchtitan.data.mix_history import Phase, part_of
 from torchtitan.distributed.shards import local_shard
 from torchtitan.errors import UserError
 from torchtitan.models.decoder import EMBEDDING_WEIGHT, OUTPUT_WEIGHT
@@ -60,16 +60,21 @@ def _restore_entry(saved: SavedTensors, entry: str, owner: Stateful) -> None:
         logger.info(f"The checkpoint has no history for {entry}, so it starts without one")
 
 
+def saved_position(saved: SavedTensors, manifest: Manifest) -> tuple[list[Phase], int]:
+    """The history of the mix, and the count of sequences taken."""
+    history, position = manifest.run.history, saved.read({POSITION_KEY: None}, "dataloader.")[POSITION_KEY]
+    if "history" not in manifest.run.data and position != manifest.step * manifest.run.global_batch_size:
+        history = [part_of(history[0], position, manifest.step)]  # format 1 does not say what changed when
+    return history, position
+
+
 def _restore_data(saved: SavedTensors, manifest: Manifest, loader: Loader, step: int, *, afresh: bool) -> None:
     """Load the data position. Its keys depend on the saved mix, so the loader has no template as the others do."""
-    prefix, history = "dataloader.", manifest.run.history
+    prefix, (history, position) = "dataloader.", saved_position(saved, manifest)
 
     def read(names: list[str]) -> dict[str, Any]:
         return saved.read(dict.fromkeys(names), prefix) if names else {}
 
-    position = read([POSITION_KEY])[POSITION_KEY]
-    if "history" not in manifest.run.data and position != manifest.step * manifest.run.global_batch_size:
-        history = [part_of(history[0], position, manifest.step)]  # format 1 does not say what changed when
     if afresh:
         loader.start_afresh(history, step)
     else:

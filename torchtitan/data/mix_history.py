@@ -51,15 +51,19 @@ class RowAssignment:
         return (self._earlier + self.mixture.taken(row + self._shift)).tolist()
 
 
+def place_of_step(history: Sequence[Phase], step: int) -> tuple[int, int]:
+    """The index of the step's phase, and how many sequences all sources gave before the step."""
+    for index, phase in reversed(list(enumerate(history))):
+        if phase["first_step"] <= step:
+            return index, phase["first_row"] + (step - phase["first_step"]) * phase["global_batch_size"]
+    raise UserError(f"The checkpoint does not record what step {step} trained on.")
+
+
 def rows_of_step(history: Sequence[Phase], step: int) -> list[tuple[SourceInPhase, int]]:
     """For each row of the step's global batch: its source, and how many sequences that gave before it."""
-    phase = next((phase for phase in reversed(history) if phase["first_step"] <= step), None)
-    if phase is None:
-        raise UserError(f"The checkpoint does not record what step {step} trained on.")
-    size = phase["global_batch_size"]
-    owners, turns = RowAssignment(phase).locate(
-        phase["first_row"] + (step - phase["first_step"]) * size + np.arange(size)
-    )
+    index, row = place_of_step(history, step)
+    phase = history[index]
+    owners, turns = RowAssignment(phase).locate(row + np.arange(phase["global_batch_size"]))
     return [(phase["sources"][owner], turn) for owner, turn in zip(owners.tolist(), turns.tolist(), strict=True)]
 
 
