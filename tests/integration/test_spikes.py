@@ -166,6 +166,13 @@ def test_another_list_of_steps_goes_back_again(jobs, unbroken, tmp_path):
     assert [start_of(listed) for listed in ("68-75", "68 - 75", "68-76")] == [67, 76, 67]
 
 
+def test_the_recent_norms_start_afresh_with_the_optimizer(jobs, unbroken):
+    start = {"checkpoint.initial_load_path": unbroken.dump / "checkpoint/step-67"}
+    start |= {"checkpoint.initial_load_model_only": False, "checkpoint.exclude_from_loading": "optimizer"}
+    with trainer_for(jobs, SKIPPING | start) as trainer:
+        assert trainer.state.step == 67 and not trainer.optimizers.spike_limit.norms
+
+
 def test_with_corrupt_batches_it_ends_nearer_to_the_clean_run_than_clipping_does(jobs):
     """A corrupt batch is one byte over and over, as from a damaged stretch of a file."""
     steps, corrupt = 100, [66, 67, 68, 75, 76, 77]

@@ -1,0 +1,55 @@
+"""The commands of docs/recipes.md run in bash, and do what the page says."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+
+from tests.integration.test_product import blocks
+from tests.support.jobs import command, read_metrics
+
+# In place of the program, which would start a new Python each time: asks the test to fork it, and waits for its status.
+STAND_IN = """torchtitan() { printf '%s\\0' "$@" > .arguments; echo "(run it)"; read -r status; return "$status"; }\n"""
+
+
+def run_in_bash(script, folder):
+    """What the script and its commands printed."""
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    output = ""
+    with subprocess.Popen(["bash", "-ec", STAND_IN + script], cwd=folder, env={"PATH": path}, **pipes) as shell:
+        for line in shell.stdout:
+            if line == "(run it)\n":
+                result = command(*(folder / ".arguments").read_text().split("\0")[:-1], cwd=folder)
+                print(result.returncode, file=shell.stdin, flush=True)
+                line = result.stdout + result.stderr
+            output += line
+    assert shell.returncode == 0, output
+    return output
+
+
+def test_the_recipes_do_what_they_say(tmp_path):
+    output = run_in_bash("".join(blocks("docs/recipes.md", "bash")), tmp_path)
+    runs = tmp_path / "runs"
+
+    def column(run, key):
+        return {line["step"]: line[key] for line in read_metrics(runs / run, key)}
+
+    assert "optimizer.lr  1: 0.01, 2: 0.001" in output
+    fast, slow, cool = (column(run, "validation_loss") for run in ("lr-1e-2", "lr-1e-3", "cool"))
+    assert cool[40] < fast[30] < slow[30]
+    assert column("lr-1e-2", "lr")[30] == 0.01 and column("cool", "lr")[40] < 0.0011
+    assert "builtin goes on after its 120 sequences, with 75% of the rows" in output
+    assert column("long", "loss")[1] < column("lr-1e-2", "loss")[1] - 1
+
+    exports = (tmp_path / "my_model", runs / "continued/checkpoint/step-20")
+    assert [json.loads((folder / "config.json").read_text())["rope_theta"] for folder in exports] == [2e6, 2e6]
+    assert "Loaded the weights of my_model" in output
+    assert re.search(r"^It is \d+\.$", output, re.MULTILINE)
+
+    assert "spike at step 76 " in output and "step 76, row 0: damaged.txt" in output
+    before, after = column("spike/checkpoint/set-aside/branch-1", "loss"), column("spike", "loss")
+    assert [step for step in before if before[step] != after[step]] == [76, 77, 78, 79, 80] and after[76] is None
