@@ -104,7 +104,7 @@ def _score(start: Start, config: Config, inputs: Inputs, world: World) -> Valida
     # No gradients accumulate, so the global batch need not divide: it is only the unit of validation.steps.
     plan = make_plan(config.with_values({"training.global_batch_size": -1}), inputs.shape, world.size, device.type)
     if device.type == "cuda":
-        refuse(gpu_problems(config, inputs.shape, layout))
+        refuse(gpu_problems(config, inputs.shape, layout, has_conversations=inputs.has_conversations))
     model = build_model(config, inputs.shape, device)
     data = inputs.open_data(config, layout.global_batch_size)
     logger.info(

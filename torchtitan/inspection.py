@@ -42,6 +42,9 @@ class RunData:
         self.done = self.start.step if self.start else 0
         if self._own_saves and not config.checkpoint.enable:
             logger.warning(f"{config.checkpoint_folder} holds checkpoints, but checkpoint.enable is off: not used.")
+        is_format_1 = self.start and "history" not in self.start.manifest.run.data
+        if is_format_1 and steps[0] <= self.done and config.training.has_stream and len(self.sources) > 1:
+            logger.warning("The release that wrote this checkpoint may have taken other rows from a stream in a mix.")
         self._past = self._history_of(self.start) if self.start else ([], 0)
         history = self._history_to_come(steps, world_size) if steps[-1] > self.done else self._past[0]
         self._replay = Replay(history, self._find_source, self._saves_before)
@@ -147,7 +150,7 @@ class RunData:
                 then = config.model_copy(update={"training": then.training, "validation": then.validation})
                 yield then.with_values(here | {"validation.enable": False})
                 return
-        by_name = SourceConfig(**{"dataset" if member["name"] == "builtin" else "dataset_path": member["name"]})
+        by_name = SourceConfig(dataset_path=None if member["name"] == "builtin" else member["name"])
         yield config.with_values({"training.sources": [by_name]})
 
     def _saves_before(self, step: int) -> Iterator[SavedPosition]:

@@ -3,6 +3,8 @@
 import json
 import logging
 import shutil
+import tarfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ import pytest
 from tests.support.jobs import as_flags
 from torchtitan import build_trainer, load_config
 from torchtitan.commands import data
+from torchtitan.config.settings import flatten
 from torchtitan.errors import UserError
 from torchtitan.utils.log import logger
 
@@ -80,12 +83,13 @@ def test_past_and_coming_steps_are_the_trainers_through_every_change(tmp_path, s
         {"training.local_batch_size": 5, "checkpoint.load_step": 5, "training.steps": 7, "training.skip_steps": "6"},
         {"checkpoint.load_step": -1, "checkpoint.exclude_from_loading": "dataloader", "training.steps": 9},
     ]
-    taken = {}
+    taken, branches = {}, []
     for changes, first in zip(starts, (1, 4, 6, 6, 8), strict=True):
         values |= changes
         coming = by_step(shown(values, range(first, values["training.steps"] + 1)))
         assert coming == train(values)
         taken |= coming
+        branches.append(coming)
 
     def stamps():
         return {path: path.stat().st_mtime_ns for path in (tmp_path / "run").rglob("*")}
@@ -105,6 +109,10 @@ def test_past_and_coming_steps_are_the_trainers_through_every_change(tmp_path, s
         has_small_letters = ord("a") <= max(token % 256 for token in row["inputs"])
         assert has_small_letters == (row["source"] == text["dataset_path"]) == (row["files"] == [text["dataset_path"]])
     assert {row["source"] for row in rows if row["step"] == 4} == {tokens["dataset_path"], text["dataset_path"]}
+    assert "through the 0 rows" in printed(written, 6).err  # the stream starts from the save of step 5
+    aside = {"checkpoint.initial_load_path": tmp_path / "run/checkpoint/set-aside/branch-1/step-8"}
+    aside |= {"checkpoint.initial_load_model_only": False, "checkpoint.enable": False}
+    assert by_step(shown(written | aside, [6, 7, 8])) == branches[2]
     assert stamps() == before
 
     # Without the earlier saves a stream is read from its beginning, and nothing tells the dropped source's field.
@@ -118,6 +126,21 @@ def test_past_and_coming_steps_are_the_trainers_through_every_change(tmp_path, s
     ) == {4: taken[4]}
     with pytest.raises(UserError, match="seq_len was 8"):
         shown(values | {"training.seq_len": 4, "checkpoint.exclude_from_loading": None}, [10])
+
+
+def test_a_checkpoint_of_format_1_gives_the_rows_that_it_records(tmp_path, shown, monkeypatch):
+    fixtures = Path(__file__).parents[1] / "fixtures/format_1"
+    runs = json.loads((fixtures / "expected.json").read_text())
+    with tarfile.open(fixtures / "checkpoints.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(fixtures)
+    for name, first in (("even_mix", 2), ("local", 4)):
+        values = {setting.name: setting.value for setting in flatten(runs[name]["settings"], "")}
+        values["job.dump_folder"] = tmp_path / name
+        steps = by_step(shown(values, range(first, 10))).values()
+        assert [[inputs for inputs, _ in rows] for rows in steps] == runs[name]["rows"][first - 1 :]
+    with pytest.raises(UserError, match="does not record what step 3"):  # its batch size had changed
+        shown(values, [3])
 
 
 def test_a_far_step_of_local_data_needs_no_reading_and_follows_the_ranks(tmp_path, shown, printed):

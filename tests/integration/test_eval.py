@@ -136,6 +136,22 @@ def test_a_step_folder_is_scored_as_its_run_validated_it_and_stays_as_it_was(run
     assert stamps() == before
 
 
+def test_conversations_are_scored_on_their_answers_with_the_template_that_the_run_had(tmp_path, scored):
+    turns = [{"role": "user", "content": "Q?"}, {"role": "assistant", "content": "A."}]
+    (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": turns}))
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
+    (tmp_path / "chat.jinja").write_text(template + "{% if add_generation_prompt %}assistant: {% endif %}")
+    data = {"validation.dataset_path": tmp_path / "chats.jsonl"}
+    values = {"model.dim": 16, "model.n_layers": 1, "model.n_heads": 2, "model.chat_template": tmp_path / "chat.jinja"}
+    values |= {"training.dataset_path": tmp_path / "chats.jsonl", "training.seq_len": 32, "training.steps": 1}
+    values |= data | {"validation.enable": True, "checkpoint.enable": True, "job.dump_folder": tmp_path}
+    with build_trainer(load_config(as_flags(values))) as trainer:
+        (record,) = trainer.steps()
+    (tmp_path / "chat.jinja").unlink()
+    result = scored(tmp_path / "checkpoint/step-1", data)
+    assert (result["loss"], result["tokens"]) == (pytest.approx(record.validation.loss, rel=1e-6), len("A.") + 1)
+
+
 def test_what_would_give_a_wrong_loss_is_refused(run, published, scored, tmp_path):
     step, data, _ = run
     ranks = tokenizers.write_rank_file(tmp_path / "ranks")

@@ -34,8 +34,9 @@ class Replay:
     def rows(self, step: int) -> list[tuple[str, Row]]:
         """The step's global batch, each row after the name of its source."""
         index, position = place_of_step(self.history, step)
-        phase, filled = self.history[index], {}
+        phase = self.history[index]
         order = RowAssignment(phase)
+        filled: dict[int, tuple[str, Row]] = {}
         for owner in range(len(phase["sources"])):
             draw = _draw(phase, order, owner, position)
             if len(draw.rows):
