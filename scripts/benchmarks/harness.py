@@ -62,7 +62,7 @@ def train(values: Mapping[str, Any], ranks: int = 1, **environment: str) -> Line
 class Contender(NamedTuple):
     script: str
     values: Mapping[str, Any]
-    variant: object  # ours: the number of ranks; the peer: eager or compiled
+    variant: object  # ours: the number of ranks; the peer: eager, compiled or chat
     checkout: Path = ROOT
 
 

@@ -20,9 +20,14 @@ with build_trainer(load_config(overrides=values)) as trainer:
         trainer.run()  # a step starts with a collective, where this rank waits for the first
     else:
         steps, world = trainer.steps(), trainer.world
+        next_batch, batches = trainer.loader.next_batch, []
+        trainer.loader.next_batch = lambda: batches.append(next_batch()) or batches[-1]
         for _ in sys.stdin:
             started = time.perf_counter()
             record = next(steps)
             figures = {"tokens_per_second": world.layout.tokens_per_step / (time.perf_counter() - started)}
             figures |= {"peak_memory_gib": peak_memory_gib(world.device), "replayed": record.replayed}
+            if (batch := batches.pop()).documents is not None:
+                trained, padding = (batch.labels >= 0).sum().item(), (batch.documents < 0).sum().item()
+                figures |= {"positions": batch.labels.numel(), "trained": trained, "padding": padding}
             print(json.dumps(figures), flush=True)

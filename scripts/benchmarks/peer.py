@@ -4,8 +4,11 @@ import json
 import resource
 import sys
 import time
+from collections.abc import Iterator
+from pathlib import Path
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 from transformers import LlamaConfig, LlamaForCausalLM
 
 workload, mode = json.loads(sys.argv[1]), sys.argv[2]
@@ -27,19 +30,45 @@ with torch.device(device):
     model = LlamaForCausalLM(config)
 optimizer = torch.optim.AdamW(model.parameters(), lr=8e-4, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
 forward = torch.compile(model) if mode == "compiled" else model
+rows = workload["training.local_batch_size"]
 
+
+def random_batches() -> Iterator[dict[str, torch.Tensor]]:
+    while True:
+        tokens = torch.randint(config.vocab_size, (rows, workload["training.seq_len"]), device=device)
+        yield {"input_ids": tokens, "labels": tokens}
+
+
+def chat_batches() -> Iterator[dict[str, torch.Tensor]]:
+    """Prompts and completions as bytes, padded to the longest. The file's last batch comes first, as the warm-up."""
+    lines = Path(workload["training.dataset_path"]).read_text().splitlines()
+    for start in range(-rows, len(lines), rows):
+        columns: dict[str, list[torch.Tensor]] = {"input_ids": [], "labels": [], "attention_mask": []}
+        for row in map(json.loads, lines[start:][:rows]):
+            prompt, answer = [256, *row["prompt"].encode()], [*row["completion"].encode(), 257]
+            values = prompt + answer, [-100] * len(prompt) + answer, [1] * len(prompt + answer)
+            for column, value in zip(columns.values(), values, strict=True):
+                column.append(torch.tensor(value, device=device))
+        yield {name: pad_sequence(column, True, -100 if name == "labels" else 0) for name, column in columns.items()}
+
+
+batches = chat_batches() if mode == "chat" else random_batches()
 for _ in sys.stdin:
     started = time.perf_counter()
-    shape = (workload["training.local_batch_size"], workload["training.seq_len"])
-    tokens = torch.randint(config.vocab_size, shape, device=device)
+    batch = next(batches)
     with torch.autocast(device, torch.bfloat16, enabled=on_gpu):
-        loss = forward(input_ids=tokens, labels=tokens).loss
+        loss = forward(**batch).loss
     loss.backward()
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
     optimizer.zero_grad()
     loss.item()
-    speed = tokens.numel() / (time.perf_counter() - started)
+    positions = batch["input_ids"].numel()
+    speed = positions / (time.perf_counter() - started)
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     peak = torch.cuda.max_memory_allocated() if on_gpu else resident
-    print(json.dumps({"tokens_per_second": speed, "peak_memory_gib": peak / 2**30}), flush=True)
+    figures = {"tokens_per_second": speed, "peak_memory_gib": peak / 2**30}
+    if mode == "chat":
+        trained, padding = (batch["labels"] >= 0).sum().item(), (batch["attention_mask"] == 0).sum().item()
+        figures |= {"positions": positions, "trained": trained, "padding": padding}
+    print(json.dumps(figures), flush=True)

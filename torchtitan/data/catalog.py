@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 
 from torchtitan.config.schema import Config, DatasetConfig
 from torchtitan.data.chat.packing import Examples, PackedExamples
@@ -13,6 +14,7 @@ from torchtitan.data.sequences import ShuffledCorpus, Source
 from torchtitan.data.streaming.hub_dataset import StreamedDataset
 from torchtitan.data.streaming.stream import Stream
 from torchtitan.data.tokens.corpus import Corpus
+from torchtitan.data.tokens.document_starts import mark_documents
 from torchtitan.data.tokens.from_files import Tokenizing, join, open_builtin, open_files
 from torchtitan.errors import UserError, did_you_mean
 from torchtitan.utils.log import logger
@@ -87,7 +89,10 @@ class Dataset:
         else:
             source = [config.dataset, config.dataset_path, _REGISTERED[config.dataset][1]]
             entry = how.entry(reader, source, self._registered_documents)
-        return join([entry.find() or entry.build(wait=True)], how.vocab_size)
+        corpus = join([entry.find() or entry.build(wait=True)], how.vocab_size)
+        if how.mask_documents and how.kind == "token ids":
+            mark_documents(corpus, [Path(self.name)], how.tokenizer)
+        return corpus
 
     def _registered_documents(self, reader: DocumentReader) -> Iterator[Document]:
         texts = _REGISTERED[self.config.dataset][0](self.config.dataset_path)

@@ -16,5 +16,5 @@ def data_warnings(config: Config, datasets: list[Dataset]) -> Iterator[str]:
             yield f"{dataset.role}.text_field = {field!r} has no effect: {dataset.name} has no rows with fields."
         if dataset.config.token_dtype and "tokens" not in dataset.formats:
             yield f"{dataset.role}.token_dtype has no effect: {dataset.name} has no token files."
-    if config.training.skip_bad_documents and all(dataset.is_tokens for dataset in datasets):
+    if config.training.skip_bad_documents and all(dataset.formats == {"tokens"} for dataset in datasets):
         yield "training.skip_bad_documents has no effect on token files."

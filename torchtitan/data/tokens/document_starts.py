@@ -9,6 +9,7 @@ import numpy as np
 from torchtitan.data.readers.discovery import listed
 from torchtitan.data.tokenizers.base import Tokenizer
 from torchtitan.data.tokens.corpus import Corpus, FindStarts, TokenShard
+from torchtitan.data.tokens.flagged import FlaggedShard
 from torchtitan.data.tokens.formats import TokenFile
 from torchtitan.errors import UserError
 from torchtitan.utils.log import logger
@@ -36,6 +37,8 @@ def mark_documents(corpus: Corpus, paths: Sequence[Path], tokenizer: Tokenizer |
 
 
 def _own_starts(shard: TokenShard, tokenizer: Tokenizer | None, vocab_size: int) -> FindStarts | None:
+    if isinstance(shard, FlaggedShard):
+        return shard.flags_of
     if not isinstance(shard, TokenFile):
         return None
     bos_id, eos_id = (tokenizer.bos_id, tokenizer.eos_id) if tokenizer else (None, None)

@@ -32,17 +32,14 @@ class FlaggedShard(CachedShard):
         words = self.words(start, stop)
         return words % _FLAG, words >= _FLAG
 
-
-@dataclass(kw_only=True)
-class _MaskedRows(FlaggedShard):
-    def document_starts(self, start: int, tokens: np.ndarray) -> np.ndarray:
+    def flags_of(self, start: int, tokens: np.ndarray) -> np.ndarray:
         return self.read_flagged(start, start + len(tokens))[1]
 
 
 class TokenIdsEntry(CacheEntry):
     """Rows of token ids, joined with nothing added. The flag marks the first token of each."""
 
-    dtype, markers = WORD, ()
+    dtype, markers, shard_type = WORD, (), FlaggedShard
 
     def __init__(
         self,
@@ -52,12 +49,9 @@ class TokenIdsEntry(CacheEntry):
         source: Any,
         read: ReadSource,
         max_tokens: int | None,
-        *,
-        mask_documents: bool,
     ) -> None:
         self._locate(folder, ["token ids", 1, vocab_size], reader, source, read, max_tokens)
         self.accept = partial(as_token_ids, vocab_size)
-        self.shard_type = _MaskedRows if mask_documents else FlaggedShard
 
     def _encode(self, documents: Iterable[Any]) -> Iterator[np.ndarray | Path]:
         return (ids if isinstance(ids, Path) else with_flags(ids, np.arange(len(ids)) == 0) for ids in documents)

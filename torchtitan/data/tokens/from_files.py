@@ -46,8 +46,7 @@ class Tokenizing:
         if self.kind == "text":
             return CacheEntry(self.cache, self.need_tokenizer(), reader, source, read, max_tokens)
         if self.kind == "token ids":
-            masks = self.mask_documents
-            return TokenIdsEntry(self.cache, self.vocab_size, reader, source, read, max_tokens, mask_documents=masks)
+            return TokenIdsEntry(self.cache, self.vocab_size, reader, source, read, max_tokens)
         if (template := self.chat_template()) is None:
             raise UserError(
                 f"Conversations need a chat template, and the tokenizer ({self.need_tokenizer().name}) has none. "
@@ -74,7 +73,7 @@ def open_files(
     ready.update({entry: entry.find() for entry in entries})
     ready.update(_build({entry: run for entry, run in entries.items() if ready[entry] is None}, reader, how).items())
     corpus = join([ready[part] for part, _ in parts], how.vocab_size)
-    if how.mask_documents and how.kind == "text" and len(corpus) > 1:
+    if how.mask_documents and how.kind != "conversations" and len(corpus) > 1:
         mark_documents(corpus, paths, how.tokenizer)
     return corpus
 
