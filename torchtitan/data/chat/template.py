@@ -38,7 +38,7 @@ def templates_in(folder: Path) -> dict[str, str]:
         return found
     stated = TokenizerSettings(folder).values.get("chat_template")
     if isinstance(stated, list):
-        return {entry.get("name"): entry.get("template") for entry in stated if isinstance(entry, dict)}
+        return {str(each.get("name")): each.get("template", "") for each in stated if isinstance(each, dict)}
     return {"default": stated} if stated else {}
 
 
