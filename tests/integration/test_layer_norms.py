@@ -59,10 +59,10 @@ def reference_norms(jobs, job):
 @pytest.mark.parametrize(
     ("scenario", "extra"),
     [
-        ("tp=2 early", FROZEN),
+        ("ddp=2 early", FROZEN),
         ("pp=2 tied", MUON),
         *full_rows(("ddp=2 fsdp=2 early", MUON | FROZEN), ("fsdp=2 tp=2 3-norm", MUON), ("offload early groups", {})),
-        *full_rows(("pp=2 ZBVZeroBubble early", FROZEN), ("cp=2 early accumulate", {})),
+        *full_rows(("pp=2 ZBVZeroBubble early", FROZEN), ("cp=2 early accumulate", {}), ("tp=2 early", FROZEN)),
     ],
 )
 def test_the_norms_are_the_reference_loops_in_every_layout_and_mode(jobs, scenario, extra):

@@ -7,7 +7,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-
 from tests.integration.test_product import blocks
 from tests.support.jobs import command, read_metrics
 

@@ -111,7 +111,7 @@ def scale_last_gradient(trainer, factors):
 @pytest.mark.parametrize("in_backward", [False, True])
 @pytest.mark.parametrize(
     ("name", "dtype", "max_norm"),
-    [("AdamW", "float32", 0), ("Muon", "bfloat16", 100), *full_rows(("Adam", "bfloat16", 0), ("Muon", "float32", 0))],
+    [("Muon", "bfloat16", 0), *full_rows(("AdamW", "float32", 0), ("Adam", "bfloat16", 0), ("Muon", "float32", 100))],
 )
 def test_a_skipped_step_leaves_weights_and_state_as_they_were(jobs, name, dtype, max_norm, in_backward):
     settings = {"optimizer.name": name, "optimizer.state_dtype": dtype, "training.max_norm": max_norm}
@@ -181,9 +181,12 @@ def test_with_corrupt_batches_it_ends_nearer_to_the_clean_run_than_clipping_does
     settings |= {"training.steps": steps, "training.max_norm": 1, "optimizer.lr": 0.01, "metrics.log_freq": steps}
     settings |= {"validation.enable": True, "validation.freq": steps, "validation.steps": steps // 8}
     settings |= {"validation.local_batch_size": 64, "lr_scheduler.warmup_steps": 10, "training.loss_chunk_tokens": None}
+    settings |= {"job.dump_folder": jobs.new_folder("dump"), "checkpoint.enable": True, "checkpoint.interval": 65}
+    with trainer_for(jobs, settings) as trainer:  # the steps that all three runs share
+        assert next(record for record in trainer.steps() if record.step == 65)
 
     def train(sigma, bad_steps):
-        with trainer_for(jobs, settings | {"training.spike_sigma": sigma}) as trainer:
+        with trainer_for(jobs, settings | {"training.spike_sigma": sigma, "checkpoint.load_only": True}) as trainer:
 
             def next_batch(real=trainer.loader.next_batch):
                 batch, step = real(), trainer.state.step + 1
