@@ -37,6 +37,7 @@ from torchtitan.optim.schedule import SchedulerContainer, make_schedule
 from torchtitan.parallel.compile import apply_checkpointing_and_compile
 from torchtitan.parallel.context import SequenceSplit
 from torchtitan.parallel.executor import Executor, LocalExecutor
+from torchtitan.parallel.experts import apply_expert_parallel
 from torchtitan.parallel.float8 import apply_float8
 from torchtitan.parallel.fsdp import apply_fsdp
 from torchtitan.parallel.pipeline import PipelineExecutor, split_into_parts
@@ -170,6 +171,8 @@ def build_parts(config: Config, plan: Plan, model: Decoder, world: World) -> lis
     plan.groups.refuse_empty(model)
     parts = split_into_parts(model, plan.stages, world.pipeline_rank)
     for part in parts:
+        if plan.layout.has_experts and world.size > plan.layout.pipeline:
+            apply_expert_parallel(part, world.expert_mesh["expert"])
         if plan.layout.tensor > 1:
             apply_tensor_parallel(part, world.mesh["tensor"], config.parallelism)
         apply_checkpointing_and_compile(part, config)

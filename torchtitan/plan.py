@@ -1,13 +1,20 @@
 """All that can be settled, or refused, before any rank starts. Imports no torch."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING
 
 from torchtitan.checkpoint.saved_assets import model_with_saved_assets, run_chat_template, run_tokenizer, saved_sources
 from torchtitan.config.checks import unregistered_names
-from torchtitan.config.layout import Layout, batch_problems, head_problems, resolve_layout, sequence_problems
+from torchtitan.config.layout import (
+    Layout,
+    batch_problems,
+    expert_problems,
+    head_problems,
+    resolve_layout,
+    sequence_problems,
+)
 from torchtitan.config.schema import Config
 from torchtitan.data.catalog import Data, Dataset, find_dataset, open_data
 from torchtitan.data.tokenizers.base import Tokenizer
@@ -136,7 +143,7 @@ def find_shape(config: Config) -> Shape:
 
 
 def make_plan(config: Config, shape: Shape, world_size: int, device_type: str = "cuda") -> Plan:
-    layout = resolve_layout(config, world_size)
+    layout = replace(resolve_layout(config, world_size), has_experts=shape.experts_in_a_layer > 0)
     refuse([*unregistered_names(config), *_size_problems(config, shape, layout)])
     if config.checkpoint.last_save_in_hf:
         name = config.model.name
@@ -175,6 +182,7 @@ def _size_problems(config: Config, shape: Shape, layout: Layout) -> Iterator[str
     if config.validation.enable and config.validation.seq_len:
         yield from sequence_problems(config, layout, "validation.seq_len", config.validation.seq_len)
     yield from batch_problems(layout)
+    yield from expert_problems(layout, shape.experts_in_a_layer)
     for name in ("vocab_size", "ffn_hidden_dim"):
         size = getattr(shape, name)
         if -(-size // layout.tensor) * (layout.tensor - 1) >= size:

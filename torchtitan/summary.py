@@ -37,11 +37,12 @@ def log_start(config: Config, inputs: Inputs, plan: Plan, device: torch.device, 
     validation_name = inputs.validation.name if inputs.validation else "held out of the training data"
     head_size = f" of size {shape.head_dim}" if shape.head_dim * shape.n_heads != shape.dim else ""
     window = f", sliding window {shape.sliding_window:,}" if shape.sliding_window else ""
+    active = f", {shape.active_parameters(parameters):,} active" if layout.has_experts else ""
     lines = [
         f"Job: {config.job.description}",
-        f"Model: {config.model.name} {config.model.flavor}, {parameters:,} parameters (dim {shape.dim}, "
-        f"{shape.n_layers} layers, {shape.n_heads} heads{head_size}, {shape.n_kv_heads} KV heads, FFN "
-        f"{shape.ffn_hidden_dim}, vocabulary {shape.vocab_size:,}{window})",
+        f"Model: {config.model.name} {config.model.flavor}, {parameters:,} parameters{active} (dim {shape.dim}, "
+        f"{shape.n_layers} layers, {shape.n_heads} heads{head_size}, {shape.n_kv_heads} KV heads, "
+        f"{shape.describe_feed_forward()}, vocabulary {shape.vocab_size:,}{window})",
         f"Layout: {layout.describe()}{pipeline} on {device_name(device)}; {dtype} compute, {training.dtype} weights",
         f"Batch: {layout.local_batch_size} sequences × {layout.data} data-parallel × {layout.accumulation_steps} "
         f"accumulated = {layout.global_batch_size} × {layout.seq_len} = {layout.tokens_per_step:,} tokens a "
@@ -56,6 +57,7 @@ def log_start(config: Config, inputs: Inputs, plan: Plan, device: torch.device, 
     (logger.warning if plan.clipping.is_warning else logger.info)(f"Clipping: {plan.clipping.description}")
     schedule = make_schedule(config)
     for notice in (
+        *shape.notices(config.model),
         *plan.stages.notices(),
         *plan.groups.notices(),
         *schedule.notices(),

@@ -121,11 +121,11 @@ class Trainer:
             self.loss_share = loss_share = self.executor.forward_backward(batch, on_final)
             # The votes travel with the loss, so that agreeing on them takes no collective of its own.
             shares = torch.stack([loss_share, *(torch.full_like(loss_share, vote) for vote in self._votes())])
-            return torch.cat([shares, self.executor.loss_terms.totals.flatten()])
+            return torch.cat([shares, self.executor.loss_terms.totals])
 
         limit = self.optimizers.spike_limit.current()
         outcome = self.optimizers.step(forward_backward, self.callbacks.on_gradient)
-        metrics = self.executor.loss_terms.means(outcome.sums[3:])
+        metrics = self.executor.end_step(outcome.sums[3:], applied=not outcome.skipped)
         return outcome, metrics | ({"spike_limit": limit} if limit < math.inf else {})
 
     def _pass_over(self) -> StepOutcome:

@@ -1,4 +1,4 @@
-"""Transformers' Llama in a plain loop, with fused AdamW and clipping: waits for a line, steps, and prints."""
+"""Transformers' model in a plain loop, with fused AdamW and clipping: waits for a line, steps, and prints."""
 
 import json
 import resource
@@ -9,12 +9,23 @@ from pathlib import Path
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 workload, mode = json.loads(sys.argv[1]), sys.argv[2]
 on_gpu = torch.cuda.is_available()
 device = "cuda" if on_gpu else "cpu"
-config = LlamaConfig(
+family = {"model_type": "llama"}
+if "model.n_experts" in workload:
+    family = {
+        "model_type": "qwen3_moe",
+        "num_experts": workload["model.n_experts"],
+        "num_experts_per_tok": workload["model.n_active_experts"],
+        "moe_intermediate_size": workload["model.expert_hidden_dim"],
+        "norm_topk_prob": True,
+        "experts_implementation": workload["experts_implementation"],
+    }
+config = AutoConfig.for_model(
+    **family,
     hidden_size=workload["model.dim"],
     num_hidden_layers=workload["model.n_layers"],
     num_attention_heads=workload["model.n_heads"],
@@ -27,7 +38,7 @@ config = LlamaConfig(
     attn_implementation="sdpa",
 )
 with torch.device(device):
-    model = LlamaForCausalLM(config)
+    model = AutoModelForCausalLM.from_config(config)
 optimizer = torch.optim.AdamW(model.parameters(), lr=8e-4, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
 forward = torch.compile(model) if mode == "compiled" else model
 rows = workload["training.local_batch_size"]

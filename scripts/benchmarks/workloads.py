@@ -13,6 +13,15 @@ CPU: dict[str, Any] = {
     "training.seq_len": 512,
     "training.steps": 10,
 }
+# With as many active parameters.
+EXPERTS: dict[str, Any] = CPU | {
+    "model.name": "qwen3_moe",
+    "model.head_dim": 64,
+    "model.n_experts": 16,
+    "model.n_active_experts": 4,
+    "model.expert_hidden_dim": 384,
+    "model.ffn_hidden_dim": 384,
+}
 # Llama 3.2 1B's shape, untied.
 GPU: dict[str, Any] = {
     "model.dim": 2048,

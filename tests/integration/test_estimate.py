@@ -16,7 +16,7 @@ from torchtitan.commands import estimate as estimate_command
 from torchtitan.trainer import Trainer
 
 SHIPPED = {"llama3_1b_1gpu": 1, "llama3_1b": 8, "llama3_8b": 8, "llama3_70b": 64, "llama3_405b": 512}
-SHIPPED["llama3_8b_1gpu"] = 1
+SHIPPED |= {"llama3_8b_1gpu": 1, "qwen3_30b_a3b": 16}
 
 
 @pytest.fixture
@@ -107,6 +107,7 @@ PARALLEL_GPT = {"experimental.custom_import": ROOT / "examples/parallel_gpt.py",
 SIGNUM = {"experimental.custom_import": ROOT / "examples/signum.py", "optimizer.name": "Signum"}
 MUON = {"optimizer.name": "Muon"}
 QWEN3 = {"model.name": "qwen3", "model.head_dim": 128}
+EXPERTS = {"model.name": "mixtral", "model.n_experts": 8, "model.ffn_hidden_dim": 384}
 FROZEN = {"model.frozen": ["tok_embeddings.*", "layers.0.*", "layers.1.*", "layers.2.feed_forward.*"]}
 
 
@@ -115,6 +116,9 @@ FROZEN = {"model.frozen": ["tok_embeddings.*", "layers.0.*", "layers.1.*", "laye
     ("scenario", "changes"),
     [
         ("single", PARALLEL_GPT),
+        ("early", EXPERTS),
+        *full_rows(*((scenario, EXPERTS) for scenario in ("single", "ac", "fsdp=2 ep=2", "fsdp=2", "tp=2 ep=2"))),
+        *full_rows(("single", EXPERTS | FEW_TOKENS), ("early", EXPERTS | FEW_TOKENS), ("pp=2 fsdp=2 ep=2", EXPERTS)),
         *full_rows(("single", FROZEN), ("tp=2", QWEN3), ("single", QWEN3)),
         *full_rows(("ac-op", PARALLEL_GPT), ("fsdp=2", FROZEN), ("single", SIGNUM | FEW_TOKENS)),
         *full_rows(*((scenario, MUON | FEW_TOKENS) for scenario in ("single", "early", "fsdp=2 early"))),
@@ -141,6 +145,29 @@ def test_a_family_has_its_published_parameters_and_the_flops_that_its_log_counts
     assert figures["parameters"] == published
     in_the_model = figures["step_seconds_by_part"]["compute"] / figures["step_seconds"]
     assert figures["mfu"] / in_the_model == pytest.approx(0.6 / (1 + 256 / 16_384), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "flavor", "published", "active"),
+    [("qwen3_moe", "30B-A3B", 30_532_122_624, 3_353_032_704), ("mixtral", "8x7B", 46_702_792_704, 12_879_925_248)],
+)
+def test_mfu_counts_the_active_parameters(estimate, name, flavor, published, active):
+    run = ["--training.seq_len", 8192, "--training.local_batch_size", 512]  # so that no product is small
+    figures = estimate("--model.name", name, "--model.flavor", flavor, *run)
+    assert (figures["parameters"], figures["active_parameters"]) == (published, active)
+    in_the_model = figures["step_seconds_by_part"]["compute"] / figures["step_seconds"]
+    assert figures["mfu"] / in_the_model == pytest.approx(0.6, rel=1e-3)
+
+
+def test_the_traffic_of_experts_by_hand_and_their_degree_in_the_search(estimate):
+    job = ["--job.config_file", "qwen3_30b_a3b", "--world_size", 16]
+    in_experts, rows = 48 * 128 * 3 * 2048 * 768, 4 * 8192 * 8
+    weights = (2 + 2 + 4) * ((30_532_122_624 - in_experts) * 15 / 16 + in_experts / 8 / 2)
+    tokens = 48 * 3 * 2 * rows * 2048 * 2 * 7 / 8  # out and back: in forward, in recomputation and in backward
+    assert estimate(*job)["traffic_gib_per_step"] == pytest.approx({"fsdp": weights / 2**30, "experts": tokens / 2**30})
+    small = ["--model.name", "mixtral", "--model.n_heads", 2, "--training.local_batch_size", 1, "--world_size", 2]
+    flags = [layout["flags"] for layout in estimate(*small, "--memory_gib", 80)["layouts"]]
+    assert {re.search(r"expert_parallel_degree (\d)", each)[1] for each in flags} == {"1", "2"}
 
 
 def test_frozen_weights_have_no_gradient_state_or_reduction_by_hand(estimate):
@@ -208,6 +235,11 @@ def test_the_dry_run_steps_a_users_rule_and_a_torch_optimizer(jobs):
     groups = [{"pattern": "layers.0.*", "name": "RMSprop"}]
     values = jobs.values(SIGNUM | {"optimizer.param_groups": groups, "model.n_layers": 1})
     assert dry_run(as_flags(values), 1)[0] == 1
+
+
+def test_the_dry_run_sends_tokens_to_experts(jobs):
+    values = jobs.values(settings_of("fsdp=4 ep=2 early")[0] | EXPERTS | {"model.n_layers": 1})
+    assert dry_run(as_flags(values), 4)[0] == pytest.approx(4, rel=0.01)
 
 
 def test_the_estimate_is_within_a_tenth_of_peaks_measured_on_an_h200(estimate):

@@ -7,11 +7,12 @@ from functools import cache
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.integration.test_hugging_face import CPU, start_from, their_loss
 from tests.support.jobs import END_TOKEN
-from tests.support.scenarios import run_scenario
+from tests.support.scenarios import full, run_scenario
 from torchtitan.checkpoint.standalone import load_model
 from torchtitan.commands import export
 from torchtitan.data.tokenizers.conversion import hugging_face_files
@@ -28,7 +29,11 @@ FAMILIES = {
     "qwen2": {"model_type": "qwen2", "hidden_size": 64, "max_window_layers": 1, **WINDOW},
     "qwen3": {"model_type": "qwen3", "head_dim": 20, "tie_word_embeddings": True, **WINDOW}
     | {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]},
+    "qwen3_moe": {"model_type": "qwen3_moe", "head_dim": 20, "mlp_only_layers": [1], **WINDOW}
+    | {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 18, "norm_topk_prob": False},
+    "mixtral": {"model_type": "mixtral", "num_local_experts": 12, "intermediate_size": 19, "sliding_window": 7},
 }
+SPARSE = ("qwen3_moe", "mixtral")
 OWN_MODELS = "tests.support.own_models"
 STEPS, RATE, MAX_NORM = 12, 1e-3, 1.8
 TRAINING = {"training.steps": STEPS, "optimizer.lr": RATE, "training.max_norm": MAX_NORM}
@@ -40,6 +45,8 @@ DEFAULT = [
     ("mistral", "cp=2 masked"),
     ("qwen2", "cp=2 alltoall early"),
     ("qwen3", "pp=2 tp=2 early"),
+    ("qwen3_moe", "fsdp=2 ep=2 early"),
+    ("mixtral", ""),
 ]
 LAYOUTS = ("", "early", "pp=2 tp=2", "pp=2 tp=2 early", "cp=2", "cp=2 early")
 FULL = [
@@ -49,6 +56,8 @@ FULL = [
     ("qwen2", "pp=2 ZBVZeroBubble"),
     ("qwen2", "fsdp=2 ac-op masked"),
     ("qwen3", "fsdp=2 tp=2 compile early"),
+    ("qwen3_moe", ""),
+    ("mixtral", "pp=2 tp=2 ep=2 early"),
 ]
 
 
@@ -69,6 +78,11 @@ def base(tmp_path_factory):
     return folder_of
 
 
+def from_pretrained(folder):
+    """transformers' grouped products refuse the odd widths here."""
+    return AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager")
+
+
 def logits_by_document(model, rows):
     """Each document alone. RoPE sees only distances, so where it starts does not matter."""
     documents = (row.tensor_split((row[:-1] == END_TOKEN).nonzero().flatten() + 1) for row in rows)
@@ -82,7 +96,8 @@ def their_steps(model, job):
         logits = logits_by_document(model, inputs) if is_masked else model(inputs).logits
         loss = F.cross_entropy(logits.flatten(0, 1), labels.flatten())
         loss.backward()
-        gradients = [weight.grad.flatten().sort().values for weight in model.parameters()]
+        unfused = (w.grad.chunk(1 + ("gate_up" in name), dim=w.ndim - 2) for name, w in model.named_parameters())
+        gradients = [gradient.flatten().sort().values for gradient in itertools.chain(*unfused)]
         yield loss.item(), torch.nn.utils.clip_grad_norm_(model.parameters(), MAX_NORM).item(), gradients
         optimizer.step()
         optimizer.zero_grad()
@@ -95,8 +110,8 @@ def their_steps(model, job):
 def test_a_family_trains_exports_and_generates_as_in_transformers(jobs, base, family, scenario):
     rows = 2 if "fsdp" in scenario else 4
     settings = start_from(base(family)) | TRAINING | {"training.local_batch_size": rows}
-    job = run_scenario(jobs, scenario, settings)
-    theirs = AutoModelForCausalLM.from_pretrained(base(family))
+    job = run_scenario(jobs, scenario, settings | {"model.balance_loss": 0 if family in SPARSE else None})
+    theirs = from_pretrained(base(family))
     losses, norms, gradients = zip(*their_steps(theirs, job), strict=True)
     assert len(losses) == STEPS and any(job.column("clipped"))
     assert job.column("loss") == pytest.approx(losses, rel=0, abs=1e-4)
@@ -106,7 +121,7 @@ def test_a_family_trains_exports_and_generates_as_in_transformers(jobs, base, fa
     torch.testing.assert_close(*(sorted(each, key=torch.norm) for each in (first, gradients[0])), rtol=0, atol=2e-6)
 
     step, tokens = job.dump / f"checkpoint/step-{STEPS}", job.batches[0][0]
-    exported, (ours, _) = AutoModelForCausalLM.from_pretrained(step), load_model(str(step), CPU, torch.float32)
+    exported, (ours, _) = from_pretrained(step), load_model(str(step), CPU, torch.float32)
     assert type(exported) is type(theirs)
     torch.testing.assert_close(exported(tokens).logits, ours(tokens), rtol=0, atol=1e-4)
     torch.testing.assert_close(exported(tokens).logits, theirs(tokens).logits, rtol=0, atol=1e-3)
@@ -116,17 +131,25 @@ def test_a_family_trains_exports_and_generates_as_in_transformers(jobs, base, fa
         assert list(itertools.islice(stream, 20)) == expected[0, prompt.shape[1] :].tolist()
 
 
-@pytest.mark.parametrize("family", ["qwen3", *(pytest.param(x, marks=pytest.mark.full) for x in ("mistral", "qwen2"))])
+@pytest.mark.parametrize("family", ["qwen3", *full("mistral", "qwen2", *SPARSE)])
 def test_a_family_trained_from_scratch_resumes_and_exports(jobs, family):
     settings = {"model.name": family, "model.n_layers": 2, "model.sliding_window": 6, "optimizer.lr": 0.02}
     settings |= {"checkpoint.enable": True, "checkpoint.last_save_in_hf": True, "lr_scheduler.total_steps": 20}
     first = jobs.run(settings | {"training.steps": 5})
     following = jobs.run(settings | {"training.steps": 6, "job.dump_folder": first.dump})
     step = first.dump / "checkpoint/step-5"
-    loss = their_loss(AutoModelForCausalLM.from_pretrained(step), following.batches[0])
+    loss = their_loss(from_pretrained(step), following.batches[0])
     assert following.column("loss") == pytest.approx([loss], rel=0, abs=1e-5)
     assert json.loads((step / "config.json").read_text())["rope_scaling"] is None
     assert ("AutoTokenizer reads the run's tokenizer as a Qwen2Tokenizer" in first.output) == (family == "qwen2")
+
+
+@pytest.mark.parametrize("family", SPARSE)
+def test_fused_experts_load_as_separate_ones_do(base, tmp_path, family):
+    from_pretrained(base(family)).save_pretrained(tmp_path, save_original_format=False)
+    assert any("gate_up_proj" in name for name in load_file(tmp_path / "model.safetensors"))
+    fused, separate = (load_model(str(path), CPU, torch.float32)[0].state_dict() for path in (tmp_path, base(family)))
+    torch.testing.assert_close(fused, separate, rtol=0, atol=0)
 
 
 def test_a_subclass_of_llama_exports_while_its_weights_map(jobs, tmp_path):

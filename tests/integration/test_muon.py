@@ -27,16 +27,18 @@ class PlainMuon(torch.optim.AdamW):
     def step(self):
         for group in self.param_groups:
             (weight,) = group["params"]
-            if weight.grad is None or not (group["weight_name"].startswith("layers.") and weight.ndim == 2):
+            name = group["weight_name"]
+            if weight.grad is None or not name.startswith("layers.") or weight.ndim == 1 or "router" in name:
                 continue
             group["b"] = 0.95 * group.get("b", 0) + 0.05 * weight.grad
-            is_tall = weight.shape[0] > weight.shape[1]
-            x = (group["b"].T if is_tall else group["b"]) / group["b"].norm().clamp(min=1e-7)
-            for _ in range(5):
-                a = x @ x.T
-                x = 3.4445 * x + (-4.7750 * a + 2.0315 * a @ a) @ x
-            weight *= 1 - group["lr"] * group["weight_decay"]
-            weight -= group["lr"] * 0.2 * max(weight.shape) ** 0.5 * (x.T if is_tall else x)
+            for matrix, b in zip(weight, group["b"], strict=True) if weight.ndim == 3 else [(weight, group["b"])]:
+                is_tall = matrix.shape[0] > matrix.shape[1]
+                x = (b.T if is_tall else b) / b.norm().clamp(min=1e-7)
+                for _ in range(5):
+                    a = x @ x.T
+                    x = 3.4445 * x + (-4.7750 * a + 2.0315 * a @ a) @ x
+                matrix *= 1 - group["lr"] * group["weight_decay"]
+                matrix -= group["lr"] * 0.2 * max(matrix.shape) ** 0.5 * (x.T if is_tall else x)
             weight.grad = None
         super().step()
 

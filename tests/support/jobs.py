@@ -44,7 +44,7 @@ SMALL = {
 }
 # The keys that change what is computed, and not only how.
 _SEMANTIC = ("model.", "optimizer.name", "optimizer.lr", "optimizer.param_groups", "lr_scheduler.", "debug.seed")
-_SEMANTIC += ("optimizer.beta", "optimizer.eps", "optimizer.weight_decay")
+_SEMANTIC += ("optimizer.beta", "optimizer.eps", "optimizer.weight_decay", "experimental.")
 _SEMANTIC += tuple(
     f"training.{key}" for key in ("steps", "seq", "global", "max_norm", "norm", "mask", "dataset", "sou")
 )

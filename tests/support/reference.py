@@ -22,7 +22,46 @@ def rope_angles(length, head_dim, theta, scaling):
     return torch.outer(torch.arange(length).float(), torch.tensor(frequencies))
 
 
-def llama_logits(weights, tokens, n_heads, theta=500_000.0, scaling=8.0, eps=1e-5, end_token=None, block_outputs=None):
+class Experts:
+    """Runs every expert on every token, and keeps the chosen ones' outputs."""
+
+    def __init__(self, values):
+        self.k = values["model.n_active_experts"]
+        self.coefficients = values.get("model.balance_loss", 0.01), values.get("model.router_z_loss", 0)
+        self.previous_counts, self.smallest_margin, self.metrics = {}, math.inf, []
+
+    def start_step(self, is_token):
+        self.is_token, self.counts, self.terms = is_token, {}, []
+
+    def __call__(self, x, weights, at):
+        logits = x @ weights[f"{at}.moe.router.weight"].T
+        probabilities, ranked = logits.softmax(-1), logits.detach().sort(descending=True).values
+        is_chosen = logits >= ranked[..., self.k - 1, None]
+        margins = ranked[..., self.k - 1] - ranked[..., self.k]
+        self.smallest_margin = min(self.smallest_margin, margins[self.is_token].min().item())
+        self.counts[at] = is_chosen[self.is_token].sum(0).double()
+        previous = self.previous_counts.get(at, torch.ones(logits.shape[-1]))
+        balance = len(previous) * (previous / previous.sum() * probabilities[self.is_token].mean(0)).sum()
+        self.terms.append((balance, logits[self.is_token].logsumexp(-1).pow(2).mean()))
+        gates = probabilities * is_chosen / (probabilities * is_chosen).sum(-1, keepdim=True)
+        experts = zip(*(weights[f"{at}.moe.experts.w{n}"] for n in "123"), gates.unbind(-1), strict=True)
+        return sum((F.silu(x @ w1.T) * (x @ w3.T)) @ w2.T * gate[..., None] for w1, w2, w3, gate in experts)
+
+    def loss(self):
+        return sum(self.coefficients[0] * balance + self.coefficients[1] * z for balance, z in self.terms)
+
+    def end_step(self, applied):
+        balance, z = (sum(each).item() / len(each) for each in zip(*self.terms, strict=True))
+        imbalance = max((counts.max() / counts.mean()).item() for counts in self.counts.values())
+        idle = sum((counts == 0).sum().item() for counts in self.counts.values())
+        self.metrics.append({"balance_loss": balance, "router_z_loss": z, "expert_imbalance": imbalance, "idle": idle})
+        if applied:
+            self.previous_counts = self.counts
+
+
+def llama_logits(
+    weights, tokens, n_heads, theta=500_000.0, scaling=8.0, eps=1e-5, end_token=None, block_outputs=None, experts=None
+):
     def norm(x, name):
         return x * (x.pow(2).mean(-1, keepdim=True) + eps).rsqrt() * weights[f"{name}.weight"]
 
@@ -47,12 +86,17 @@ def llama_logits(weights, tokens, n_heads, theta=500_000.0, scaling=8.0, eps=1e-
         at = f"layers.{layer}"
         normed = norm(x, f"{at}.attention_norm")
         q, k, v = (linear(normed, f"{at}.attention.w{p}").view(rows, length, -1, size).transpose(1, 2) for p in "qkv")
+        if f"{at}.attention.q_norm.weight" in weights:
+            q, k = norm(q, f"{at}.attention.q_norm"), norm(k, f"{at}.attention.k_norm")
         k, v = (tensor.repeat_interleave(n_heads // tensor.shape[1], 1) for tensor in (k, v))
         scores = (turn(q) @ turn(k).transpose(2, 3) / size**0.5).masked_fill(hidden, -math.inf)
         x = x + linear((scores.softmax(-1) @ v).transpose(1, 2).reshape(x.shape), f"{at}.attention.wo")
         normed = norm(x, f"{at}.ffn_norm")
-        gated = F.silu(linear(normed, f"{at}.feed_forward.w1")) * linear(normed, f"{at}.feed_forward.w3")
-        x = x + linear(gated, f"{at}.feed_forward.w2")
+        if f"{at}.moe.router.weight" in weights:
+            x = x + experts(normed, weights, at)
+        else:
+            gated = F.silu(linear(normed, f"{at}.feed_forward.w1")) * linear(normed, f"{at}.feed_forward.w3")
+            x = x + linear(gated, f"{at}.feed_forward.w2")
         layer += 1
         if block_outputs is not None:
             block_outputs.append(x)
@@ -65,6 +109,7 @@ class Training:
     norms: list = field(default_factory=list)
     gradients: dict = field(default_factory=dict)  # of the first step, before clipping
     weights: dict = field(default_factory=dict)  # after the last
+    experts: Experts | None = None
 
 
 def train(initial, batches, values, spikes=(), end_token=None, clip=None, frozen=(), make_optimizer=None):
@@ -84,12 +129,17 @@ def train(initial, batches, values, spikes=(), end_token=None, clip=None, frozen
     scheduler = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda done: (done + 1) / warmup if done < warmup else (steps - done) / max(1, steps - warmup)
     )
-    result = Training()
+    experts = Experts(values) if "model.n_experts" in values else None
+    result = Training(experts=experts)
     for step, (inputs, labels) in enumerate(batches, 1):
         optimizer.zero_grad()
-        logits = llama_logits(weights, inputs, values["model.n_heads"], end_token=end_token, **constants)
+        if experts:
+            experts.start_step(torch.ones_like(inputs, dtype=torch.bool))
+        logits = llama_logits(
+            weights, inputs, values["model.n_heads"], end_token=end_token, experts=experts, **constants
+        )
         loss = F.cross_entropy(logits.flatten(0, 1), labels.flatten())
-        loss.backward()
+        (loss + experts.loss() if experts else loss).backward()
         for spike in spikes:
             if spike.step == step:
                 weights[spike.name].grad[spike.first_row :] *= spike.factor
@@ -107,6 +157,8 @@ def train(initial, batches, values, spikes=(), end_token=None, clip=None, frozen
             torch.nn.utils.clip_grads_with_norm_(weights.values(), values["training.max_norm"], norm.float())
         optimizer.step()
         scheduler.step()
+        if experts:
+            experts.end_step(applied=norm.isfinite())
         result.losses.append(loss.item())
         result.norms.append(norm.item())
     result.weights = {name: weight.detach() for name, weight in weights.items()}

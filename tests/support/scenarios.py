@@ -15,6 +15,7 @@ DEGREES = {
     "fsdp": "data_parallel_shard_degree",
     "cp": "context_parallel_degree",
     "tp": "tensor_parallel_degree",
+    "ep": "expert_parallel_degree",
 }
 SCHEDULES = ("GPipe", "1F1B", "Interleaved1F1B", "LoopedBFS", "InterleavedZeroBubble", "ZBVZeroBubble", "DualPipeV")
 WORDS = {
@@ -113,7 +114,7 @@ def settings_of(scenario):
         least = degrees["pp"] * (2 if "DualPipeV" in words else 1)
         microbatches = next((count for count in (4, 6, 3, 2, 8) if count >= least and rows % count == 0), rows)
         changes["parallelism.pipeline_parallel_microbatch_size"] = rows // microbatches
-    return changes, math.prod(degrees.values())
+    return changes, math.prod(degrees.values()) // degrees.get("ep", 1)
 
 
 def run_scenario(jobs, scenario, extra=None, prepare=None, **options):

@@ -16,6 +16,7 @@ from torch.utils.flop_counter import flop_registry
 from torchtitan._compat.compiler import is_attention
 
 NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)  # what fake tensors raise
+_GROUPED_PRODUCT = torch.ops.aten._grouped_mm.default
 _MOST_READS = 100_000  # ends a loop that waits for a value to change
 
 
@@ -30,11 +31,24 @@ class Watching(TorchDispatchMode):
         result = operation(*args, **(kwargs or {}))
         count = flop_registry.get(operation.overloadpacket)
         flops = count(*args, **(kwargs or {}), out_val=result) if count else 0
+        if operation is _GROUPED_PRODUCT:  # each element of the jagged operand meets one row or column of the other
+            flops = 2 * args[0].numel() * args[1].shape[-1]
         if is_attention(operation) and "backward" in operation.name():
             flops = flops * 4 // 5  # by convention, the kernel's own recomputation does not count
         inputs, outputs = ([leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)] for tree in (args, result))
         self.on_operation(inputs, outputs, flops)
         return result
+
+
+class GroupedProductsOfAnyType(TorchDispatchMode):
+    """Without values, torch takes only bfloat16 for a grouped product. These are the two that experts make."""
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if operation is not _GROUPED_PRODUCT:
+            return operation(*args, **(kwargs or {}))
+        left, right, ends = args[:3]
+        groups = [len(ends)] if right.ndim == 2 else []  # the weights' gradient
+        return left.new_empty(*groups, len(left), right.shape[-1])
 
 
 def fused_attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:

@@ -1,7 +1,6 @@
 """What differs between a checkpoint's run and this one: some changes are refused, the rest are listed."""
 
 from collections.abc import Iterator
-from dataclasses import asdict
 from typing import Any
 
 from torchtitan.checkpoint.identity import RunIdentity
@@ -58,7 +57,7 @@ def refusals(
 def _shape_changes(saved: RunIdentity, now: RunIdentity) -> list[tuple[str, Any, Any]]:
     if saved.architecture != now.architecture:
         return []
-    before, after = (asdict(saved_shape(run.architecture, run.shape)) for run in (saved, now))
+    before, after = (saved_shape(run.architecture, run.shape).defining_values() for run in (saved, now))
     return [(name, before[name], after[name]) for name in before if before[name] != after[name]]
 
 

@@ -47,6 +47,7 @@ def estimate(job: Job, hardware: Hardware) -> dict[str, Any]:
     return {
         "parameters": job.parameters,
         "trained_parameters": int(job.model.weights.whole.trained),
+        "active_parameters": job.shape.active_parameters(job.parameters),
         "peak_memory_gib": memory.total / GIB,
         "memory_gib": {name: size / GIB for name, size in asdict(memory).items()},
         "offloaded_gib": job.offloaded_bytes / GIB,
@@ -105,6 +106,7 @@ def _as_text(job: Job, hardware: Hardware, figures: dict[str, Any], memory_gib: 
     frozen = figures["parameters"] - figures["trained_parameters"]
     rows = {
         "Model": f"{job.config.model.flavor}, {figures['parameters']:,} parameters",
+        "Active": f"{figures['active_parameters']:,} parameters for a token" if layout.has_experts else "",
         "Frozen": f"{frozen:,} parameters" if frozen else "",
         "Layout": f"{layout.describe()}; {layout.tokens_per_step:,} tokens a step",
         "Fullest rank": f"{figures['peak_memory_gib']:,.2f} GiB of tensors: {listed(figures['memory_gib'])}",

@@ -21,6 +21,8 @@ class Layout:
     global_batch_size: int
     local_batch_size: int
     microbatch_size: int  # the rows of one forward call
+    expert: int = 1  # adds no ranks: they are neighbours among those of shard × context × tensor
+    has_experts: bool = False
 
     @property
     def world_size(self) -> int:
@@ -41,6 +43,11 @@ class Layout:
         return self.shard * self.context
 
     @property
+    def expert_shards(self) -> int:
+        """The ranks over which FSDP shards the experts that expert parallelism gave them."""
+        return self.weight_shards * self.tensor // self.expert
+
+    @property
     def accumulation_steps(self) -> int:
         return self.global_batch_size // (self.data * self.local_batch_size)
 
@@ -56,7 +63,8 @@ class Layout:
     def needs_fsdp(self, training: TrainingConfig, device_type: str) -> bool:
         # In a pipeline, FSDP lets all microbatches in flight share one cast copy of the weights.
         shares_casts = self.pipeline > 1 and training.compute_dtype(device_type) != training.dtype
-        return self.replicate * self.weight_shards > 1 or training.enable_cpu_offload or shares_casts
+        shares_weights = self.replicate * self.weight_shards > 1 or (self.has_experts and self.expert_shards > 1)
+        return shares_weights or training.enable_cpu_offload or shares_casts
 
     def reshards_after_forward(self, policy: str) -> bool:
         return policy == "always" or (policy == "default" and self.pipeline == 1)
@@ -65,7 +73,7 @@ class Layout:
         names = ("PP", "replicate", "FSDP", "CP", "TP")
         degrees = (self.pipeline, self.replicate, self.shard, self.context, self.tensor)
         used = [f"{name}={degree}" for name, degree in zip(names, degrees, strict=True) if degree > 1]
-        return " × ".join(used) or "one process"
+        return (" × ".join(used) or "one process") + f", EP={self.expert}" * (self.expert > 1)
 
 
 def resolve_layout(config: Config, world_size: int) -> Layout:
@@ -84,6 +92,7 @@ def resolve_layout(config: Config, world_size: int) -> Layout:
         global_batch_size=asked if asked > 0 else local * replicate * shard,
         local_batch_size=local,
         microbatch_size=parallelism.pipeline_parallel_microbatch_size if pipeline > 1 else local,
+        expert=parallelism.expert_parallel_degree,
     )
 
 
@@ -155,3 +164,15 @@ def head_problems(config: Config, layout: Layout, n_heads: int, n_kv_heads: int)
                 f"{heads} heads. {nearest_values(layout.context, lambda n: heads % n == 0)} "
                 'context_parallel_rotate_method = "allgather" takes any degree.'
             )
+
+
+def expert_problems(layout: Layout, n_experts: int) -> Iterator[str]:
+    degree, ranks = layout.expert, layout.weight_shards * layout.tensor
+    key = f"parallelism.expert_parallel_degree = {degree}"
+    if degree > 1 and not n_experts:
+        yield f"{key}, but the model has no experts. Set it to 1."
+    elif n_experts % degree or ranks % degree:
+        yield (
+            f"{key} must divide both the {n_experts} experts and the {ranks} ranks of FSDP × CP × TP, as it adds no "
+            "ranks. " + nearest_values(degree, lambda other: n_experts % other == ranks % other == 0)
+        )

@@ -19,12 +19,13 @@ def _moved(old_section: str, new_section: str, *starts: str) -> dict[str, str]:
 
 # For each feature that we lack, its keys with the values at which they do nothing.
 _LACKING: dict[str, dict[str, tuple[Any, ...]]] = {
-    "mixture-of-experts models": {
-        "parallelism.expert_parallel_degree": (1,),
+    "other ways to run experts than whole, by all-to-all and as the router chooses": {
         "parallelism.expert_tensor_parallel_degree": (1,),
         "parallelism.expert_parallel_comm_backend": ("standard",),
         "parallelism.pipeline_parallel_expert_parallel_overlap": (True, False),
         "debug.moe_force_load_balance": (False,),
+    },
+    "quantized experts": {
         "quantize.grouped_mm.float8.fqns": ([],),
         "quantize.grouped_mm.mx.fqns": ([],),
         "quantize.grouped_mm.mx.recipe_name": ("mxfp8",),

@@ -38,7 +38,7 @@ class JobConfig(Section):
 
 
 class ModelConfig(Section):
-    name: str = key("llama3", "The family: llama3, mistral, qwen2, qwen3 or a registered one.")
+    name: str = key("llama3", "The family: llama3, mistral, qwen2, qwen3, qwen3_moe, mixtral or your own.")
     flavor: str = key("debugmodel", "debugmodel, a published size such as 8B, or auto for hf_assets_path's model.")
     tokenizer_path: str | None = key(None, "The tokenizer. Unset: that of hf_assets_path, or plain bytes.")
     hf_assets_path: str | None = key(None, "A Hugging Face model folder, for its tokenizer and config.json.")
@@ -57,6 +57,12 @@ class ModelConfig(Section):
     rope_theta: Float | None = key(None, "The base of RoPE's wavelengths.", gt=0)
     rope_scaling: Float | None = key(None, "Llama 3.1's scaling factor; 1 turns it off.", ge=1)
     tie_embeddings: bool | None = key(None, "Share one weight between the embedding and the output.")
+    n_experts: Int | None = key(None, "Experts in a layer of qwen3_moe or mixtral.", gt=0, le=2**16)
+    n_active_experts: Int | None = key(None, "Experts that a token goes to.", gt=0)
+    expert_hidden_dim: Int | None = key(None, "An expert's width.", gt=0)
+    dense_layers: list[int] | None = key(None, "Layers, counted from 0, with one feed-forward in place of experts.")
+    balance_loss: Rate = key(0.01, "The coefficient of the loss that evens out the experts' load; 0 for none.", ge=0)
+    router_z_loss: Rate = key(0.0, "Adds this × the mean of logsumexp(router logits)² for each layer.", ge=0)
     frozen: list[str] = key([], "Globs over parameter names. These weights do not train, and have no optimizer state.")
     converters: list[str] = key([], "quantize.linear.float8 turns on float8, which needs the float8 extra.")
     print_after_conversion: bool = key(False, "Log the model's modules.")
@@ -223,6 +229,7 @@ class ParallelismConfig(Section):
     context_parallel_load_balancer: Literal["headtail", "ptrr", "none"] = key(
         "headtail", "A rank's positions: one early and one late run, runs dealt in turn, or one run."
     )
+    expert_parallel_degree: Int = key(1, "Ranks that divide the experts, out of FSDP's, CP's and TP's.", gt=0)
     pipeline_parallel_degree: Int = key(1, "Ranks along the pipeline.", gt=0)
     pipeline_parallel_schedule: PipelineSchedule = key("1F1B", "The order of the stages' work.")
     pipeline_parallel_schedule_csv: str = key("", "A schedule of your own: one row of actions for each rank.")

@@ -4,12 +4,19 @@ from collections.abc import Sequence
 
 import numpy as np
 from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Partial
 
 
 def local_shard(tensor: Tensor) -> Tensor:
     """This rank's shard, which shares its memory with the tensor."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def for_own_tokens(weight: Tensor) -> Tensor:
+    """A weight's shard, for use on tokens that no other rank has. The gradients of its replicas then add up."""
+    if not isinstance(weight, DTensor):
+        return weight
+    return weight.to_local(grad_placements=[Partial() if each.is_replicate() else each for each in weight.placements])
 
 
 def chunk_of(whole: range, chunks: int, index: int) -> range:

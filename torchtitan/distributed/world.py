@@ -58,6 +58,16 @@ class World:
         return mesh["context"]
 
     @cached_property
+    def expert_mesh(self) -> DeviceMesh:
+        """The same ranks in the same order as `mesh`, as the experts' weights see them."""
+        layout, names = self.layout, ("pipeline", "replicate", "shard", "expert")
+        shape = (layout.pipeline, layout.replicate, layout.expert_shards, layout.expert)
+        mesh = init_device_mesh(self.device.type, shape, mesh_dim_names=names)
+        for group in mesh.get_all_groups():
+            self._adopt(group)
+        return mesh
+
+    @cached_property
     def stage_group(self) -> dist.ProcessGroup:
         """The ranks that hold shards of the same weights."""
         return self._adopt(dist.new_subgroups_by_enumeration(self._grid.tolist())[0])

@@ -11,7 +11,7 @@ from torch import Tensor
 from torchtitan._compat.memory_tracker import tracking_memory
 from torchtitan._compat.process_groups import fake_tensors, start_fake_group
 from torchtitan._compat.settings import restoring_settings
-from torchtitan._compat.tracing import NEEDS_VALUES, reading_ones
+from torchtitan._compat.tracing import NEEDS_VALUES, GroupedProductsOfAnyType, reading_ones
 from torchtitan.batch import Batch
 from torchtitan.build import build_executor, build_model, build_parts, materialize
 from torchtitan.config.schema import Config
@@ -38,6 +38,7 @@ def _without_values(groups: ParamGroups) -> Iterator[None]:
             for method in ("make_state", "apply"):
                 stack.enter_context(patch.object(rule, method, reading_ones()(getattr(rule, method))))
         stack.enter_context(fake_tensors())
+        stack.enter_context(GroupedProductsOfAnyType())
         try:
             yield
         except NEEDS_VALUES as error:
@@ -62,6 +63,8 @@ def dry_run(config: Config, rank: int, world_size: int) -> None:
     logger.info(f"Clipping: {plan.clipping.description}")
     for notice in plan.stages.notices():
         logger.warning(notice)
+    if plan.layout.expert > 1:
+        logger.info("The dry run takes the routing to be even. A rank with busier experts needs more memory.")
     if config.compile.enable:
         logger.info("Fake tensors cannot run compiled code, so the dry run leaves out compile.enable.")
         config = config.with_values({"compile.enable": False})

@@ -1,5 +1,6 @@
 """The sizes that the estimates are made of."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -41,7 +42,8 @@ class ModelCosts:
         self.has_tensor_plan = bool(tensor_plan(model))
         self.weights = WeightCounts(model, job.plan)
         self.updates = self.weights.updates()
-        self.matrices_in_a_block = len(model.hidden_matrices()) // job.shape.n_layers
+        matrices = sum(math.prod(model.get_parameter(name).shape[:-2]) for name in model.hidden_matrices())
+        self.matrices_in_a_block = matrices // job.shape.n_layers
         self.blocks = trace_blocks(model, job.layout.seq_len, job.config.activation_checkpoint)
         self.stage = cache(self._stage)  # a search meets the same stages many times
 

@@ -38,7 +38,8 @@ class _Rank:
         self.is_compiled = config.compile.compiles("model")
         self.hidden = job.hidden_bytes
         # Parameter counts are those of one tensor-parallel rank, before FSDP shards them.
-        self.own = total(job.stages[stage].weights for stage in self.stages) / layout.tensor
+        weights = total(job.stages[stage].weights for stage in self.stages)
+        self.own, self.unsharded = weights / layout.tensor, weights.unsharded(layout)
         of_module = job.model.weights.of_module
         self.embedding, self.head = of_module["tok_embeddings"] / layout.tensor, of_module["output"] / layout.tensor
         self.layers = {layer for stage in self.stages for layer in job.stages[stage].layers}  # one of each kind
@@ -51,19 +52,19 @@ class _Rank:
         share = 0 if stays_on_host else 1 / layout.weight_shards
         shard_bytes, own, head, tied = share * job.master_bytes, self.own, self.head, job.shape.tie_embeddings
         frees = job.plan.clipping.frees_gradients and job.plan.clipping.route != "deferred"
-        block = max((layer.weights.parameters for layer in self.layers), default=0) / layout.tensor
-        trained_block = max((layer.weights.trained for layer in self.layers), default=0) / layout.tensor
+        block = max((layer.weights.unsharded(layout).parameters for layer in self.layers), default=0)
+        trained_block = max((layer.weights.unsharded(layout).trained for layer in self.layers), default=0)
 
         # Gradients that are there before this microbatch's backward starts.
         resident = own.trained * shard_bytes if layout.accumulation_steps > 1 else 0
         if layout.pipeline > 1:  # FSDP reduces only at the end
-            resident = resident + own.trained * 4 if self.uses_fsdp else own.trained * shard_bytes
+            resident = resident + self.unsharded.trained * 4 if self.uses_fsdp else own.trained * shard_bytes
         growing = 0 if resident or frees else shard_bytes
 
         gathered = 0.0
         reshards = self.uses_fsdp and layout.reshards_after_forward(job.config.parallelism.fsdp_reshard_after_forward)
         if self.uses_fsdp:
-            gathered = compute * (2 * block + head.parameters * tied if reshards else own.parameters)
+            gathered = compute * (2 * block + head.parameters * tied if reshards else self.unsharded.parameters)
         has_head = self.last_stage in self.stages
         fixed = gathered + self._transfer_buffers()
         kept = self._kept_activations()
@@ -78,7 +79,7 @@ class _Rank:
         if has_head:
             head_gathered = compute * head.parameters * (self.uses_fsdp and layout.pipeline == 1)
             staging = head_gathered * (layout.weight_shards > 1)
-            own_copy = head_gathered * (gathered < compute * own.parameters and not tied)
+            own_copy = head_gathered * (gathered < compute * self.unsharded.parameters and not tied)
             freed_block = compute * block * (reshards and layout.pipeline == 1)  # both are, until backward's prefetch
             yield moment(0, kept, self._loss_bytes() + staging + own_copy - 2 * freed_block)
             if self.uses_fsdp and layout.pipeline == 1:
@@ -114,6 +115,7 @@ class _Rank:
         """What a block's backward needs beyond what the block kept, its weights' gradients aside."""
         cost, tensor = layer.cost, self.job.layout.tensor
         sharded = cost.working - self.is_compiled * cost.product_inputs
+        sharded += cost.dispatched * (self.job.layout.expert > 1)  # as they are sent, and as they arrive
         return sharded * self.job.microbatch_tokens / tensor + 2 * self.hidden * (tensor - 1)  # gathered gradients
 
     def _whole_block(self, layer: Layer) -> float:

@@ -16,7 +16,8 @@ HEADROOM = 0.9  # the rest is for the CUDA context, NCCL and fragmentation
 _RECOMPUTATIONS = ("none", "selective", "full")
 _IN_BACKWARD, _OFFLOAD = {"optimizer.early_step_in_backward": True}, {"training.enable_cpu_offload": True}
 _BFLOAT16_STATE, _WORTH_A_CHANGE = {"optimizer.state_dtype": "bfloat16"}, 1.05
-_MAX_TENSOR, _MAX_CONTEXT, _MAX_PIPELINE, _MAX_LOCAL_BATCH = 8, 16, 32, 64
+_MAX_TENSOR, _MAX_CONTEXT, _MAX_PIPELINE, _MAX_EXPERT, _MAX_LOCAL_BATCH = 8, 16, 32, 64, 64
+_EXPERT_DEGREE = "parallelism.expert_parallel_degree"
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Candidate:
 def own_layout(job: Job, hardware: Hardware) -> Candidate:
     layout = job.layout
     settings = _degree_settings(layout.tensor, layout.context, layout.pipeline, layout.replicate, layout.shard)
+    settings |= {_EXPERT_DEGREE: layout.expert} if layout.has_experts else {}
     settings |= _batch_settings(job, layout.local_batch_size, job.config.activation_checkpoint.mode)
     return Candidate(settings, fullest_rank(job).total, step_time(job, hardware).total)
 
@@ -110,8 +112,14 @@ def _degrees(job: Job) -> Iterator[tuple[dict[str, Any], int]]:
             continue
         # Shard over all data-parallel ranks, or within one machine, or not at all.
         for shard in sorted({data, max(1, 8 // (tensor * context)), 1}):
-            if data % shard == 0:
-                yield _degree_settings(tensor, context, pipeline, data // shard, shard), data
+            if data % shard:
+                continue
+            settings = _degree_settings(tensor, context, pipeline, data // shard, shard)
+            if not job.layout.has_experts:
+                yield settings, data
+                continue
+            for expert in _divisors(math.gcd(job.shape.experts_in_a_layer, shard * context * tensor), _MAX_EXPERT):
+                yield settings | {_EXPERT_DEGREE: expert}, data
 
 
 def _candidates(

@@ -2,7 +2,7 @@
 
 from dataclasses import astuple, dataclass
 
-from torchtitan.estimate.job import Job
+from torchtitan.estimate.job import Job, Layer
 
 # Typical of an H100 cluster, in bytes a second for one GPU.
 _GPUS_IN_A_MACHINE, _WITHIN_A_MACHINE, _BETWEEN_MACHINES = 8, 300e9, 40e9
@@ -58,10 +58,20 @@ def _flops(job: Job) -> tuple[float, float, float]:
     head = job.model.weights.of_module["output"]
     forward, backward, recomputation = 2 * head.parameters, 2 * (head.parameters + head.trained), 0.0
     for layer, count in job.layers.items():
-        forward += count * layer.cost.forward_flops
-        backward += count * layer.cost.backward_flops
-        recomputation += count * layer.cost.forward_flops * job.recomputed_share(layer)
+        weighted = count * _slowdown_by_experts(job, layer)
+        forward += weighted * layer.cost.forward_flops
+        backward += weighted * layer.cost.backward_flops
+        recomputation += weighted * layer.cost.forward_flops * job.recomputed_share(layer)
     return forward, backward, recomputation
+
+
+def _slowdown_by_experts(job: Job, layer: Layer) -> float:
+    """An expert gets only some of the tokens, so its products are small. Expert parallelism pools several ranks'."""
+    if not layer.cost.dispatched:
+        return 1.0
+    layout, assignments = job.layout, layer.cost.dispatched / (job.shape.dim * job.compute_bytes)
+    rows = job.microbatch_tokens / layout.tensor * assignments * layout.expert / job.shape.experts_in_a_layer
+    return 1 + layer.cost.expert_flops / layer.cost.forward_flops * _TOKENS_FOR_HALF_SPEED / rows
 
 
 def traffic(job: Job) -> dict[str, float]:
@@ -71,25 +81,34 @@ def traffic(job: Job) -> dict[str, float]:
     hidden = job.hidden_bytes * layout.microbatches * passes
     tokens = job.microbatch_tokens * layout.microbatches * passes
     gathers = 2 * layout.microbatches if layout.reshards_after_forward(parallelism.fsdp_reshard_after_forward) else 1
-    tensor = context = 0.0
+    tensor = context = dispatched = 0.0
     for layer, count in job.layers.items():
         block = layer.cost
         runs = count * (1 + bool(block.backward_flops) + job.recomputed_share(layer)) / layout.pipeline
         tensor += runs * block.tensor_collectives
+        dispatched += runs * 2 * block.dispatched  # out and back
         if parallelism.context_parallel_rotate_method == "allgather":
             context += runs * block.keys_and_values * (layout.context - 1)
         else:
             context += runs * (2 * block.queries + block.keys_and_values) * (1 - 1 / layout.context)
-    sharded = gathers * job.compute_bytes * own.parameters + 4 * own.trained
+    of_experts = gathers * job.compute_bytes * own.in_experts + 4 * own.trained_in_experts
+    sharded = (gathers * job.compute_bytes * own.parameters + 4 * own.trained - of_experts) * (
+        1 - 1 / layout.weight_shards
+    )
+    sharded += of_experts * layout.tensor / layout.expert * (1 - 1 / layout.expert_shards)
+    # An expert that is whole on one rank stays there.
+    are_whole = job.shape.experts_in_a_layer % (layout.expert * layout.expert_shards) == layout.replicate - 1 == 0
+    exchanged = max(0, job.shard.updated_whole - job.shard.trained_in_experts * are_whole)
     offloads = job.config.training.enable_cpu_offload and job.device_type == "cuda"
     return {
-        "fsdp": sharded * (1 - 1 / layout.weight_shards) * passes,
+        "fsdp": sharded * passes,
         "replicate": 2 * 4 * own.trained / layout.weight_shards * (1 - 1 / layout.replicate),
         "tensor": hidden * (layout.tensor - 1) * tensor,
         "context": tokens * context / layout.tensor,
+        "experts": tokens * dispatched / layout.tensor * (1 - 1 / layout.expert),
         "pipeline": hidden * 2 * (len(job.plan.stages.ranks) - 1) / layout.pipeline,
         # To the rank that works on a matrix, and back to every replica.
-        "optimizer": job.shard.updated_whole * job.compute_bytes * 2 * (layout.world_size > layout.pipeline),
+        "optimizer": exchanged * job.compute_bytes * 2 * (layout.world_size > layout.pipeline),
         "offload": (gathers * job.shard.parameters + job.shard.trained) * job.master_bytes * passes * offloads,
     }
 
@@ -130,7 +149,7 @@ def _bandwidth(job: Job, kind: str) -> float:
     if kind == "offload":
         return _TO_THE_HOST
     layout = job.layout
-    spans = {"tensor": layout.tensor, "context": layout.tensor * layout.context}
+    spans = {"tensor": layout.tensor, "context": layout.tensor * layout.context, "experts": layout.expert}
     spans |= {"fsdp": layout.tensor * layout.weight_shards, "optimizer": layout.world_size // layout.pipeline}
     return _WITHIN_A_MACHINE if spans.get(kind, layout.world_size) <= _GPUS_IN_A_MACHINE else _BETWEEN_MACHINES
 

@@ -5,16 +5,18 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import partial
+from unittest.mock import patch
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel
 
-from torchtitan._compat.tracing import Watching, fused_attention, fused_norms
+from torchtitan._compat.tracing import GroupedProductsOfAnyType, Watching, fused_attention, fused_norms
 from torchtitan.config.schema import ActivationCheckpointConfig
 from torchtitan.errors import UserError
 from torchtitan.models.decoder import Decoder
+from torchtitan.models.experts import Experts
 from torchtitan.models.rope import rotations
 from torchtitan.parallel.activation_checkpoint import apply_activation_checkpointing
 
@@ -46,6 +48,8 @@ class BlockCost:
     queries: int = 0
     keys_and_values: int = 0
     tensor_collectives: int = 0  # of the hidden state, in forward
+    dispatched: int = 0  # the rows that go to experts
+    expert_flops: int = 0  # in forward
     # With checkpointing by operation:
     kept_by_operation: Kept = Kept()
     flops_repeated_by_operation: int = 0
@@ -110,6 +114,7 @@ class _Trace:
             with ExitStack() as stack:
                 self._watch_collectives(block, stack)
                 stack.enter_context(fused_norms(self._on_norm))
+                stack.enter_context(GroupedProductsOfAnyType())
                 stack.enter_context(Watching(self._on_operation))
                 self._forward_and_backward(block.to(self.model.compute_dtype), needs_gradient, window)
         except (RuntimeError, NotImplementedError) as error:
@@ -164,6 +169,13 @@ class _Trace:
             self.cost.keys_and_values += self._per_token(keys.nbytes + values.nbytes)
         return fused_attention(queries, keys[:, :window], values[:, :window])  # as many keys as a query sees
 
+    def _dispatch(self, experts: Experts, rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+        before = self.cost.forward_flops
+        outputs = experts.compute(rows, weights, ends)
+        self.cost.dispatched += self._per_token(rows.nbytes) * self.in_forward
+        self.cost.expert_flops += self.cost.forward_flops - before
+        return outputs
+
     def _watch_collectives(self, block: nn.Module, stack: ExitStack) -> None:
         """A column-wise layer's input has been gathered, and a row-wise layer's output has yet to be scattered."""
 
@@ -171,6 +183,8 @@ class _Trace:
             self.cost.tensor_collectives += self.in_forward and tensor.untyped_storage() not in self.replicated
             self.replicated.add(tensor.untyped_storage())
 
+        for experts in (module for module in block.modules() if isinstance(module, Experts)):
+            stack.enter_context(patch.object(experts, "dispatch", self._dispatch))
         for pattern, style in tensor_plan(self.model).items():
             for module in (module for name, module in block.named_modules() if fnmatchcase(name, pattern)):
                 if isinstance(style, ColwiseParallel):

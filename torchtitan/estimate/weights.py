@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
@@ -11,6 +11,7 @@ from torchtitan._compat.memory_tracker import tracking_memory
 from torchtitan._compat.process_groups import fake_tensors
 from torchtitan._compat.tracing import NEEDS_VALUES, reading_ones
 from torchtitan.build import build_model
+from torchtitan.config.layout import Layout
 from torchtitan.config.schema import Config
 from torchtitan.models.decoder import Decoder
 from torchtitan.models.shape import Shape
@@ -26,6 +27,16 @@ class Weights:
     state_bytes: float = 0
     update_flops: float = 0
     updated_whole: float = 0  # the parameters whose rule needs the whole matrix
+    in_experts: float = 0
+    trained_in_experts: float = 0
+
+    def unsharded(self, layout: Layout) -> "Weights":
+        """The parameters that a rank computes with, and their gradients before FSDP has reduced them."""
+        more = 1 / layout.expert - 1 / layout.tensor
+        return Weights(
+            self.parameters / layout.tensor + more * self.in_experts,
+            self.trained / layout.tensor + more * self.trained_in_experts,
+        )
 
     def __truediv__(self, ranks: int) -> "Weights":
         return Weights(*(count / ranks for count in vars(self).values()))
@@ -61,6 +72,10 @@ class WeightCounts:
     def __init__(self, model: Decoder, plan: Plan) -> None:
         self._model, self._groups = model, _groups_of_trained(model, plan)
         counts = {weight: _count(weight, self._groups.get(weight)) for weight in model.parameters()}
+        for weight in (weight for experts in model.experts().values() for weight in experts.parameters()):
+            counts[weight] = replace(
+                counts[weight], in_experts=weight.numel(), trained_in_experts=counts[weight].trained
+            )
         self.whole = total(counts.values())
         # A tied weight counts in both modules that hold it.
         self.of_module = {

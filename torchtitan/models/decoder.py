@@ -8,6 +8,7 @@ from torch.distributed.tensor.parallel import ParallelStyle
 
 from torchtitan.errors import UserError
 from torchtitan.models.attention import Attend, CausalAttention
+from torchtitan.models.experts import Experts
 from torchtitan.models.hugging_face import HuggingFaceFormat
 from torchtitan.models.init import InitialValue, Normal, initialize
 from torchtitan.models.layers import RMSNorm
@@ -33,6 +34,7 @@ class Decoder(nn.Module):
         super().__init__()
         self.shape = shape
         self.loss_terms = LossTerms()
+        self.choice_counts = shape.n_layers, shape.experts_in_a_layer  # the size of what end_step gets
         self.compute_dtype: torch.dtype = torch.float32
         self.make_attention: Callable[[Tensor, Tensor | None, int], Attend] = CausalAttention
         self.tok_embeddings: nn.Embedding | None = nn.Embedding(shape.vocab_size, shape.dim)
@@ -75,6 +77,17 @@ class Decoder(nn.Module):
         """How tensor parallelism splits a block whose input and output are split by position."""
         raise UserError(f"{type(self).__name__} has no tensor-parallel plan. Set tensor_parallel_degree = 1.")
 
+    def layer_tensor_plan(self, layer: int) -> dict[str, ParallelStyle]:
+        """Takes the place of block_tensor_plan where blocks differ by layer."""
+        return self.block_tensor_plan()
+
+    def end_step(self, counts: Tensor, *, applied: bool) -> dict[str, float]:
+        """Takes the step's counts of its blocks' choices in the whole job, [layers, choices]. Returns metrics.
+
+        State that the model keeps from step to step changes here, and only if the step was applied.
+        """
+        return {}
+
     def forward(
         self,
         x: Tensor,
@@ -93,8 +106,8 @@ class Decoder(nn.Module):
         windows = [self.shape.window_of(int(layer)) for layer in self.layers]
         attend = {window: self.make_attention(where, documents, window) for window in set(windows)}
         rope = rotations(self.shape, where)
-        for block, window in zip(self.layers.values(), windows, strict=True):
-            x = self.loss_terms.attach(block(x, rope, attend[window]))
+        for (layer, block), window in zip(self.layers.items(), windows, strict=True):
+            x = self.loss_terms.attach(block(x, rope, attend[window]), int(layer), where, documents)
         if self.norm is not None:
             x = self.norm(x)
         return x if self.output is None else self.output(x, labels)
@@ -134,10 +147,15 @@ class Decoder(nn.Module):
     def saved_sizes(self) -> dict[str, torch.Size]:
         return {name: tensor.shape for name, tensor in (*self.named_weights(), *self.saved_buffers().items())}
 
-    def hidden_matrices(self) -> set[str]:
-        """The weights of the blocks' linear layers: not embeddings, the head, norms or biases."""
+    def experts(self) -> dict[str, Experts]:
         modules = self.layers.named_modules(prefix="layers")
-        return {f"{name}.weight" for name, module in modules if isinstance(module, nn.Linear)}
+        return {name: module for name, module in modules if isinstance(module, Experts)}
+
+    def hidden_matrices(self) -> set[str]:
+        """The weights of the blocks' linear layers and experts: not embeddings, the head, routers, norms or biases."""
+        modules = self.layers.named_modules(prefix="layers")
+        stacks = {name for prefix, experts in self.experts().items() for name, _ in experts.named_parameters(prefix)}
+        return stacks | {f"{name}.weight" for name, module in modules if isinstance(module, nn.Linear)}
 
     def materialize(self, device: torch.device, seed: int | None, buffer_device: torch.device | None = None) -> None:
         """Leave the meta device. With no seed, the caller loads the weights and the saved buffers.

@@ -88,6 +88,10 @@ class HuggingFaceFormat:
         paired = heads.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
         return paired[rows.start - first : rows.stop - first]
 
+    def as_exported(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """The stored tensors under the names that `export_weight` gives, where transformers has other layouts too."""
+        return dict(stored)
+
     @classmethod
     def read_sizes(cls, stated: Mapping[str, Any], path: Path) -> dict[str, Any]:
         """The fields of a Shape, from the content of the config.json at `path`."""

@@ -38,8 +38,12 @@ def initialize(weight: Tensor, name: str, values: InitialValue, seed: int) -> No
         fill_normal(shard[None], [range(1), *local_ranges(weight)], (1, len(weight)), name, values, seed)
     elif weight.ndim == 2:
         fill_normal(shard, local_ranges(weight), tuple(weight.shape), name, values, seed)
+    elif weight.ndim == 3:  # a stack of matrices
+        matrices, *within = local_ranges(weight)
+        for matrix, index in zip(shard, matrices, strict=True):
+            fill_normal(matrix, within, tuple(weight.shape[1:]), f"{name}/{index}", values, seed)
     else:
-        raise ValueError(f"{name} has {weight.ndim} dimensions; only vectors and matrices can be drawn")
+        raise ValueError(f"{name} has {weight.ndim} dimensions; only vectors, matrices and their stacks can be drawn")
 
 
 def fill_normal(

@@ -11,8 +11,10 @@ from torchtitan.errors import UserError, did_you_mean
 from torchtitan.models.hugging_face import HuggingFaceFormat
 from torchtitan.models.llama import family as llama
 from torchtitan.models.mistral import family as mistral
+from torchtitan.models.mixtral import family as mixtral
 from torchtitan.models.qwen2 import family as qwen2
 from torchtitan.models.qwen3 import family as qwen3
+from torchtitan.models.qwen3_moe import family as qwen3_moe
 from torchtitan.models.shape import Shape, complete_shape
 from torchtitan.utils.files import read_json_object
 from torchtitan.utils.hub import local_folder
@@ -43,6 +45,12 @@ BUILT_IN = {
     ),
     "qwen2": Architecture(_on_first_use("qwen2.model:Qwen2"), qwen2.FLAVORS, qwen2.QwenShape, qwen2.Qwen2Format),
     "qwen3": Architecture(_on_first_use("qwen3.model:Qwen3"), qwen3.FLAVORS, qwen2.QwenShape, qwen3.Qwen3Format),
+    "qwen3_moe": Architecture(
+        _on_first_use("qwen3_moe.model:Qwen3Moe"), qwen3_moe.FLAVORS, qwen3_moe.Qwen3MoeShape, qwen3_moe.Qwen3MoeFormat
+    ),
+    "mixtral": Architecture(
+        _on_first_use("mixtral.model:Mixtral"), mixtral.FLAVORS, mixtral.MixtralShape, mixtral.MixtralFormat
+    ),
 }
 _REGISTERED: dict[str, Architecture] = {}
 

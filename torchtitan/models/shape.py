@@ -1,14 +1,17 @@
 """A model's sizes."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 from torchtitan.config.schema import ModelConfig
 from torchtitan.errors import UserError, nearest_values
 
 # Fields that no weight's size depends on, so that trained weights can adapt to another value.
-ADJUSTABLE = ("rope_theta", "rope_scaling", "norm_eps", "sliding_window", "full_attention_layers")
+ADJUSTABLE = ("rope_theta", "rope_scaling", "norm_eps", "sliding_window", "full_attention_layers", "n_active_experts")
+# Fields that only say how the model is trained, and may change at any time.
+_TRAINING_ONLY = ("balance_loss", "router_z_loss")
+_KEYS_FOR_EXPERTS = ("n_experts", "n_active_experts", "expert_hidden_dim", "dense_layers", *_TRAINING_ONLY)
 # Llama 3.1's RoPE scaling, apart from its factor.
 ORIGINAL_CONTEXT, LOW_FREQUENCY_FACTOR, HIGH_FREQUENCY_FACTOR = 8192, 1.0, 4.0
 
@@ -45,11 +48,31 @@ class Shape:
         """The top-level modules in the order that they run: what a pipeline can divide."""
         return ["tok_embeddings", *(f"layers.{index}" for index in range(self.n_layers)), "norm", "output"]
 
+    def defining_values(self) -> dict[str, Any]:
+        """The fields that the model's outputs depend on."""
+        return {name: value for name, value in asdict(self).items() if name not in _TRAINING_ONLY}
+
+    @property
+    def experts_in_a_layer(self) -> int:
+        """What expert parallelism can divide."""
+        return 0
+
+    def active_parameters(self, parameters: int) -> int:
+        """Those of all the parameters that one token uses."""
+        return parameters
+
+    def describe_feed_forward(self) -> str:
+        return f"FFN {self.ffn_hidden_dim}"
+
+    def notices(self, model: ModelConfig) -> Iterator[str]:
+        """Keys that these sizes leave without effect."""
+        yield from ()
+
     def flops_per_token(self, parameters: int, seq_len: int) -> int:
         """Forward and backward, by the usual convention: no credit for causality or recomputation."""
         looked_up = 0 if self.tie_embeddings else self.vocab_size * self.dim
         keys = sum(min(self.window_of(layer) or seq_len, seq_len) for layer in range(self.n_layers))
-        return 6 * (parameters - looked_up) + 12 * self.n_heads * self.head_dim * keys
+        return 6 * (self.active_parameters(parameters) - looked_up) + 12 * self.n_heads * self.head_dim * keys
 
     def problems(self) -> Iterator[str]:
         widest = max(("dim", "ffn_hidden_dim", "vocab_size"), key=lambda name: getattr(self, name))
@@ -79,6 +102,9 @@ def complete_shape(
     overrides = {field.name: getattr(model, field.name, None) for field in fields(shape_type)}
     if unknown := sorted(flavor.keys() - overrides.keys()):
         raise UserError(f"The flavor {model.flavor} has {unknown[0]}, which the model's `shape_type` has no field for.")
+    for key in _KEYS_FOR_EXPERTS:
+        if key not in overrides and getattr(model, key) != ModelConfig.model_fields[key].default:
+            raise UserError(f"model.{key} is set, but {model.name} has no experts. qwen3_moe and mixtral have.")
     sizes = {**flavor, **{name: value for name, value in overrides.items() if value is not None}}
     sizes.setdefault("n_kv_heads", sizes["n_heads"])
     sizes.setdefault("ffn_hidden_dim", -(-(8 * sizes["dim"] // 3) // 256) * 256)

@@ -18,19 +18,25 @@ def apply_checkpointing_and_compile(part: Decoder, config: Config) -> None:
     recompute = config.activation_checkpoint
     if config.parallelism.enable_async_tensor_parallel and config.compile.backend != "inductor":
         logger.warning('Async tensor parallelism needs compile.backend = "inductor", so the plain kind runs.')
-    compiles_dtensors = config.compile.compiles("model") and config.parallelism.tensor_parallel_degree > 1
-    if compiles_dtensors and not can_compile_checkpointed_dtensors():
+    if obstacle := _obstacle_to_compiled_checkpoints(part, config):
         if recompute.by_operation:
-            logger.warning(
-                f"torch {torch.__version__} cannot compile checkpointing by operation under tensor "
-                "parallelism, so whole blocks are recomputed. Other releases can."
-            )
+            logger.warning(f"{obstacle}, so whole blocks are recomputed, and not single operations.")
             recompute = recompute.model_copy(update={"mode": "full"})
         _apply_compile(part, config.compile)
         apply_activation_checkpointing(part, recompute)
     else:
         apply_activation_checkpointing(part, recompute)
         _apply_compile(part, config.compile)
+
+
+def _obstacle_to_compiled_checkpoints(part: Decoder, config: Config) -> str | None:
+    if not config.compile.compiles("model"):
+        return None
+    if part.shape.experts_in_a_layer:
+        return "A checkpoint cannot be compiled around experts, which run uncompiled"
+    if config.parallelism.tensor_parallel_degree > 1 and not can_compile_checkpointed_dtensors():
+        return f"Unlike other releases, torch {torch.__version__} cannot compile a checkpoint under tensor parallelism"
+    return None
 
 
 def _apply_compile(part: Decoder, config: CompileConfig) -> None:

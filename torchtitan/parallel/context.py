@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor, Partial, Shard
 from torchtitan.config.schema import ParallelismConfig
 from torchtitan.distributed.world import World
 from torchtitan.models.attention import Attend, CausalAttention, Mask, attention, attention_mask
+from torchtitan.parallel.all_to_all import all_to_all
 
 _DEALT_RUN = 128  # FlexAttention's block
 
@@ -84,23 +85,5 @@ class _UlyssesAttention:
         return self._exchange(output, 1, 2)
 
     def _exchange(self, tensor: Tensor, split_dim: int, join_dim: int) -> Tensor:
-        received = _AllToAll.apply(torch.stack(tensor.chunk(self.ranks, split_dim)), self.group)
+        received = all_to_all(torch.stack(tensor.chunk(self.ranks, split_dim)), self.group)
         return torch.cat(received.unbind(), join_dim)
-
-
-class _AllToAll(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
-        ctx.group = group
-        return _all_to_all(tensor, group)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _all_to_all(gradient, ctx.group), None
-
-
-def _all_to_all(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
-    sent = tensor.contiguous()
-    received = torch.empty_like(sent)
-    dist.all_to_all_single(received, sent, group=group)
-    return received

@@ -15,7 +15,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from torchtitan._compat.fsdp import parameter_groups, release_all_reduced_gradients
-from torchtitan.batch import IGNORED_LABEL, Batch
+from torchtitan.batch import IGNORED_LABEL, PADDING, Batch
 from torchtitan.distributed.device import fastest_attention
 from torchtitan.distributed.world import World
 from torchtitan.models.decoder import Decoder
@@ -29,7 +29,8 @@ OnFinal = Callable[[nn.Parameter], None]
 class Executor(ABC):
     def __init__(self, parts: Sequence[Decoder], world: World, split: SequenceSplit, objective: Objective) -> None:
         self.parts, self.world, self.split = parts, world, split
-        self.loss_terms = LossTerms([*objective.term_names, *parts[0].loss_term_names])
+        names, choices = [*objective.term_names, *parts[0].loss_term_names], parts[0].choice_counts
+        self.loss_terms = LossTerms(names, choices, world.mesh.get_local_rank("tensor"))
         for part in parts:
             part.make_attention, part.loss_terms = split.make_attention, self.loss_terms
             if part.output is not None:
@@ -40,14 +41,23 @@ class Executor(ABC):
     def forward_backward(self, batch: Batch, on_final: OnFinal) -> Tensor:
         """Calls `on_final` once for each weight, as its gradient becomes whole."""
         layout = self.world.layout
-        valid_tokens = self.world.sum((batch.labels != IGNORED_LABEL).sum()) // layout.ranks_with_same_rows
-        scale = 1 / valid_tokens.clamp(min=1)
+        is_valid = batch.labels != IGNORED_LABEL
+        is_token = torch.ones_like(is_valid) if batch.documents is None else batch.documents != PADDING
+        counts = self.world.sum(torch.stack([is_valid.sum(), is_token.sum()])) // layout.ranks_with_same_rows
+        scale, scale_of_blocks = 1 / counts.clamp(min=1)  # a block works on a prompt's tokens too
         local_batches, losses = batch.split(layout.local_batch_size), []
-        with fastest_attention(self.world.device), self.loss_terms.counting(scale):
+        with fastest_attention(self.world.device), self.loss_terms.counting(scale_of_blocks):
             for rows in local_batches:
                 with self._skipping_untrained(rows):
                     losses.append(self._accumulate(rows, scale, on_final if rows is local_batches[-1] else None))
         return torch.stack(losses).sum()
+
+    def end_step(self, summed_totals: Sequence[float], *, applied: bool) -> dict[str, float]:
+        """Hands the model the sums of `loss_terms.totals` over all ranks. Returns the step's metrics."""
+        metrics, counts = self.loss_terms.results(summed_totals)
+        for part in self.parts:
+            metrics |= part.end_step(counts, applied=applied)
+        return metrics
 
     @contextmanager
     def evaluating(self) -> Iterator[Callable[[Batch], Tensor]]:

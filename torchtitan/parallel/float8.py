@@ -44,4 +44,6 @@ def apply_float8(model: Decoder, config: Config, device: torch.device) -> None:
     )
     if not converted:
         raise UserError(f"float8 found no linear layer outside filter_fqns whose sizes are multiples of {unit}.")
+    if model.experts():
+        logger.warning("float8 leaves the experts and their routers in the compute type.")
     logger.info(f"float8: {len(converted)} linear layers, those whose sizes are multiples of {unit}")

@@ -26,8 +26,8 @@ def apply_tensor_parallel(part: Decoder, mesh: DeviceMesh, config: ParallelismCo
     elif config.enable_async_tensor_parallel:
         logger.warning("Async tensor parallelism needs GPUs, so the plain kind runs.")
     frozen = {name for name, weight in part.named_parameters() if not weight.requires_grad}
-    for block in part.layers.values():
-        parallelize_module(block, mesh, part.block_tensor_plan(), src_data_rank=None)
+    for layer, block in part.layers.items():
+        parallelize_module(block, mesh, part.layer_tensor_plan(int(layer)), src_data_rank=None)
         refuse_left_out(block)
     if part.layers and not part.block_tensor_plan.__module__.startswith("torchtitan."):
         refuse_ungathered_inputs(part, mesh)

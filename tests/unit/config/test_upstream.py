@@ -61,7 +61,7 @@ def test_what_changed_its_meaning_is_converted(flags, name, value):
 @pytest.mark.parametrize(
     "flags",
     [
-        "--parallelism.expert_parallel_degree 2",
+        "--parallelism.expert_tensor_parallel_degree 2",
         "--fault_tolerance.enable",
         "--model.norm_type layernorm",
         "--float8.scaling_type_input delayed",

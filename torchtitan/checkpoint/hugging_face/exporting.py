@@ -116,6 +116,7 @@ def _divide_weights(
     names = list(mapping.names)
     if missing := [name for name in names if name not in saved.entries]:
         raise UserError(f"{saved.folder} has no {missing[0]}. Has the model's code changed since it was saved?")
+    names = [name for name in names if their_sizes(mapping, name, saved.entries[name].size)]
     if mapping.shape.tie_embeddings:
         names.remove(OUTPUT_WEIGHT)
     sizes = {name: math.prod(saved.entries[name].size) * dtype.itemsize for name in names}

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +48,7 @@ def hf_refusals(folder: Path, config: Config, shape: Shape, tokenizer: Tokenizer
     if described != config.model.name:
         yield f'{folder} holds a {described}, and model.name is {config.model.name}. Use model.flavor = "auto".'
         return
-    for name, theirs in asdict(family.shape_type(**sizes)).items():
+    for name, theirs in family.shape_type(**sizes).defining_values().items():
         ours = getattr(shape, name)
         change = f"model.{name} is {ours}, but {theirs} in {described_in / 'config.json'}"
         can_differ = name in ADJUSTABLE or (name == "tie_embeddings" and theirs)
@@ -98,7 +97,7 @@ def load_hf_weights(folder: Path, model: ModelState, sizes: Mapping[str, torch.S
     mapping = model.hugging_face(model.shape)
     embedding, head = mapping.names[EMBEDDING_WEIGHT], mapping.names[OUTPUT_WEIGHT]
     with ExitStack() as files:
-        stored = _open_tensors(folder, files)
+        stored = mapping.as_exported(_open_tensors(folder, files))
         if model.shape.tie_embeddings:
             if head in stored:  # some writers store a tied weight under both names, or the head's
                 stored.setdefault(embedding, stored.pop(head))

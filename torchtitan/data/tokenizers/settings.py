@@ -23,7 +23,12 @@ Json = dict[str, Any]
 
 _PLAIN_NAMES = ("PreTrainedTokenizer", "TokenizersBackend", "PythonBackend")
 _REBUILDING_CLASSES = ("LlamaTokenizer", "GPT2Tokenizer", "GPTNeoXTokenizer", "Qwen2Tokenizer")
-_CLASS_OF_MODEL = {"gpt2": "GPT2Tokenizer", "gpt_neox": "GPTNeoXTokenizer", "qwen3": "Qwen2Tokenizer"}
+_CLASS_OF_MODEL = {
+    "gpt2": "GPT2Tokenizer",
+    "gpt_neox": "GPTNeoXTokenizer",
+    "qwen3": "Qwen2Tokenizer",
+    "qwen3_moe": "Qwen2Tokenizer",
+}
 # For these models, the class that the folder names is overruled.
 _FORCED_CLASS = {"qwen2": "Qwen2Tokenizer", "mistral": PLAIN_CLASS, "mixtral": PLAIN_CLASS, "phi3": PLAIN_CLASS}
 _ROLES = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))

@@ -61,6 +61,11 @@ class Block(nn.Module):
         return x + self.feed_forward(self.ffn_norm(x))
 
 
+def matrix_init(layer: int, name: str) -> Normal:
+    shrinks_with_depth = name.endswith(("wo.weight", "w2.weight", "w3.weight"))
+    return Normal(0.02 / (2 * (layer + 1)) ** 0.5 if shrinks_with_depth else 0.02, limit=2.0)
+
+
 class Llama(Decoder):
     hugging_face: type[HuggingFaceFormat] | None = LlamaFormat
 
@@ -74,8 +79,7 @@ class Llama(Decoder):
             return 0.0
         if not name.endswith(".weight") or self.layers[str(layer)].state_dict(keep_vars=True)[name].ndim != 2:
             return super().block_init(layer, name)
-        shrinks_with_depth = name.endswith(("wo.weight", "w2.weight", "w3.weight"))
-        return Normal(0.02 / (2 * (layer + 1)) ** 0.5 if shrinks_with_depth else 0.02, limit=2.0)
+        return matrix_init(layer, name)
 
     def block_tensor_plan(self) -> dict[str, ParallelStyle]:
         return block_plan()

@@ -5,17 +5,27 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torchtitan.distributed.shards import local_ranges, mesh_coordinates, replica_coordinates
+from torchtitan.distributed.shards import chunk_of, local_ranges, mesh_coordinates, replica_coordinates
 from torchtitan.distributed.world import World
 from torchtitan.optim.weight import Weight
 
 Transform = Callable[[Sequence[Tensor]], list[Tensor]]
 Shards = dict[Weight, Tensor]
+Region = list[range]  # of a whole weight
+
+
+class _Sharing(NamedTuple):
+    """For a matrix; or, in a stack of matrices, for those of which this rank holds a part. All are by rank."""
+
+    held: dict[int, Region]
+    owned: dict[int, Region]  # whole matrices
+    replica: dict[int, list[int]]  # an owner takes the shards of its own replica
 
 
 class MatrixOwners:
@@ -28,11 +38,11 @@ class MatrixOwners:
         self.owner: dict[Weight, int] = {}
         # Block by block, the costliest matrix goes to the least loaded rank, so that any few blocks are even too.
         loads = [(0.0, rank) for rank in range(self.ranks)]
-        for block in _by_block(list(costs)):
+        for block in _by_block([weight for weight in costs if weight.parameter.ndim == 2]):
             for weight in sorted(block, key=costs.__getitem__, reverse=True):
                 load, self.owner[weight] = loads[0]
                 heapq.heapreplace(loads, (load + costs[weight], self.owner[weight]))
-        self._place = cache(self._find_place)
+        self._sharing = cache(self._find_sharing)
 
     def transform(self, shards: Mapping[Weight, Tensor], work: Transform) -> Iterator[tuple[Weight, Tensor]]:
         """This rank's shard of what `work` makes of each whole matrix. Collective within the stage.
@@ -41,38 +51,62 @@ class MatrixOwners:
         """
         blocks = _by_block(list(shards))
         # Enough blocks at once to give every rank work, and no more, as the exchange takes memory.
-        at_once = -(-self.ranks // len(blocks[0]))
+        at_once = -(-self.ranks // sum(math.prod(weight.parameter.shape[:-2]) for weight in blocks[0]))
         for start in range(0, len(blocks), at_once):
             weights = list(itertools.chain(*blocks[start : start + at_once]))
-            sent = {weight: shards[weight].to(self.device, self.dtype) for weight in weights}
-            whole = self._to_owners(sent) if self.group else sent
+            own = {weight: shards[weight].to(self.device, self.dtype) for weight in weights}
+            sent = {weight: own.pop(weight) for weight in weights if self.group and len(self._sharing(weight).held) > 1}
+            whole = own | self._to_owners(sent) if self.group else own
             done: Shards = {}
             for block in _by_block(list(whole)):
                 done.update(zip(block, work([whole.pop(weight) for weight in block]), strict=True))
-            results = self._from_owners(done, sent) if self.group else done
+            results = done | self._from_owners(done, sent) if self.group else done
             for weight in weights:
                 yield weight, results.pop(weight).to(shards[weight].device)
 
-    def _find_place(self, weight: Weight, rank: int) -> tuple[tuple[slice, ...], bool]:
-        """Where a rank's shard lies, and whether it is the replica that the owner takes."""
-        theirs, owners = (mesh_coordinates(weight.parameter, each) for each in (rank, self.owner[weight]))
-        is_sent = replica_coordinates(weight.parameter, theirs) == replica_coordinates(weight.parameter, owners)
-        return tuple(slice(span.start, span.stop) for span in local_ranges(weight.parameter, theirs)), is_sent
+    def _find_sharing(self, weight: Weight) -> _Sharing:
+        parameter, owner = weight.parameter, self.owner.get(weight)
+        whole = [range(size) for size in parameter.shape]
+        peers = range(self.ranks) if owner in (None, self.rank) else (owner, self.rank)
+        places = {rank: mesh_coordinates(parameter, rank) for rank in peers}
+        held = {rank: local_ranges(parameter, place) for rank, place in places.items()}
+        replica = {rank: replica_coordinates(parameter, place) for rank, place in places.items()}
+        if owner is not None:
+            return _Sharing(held, {owner: whole}, replica)
+        # The ranks that hold parts of the same matrices divide them. Where those are few, the ranks take turns.
+        matrices = held[self.rank][0]
+        held = {rank: region for rank, region in held.items() if region[0] == matrices}
+        turns = enumerate(held, start=weight.index * len(matrices))
+        shares = {rank: chunk_of(matrices, len(held), turn % len(held)) for turn, rank in turns}
+        return _Sharing(held, {rank: [share, *whole[1:]] for rank, share in shares.items() if share}, replica)
+
+    def _in_shards(self, shards: Shards, *, all_replicas: bool) -> Iterator[tuple[int, Tensor]]:
+        """Each owner, with its part of this rank's shard."""
+        for weight, shard in shards.items():
+            held, owned, replica = self._sharing(weight)
+            for rank, region in owned.items():
+                if all_replicas or replica[rank] == replica[self.rank]:
+                    yield rank, _overlap(shard, held[self.rank], region)
+
+    def _in_owned(self, matrices: Shards, *, all_replicas: bool) -> Iterator[tuple[int, Tensor]]:
+        """Each holder, with its part of the matrices that this rank owns."""
+        for weight, whole in matrices.items():
+            held, owned, replica = self._sharing(weight)
+            for rank, region in held.items():
+                if all_replicas or replica[rank] == replica[self.rank]:
+                    yield rank, _overlap(whole, owned[self.rank], region)
 
     def _to_owners(self, shards: Shards) -> Shards:
-        owned = [weight for weight in shards if self.owner[weight] == self.rank]
-        whole = {weight: shards[weight].new_empty(weight.parameter.shape) for weight in owned}
-        sent = [(self.owner[weight], shards[weight]) for weight in shards if self._place(weight, self.rank)[1]]
-        places = ((rank, weight, *self._place(weight, rank)) for weight in owned for rank in range(self.ranks))
-        self._exchange(sent, [(rank, whole[weight][place]) for rank, weight, place, is_sent in places if is_sent])
+        regions = {weight: self._sharing(weight).owned.get(self.rank) for weight in shards}
+        whole = {weight: shards[weight].new_empty([*map(len, region)]) for weight, region in regions.items() if region}
+        self._exchange([*self._in_shards(shards, all_replicas=False)], [*self._in_owned(whole, all_replicas=False)])
         return whole
 
-    def _from_owners(self, whole: Shards, like: Shards) -> Shards:
+    def _from_owners(self, done: Shards, like: Shards) -> Shards:
         """Every replica gets the same bits."""
+        whole = {weight: done[weight] for weight in like if weight in done}
         shards = {weight: torch.empty_like(shard) for weight, shard in like.items()}
-        ranks = range(self.ranks)
-        sent = [(rank, whole[weight][self._place(weight, rank)[0]]) for weight in whole for rank in ranks]
-        self._exchange(sent, [(self.owner[weight], shard) for weight, shard in shards.items()])
+        self._exchange([*self._in_owned(whole, all_replicas=True)], [*self._in_shards(shards, all_replicas=True)])
         return shards
 
     def _exchange(self, sent: list[tuple[int, Tensor]], received: list[tuple[int, Tensor]]) -> None:
@@ -97,6 +131,12 @@ class MatrixOwners:
         dist.all_to_all_single(incoming, outgoing, received_counts, sent_counts, group=self.group)
         for tensor, slot in targets:
             tensor.copy_(slot)
+
+
+def _overlap(tensor: Tensor, region: Region, other: Region) -> Tensor:
+    """A view of what `other` covers of a tensor that holds `region`."""
+    pairs = zip(region, other, strict=True)
+    return tensor[tuple(slice(max(0, b.start - a.start), max(0, b.stop - a.start)) for a, b in pairs)]
 
 
 def _by_block(weights: list[Weight]) -> list[list[Weight]]:

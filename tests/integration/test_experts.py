@@ -1,0 +1,92 @@
+"""Experts train as in a plain loop at every expert-parallel degree, and with every other feature."""
+
+import math
+
+import pytest
+import torch
+
+from tests.integration.test_muon import PlainMuon
+from tests.support import reference
+from tests.support.probe import Spike
+from tests.support.scenarios import SCHEDULES, assert_same_training, full, full_rows, run_scenario, settings_of
+
+SPARSE = {
+    **{"experimental.custom_import": "tests.support.idle_experts", "model.name": "idle_experts"},
+    **{"model.n_layers": 3, "model.dense_layers": "1", "model.head_dim": 16},
+    **{"model.n_experts": 12, "model.n_active_experts": 2, "model.expert_hidden_dim": 18},
+    **{"model.balance_loss": 0.05, "model.router_z_loss": 0.001, "training.seq_len": 8, "training.max_norm": 0.96},
+    **{"model.rope_theta": 1e6, "model.rope_scaling": 1, "model.norm_eps": 1e-6},
+}
+# One step is replayed after the experts have stepped, and one is skipped for a fault on a single rank.
+SPIKES = (Spike(3, "tok_embeddings.weight", 100), Spike(5, "layers.2.moe.experts.w2", math.nan, 11))
+
+QUICK = ["single", "fsdp=2 ep=2 ac early", "tp=2 accumulate", "pp=2 ZBVZeroBubble tp=2 ep=2 early"]
+SLOW = [
+    *("early", "fsdp=2", "fsdp=2 ep=2", "fsdp=4 ep=4", "fsdp=4 ep=4 early", "fsdp=4 ep=2 early", "fsdp=8 ep=4"),
+    *("ddp=2 fsdp=2 ep=2 early", "ddp=2 accumulate", "tp=2 ep=2", "fsdp=2 tp=2 ep=2 early", "fsdp=2 tp=2 ep=4 masked"),
+    *("cp=2 ep=2 masked early", "cp=2 alltoall fsdp=2 ep=4", "fsdp=2 ep=2 accumulate early"),
+    *(f"pp=2 {schedule} fsdp=2 ep=2{' early' * (index % 2)}" for index, schedule in enumerate(SCHEDULES)),
+    *("pp=2 DualPipeV", "fsdp=2 ep=2 ac-op", "fsdp=2 ep=2 compile ac early", "tp=2 ep=2 compile", "inductor"),
+    *("fsdp=2 ep=2 offload early", "offload", "fsdp=2 ep=2 never", "fsdp=2 ep=2 bf16 early"),
+]
+
+
+def assert_same_routing(job, experts):
+    for name in ("balance_loss", "router_z_loss", "expert_imbalance"):
+        ours, theirs = ([step[name] for step in each] for each in (job.column("metrics"), experts.metrics))
+        assert ours == pytest.approx(theirs, rel=1e-4), name
+
+
+@pytest.mark.parametrize("scenario", [*QUICK, *full(*SLOW)])
+def test_experts_follow_the_reference(jobs, scenario):
+    job = run_scenario(jobs, scenario, SPARSE, spikes=SPIKES)
+    assert_same_training(jobs, job, SPIKES)
+    experts = jobs.baseline(job.values, SPIKES)[1].experts
+    # A nearer tie could fall the other way in another order of summing.
+    assert experts.smallest_margin > 2e-5
+    assert experts.metrics[0]["idle"] == 10 and not job.whole("gradients")["layers.0.moe.experts.w1"][6:].any()
+    if "bf16" not in scenario:
+        assert_same_routing(job, experts)
+    assert 2 <= sum(job.column("clipped")) < 18
+
+
+# With eight shards, or four at degree 2, FSDP cuts each expert; at a width of 19 it cannot, and pads.
+@pytest.mark.parametrize(
+    ("scenario", "width"),
+    [
+        ("fsdp=2 tp=2 ep=4 early", 18),
+        *full_rows(("single", 18), ("fsdp=2 ep=2", 18), ("fsdp=8 ep=4 early", 18), ("fsdp=8 ep=4", 19)),
+        *full_rows(("ddp=2 fsdp=2 ep=2 early", 18), ("tp=2", 18), ("pp=2 fsdp=2 ep=2", 18)),
+    ],
+)
+def test_muon_takes_each_expert_alone(jobs, scenario, width):
+    settings = SPARSE | {"optimizer.name": "Muon", "model.expert_hidden_dim": width}
+    job = run_scenario(jobs, scenario, settings, spikes=SPIKES)
+    oracle = reference.train(job.whole("initial"), job.batches, job.values, SPIKES, make_optimizer=PlainMuon)
+    assert oracle.experts.smallest_margin > 2e-5
+    assert job.column("loss") == pytest.approx(oracle.losses, rel=0, abs=1e-4)
+    torch.testing.assert_close(job.whole("gradients"), oracle.gradients, rtol=0, atol=1e-6)
+    torch.testing.assert_close(job.whole("weights"), oracle.weights, rtol=0, atol=1e-4)
+    assert "layers.0.moe.router.weight" in job.whole("exp_avg")
+
+
+@pytest.mark.parametrize("scenario", full("fsdp=2 ep=2 early", "fsdp=2 tp=2 ep=4"))
+def test_bfloat16_state_is_the_same_at_every_degree(jobs, scenario):
+    settings = SPARSE | {"optimizer.state_dtype": "bfloat16"}
+    single, divided = (run_scenario(jobs, words, settings, spikes=SPIKES) for words in ("single", scenario))
+    assert divided.whole("exp_avg")["layers.0.moe.experts.w1"].dtype == torch.bfloat16
+    assert divided.column("loss") == pytest.approx(single.column("loss"), rel=0, abs=2e-4)  # as for a dense model
+
+
+@pytest.mark.parametrize("scenarios", [("tp=2 ep=2", "early"), *full(("fsdp=8 ep=4", "fsdp=3 ep=3", "pp=2"))], ids=str)
+def test_a_checkpoint_resumes_at_another_degree_with_its_counts(jobs, scenarios):
+    settings = SPARSE | {"checkpoint.enable": True, "lr_scheduler.total_steps": 20}
+    settings |= {"job.dump_folder": jobs.new_folder("dump"), "validation.enable": True, "validation.freq": 1}
+    settings |= {"validation.dataset_path": jobs.tokens, "validation.steps": 1}
+    _, oracle = jobs.baseline(jobs.values(settings_of("single")[0] | SPARSE), SPIKES)
+    for leg, scenario in enumerate(scenarios):
+        job = run_scenario(jobs, scenario, settings | {"training.steps": 2 * leg + 2}, spikes=SPIKES)
+        steps = slice(2 * leg, 2 * leg + 2)
+        assert job.column("loss") == pytest.approx(oracle.losses[steps], rel=0, abs=1e-4)
+        balance = [metrics["balance_loss"] for metrics in oracle.experts.metrics[steps]]
+        assert [metrics["balance_loss"] for metrics in job.column("metrics")] == pytest.approx(balance, rel=1e-5)

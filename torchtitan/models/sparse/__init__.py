@@ -1,0 +1,1 @@
+"""What the families with experts share."""
