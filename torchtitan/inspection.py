@@ -18,7 +18,7 @@ from torchtitan.config.layout import Layout, fewest_ranks, resolve_layout
 from torchtitan.config.schema import Config, DataLoaderConfig, SourceConfig
 from torchtitan.config.step_ranges import step_range
 from torchtitan.data.loader import Loader
-from torchtitan.data.mix_history import Phase, SourceInPhase, continued, place_of_step
+from torchtitan.data.mix_history import Phase, SourceInPhase, continued, place_of_step, state_prefix
 from torchtitan.data.mixture import Mixture
 from torchtitan.data.replay import Replay, SavedPosition
 from torchtitan.data.row import Row
@@ -160,6 +160,6 @@ class RunData:
 
 
 def _state_of(folder: Path, member: SourceInPhase) -> dict[str, Any]:
-    tensors, prefix = SavedTensors(folder), f"dataloader.source.{member['number']}."
+    tensors, prefix = SavedTensors(folder), f"dataloader.{state_prefix(member)}"
     names = [name.removeprefix(prefix) for name in tensors.entries if name.startswith(prefix)]
     return tensors.read(dict.fromkeys(names), prefix) if names else {}

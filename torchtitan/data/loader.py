@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
@@ -20,11 +19,12 @@ from torchtitan.data.mix_history import (
     continued,
     describe_change,
     part_of,
+    state_prefix,
     steps_done,
 )
 from torchtitan.data.mixture import Mixture
 from torchtitan.data.row import Row
-from torchtitan.data.sequences import RowPattern, Source, SourceRows
+from torchtitan.data.sequences import Source, draws_of_step, reader_in_phase
 from torchtitan.data.workers import Workers
 from torchtitan.distributed.host import HostGroup
 from torchtitan.distributed.shards import chunk_of
@@ -59,36 +59,26 @@ class _RowReader(IterableDataset):
     def __iter__(self) -> Iterator[_Rows | JobError]:
         worker = get_worker_info()
         rows = chunk_of(self.rows, worker.num_workers, worker.id) if worker else self.rows
-        readers, turns = _readers_of(self.sources, self.phase, rows), RowAssignment(self.phase)
+        readers, order = _readers_of(self.sources, self.phase, rows), RowAssignment(self.phase)
         for reader, state in zip(readers, self.states, strict=True):
             reader.restore(state)
         try:
             for position in itertools.count(self.start, self.phase["global_batch_size"]):
-                yield self._read(readers, turns, position, rows)
+                yield self._read(readers, order, position, rows)
         except JobError as error:
             yield error
 
     def _read(self, readers: list[Source], order: RowAssignment, position: int, wanted: range) -> _Rows:
-        owners, turns = order.locate(position + np.arange(self.phase["global_batch_size"]))
         filled: dict[int, Row] = {}
-        for index, reader in enumerate(readers):
-            rows = np.flatnonzero(owners == index)
-            filled.update(reader.sequences(SourceRows(position, rows, turns[rows], wanted)))
+        for reader, draw in zip(readers, draws_of_step(order, position, wanted), strict=True):
+            filled.update(reader.sequences(draw))
         batch = make_batch([filled[row] for row in wanted], self.phase["seq_len"], self.boundaries)
         return _Rows(batch, [reader.state() for reader in readers])
 
 
 def _readers_of(sources: Sequence[Source], phase: Phase, rows: range) -> list[Source]:
-    turns, start = RowAssignment(phase), phase["first_row"]
-    owners, _ = turns.locate(start + np.arange(turns.mixture.counts.sum()))
-    return [
-        source.reader(member["key"], RowPattern(start, phase["global_batch_size"], owners == index), rows)
-        for index, (source, member) in enumerate(zip(sources, phase["sources"], strict=True))
-    ]
-
-
-def _prefix(member: SourceInPhase) -> str:
-    return f"source.{member['number']}."
+    order = RowAssignment(phase)
+    return [reader_in_phase(source, order, owner, rows) for owner, source in enumerate(sources)]
 
 
 class Loader:
@@ -155,7 +145,7 @@ class Loader:
         self.close()
         self.history[:] = continued(history, position, step, self._first_phase(step))
         self.position, phase = position, self.history[-1]
-        readers, prefixes = _readers_of(self.sources, phase, self.rows), tuple(map(_prefix, phase["sources"]))
+        readers, prefixes = _readers_of(self.sources, phase, self.rows), tuple(map(state_prefix, phase["sources"]))
         own = [prefix + key for prefix, reader in zip(prefixes, readers, strict=True) for key in reader.state()]
         # The ranks divide the state of dropped sources among them, and carry it into each save.
         dropped = sorted(name for name in saved if name.startswith("source.") and not name.startswith(prefixes))
@@ -197,7 +187,7 @@ class Loader:
     def state_dict(self) -> dict[str, Any]:
         state = {POSITION_KEY: self.position, "history": list(self.history), **self._dropped_state}
         for member, own in zip(self.history[-1]["sources"], self.source_states, strict=True):
-            state |= {_prefix(member) + key: value for key, value in own.items()}
+            state |= {state_prefix(member) + key: value for key, value in own.items()}
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """The history of a run's mix, which says where each source stands at any step. docs/mixing.md has the format."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import TypedDict
 
 import numpy as np
@@ -36,6 +37,7 @@ class RowAssignment:
     """Which source fills each row of a phase. Rows count on from the phase's first_row."""
 
     def __init__(self, phase: Phase) -> None:
+        self.phase = phase
         self.mixture = Mixture.of_counts([member["weight"] for member in phase["sources"]])
         self._shift = phase["pattern_row"] - phase["first_row"]
         taken = np.array([member["taken"] for member in phase["sources"]])
@@ -46,9 +48,19 @@ class RowAssignment:
         owners, turns = self.mixture.locate(rows + self._shift)
         return owners, turns + self._earlier[owners]
 
+    @cached_property
+    def pattern(self) -> np.ndarray:
+        """The source of each row in one period, from the phase's first row on."""
+        return self.locate(self.phase["first_row"] + np.arange(self.mixture.counts.sum()))[0]
+
     def taken(self, row: int) -> list[int]:
         """How many sequences each source gave before this row."""
         return (self._earlier + self.mixture.taken(row + self._shift)).tolist()
+
+
+def state_prefix(member: SourceInPhase) -> str:
+    """Of the source's names in the loader's saved state."""
+    return f"source.{member['number']}."
 
 
 def place_of_step(history: Sequence[Phase], step: int) -> tuple[int, int]:

@@ -4,11 +4,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from torchtitan.data.mix_history import Phase, RowAssignment, SourceInPhase, place_of_step
 from torchtitan.data.row import Row
-from torchtitan.data.sequences import RowPattern, ShuffledCorpus, Source, SourceRows
+from torchtitan.data.sequences import ShuffledCorpus, Source, draws_of_step, reader_in_phase
 from torchtitan.errors import UserError
 from torchtitan.utils.log import logger
 
@@ -35,10 +33,9 @@ class Replay:
         """The step's global batch, each row after the name of its source."""
         index, position = place_of_step(self.history, step)
         phase = self.history[index]
-        order = RowAssignment(phase)
+        draws = draws_of_step(RowAssignment(phase), position, _all_rows(phase))
         filled: dict[int, tuple[str, Row]] = {}
-        for owner in range(len(phase["sources"])):
-            draw = _draw(phase, order, owner, position)
+        for owner, draw in enumerate(draws):
             if len(draw.rows):
                 if (index, owner) not in self._readers:
                     self._readers[index, owner] = self._reader_at(step, owner)
@@ -48,10 +45,11 @@ class Replay:
 
     def _reader_at(self, step: int, owner: int) -> Source:
         last, position = place_of_step(self.history, step)
-        member = self.history[last]["sources"][owner]
-        source = self.find_source(self.history[last], member)
+        phase = self.history[last]
+        member = phase["sources"][owner]
+        source = self.find_source(phase, member)
         if isinstance(source, ShuffledCorpus):
-            return _reader(source, self.history[last], owner)
+            return reader_in_phase(source, RowAssignment(phase), owner, _all_rows(phase))
         # The phases since the data last started afresh, each with the row at which it ends.
         first = max((index for index in range(last + 1) if self.history[index]["first_row"] == 0), default=0)
         ends = {index: self.history[index + 1]["first_row"] for index in range(first, last)} | {last: position}
@@ -64,11 +62,11 @@ class Replay:
             phase, numbers = self.history[index], [each["number"] for each in self.history[index]["sources"]]
             if member["number"] in numbers:
                 owner, order = numbers.index(member["number"]), RowAssignment(phase)
-                reader = _reader(source, phase, owner)
+                reader = reader_in_phase(source, order, owner, _all_rows(phase))
                 if state:
                     reader.restore(state)
                 for earlier in range(max(start, phase["first_row"]), end, phase["global_batch_size"]):
-                    list(reader.sequences(_draw(phase, order, owner, earlier)))
+                    list(reader.sequences(draws_of_step(order, earlier, _all_rows(phase))[owner]))
                 state = reader.state()
         return reader
 
@@ -78,14 +76,5 @@ class Replay:
         return saved.history == list(self.history[:count]) and saved.row <= ends.get(count - 1, -1)
 
 
-def _reader(source: Source, phase: Phase, owner: int) -> Source:
-    order, start, size = RowAssignment(phase), phase["first_row"], phase["global_batch_size"]
-    owners, _ = order.locate(start + np.arange(order.mixture.counts.sum()))
-    return source.reader(phase["sources"][owner]["key"], RowPattern(start, size, owners == owner), range(size))
-
-
-def _draw(phase: Phase, order: RowAssignment, owner: int, position: int) -> SourceRows:
-    size = phase["global_batch_size"]
-    owners, turns = order.locate(position + np.arange(size))
-    rows = np.flatnonzero(owners == owner)
-    return SourceRows(position, rows, turns[rows], range(size))
+def _all_rows(phase: Phase) -> range:
+    return range(phase["global_batch_size"])

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from torchtitan.data.chat.packing import PackedExamples
+from torchtitan.data.mix_history import RowAssignment
 from torchtitan.data.order import shuffled
 from torchtitan.data.row import Row
 from torchtitan.data.tokens.corpus import Corpus
@@ -69,6 +70,20 @@ class Source(ABC):
 
     def restore(self, state: Mapping[str, Any]) -> None:  # noqa: B027
         """Go on from what `state` returned, here or in other readers."""
+
+
+def reader_in_phase(source: Source, order: RowAssignment, owner: int, rows: range) -> Source:
+    """A reader of these rows of each step. `owner` is the source's place in the phase's list."""
+    phase = order.phase
+    pattern = RowPattern(phase["first_row"], phase["global_batch_size"], order.pattern == owner)
+    return source.reader(phase["sources"][owner]["key"], pattern, rows)
+
+
+def draws_of_step(order: RowAssignment, position: int, wanted: range) -> list[SourceRows]:
+    """Each source's part in the step that starts after `position` sequences."""
+    owners, turns = order.locate(position + np.arange(order.phase["global_batch_size"]))
+    filled = (np.flatnonzero(owners == owner) for owner in range(len(order.phase["sources"])))
+    return [SourceRows(position, rows, turns[rows], wanted) for rows in filled]
 
 
 class ShuffledCorpus(Source):
