@@ -9,6 +9,7 @@ import torch
 from torchtitan.batch import IGNORED_LABEL, PADDING, Batch
 from torchtitan.data.row import Row
 from torchtitan.data.tokenizers.base import Tokenizer
+from torchtitan.data.tokens.document_starts import document_ends
 
 
 @dataclass(frozen=True)
@@ -25,10 +26,7 @@ class Boundaries:
     def number_documents(self, inputs: torch.Tensor) -> torch.Tensor:
         if self.eos_id is None:
             return torch.zeros_like(inputs)
-        is_end = inputs == self.eos_id
-        if self.bos_id == self.eos_id:
-            # One token in both roles comes in pairs: it ends a document only if text stands before it.
-            is_end &= ~torch.cat([is_end[:, 1:2].logical_not(), is_end[:, :-1]], dim=1)
+        is_end = torch.from_numpy(document_ends(inputs.numpy(), self.bos_id, self.eos_id))
         return is_end.cumsum(1) - is_end.long()
 
 

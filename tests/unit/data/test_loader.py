@@ -62,6 +62,7 @@ def test_the_order_survives_other_ranks_workers_and_batch_sizes(loaders, workers
         (9, [1, 9, 9, 1, 9, 9], [0, 0, 1, 1, 1, 2]),
         (9, [9, 1, 9, 9, 1, 1], [0, 0, 0, 1, 1, 1]),
         (9, [9, 9, 1, 1, 9, 9], [0, 1, 1, 1, 1, 2]),
+        (9, [9], [0]),
     ],
 )
 def test_documents_are_numbered_from_their_markers(bos, tokens, documents):

@@ -61,9 +61,16 @@ def _at_markers(bos_id: int | None, eos_id: int | None, start: int, tokens: np.n
 
 def _after_ends(bos_id: int | None, eos_id: int | None, width: int, start: int, tokens: np.ndarray) -> np.ndarray:
     """A document starts after each EOS, and with each row of this width."""
-    is_end = tokens == eos_id
-    if bos_id == eos_id:  # one token in both roles ends a document only if text stands before it
-        is_end &= ~np.append(~is_end[1:2].any(), is_end[:-1])
-    begins = np.append(False, is_end[:-1])
+    begins = np.append(False, document_ends(tokens, bos_id, eos_id)[:-1])
     begins[-start % width :: width] = True
     return begins
+
+
+def document_ends(tokens: np.ndarray, bos_id: int | None, eos_id: int | None) -> np.ndarray:
+    """Which tokens end a document, along the last axis."""
+    is_end = tokens == eos_id
+    if bos_id == eos_id:
+        # One token in both roles comes in pairs: it ends a document only if text stands before it.
+        first_is_bos = ~is_end[..., 1:2].any(axis=-1, keepdims=True)
+        is_end &= ~np.concatenate([first_is_bos, is_end[..., :-1]], axis=-1)
+    return is_end
