@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from torchtitan.data.readers.documents import DocumentReader
 from torchtitan.data.tokenizers.tiktoken import byte_tokenizer
-from torchtitan.data.tokens.cache import CacheEntry
+from torchtitan.data.tokens.cache import TextEntry
 from torchtitan.data.tokens.from_files import Tokenizing, join, open_files
 from torchtitan.errors import UserError
 
@@ -123,7 +123,7 @@ def test_an_entry_of_format_1_is_verified_and_kept(tmp_path, is_writable, is_dam
         reads.append(1)
         return [("one",), ("two",)]
 
-    entry = CacheEntry(tmp_path, byte_tokenizer(), DocumentReader("text", False), ["notes", 1], read)
+    entry = TextEntry(tmp_path, byte_tokenizer(), DocumentReader("text", False), ["notes", 1], read)
     corpus = join([entry.find() or entry.build(wait=True)], 258)
     assert corpus.digest == "9f9661df62a93a2b4fabc549ac0255f7"
     if is_damaged and not is_writable:

@@ -20,7 +20,7 @@ def test_a_machine_that_starts_the_same_entry_later_does_not_damage_it(tmp_path,
     has_started, may_finish, later = threading.Event(), threading.Event(), []
 
     def build(read):
-        entry = cache.CacheEntry(tmp_path, byte_tokenizer(), DocumentReader("text", False), "source", read)
+        entry = cache.TextEntry(tmp_path, byte_tokenizer(), DocumentReader("text", False), "source", read)
         return entry.build(wait=True)
 
     def on_the_first_machine(reader):

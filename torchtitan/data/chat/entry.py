@@ -25,12 +25,12 @@ _BATCH_CONVERSATIONS = 128
 
 
 class ConversationsEntry(CacheEntry):
-    dtype, markers, shard_type = WORD, (), FlaggedShard
+    dtype, shard_type = WORD, FlaggedShard
 
     def __init__(
         self, folder: Path, template: ChatTemplate, reader: DocumentReader, source: Any, read: ReadSource
     ) -> None:
-        self._locate(folder, ["conversations", _VERSION, template.fingerprint], reader, source, read, None)
+        super().__init__(folder, ["conversations", _VERSION, template.fingerprint], reader, source, read, None)
         self.template, self.accept = template, self._examples
 
     def _examples(self, content: Content) -> list[Example] | BrokenRow:

@@ -8,6 +8,7 @@ import bisect
 import hashlib
 import json
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -79,31 +80,19 @@ def _remembered_digest(file: TokenShard, vocab_size: int, folder: Path) -> str:
     return digest
 
 
-class CacheEntry:
-    """Finds, builds and repairs the cached tokens of one source of text. Subclasses hold other kinds of rows."""
+class CacheEntry(ABC):
+    """Finds, builds and repairs the cached tokens of one source. Each kind of row has a subclass."""
 
-    accept: Callable[[Content], Any] = staticmethod(as_text)  # for the reader
-    shard_type: "type[CachedShard] | None" = None
+    dtype: np.dtype
+    shard_type: "type[CachedShard]"
+    accept: Callable[[Content], Any]  # for the reader: a row's document, or a BrokenRow
+    markers: Sequence[int] = ()  # the tokens that an empty document gives
     paths: Sequence[Path] = ()  # of the user's files that it holds
 
     def __init__(
-        self,
-        folder: Path,
-        tokenizer: Tokenizer,
-        reader: DocumentReader,
-        source: Any,
-        read: ReadSource,
-        max_tokens: int | None = None,
-    ) -> None:
-        """`source` is JSON that changes whenever what `read` yields could."""
-        self.tokenizer, self.dtype = tokenizer, token_dtype(tokenizer)
-        self.markers: Sequence[int] = [token for token in (tokenizer.bos_id, tokenizer.eos_id) if token is not None]
-        self._locate(folder, tokenizer.fingerprint, reader, source, read, max_tokens)
-
-    def _locate(
         self, folder: Path, encoding: Any, reader: DocumentReader, source: Any, read: ReadSource, max_tokens: int | None
     ) -> None:
-        """`encoding` is JSON that changes whenever the same documents could give other tokens."""
+        """`source` is JSON that changes whenever what `read` yields could, and `encoding` whenever its tokens could."""
         self.reader, self.read, self.max_tokens = reader, read, max_tokens
         inputs = [_KEY_VERSION, encoding, reader.text_field, reader.skip_bad, source, max_tokens]
         self.path = folder / f"{_key(inputs)}.tokens"
@@ -119,7 +108,7 @@ class CacheEntry:
         """The entry in any format."""
         try:
             record = json.loads(self.record_path.read_bytes())
-            shard = (self.shard_type or CachedShard)(
+            shard = self.shard_type(
                 self.path,
                 **{name: record["segment"][name] for name in _RECORDED},
                 first_skipped=record.get("first_skipped", ""),
@@ -186,8 +175,9 @@ class CacheEntry:
             return None
         return self._record(shard, table, shard.file_starts)
 
+    @abstractmethod
     def _encode(self, documents: Iterable[Any]) -> Iterator[np.ndarray | Path]:
-        return encode_documents(documents, self.tokenizer)
+        """The words to store. A path among the documents comes out at the same place."""
 
     def _write(self, expected_digest: str | None = None) -> TokenShard | None:
         draft, sums, reader = draft_of(self.path), checksums.Checksummer(), self.reader
@@ -262,3 +252,25 @@ class CachedShard(TokenShard):
             return None if table is None else checksums.read_checked(self.path, table, self.digest, start, stop)
         except OSError:
             return None
+
+
+class TextEntry(CacheEntry):
+    """Documents of text, each between BOS and EOS."""
+
+    shard_type = CachedShard
+
+    def __init__(
+        self,
+        folder: Path,
+        tokenizer: Tokenizer,
+        reader: DocumentReader,
+        source: Any,
+        read: ReadSource,
+        max_tokens: int | None = None,
+    ) -> None:
+        super().__init__(folder, tokenizer.fingerprint, reader, source, read, max_tokens)
+        self.tokenizer, self.dtype, self.accept = tokenizer, token_dtype(tokenizer), as_text
+        self.markers = [token for token in (tokenizer.bos_id, tokenizer.eos_id) if token is not None]
+
+    def _encode(self, documents: Iterable[Any]) -> Iterator[np.ndarray | Path]:
+        return encode_documents(documents, self.tokenizer)

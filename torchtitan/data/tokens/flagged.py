@@ -39,7 +39,7 @@ class FlaggedShard(CachedShard):
 class TokenIdsEntry(CacheEntry):
     """Rows of token ids, joined with nothing added. The flag marks the first token of each."""
 
-    dtype, markers, shard_type = WORD, (), FlaggedShard
+    dtype, shard_type = WORD, FlaggedShard
 
     def __init__(
         self,
@@ -50,7 +50,7 @@ class TokenIdsEntry(CacheEntry):
         read: ReadSource,
         max_tokens: int | None,
     ) -> None:
-        self._locate(folder, ["token ids", 1, vocab_size], reader, source, read, max_tokens)
+        super().__init__(folder, ["token ids", 1, vocab_size], reader, source, read, max_tokens)
         self.accept = partial(as_token_ids, vocab_size)
 
     def _encode(self, documents: Iterable[Any]) -> Iterator[np.ndarray | Path]:

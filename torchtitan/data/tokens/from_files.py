@@ -17,7 +17,7 @@ from torchtitan.data.readers.discovery import format_of
 from torchtitan.data.readers.documents import Document, DocumentReader
 from torchtitan.data.readers.fields import Kind
 from torchtitan.data.tokenizers.base import Tokenizer
-from torchtitan.data.tokens.cache import CachedShard, CacheEntry, ReadSource, add_digests
+from torchtitan.data.tokens.cache import CachedShard, CacheEntry, ReadSource, TextEntry, add_digests
 from torchtitan.data.tokens.corpus import Corpus, TokenShard
 from torchtitan.data.tokens.document_starts import mark_documents
 from torchtitan.data.tokens.flagged import TokenIdsEntry
@@ -42,9 +42,9 @@ class Tokenizing:
     kind: Kind = "text"  # of the rows
 
     def entry(self, reader: DocumentReader, source: Any, read: ReadSource, max_tokens: int | None = None) -> CacheEntry:
-        """Conversations are always read whole."""
+        """The cache entry for this kind of row. Conversations are read whole, whatever `max_tokens` is."""
         if self.kind == "text":
-            return CacheEntry(self.cache, self.need_tokenizer(), reader, source, read, max_tokens)
+            return TextEntry(self.cache, self.need_tokenizer(), reader, source, read, max_tokens)
         if self.kind == "token ids":
             return TokenIdsEntry(self.cache, self.vocab_size, reader, source, read, max_tokens)
         if (template := self.chat_template()) is None:
@@ -180,7 +180,7 @@ def open_builtin(how: Tokenizing) -> Corpus:
     modules = sorted(path for path in library.glob("[a-z]*.py") if path.name != "sitecustomize.py")
     source = ["builtin", _stamps(modules)]
     read = partial(_read_builtin, modules)
-    entry = CacheEntry(how.cache, how.need_tokenizer(), DocumentReader("", False), source, read)
+    entry = TextEntry(how.cache, how.need_tokenizer(), DocumentReader("", False), source, read)
     return join([entry.find() or entry.build(wait=True)], how.vocab_size)
 
 
