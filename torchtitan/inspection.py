@@ -31,7 +31,7 @@ from torchtitan.utils.log import logger
 
 
 class RunData:
-    """Steps up to the save that the run would start from follow its history, and later ones the configuration."""
+    """A run's rows: by its history up to the save that it would start from, and by the configuration after that."""
 
     def __init__(self, config: Config, steps: range, world_size: int | None) -> None:
         self.config = config = with_resolved_model(config).with_values({"validation.enable": False})
@@ -122,7 +122,7 @@ class RunData:
         return ranks * training.local_batch_size
 
     def _find_source(self, phase: Phase, member: SourceInPhase) -> Source:
-        """By content, wherever it is now. Among sources of one content, the name decides."""
+        """Opens a source by its content, wherever it is now. Among sources of one content, the name decides."""
         cause = "its content has changed, or it was read with other keys"
         for config in self._configs_that_may_have(member):
             as_then = config.with_values({"training.seq_len": phase["seq_len"], **member["settings"]})

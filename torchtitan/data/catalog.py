@@ -55,18 +55,15 @@ class Dataset:
         """What its rows hold, by the first of them."""
         if self.files:
             return DocumentReader(self.config.text_field, skip_bad=False).kind_of_files(self.files.taken)
-        return self.streamed().kind if self.config.is_streamed else "text"
+        return self.streamed.kind if self.config.is_streamed else "text"
 
     @property
     def formats(self) -> set[str]:
         """Of its local files."""
         return {format_of(path) or "text" for path in self.files.taken} if self.files else set()
 
-    def streamed(self) -> StreamedDataset:
-        return self._streamed
-
     @cached_property
-    def _streamed(self) -> StreamedDataset:
+    def streamed(self) -> StreamedDataset:
         return StreamedDataset(self.config, "train" if self.role == "training" else "validation", self.left_out)
 
     def open(self, how: Tokenizing, max_tokens: int | None = None) -> Corpus | Examples:
@@ -82,7 +79,7 @@ class Dataset:
             return open_builtin(how).split(_BUILTIN_HELD_OUT)[self.role == "validation"]
         reader = DocumentReader(config.text_field, how.skip_bad)
         if config.is_streamed:
-            streamed = self.streamed()
+            streamed = self.streamed
             changed = [file.st_ctime_ns for file in streamed.local_files()]
             source = [streamed.name, config.dataset_split, streamed.identity(), changed]
             entry = how.entry(reader, source, streamed.documents, max_tokens)
@@ -133,7 +130,7 @@ def open_data(
         key = f"{config.debug.seed}/{index}"
         if dataset.config.is_streamed and dataset.kind != "conversations":
             ids_below = how.vocab_size if dataset.kind == "token ids" else 0
-            data.sources.append(Stream(dataset.streamed(), how.need_tokenizer(), options, key, ids_below))
+            data.sources.append(Stream(dataset.streamed, how.need_tokenizer(), options, key, ids_below))
             continue
         kept, held_out = dataset.open(how).split(config.validation.held_out_share or 0)
         corpus = _in_rows(kept, seq_len, dataset.name, "training")

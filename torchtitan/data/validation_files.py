@@ -39,7 +39,7 @@ def without_validation_files(
 def _files_of(dataset: Dataset) -> list[Path]:
     if dataset.files:
         return dataset.files.taken
-    return dataset.streamed().split_files() if dataset.config.is_streamed else []
+    return dataset.streamed.split_files() if dataset.config.is_streamed else []
 
 
 def _without(
@@ -81,4 +81,4 @@ def _was_saved_with(whole: Dataset, part: Dataset, saved: set[str], how: Tokeniz
 def _identity(dataset: Dataset, how: Tokenizing) -> str:
     if dataset.files or dataset.kind == "conversations":
         return dataset.open(how).digest
-    return dataset.streamed().identity()
+    return dataset.streamed.identity()

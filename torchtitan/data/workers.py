@@ -14,7 +14,7 @@ from torchtitan.errors import JobError
 
 
 class Workers:
-    """Iterates over a dataset in worker processes. It returns any JobError, as raising would add a traceback."""
+    """Iterates over a dataset in worker processes. They hand a JobError over as an item, to spare it a traceback."""
 
     def __init__(self, dataset: Dataset, config: DataLoaderConfig, device: torch.device) -> None:
         self.dataset, self.config, self.device = dataset, config, device

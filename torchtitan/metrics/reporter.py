@@ -27,7 +27,7 @@ class Reporter:
         self._unlogged, self._tokens, self._seconds, self._data_seconds = 0, 0, 0.0, 0.0
 
     def is_due(self, step: int) -> bool:
-        """Skipped steps and the last one are logged too."""
+        """Whether log_freq picks the step. Skipped steps and the last one are logged as well."""
         return step == 1 or step % self.options.log_freq == 0
 
     def step(self, record: StepRecord, loss_share: Tensor, *, is_last: bool) -> None:

@@ -43,7 +43,7 @@ def templates_in(folder: Path) -> dict[str, str]:
 
 
 class ChatTemplate:
-    """It is tried on a question and an answer when it is made, and refused if it does not show the answer's place."""
+    """Renders and encodes conversations. A template that does not show the answer's place in a trial is refused."""
 
     def __init__(self, name: str, sources: Mapping[str, str], tokenizer: Tokenizer, settings: Path | None) -> None:
         """`sources` has "default", and may have "tool_use". `settings` is the folder that names the special tokens."""
@@ -123,7 +123,7 @@ class ChatTemplate:
         return turns
 
     def _turn(self, messages: list[Message], tools: list[Any] | None) -> Example:
-        """The last message is what it adds to the prompt for it."""
+        """The example for the last message, whose span is what the message adds to its prompt."""
         prompt, text = self._render(messages[:-1], tools, as_prompt=True).text, self._render(messages, tools).text
         if not text.startswith(prompt):
             raise BadConversation(
@@ -133,7 +133,7 @@ class ChatTemplate:
         return Example(text, [(len(prompt), len(text))])
 
     def _render(self, messages: list[Message], tools: list[Any] | None, *, as_prompt: bool = False) -> Example:
-        """The spans are those of the template's `generation` blocks."""
+        """The template's text, with the spans of its `generation` blocks."""
         source = self.sources["tool_use" if tools and "tool_use" in self.sources else "default"]
         try:
             text = compiled(source).render(

@@ -62,7 +62,7 @@ def decoded(value: Any) -> Any:
         return value
 
 
-def kind_of(value: Any) -> str:
+def type_name(value: Any) -> str:
     return "null" if value is None else type(value).__name__
 
 
@@ -70,13 +70,13 @@ def _messages(value: Any, role: str) -> list[Message]:
     if isinstance(value, str):
         return [{"role": role, "content": value}]
     if not isinstance(value, list):
-        raise BadConversation(f"the {role}'s turn should be text or a list of messages, not {kind_of(value)}")
+        raise BadConversation(f"the {role}'s turn should be text or a list of messages, not {type_name(value)}")
     return [_message(decoded(item), f"message {number}") for number, item in enumerate(value, 1)]
 
 
 def _message(item: Any, name: str) -> Message:
     if not isinstance(item, dict):
-        raise BadConversation(f"{name} should have a role and content, but is {kind_of(item)}")
+        raise BadConversation(f"{name} should have a role and content, but is {type_name(item)}")
     message = {key: value for key, value in item.items() if value is not None}  # a table fills absent keys with null
     role, content = message.get("role", message.get("from")), message.get("content", message.get("value"))
     if not isinstance(role, str) or not role.strip():
@@ -88,6 +88,6 @@ def _message(item: Any, name: str) -> Message:
     if content is None and message.get("tool_calls"):
         content = ""
     if not isinstance(content, str):
-        raise BadConversation(f"the 'content' or 'value' of {name} should be text, not {kind_of(content)}")
+        raise BadConversation(f"the 'content' or 'value' of {name} should be text, not {type_name(content)}")
     others = {key: value for key, value in message.items() if key not in ("role", "from", "content", "value")}
     return {"role": _ROLES.get(role.strip().lower(), role), "content": content, **others}

@@ -79,7 +79,7 @@ def decompressed(
                 yield io.BufferedReader(_CountingReader(stream), MEBIBYTE)
 
 
-def as_text(stream: IO[bytes]) -> IO[str]:
+def text_stream(stream: IO[bytes]) -> IO[str]:
     """The decoded text, without a byte-order mark and with every kind of line end as a line feed."""
     encoding = _encoding_of(stream.peek(256))  # type: ignore[attr-defined]
     return io.TextIOWrapper(stream, encoding, errors="torchtitan.mark")
@@ -108,5 +108,5 @@ def open_bytes(path: Path, on_read: OnRead, *, seekable: bool = False) -> Iterat
 
 @contextmanager
 def open_text(path: Path, on_read: OnRead) -> Iterator[IO[str]]:
-    with open_bytes(path, on_read) as stream, as_text(stream) as text:
+    with open_bytes(path, on_read) as stream, text_stream(stream) as text:
         yield text

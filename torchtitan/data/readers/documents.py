@@ -9,7 +9,7 @@ from typing import IO, Any
 from torchtitan.data.readers.csv_rows import csv_rows
 from torchtitan.data.readers.decompression import OnRead, open_bytes, open_text, uncounted
 from torchtitan.data.readers.discovery import format_of
-from torchtitan.data.readers.fields import UNDECODABLE, Content, Kind, as_text, columns_to_read, content_of, kind
+from torchtitan.data.readers.fields import UNDECODABLE, Content, Kind, as_text, columns_to_read, content_of, kind_of
 from torchtitan.data.readers.json_rows import BrokenRow, json_lines, json_values
 from torchtitan.errors import UserError
 from torchtitan.utils.files import is_unicode
@@ -53,7 +53,7 @@ class DocumentReader:
 
     def kind_of_rows(self, rows: Iterable[Any]) -> Kind | None:
         contents = (content_of(row, self.text_field) for row in rows)
-        return next((kind(content) for content in contents if not isinstance(content, BrokenRow)), None)
+        return next((kind_of(content) for content in contents if not isinstance(content, BrokenRow)), None)
 
     def _rows(self, path: Path) -> Generator[tuple[int, Any], None, None]:
         form = str(format_of(path))

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from torchtitan.data.readers.conversations import BadConversation, Conversation, decoded, kind_of, read_conversation
+from torchtitan.data.readers.conversations import BadConversation, Conversation, decoded, read_conversation, type_name
 from torchtitan.data.readers.json_rows import BrokenRow
 from torchtitan.utils.files import is_unicode
 
@@ -31,7 +31,7 @@ def columns_to_read(names: Collection[str], field: str) -> list[str]:
 
 
 def content_of(row: Any, field: str) -> Content | BrokenRow:
-    """A row that is not an object is the field's value."""
+    """The row's text, ids or conversation. A row that is not an object is itself the field's value."""
     if isinstance(row, BrokenRow):
         return row
     try:
@@ -47,7 +47,7 @@ def content_of(row: Any, field: str) -> Content | BrokenRow:
         if second:
             return read_conversation(row, row[name], row[second[0]])
         if not isinstance(value := decoded(row[name]), list):
-            return BrokenRow(f"{name!r} should be a list, not {kind_of(value)}")
+            return BrokenRow(f"{name!r} should be a list, not {type_name(value)}")
         return _token_ids(value, name, row) if name == "input_ids" else read_conversation(row, [], value)
     except BadConversation as error:
         return BrokenRow(str(error))
@@ -67,12 +67,12 @@ def value_at(row: Mapping[str, Any], field: str, default: Any = None) -> Any:
     return value
 
 
-def kind(content: Content) -> Kind:
+def kind_of(content: Content) -> Kind:
     return "text" if isinstance(content, str) else "token ids" if isinstance(content, np.ndarray) else "conversations"
 
 
 def misplaced(content: Content, expected: Kind) -> BrokenRow:
-    return BrokenRow(f"{kind(content)} in a source of {expected}; give each kind its own entry in training.sources")
+    return BrokenRow(f"{kind_of(content)} in a source of {expected}; give each kind its own entry in training.sources")
 
 
 def as_text(content: Content) -> tuple[str] | BrokenRow:
@@ -98,11 +98,11 @@ def _content(value: Any, field: str, row: Mapping[str, Any]) -> Content | Broken
         if isinstance(first := decoded(value[0]), dict) and first.keys() & {"role", "from"}:
             return read_conversation(row, [], value)
     hint = "; join it into one string, or name another field with text_field" * isinstance(value, list | dict)
-    return BrokenRow(f"{field!r} should be text, not {kind_of(value)}{hint}")
+    return BrokenRow(f"{field!r} should be text, not {type_name(value)}{hint}")
 
 
 def _token_ids(ids: list[Any], field: str, row: Mapping[str, Any]) -> np.ndarray | BrokenRow:
-    """Without the padding that the row's attention_mask marks."""
+    """The ids, without the padding that the row's attention_mask marks."""
     if set(map(type, ids)) - {int} or max(map(abs, ids), default=0) >= 1 << 63:
         return BrokenRow(f"{field!r} should hold only token ids")
     mask, labels = (decoded(row.get(name)) if field == "input_ids" else None for name in ("attention_mask", "labels"))

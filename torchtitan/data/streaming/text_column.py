@@ -19,7 +19,7 @@ import datasets
 import pyarrow
 from datasets.utils.file_utils import xopen as open_url
 
-from torchtitan.data.readers.decompression import as_text, decompressed
+from torchtitan.data.readers.decompression import decompressed, text_stream
 from torchtitan.data.readers.fields import columns_to_read, content_of, value_at
 from torchtitan.data.readers.json_rows import BrokenRow, json_lines, json_values
 from torchtitan.errors import UserError
@@ -136,7 +136,7 @@ class _TextTables:
         read = json_lines if re.search(r"\.(jsonl|ndjson)\b", name, re.IGNORECASE) else json_values
         try:
             with open_url(name, "rb", download_config=self.access) as file, decompressed(file, name) as stream:
-                for line, row in read(as_text(stream)):
+                for line, row in read(text_stream(stream)):
                     content = content_of(row, self.field)
                     if isinstance(content, BrokenRow):
                         yield replace(content, reason=f"{name}, line {line}: {content.reason}")
