@@ -97,7 +97,11 @@ def resolve_layout(config: Config, world_size: int) -> Layout:
 
 
 def fewest_ranks(config: Config) -> int:
-    return math.prod(_fixed_degrees(config).values()) * max(1, config.parallelism.data_parallel_shard_degree)
+    options = config.parallelism
+    shard, expert = options.data_parallel_shard_degree, options.expert_parallel_degree
+    if shard < 0:  # FSDP supplies the ranks that expert parallelism needs beyond those of CP × TP
+        shard = expert // math.gcd(expert, options.context_parallel_degree * options.tensor_parallel_degree)
+    return math.prod(_fixed_degrees(config).values()) * shard
 
 
 def _fixed_degrees(config: Config) -> dict[str, int]:

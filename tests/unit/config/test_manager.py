@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tests.support.jobs import as_flags
 from torchtitan.config.idle import idle_options
-from torchtitan.config.layout import resolve_layout
+from torchtitan.config.layout import fewest_ranks, resolve_layout
 from torchtitan.config.manager import load_config, resolve
 from torchtitan.config.render import flags_help, to_table, to_toml
 from torchtitan.config.schema import KEYS
@@ -228,3 +228,9 @@ def test_replaced_data_is_noted_and_both_kinds_in_one_place_are_refused(load, tm
     load(A_MIX)
     (notice,) = resolve([f"--job.config_file={tmp_path}/job.toml", "--training.dataset_path=flag"])[1]
     assert notice == "--training.dataset_path replaces the inherited training.sources."
+
+
+@pytest.mark.parametrize(("tensor", "shard", "ranks"), [(1, -1, 4), (2, -1, 4), (3, -1, 12), (8, -1, 8), (1, 8, 8)])
+def test_the_fewest_ranks_can_divide_the_experts(tensor, shard, ranks):
+    degrees = {"expert_parallel_degree": 4, "tensor_parallel_degree": tensor, "data_parallel_shard_degree": shard}
+    assert fewest_ranks(load_config(overrides={"parallelism": degrees})) == ranks
