@@ -109,8 +109,6 @@ def build_trainer(config: Config) -> Iterator[Trainer]:
             "callbacks": callbacks,
         }
         saver = hold(checkpoints.restore(model, parts, saved_beside_weights))
-        if checkpoints.start.path and (checkpoints.start.weights_only or "optimizer" in checkpoints.start.excluded):
-            optimizers.load_state_dict({})  # a rule may make its state from the weights, which are only now in place
         outputs = Outputs(config, checkpoints, world, state.step)
 
         flops_per_token = inputs.shape.flops_per_token(model.parameter_count(), plan.layout.seq_len)

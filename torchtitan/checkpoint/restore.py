@@ -1,7 +1,8 @@
 """Loads what a run starts from into the live state, whatever layout it was saved in."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch.distributed.checkpoint.stateful import Stateful
@@ -21,19 +22,39 @@ CLIPPING_ENTRY = "clipping."  # and the route's name
 SPIKES_ENTRY = "spike_limit"
 
 
+@runtime_checkable
+class StateOfWeights(Protocol):
+    """State that is kept for each weight, as the optimizer's is. It is given only the keys that a checkpoint has."""
+
+    def check_saved(self, saved: Collection[str]) -> None:
+        """Refuse a checkpoint with these keys, if it cannot be loaded."""
+
+    def reset_state(self) -> None:
+        """Start afresh. Fresh state may be made from the weights' values, so this follows their loading."""
+
+
 def restore(start: Start, model: ModelState, sizes: Mapping[str, torch.Size], states: Mapping[str, Stateful]) -> None:
     """Load the weights, and then each other state. `sizes` are those of the whole model's weights."""
     if start.path is None:
         return
     if start.is_hugging_face:
         load_hf_weights(start.path, model, sizes)
-        return
-    saved = start.tensors or SavedTensors(start.path)
+    else:
+        _restore_step_folder(start.path, start, model, sizes, states)
+    for entry, owner in states.items():
+        if isinstance(owner, StateOfWeights) and (start.weights_only or entry in start.excluded):
+            owner.reset_state()
+
+
+def _restore_step_folder(
+    path: Path, start: Start, model: ModelState, sizes: Mapping[str, torch.Size], states: Mapping[str, Stateful]
+) -> None:
+    saved = start.tensors or SavedTensors(path)
     _restore_weights(saved, model, sizes, is_foreign=start.manifest is None)
     if start.weights_only:
         if start.is_resume and start.manifest:  # a finished run, whose last save holds no counters
             states["train_state"].load_state_dict({"step": start.manifest.step})
-        logger.info(f"Loaded the weights of {start.path}")
+        logger.info(f"Loaded the weights of {path}")
         return
     for entry, owner in states.items():
         if ("optimizer" if entry.startswith((CLIPPING_ENTRY, SPIKES_ENTRY)) else entry) in start.excluded:
@@ -43,15 +64,15 @@ def restore(start: Start, model: ModelState, sizes: Mapping[str, torch.Size], st
     if isinstance(loader := states.get("dataloader"), Loader) and start.manifest:
         step = states["train_state"].state_dict()["step"]
         _restore_data(saved, start.manifest, loader, step, afresh="dataloader" in start.excluded)
-    logger.info(f"Resumed from {start.path}")
+    logger.info(f"Resumed from {path}")
 
 
 def _restore_entry(saved: SavedTensors, entry: str, owner: Stateful) -> None:
     """Load one state. What the checkpoint lacks starts afresh, as with a thawed weight or a new route or callback."""
     template, prefix = owner.state_dict(), f"{entry}."
-    keys = {name.removeprefix(prefix) for name in saved.entries if name.startswith(prefix)}
+    keys = saved.keys_under(prefix)
     found = {key: value for key, value in template.items() if key in keys}
-    if hasattr(owner, "check_saved"):  # it decides for itself about keys that are missing or unknown
+    if isinstance(owner, StateOfWeights):
         owner.check_saved(keys)
         owner.load_state_dict(saved.read(found, prefix) if found else {})
     elif template and keys:
@@ -78,8 +99,7 @@ def _restore_data(saved: SavedTensors, manifest: Manifest, loader: Loader, step:
     if afresh:
         loader.start_afresh(history, step)
     else:
-        names = {name.removeprefix(prefix) for name in saved.entries if name.startswith(prefix)}
-        loader.resume(history, position, step, names, read)
+        loader.resume(history, position, step, saved.keys_under(prefix), read)
 
 
 def _weight_prefix(saved: SavedTensors) -> str:

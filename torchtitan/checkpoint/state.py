@@ -95,6 +95,9 @@ class SavedTensors:
             raise UserError(f"{folder} is not a readable DCP checkpoint: {error}") from None
         self.entries = {name: entry for name, entry in entries.items() if isinstance(entry, TensorStorageMetadata)}
 
+    def keys_under(self, prefix: str) -> set[str]:
+        return {name.removeprefix(prefix) for name in self.entries if name.startswith(prefix)}
+
     def empty_like(self, name: str) -> Tensor:
         return torch.empty(self.entries[name].size, dtype=self.entries[name].properties.dtype)
 

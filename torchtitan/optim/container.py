@@ -196,6 +196,10 @@ class OptimizerContainer:
             for key, tensor in (own or weight.fresh_state()).items():
                 weight.local_state[key].copy_(local_shard(tensor))
 
+    def reset_state(self) -> None:
+        """Make every weight's state anew, from the values that it has now."""
+        self.load_state_dict({})
+
     def close(self) -> None:
         if self._worker:
             self._worker.shutdown(cancel_futures=True)

@@ -14,6 +14,7 @@ from torchtitan.errors import JobError, UserError
 from torchtitan.optim.container import OptimizerContainer
 from torchtitan.optim.groups import ParamGroups
 from torchtitan.optim.guard import decide_clipping
+from torchtitan.optim.rules.adam import AdamW
 
 
 def trainer_for(jobs, changes=None):
@@ -127,3 +128,15 @@ def test_muons_momentum_is_the_configured_one(jobs):
             buffers.append(trainer.optimizers.state_dict()["state.layers.0.attention.wv.weight.momentum_buffer"])
     assert buffers[1].any()
     torch.testing.assert_close(buffers[0], 2 * buffers[1], rtol=1e-5, atol=0)  # (1 − μ) × the same first gradient
+
+
+@pytest.mark.parametrize("excluded", [None, ["optimizer"]])
+def test_state_that_starts_afresh_is_made_from_the_loaded_weights(jobs, monkeypatch, excluded):
+    saving = jobs.values({"checkpoint.enable": True, "training.steps": 1})
+    with trainer_for(jobs, saving) as trainer:
+        trainer.run()
+    changes = {"checkpoint.enable": True, "checkpoint.initial_load_path": trainer.saver.last_saved}
+    changes |= {"checkpoint.initial_load_model_only": not excluded, "checkpoint.exclude_from_loading": excluded}
+    monkeypatch.setattr(AdamW, "make_state", lambda self, weight, group: {"anchor": weight.clone()})
+    with trainer_for(jobs, changes) as trainer:
+        assert all(torch.equal(weight.anchor, weight.values) for weight in trainer.optimizers.weights.values())
