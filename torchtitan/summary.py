@@ -79,8 +79,8 @@ def _skipping_notices(training: TrainingConfig) -> Iterator[str]:
         yield f"No effect in a run of {training.steps:,} steps: {', '.join(late)} in training.skip_steps."
 
 
-def log_end(config: Config, trainer: Trainer, steps_taken: int, seconds: float) -> None:
-    state = trainer.state
+def log_end(trainer: Trainer, steps_taken: int, seconds: float) -> None:
+    config, state = trainer.saver.config, trainer.state  # the configuration in which the flavor auto has its family
     if not steps_taken:
         logger.info(f"Nothing to train: the run is at step {state.step}. Raise training.steps to go on.")
         last = trainer.saver.folder.of_step(state.step)

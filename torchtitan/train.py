@@ -61,7 +61,7 @@ def _train(config: Config) -> int:
             return 0
         started, first_step = time.monotonic(), trainer.state.step
         trainer.run()
-        log_end(config, trainer, trainer.state.step - first_step, time.monotonic() - started)
+        log_end(trainer, trainer.state.step - first_step, time.monotonic() - started)
         if trainer.was_stopped and not trainer.saver.last_saved:
             return 128 + max(trainer.world.host.gather(trainer.stop_request.signal_number))
     return 0
