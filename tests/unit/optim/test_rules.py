@@ -1,10 +1,13 @@
 """Users' update rules, and torch.optim's classes through the adapter."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from torchtitan import UpdateRule
 from torchtitan.errors import UserError
+from torchtitan.optim.rules.muon import Muon
 from torchtitan.optim.rules.torch_optim import TorchOptimizer
 from torchtitan.optim.rules.trial import try_rule
 from torchtitan.optim.weight import Weight, update
@@ -89,3 +92,13 @@ def test_state_that_every_update_overwrites_need_not_be_undone():
 def test_a_rule_that_would_be_wrong_in_silence_is_refused(rule, message):
     with pytest.raises(UserError, match=message):
         try_rule(rule, OPTIONS)
+
+
+def test_a_subclass_of_muon_is_the_rule_that_steps():
+    class Mine(Muon):
+        pass
+
+    rule = Mine()
+    weight = Weight("w", torch.nn.Parameter(torch.ones(2, 3)), {"state_dtype": torch.float32}, rule)
+    bound = rule.for_run([weight], SimpleNamespace(device=torch.device("cpu")), torch.float32)
+    assert type(bound) is Mine and bound is not rule

@@ -4,6 +4,7 @@ It has no Nesterov term. The direction then follows from the new momentum alone,
 gradient has been freed.
 """
 
+import copy
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -35,7 +36,7 @@ class Muon(UpdateRule):
         return math.prod(weight.shape[:-2]) * ITERATIONS * (4 * short**2 * long + 2 * short**3)
 
     def for_run(self, weights: Sequence[Weight], world: World, compute_dtype: torch.dtype) -> "Muon":
-        rule = Muon()
+        rule = copy.copy(self)
         rule.owners = MatrixOwners({weight: self.flops(weight.parameter) for weight in weights}, world, compute_dtype)
         return rule
 
