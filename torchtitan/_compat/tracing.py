@@ -90,6 +90,6 @@ class _ReadingOnes(TorchDispatchMode):
 
 @contextmanager
 def reading_ones() -> Iterator[None]:
-    """Inside, a fake tensor's item() is 1."""
+    """Inside, a fake tensor's item() is 1. Unlike the mode itself, this also serves as a decorator."""
     with _ReadingOnes():
         yield

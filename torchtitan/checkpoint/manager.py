@@ -62,17 +62,21 @@ class CheckpointManager:
         For rank 0 to call, once the run has trained.
         """
         start = self.start
-        counts_anew = start.is_resume and "train_state" in start.excluded
         loaded = start.manifest.step if start.manifest and start.is_resume else None
         # A run that does not go on from the save of this step leaves them all.
         is_own = start.path == self.history.folder.of_step(step)
         later = [save for save in start.saves if save > step or not is_own]
         self.history.finish_moving()
         if later:
-            reason = "the step count began anew" if counts_anew else "damaged"
-            reason = f"the run went back to step {self.config.checkpoint.load_step}" if start.goes_back else reason
-            self.history.set_aside(Branch(later, loaded, start.excluded, reason), descriptions)
+            self.history.set_aside(Branch(later, loaded, start.excluded, self._why_saves_are_left()), descriptions)
         return bool(later)
+
+    def _why_saves_are_left(self) -> str:
+        if self.start.goes_back:
+            return f"the run went back to step {self.config.checkpoint.load_step}"
+        if self.start.is_resume and "train_state" in self.start.excluded:
+            return "the step count began anew"
+        return "damaged"
 
 
 def check_start(start: Start, config: Config, run: RunIdentity, text_tokenizer: Tokenizer | None) -> None:

@@ -1,1 +1,1 @@
-"""The optimizer container, its schedulers and gradient clipping."""
+"""The optimizer container, its update rules and schedules, and gradient clipping."""

@@ -106,7 +106,7 @@ class OptimizerContainer:
         `observe` sees each gradient's local shard once, before it is clipped.
         """
         self._refuse_late_freezing()
-        observers = iter([observe])
+        observers = iter([observe])  # a replay finds none left
         outcome = self.route.step(lambda on_gradient: self._backward(run, next(observers, None), on_gradient))
         self._refuse_clipping_to_nothing(outcome)
         self.spike_limit.enter(outcome.grad_norm)

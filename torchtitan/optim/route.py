@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
@@ -39,9 +39,9 @@ class RouteSetup:
     norm: GradientNorm
     config: OptimizerConfig
     max_norm: float
-    frees_gradients: bool  # they would be resident anyway otherwise
+    frees_gradients: bool  # false where they stay in memory anyway, so that keeping them costs nothing
     can_undo: bool
-    spike_limit: SpikeLimit = field(default_factory=lambda: SpikeLimit(0, 2))
+    spike_limit: SpikeLimit
 
     def judge(self, norm: float, sums: list[float]) -> tuple[StepOutcome, float | None]:
         """What ordinary clipping makes of the whole model's norm, with the gradients' factor, or None to skip."""

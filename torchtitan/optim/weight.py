@@ -58,11 +58,14 @@ class Weight:
 
     def __getattr__(self, key: str) -> Any:
         """This rank's shard of a state tensor, such as weight.exp_avg."""
-        if key == "has_unlike_twin":  # the released name
-            return self.is_replicated_over_tp_or_pp
         if key not in vars(self).get("local_state", ()):
             raise AttributeError(f"neither a Weight nor its state has {key!r}")
         return self.local_state[key]
+
+    @property
+    def has_unlike_twin(self) -> bool:
+        """The older name of is_replicated_over_tp_or_pp."""
+        return self.is_replicated_over_tp_or_pp
 
     @property
     def block(self) -> str:
@@ -118,7 +121,8 @@ def update(
 ) -> None:
     """Step the weights with their gradients times `factor`. A factor other than 1 may overwrite the gradients.
 
-    `found_inf`, a float32 zero or one, declines the update without the host having to look. `unless` is the same.
+    `found_inf`, a float32 zero or one, declines the update without the host having to look.
+    `unless` is its older name.
     """
     for of_group in _by_group(gradients):
         before = {weight: weight.values.clone() for weight in of_group if weight.on_change}

@@ -60,7 +60,8 @@ class UpdateRule:
         """For the estimate: the arithmetic in an update's matrix products, if it has any."""
         return 0.0
 
-    # The container calls only the methods below. A rule that works on many weights at once overrides them.
+    # A step calls only the methods below, and they call those above.
+    # A rule that works on many weights at once overrides them.
 
     def for_run(self, weights: Sequence["Weight"], world: "World", compute_dtype: torch.dtype) -> "UpdateRule":
         """The rule that steps these weights, which are all that this rank has of it."""
