@@ -13,13 +13,13 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from datetime import timedelta
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 
 from torchtitan.check.findings import ranks_by_value, spell_ranks
-from torchtitan.distributed.ranks import LAUNCH_FOLDER, Ranks
+from torchtitan.distributed.joining import local_store
+from torchtitan.distributed.ranks import Ranks
 from torchtitan.errors import JobError
 
 T = TypeVar("T")
@@ -89,10 +89,8 @@ class Meeting:
             within(_GRACE_SECONDS, wait_for_the_others)
 
     def _open_store(self) -> dist.Store:
-        if self.ranks.world_size == 1:
-            return dist.HashStore()
-        if LAUNCH_FOLDER in os.environ:
-            return dist.FileStore(str(Path(os.environ[LAUNCH_FOLDER], "rendezvous")), self.ranks.world_size)
+        if (local := local_store(self.ranks)) is not None:
+            return local
         # Told of other ranks, the store would wait for them itself, and could not say which are missing.
         limit = timedelta(seconds=self.timeout)
         store, _, _ = next(dist.rendezvous("env://", self.ranks.rank, world_size=1, timeout=limit))

@@ -25,14 +25,14 @@ _LEVEL_WIDTH, _TOPIC_WIDTH = 9, 19
 
 def run_checks(config: Config, ranks: Ranks, timeout: float) -> None:
     """Raises on every rank if there is a fault."""
-    config = with_resolved_model(config)
+    config, device_type = with_resolved_model(config), available_device_type()
     shape = find_shape(config)
-    plan = make_plan(config, shape, ranks.world_size, available_device_type())
-    if available_device_type() == "cuda":
+    plan = make_plan(config, shape, ranks.world_size, device_type)
+    if device_type == "cuda":
         refuse(gpu_problems(config, shape, plan.layout))
     if config.checkpoint.saves and not config.checkpoint.keep_latest_k:  # the room then depends on the length
         config = with_resolved_length(config, plan.layout)
-    weights = WeightCounts(meta_model(config, shape, available_device_type()), plan)
+    weights = WeightCounts(meta_model(config, shape, device_type), plan)
     raise_descriptor_limit(ranks.world_size)
     if ranks.local_size == ranks.world_size:
         use_loopback_only()
@@ -53,8 +53,7 @@ def run_checks(config: Config, ranks: Ranks, timeout: float) -> None:
     report("Descriptors", check_descriptors(meeting))
     # Whatever its own configuration says, each rank must take part in every check.
     report("Dump folder", check_shared(meeting, config.job.folder, "job.dump_folder"))
-    checkpoints = config.job.folder / config.checkpoint.folder
-    report("Checkpoint folder", check_shared(meeting, checkpoints, "checkpoint.folder"))
+    report("Checkpoint folder", check_shared(meeting, config.checkpoint_folder, "checkpoint.folder"))
     exported = int(weights.whole.parameters) if config.checkpoint.last_save_in_hf else 0
     export_bytes = exported * getattr(torch, config.checkpoint.export_dtype).itemsize
     report("Room", check_room(meeting, config, weights.checkpoint_bytes, export_bytes))

@@ -53,11 +53,11 @@ def check_shared(meeting: Meeting, folder: Path, key: str) -> Iterator[Finding]:
 
 
 def check_room(meeting: Meeting, config: Config, save_bytes: int, export_bytes: int) -> Iterator[Finding]:
-    options, folder = config.checkpoint, config.job.folder / config.checkpoint.folder
+    options, folder = config.checkpoint, config.checkpoint_folder
     fix = "Check the mount and its permissions, or choose another checkpoint.folder."
     free, present = meeting.ask(lambda: _free_and_saved(folder) if meeting.ranks.rank == 0 else (0, []), fix)[0]
     sizes = f"A save takes {_gib(save_bytes)}, and {_gib(free)} are free"
-    if not options.enable or options.load_only:
+    if not options.saves:
         yield Finding("ok", f"{sizes}. This run saves nothing (checkpoint.enable, checkpoint.load_only).")
         return
 

@@ -53,12 +53,19 @@ def process_group(ranks: Ranks, comm: CommConfig, dump_folder: Path) -> Iterator
     dist.destroy_process_group()
 
 
-def _store(ranks: Ranks, comm: CommConfig) -> dist.Store:
-    if ranks.local_size == ranks.world_size:
-        use_loopback_only()
+def local_store(ranks: Ranks) -> dist.Store | None:
+    """The rendezvous store of a lone rank, or of our launcher's. None where the ranks meet at MASTER_ADDR."""
     if ranks.world_size == 1:
         return dist.HashStore()
     if LAUNCH_FOLDER in os.environ:
         return dist.FileStore(str(Path(os.environ[LAUNCH_FOLDER], "rendezvous")), ranks.world_size)
+    return None
+
+
+def _store(ranks: Ranks, comm: CommConfig) -> dist.Store:
+    if ranks.local_size == ranks.world_size:
+        use_loopback_only()
+    if (local := local_store(ranks)) is not None:
+        return local
     store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=comm.init_timeout_seconds)))
     return store
