@@ -1,4 +1,4 @@
-"""A loss of one's own, with a key of its own: focal loss, which weighs the tokens that are already easy less.
+"""A loss of one's own, with a key of its own: focal loss, which gives less weight to easy tokens.
 
 torchtitan train --experimental.custom_import examples/focal_loss.py --training.loss focal --focal.gamma 1.5
 """
@@ -18,8 +18,8 @@ class FocalOptions:
 def focal(log_sum_exp: Tensor, label_logit: Tensor, labels: Tensor, gamma: float) -> Tensor:
     """Each argument has one value for each token, and so has the result. Autograd finds the gradient."""
     log_probability = label_logit - log_sum_exp
-    chance_of_error = (1 - log_probability.exp()).clamp(min=1e-6)  # a power has no finite slope at zero
-    return -(chance_of_error**gamma) * log_probability
+    error_probability = (1 - log_probability.exp()).clamp(min=1e-6)  # a power has no finite slope at zero
+    return -(error_probability**gamma) * log_probability
 
 
 register_config("focal", FocalOptions)

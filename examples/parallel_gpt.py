@@ -20,7 +20,8 @@ class Block(nn.Module):
         super().__init__()
         self.heads, self.head_dim = [shape.n_heads, shape.n_kv_heads, shape.n_kv_heads], shape.head_dim
         self.norm = nn.LayerNorm(shape.dim, eps=shape.norm_eps)
-        self.qkv, self.out = Linear(shape.dim, sum(self.heads) * shape.head_dim), Linear(shape.dim, shape.dim)
+        self.qkv = Linear(shape.dim, sum(self.heads) * shape.head_dim)
+        self.out = Linear(shape.n_heads * shape.head_dim, shape.dim)
         self.up, self.down = Linear(shape.dim, shape.ffn_hidden_dim), Linear(shape.ffn_hidden_dim, shape.dim)
 
     def forward(self, x: Tensor, rotations: Tensor, attend: Attend) -> Tensor:

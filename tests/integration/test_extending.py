@@ -48,6 +48,12 @@ def test_a_second_architecture_gets_pipelines_fsdp_checkpoints_and_early_steppin
     assert "no tensor-parallel plan" in run_scenario(jobs, "tp=2", GPT, status=2).output
 
 
+def test_the_second_architecture_takes_a_head_size_of_its_own():
+    import_custom(str(GPT["experimental.custom_import"]))
+    model = importlib.import_module("parallel_gpt").ParallelGPT(Shape(64, 1, 4, 2, 67, 259, head_dim=8))
+    assert model(torch.zeros(1, 4, dtype=torch.long)).shape == (1, 4, 259)
+
+
 def test_a_dataset_and_a_route_of_ones_own(jobs):
     settings = {"experimental.custom_import": "examples.sums_and_halving", "training.steps": 1}
     settings |= {"training.dataset": "sums", "training.dataset_path": None, "optimizer.early_step_clipping": "halving"}
