@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from tests.support.scenarios import SCHEDULES, assert_same_training, full_rows, run_scenario
+from tests.support.scenarios import SCHEDULES, assert_same_training, full_rows, run_scenario, settings_of
 
 ALONE = [
     *("single", "fsdp=2", "ddp=2", "tp=2", "cp=2", "cp=2 alltoall"),
@@ -90,7 +90,9 @@ SLOW = [
     "pp=2 DualPipeV tp=2",
     "fsdp=2 bf16-weights",
 ]
-BOTH_WAYS = [f"{scenario}{stepping}" for scenario in (*QUICK, *SLOW) for stepping in ("", " early")]
+# On many ranks the two ways share one launch, and one run.
+WIDE = [scenario for scenario in SLOW if settings_of(scenario)[1] >= 4]
+BOTH_WAYS = [f"{each}{stepping}" for each in (*QUICK, *SLOW) if each not in WIDE for stepping in ("", " early")]
 # The default suite runs each quick scenario one way, in turn.
 DEFAULT = [f"{scenario}{' early' * (index % 2)}" for index, scenario in enumerate(QUICK)]
 # Long enough for steps that clip and steps that do not.
@@ -104,6 +106,20 @@ def test_matches_the_reference(jobs, scenario, steps):
     assert_same_training(jobs, job)
     assert any(job.column("clipped")) == ("unclipped" not in scenario)
     assert scenario not in DEFAULT or not all(job.column("clipped"))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("scenario", "starts_early"), list(zip(WIDE, itertools.cycle([False, True]))))
+def test_matches_the_reference_through_a_resume_that_steps_the_other_way(jobs, scenario, starts_early):
+    switch = 10 if "tied" in scenario else 6  # so that some steps clip on each side
+    saving = {"checkpoint.enable": True, "lr_scheduler.total_steps": 20}
+    legs = [
+        saving | {"training.steps": steps, "optimizer.early_step_in_backward": is_early}
+        for steps, is_early in ((switch, starts_early), (20, not starts_early))
+    ]
+    job = run_scenario(jobs, scenario, legs=legs)
+    assert_same_training(jobs, job)
+    assert any(job.column("clipped")[:switch]) and any(job.column("clipped")[switch:])
 
 
 def test_the_table_has_every_pair_of_features():

@@ -194,18 +194,19 @@ class Jobs:
         base = {**SMALL, "training.dataset_path": self.tokens, "job.dump_folder": self.new_folder("dump")}
         return {name: value for name, value in {**base, **(changes or {})}.items() if value is not None}
 
-    def start(self, changes=None, ranks=1, spikes=(), prepare=None):
-        """`prepare` is a picklable function that each rank calls first."""
+    def start(self, changes=None, ranks=1, spikes=(), prepare=None, legs=({},)):
+        """`prepare` is a picklable function that each rank calls first. The ranks start once for each leg's changes."""
         folder, values, processes = self.new_folder("job"), self.values(changes), []
+        flags = [as_flags(values | leg) for leg in legs]
         for rank in range(ranks):
             environment = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
             environment = {**os.environ, **environment, "TORCHTITAN_LAUNCH_FOLDER": folder}
             environment = {name: str(value) for name, value in environment.items()}
-            processes.append(_fork(probe.run_rank, environment, as_flags(values), folder, spikes, prepare))
+            processes.append(_fork(probe.run_rank, environment, flags, folder, spikes, prepare))
         return Job(folder, values, processes)
 
-    def run(self, changes=None, ranks=1, spikes=(), prepare=None, status=0):
-        job = self.start(changes, ranks, spikes, prepare).wait()
+    def run(self, changes=None, ranks=1, spikes=(), prepare=None, status=0, legs=({},)):
+        job = self.start(changes, ranks, spikes, prepare, legs).wait()
         assert set(job.statuses) == {status}, job.output
         return job
 

@@ -8,7 +8,7 @@ import os
 import pickle
 import runpy
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -46,29 +46,40 @@ def run_command(environment, arguments, folder, cwd):
     runpy.run_module("torchtitan", run_name="__main__")
 
 
-def run_rank(environment, flags, folder, spikes, prepare):
+def run_rank(environment, legs, folder, spikes, prepare):
+    """`legs` holds the flags of each start. Later ones resume in the same processes, and are seen as the same run."""
     from torchtitan import build, train
 
     rank = environment["RANK"]
     output = folder / f"output-{rank}.txt"
     _enter(environment, output, output)
-    real_build = build.build_trainer
+    real_build, seen = build.build_trainer, {"batches": [], "gradients": [], "records": []}
 
     @contextmanager
     def observed_build(config):
         with real_build(config) as trainer:
-            seen = _observe(trainer, spikes)
+            _observe(trainer, spikes, seen)
             yield trainer
-            seen["weights"] = _pieces(trainer, lambda weight: weight.parameter)
+            last = {"weights": _pieces(trainer, lambda weight: weight.parameter)}
             for weight in trainer.optimizers.weights.values():
                 for key, tensor in weight.state.items():
-                    seen.setdefault(key, []).append(_piece(weight.name, tensor))
-            _save(seen, folder / f"seen-{rank}.pickle")
+                    last.setdefault(key, []).append(_piece(weight.name, tensor))
+            _save(seen | last, folder / f"seen-{rank}.pickle")
 
     build.build_trainer = observed_build
     if prepare:
         prepare()
-    sys.exit(train.main(flags))
+    with _one_process_group(folder) if len(legs) > 1 else nullcontext():
+        status = next(filter(None, map(train.main, legs)), 0)
+    sys.exit(status)
+
+
+def _one_process_group(folder):
+    from torchtitan.config.schema import CommConfig
+    from torchtitan.distributed.joining import process_group
+    from torchtitan.distributed.ranks import Ranks
+
+    return process_group(Ranks.from_environment(), CommConfig(), folder)
 
 
 def _save(seen, path):
@@ -116,15 +127,15 @@ def _pieces(trainer, tensor_of):
     return [_piece(weight.name, tensor_of(weight)) for weight in trainer.optimizers.weights.values()]
 
 
-def _observe(trainer, spikes):
-    seen = {"batches": [], "gradients": [], "records": [], "data_rank": trainer.world.data_rank}
-    seen["initial"] = _pieces(trainer, lambda weight: weight.parameter)
+def _observe(trainer, spikes, seen):
+    seen["data_rank"] = trainer.world.data_rank
+    seen.setdefault("initial", _pieces(trainer, lambda weight: weight.parameter))
     forward_backward, next_batch, report = (
         trainer.executor.forward_backward,
         trainer.loader.next_batch,
         trainer.reporter.step,
     )
-    passes = 0
+    passes = len(seen["records"])
 
     def observed_batch():
         batch = next_batch()
@@ -154,4 +165,3 @@ def _observe(trainer, spikes):
 
     trainer.executor.forward_backward, trainer.loader.next_batch = observed_pass, observed_batch
     trainer.reporter.step = observed_report
-    return seen
