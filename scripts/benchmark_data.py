@@ -84,7 +84,7 @@ def checking_percent() -> float:
     indices = random.Random(0).choices(range(len(corpus) // seq_len), k=500 * rows)
     started = time.perf_counter()
     for index in indices:
-        corpus.sequence(index, seq_len)
+        corpus.row(index, seq_len)
     reading = (time.perf_counter() - started) / 500
     lines = train({"training.steps": 6}, OMP_NUM_THREADS="1")  # one thread, as reading has
     step = statistics.median(rows * seq_len / line["tokens_per_second"] for line in lines[2:])

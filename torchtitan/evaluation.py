@@ -27,6 +27,10 @@ from torchtitan.utils.log import logger
 
 # Only training reads these. They go back to their defaults, so that a run's own file can be given.
 _TRAINING_SECTIONS = ("job", "optimizer", "lr_scheduler", "activation_checkpoint", "checkpoint", "metrics", "profiling")
+_STEP_KEYS = tuple(
+    f"training.{key}"
+    for key in ("steps", "max_tokens", "epochs", "max_norm", "norm_type", "loss", "z_loss", "spike_sigma", "skip_steps")
+)
 
 
 def evaluate(location: str, config: Config) -> ValidationRecord:
@@ -46,7 +50,9 @@ def evaluate(location: str, config: Config) -> ValidationRecord:
 @contextmanager
 def _for_scoring(config: Config, folder: Path) -> Iterator[Config]:
     """The configuration with validation's length as the job's own, and nothing that leads to a run's folder."""
-    unread = [name for name in KEYS if name.startswith(_TRAINING_SECTIONS) and config.sets(name)]
+    unread = [
+        name for name in KEYS if (name.startswith(_TRAINING_SECTIONS) or name in _STEP_KEYS) and config.sets(name)
+    ]
     if unread := [name for name in unread if name not in ("job.config_file", "checkpoint.allow_tokenizer_change")]:
         logger.info(f"No effect on an evaluation: {', '.join(unread)}.")
     values = {

@@ -3,7 +3,6 @@
 import os
 import sys
 import time
-import traceback
 from collections.abc import Sequence
 
 from torchtitan.config.manager import resolve
@@ -11,8 +10,7 @@ from torchtitan.config.render import exit_on_help
 from torchtitan.config.schema import Config
 from torchtitan.distributed.launcher import end_with_launcher, exit_now, report_failure
 from torchtitan.distributed.ranks import Ranks, logging_ranks, simulated_place
-from torchtitan.errors import explain
-from torchtitan.training.out_of_memory import explaining_out_of_memory
+from torchtitan.training.out_of_memory import explaining_out_of_memory, training_advice
 from torchtitan.utils.log import allow_any_text, log_to_console, logger
 
 
@@ -33,11 +31,10 @@ def main(arguments: Sequence[str]) -> int:
 
             dry_run(config, *simulated_place())
             return 0
-        with explaining_out_of_memory(config):
+        with explaining_out_of_memory(training_advice(config)):
             return _train(config)
     except (Exception, KeyboardInterrupt) as error:
-        message, status = explain(error) or (f"Rank {ranks.rank} failed.\n{traceback.format_exc()}", 1)
-    report_failure(message, ranks.rank, status)
+        status = report_failure(error, ranks.rank)
     if ranks.world_size > 1:
         exit_now(status)
     return status

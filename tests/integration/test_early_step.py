@@ -183,6 +183,14 @@ def test_a_routes_history_is_in_the_checkpoint(jobs, name):
     assert elsewhere.column("loss") == pytest.approx(unbroken.column("loss")[5:], rel=0, abs=1e-5)
 
 
+@pytest.mark.parametrize("name", ["median", "adaptive"])
+def test_a_history_of_another_norm_is_dropped(jobs, name):
+    settings = route(name) | {"checkpoint.enable": True, "model.n_layers": 1, "training.max_norm": 5}
+    settings["job.dump_folder"] = jobs.run(settings | {"training.steps": 3}).dump
+    resumed = jobs.run(settings | {"training.steps": 4, "training.norm_type": 1})
+    assert resumed.column("replayed") == [True]  # as in a first step, which has nothing to go by
+
+
 def report_steps():
     """Makes a rank print, at each gradient's arrival, its thread and how many earlier gradients still live."""
     real, storages = container.local_shard, []

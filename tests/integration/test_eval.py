@@ -16,7 +16,8 @@ from tests.support import probe, tokenizers
 from tests.support.jobs import Job, _fork, as_flags, command
 from torchtitan import build_trainer, load_config
 from torchtitan.commands import eval as eval_command
-from torchtitan.errors import UserError
+from torchtitan.errors import JobError, UserError
+from torchtitan.models.layers import Linear
 from torchtitan.utils.log import logger
 
 SEQ_LEN = 32
@@ -168,3 +169,9 @@ def test_what_would_give_a_wrong_loss_is_refused(run, published, scored, tmp_pat
     ]:
         with pytest.raises(UserError, match=cause):
             scored(folder, values)
+
+
+def test_running_out_of_memory_says_what_to_change(published, scored, monkeypatch):
+    monkeypatch.setattr(Linear, "forward", lambda self, x: x.new_empty(2**48))
+    with pytest.raises(JobError, match=r"(?s)Out of memory.*validation\.local_batch_size"):
+        scored(*published[:2])

@@ -3,7 +3,6 @@
 import os
 import signal
 import sys
-import traceback
 from collections.abc import Sequence
 
 from torchtitan.commands.arguments import Parser, number, read_config
@@ -11,7 +10,7 @@ from torchtitan.commands.launch import local_world_size
 from torchtitan.distributed.launcher import end_with_launcher, exit_now, launch, report_failure
 from torchtitan.distributed.ranks import Ranks
 from torchtitan.distributed.signals import stop_signals
-from torchtitan.errors import UserError, explain
+from torchtitan.errors import UserError
 from torchtitan.utils.log import log_to_console
 
 _TIMEOUT_SECONDS = 30
@@ -41,7 +40,6 @@ def main(arguments: Sequence[str]) -> int:
 
         run_checks(config, ranks, options.timeout or min(_TIMEOUT_SECONDS, config.comm.init_timeout_seconds))
     except (Exception, KeyboardInterrupt) as error:
-        message, status = explain(error) or (f"Rank {ranks.rank} failed.\n{traceback.format_exc()}", 1)
-        report_failure(message, ranks.rank, status)
+        status = report_failure(error, ranks.rank)
     exit_now(status)  # a test that hung still has its thread
     return status

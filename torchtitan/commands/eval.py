@@ -4,7 +4,6 @@ import json
 import math
 import os
 import sys
-import traceback
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 
@@ -15,13 +14,18 @@ from torchtitan.config.schema import Config
 from torchtitan.config.settings import read_flags
 from torchtitan.distributed.launcher import end_with_launcher, exit_now, launch, report_failure
 from torchtitan.distributed.ranks import Ranks, logging_ranks
-from torchtitan.errors import UserError, explain
+from torchtitan.errors import UserError
 from torchtitan.metrics.record import ValidationRecord
+from torchtitan.train import configure_allocator
+from torchtitan.training.out_of_memory import explaining_out_of_memory
 from torchtitan.utils.log import log_to_console, logger
+
+_TO_SAVE_MEMORY = "Lower validation.local_batch_size or training.loss_chunk_tokens, or use more ranks."
 
 
 def main(arguments: Sequence[str]) -> int:
     end_with_launcher()
+    configure_allocator()
     parser = Parser("eval", f"{__doc__} Configuration flags come after FOLDER.")
     parser.add_argument("folder", metavar="FOLDER", help="a step folder, a Hugging Face folder, or a hub name")
     parser.option("json", action="store_true", help="print one object: loss, perplexity, bits_per_byte and tokens")
@@ -53,12 +57,11 @@ def _evaluate(location: str, config: Config, ranks: Ranks) -> ValidationRecord:
     from torchtitan.evaluation import evaluate  # imports torch, which a fault in the flags should not wait for
 
     try:
-        return evaluate(location, config)
+        with explaining_out_of_memory(_TO_SAVE_MEMORY):
+            return evaluate(location, config)
     except (Exception, KeyboardInterrupt) as error:
         if ranks.world_size > 1:
-            message, status = explain(error) or (f"Rank {ranks.rank} failed.\n{traceback.format_exc()}", 1)
-            report_failure(message, ranks.rank, status)
-            exit_now(status)
+            exit_now(report_failure(error, ranks.rank))
         raise
 
 

@@ -19,7 +19,7 @@ def _moved(old_section: str, new_section: str, *starts: str) -> dict[str, str]:
 
 # For each feature that we lack, its keys with the values at which they do nothing.
 _LACKING: dict[str, dict[str, tuple[Any, ...]]] = {
-    "other ways to run experts than whole, by all-to-all and as the router chooses": {
+    "upstream's other ways to split, send and route experts": {
         "parallelism.expert_tensor_parallel_degree": (1,),
         "parallelism.expert_parallel_comm_backend": ("standard",),
         "parallelism.pipeline_parallel_expert_parallel_overlap": (True, False),

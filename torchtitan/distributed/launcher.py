@@ -11,6 +11,7 @@ import sys
 import tempfile
 import threading
 import time
+import traceback
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +19,7 @@ from types import FrameType
 
 from torchtitan.distributed.ranks import LAUNCH_FOLDER, usable_cores
 from torchtitan.distributed.signals import stop_signals
+from torchtitan.errors import explain
 from torchtitan.utils.log import print_error
 
 _LIFELINE = "TORCHTITAN_LAUNCHER_PIPE"
@@ -87,14 +89,16 @@ def _report_first_failure(statuses: list[int | None], folder: Path) -> int:
     return int(first[3])
 
 
-def report_failure(message: str, rank: int, status: int) -> None:
-    """Leave this rank's error with the launcher, or print it if there is no launcher."""
-    if LAUNCH_FOLDER not in os.environ:
+def report_failure(error: BaseException, rank: int) -> int:
+    """Leave this rank's error with the launcher, or print it if there is no launcher. Returns the exit status."""
+    message, status = explain(error) or (f"Rank {rank} failed.\n{''.join(traceback.format_exception(error))}", 1)
+    if LAUNCH_FOLDER in os.environ:
+        draft = Path(os.environ[LAUNCH_FOLDER], f"draft-{rank}")
+        draft.write_text(message, encoding="utf-8", errors="backslashreplace")
+        draft.rename(draft.with_name(f"error-{time.time_ns():020}-{rank}-{status}"))
+    else:
         print_error(message)
-        return
-    draft = Path(os.environ[LAUNCH_FOLDER], f"draft-{rank}")
-    draft.write_text(message, encoding="utf-8", errors="backslashreplace")
-    draft.rename(draft.with_name(f"error-{time.time_ns():020}-{rank}-{status}"))
+    return status
 
 
 def end_with_launcher() -> None:

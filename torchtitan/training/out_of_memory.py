@@ -10,7 +10,7 @@ _SIGNS = ("out of memory", "can't allocate memory", "not enough memory")
 
 
 @contextmanager
-def explaining_out_of_memory(config: Config) -> Iterator[None]:
+def explaining_out_of_memory(advice: str) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as failure:
@@ -19,11 +19,15 @@ def explaining_out_of_memory(config: Config) -> Iterator[None]:
             error = error.__cause__  # a pipeline stage wraps it
         if error is None:
             raise
-        remedies = "".join(f"\n  - {remedy}" for remedy in _remedies(config))
-        raise JobError(
-            f"Out of memory: {str(error)[:300]}\nThese leave the training the same:{remedies}\n"
-            "`torchtitan estimate --world_size N --memory_gib M`, with your flags, lists the layouts that fit."
-        ) from None
+        raise JobError(f"Out of memory: {str(error)[:300]}\n{advice}") from None
+
+
+def training_advice(config: Config) -> str:
+    remedies = "".join(f"\n  - {remedy}" for remedy in _remedies(config))
+    return (
+        f"These leave the training the same:{remedies}\n"
+        "`torchtitan estimate --world_size N --memory_gib M`, with your flags, lists the layouts that fit."
+    )
 
 
 def _remedies(config: Config) -> Iterator[str]:

@@ -26,7 +26,7 @@ def opened(*paths):
 
 
 def whole(corpus):
-    return corpus.sequence(0, len(corpus)).tolist()
+    return corpus.row(0, len(corpus)).tokens.tolist()
 
 
 def overwrite(path, start, content):
@@ -67,7 +67,7 @@ def test_any_flipped_bit_is_noticed_by_the_sequence_that_holds_it(text, place, b
     corpus = opened(text)
     path, index = corpus.shards[0].path, min(place // 2, len(TOKENS) - 2) // seq_len
     overwrite(path, place, bytes([path.read_bytes()[place] ^ 1 << bit]))
-    assert corpus.sequence(index, seq_len).tolist() == TOKENS[index * seq_len : (index + 1) * seq_len + 1]
+    assert corpus.row(index, seq_len).tokens.tolist() == TOKENS[index * seq_len : (index + 1) * seq_len + 1]
 
 
 def test_processes_that_meet_the_same_damage_rebuild_it_once(text, logged):
@@ -158,17 +158,17 @@ def tokens(tmp_path):
 )
 def test_a_token_file_that_changes_in_mid_run_is_named(tokens, change):
     corpus = opened(tokens)
-    corpus.sequence(0, 8)
+    corpus.row(0, 8)
     change(tokens)
     with pytest.raises(UserError, match=r"a\.npy (changed while|can no longer)"):
-        corpus.sequence(1, 8)
+        corpus.row(1, 8)
 
 
 def test_a_token_file_may_be_touched_and_linked_in_mid_run(tokens):
     corpus = opened(tokens)
     os.utime(tokens, (1, 1))
     os.link(tokens, tokens.with_name("backup"))
-    assert corpus.sequence(1, 2).tolist() == [2, 3, 4]
+    assert corpus.row(1, 2).tokens.tolist() == [2, 3, 4]
 
 
 def test_token_files_keep_the_digests_of_saved_runs(tokens):
@@ -198,7 +198,7 @@ def test_a_start_on_a_terabyte_reads_little_of_it(text, tokens):
     huge = tokens.with_name("huge.npy")
     np.lib.format.open_memmap(huge, "w+", "u2", (2**39,))
     assert tokens.stat().st_size < bytes_read_by(lambda: opened(text, huge, tokens)) < 8 << 20
-    assert bytes_read_by(lambda: opened(text, huge, tokens).sequence(5, 2048)) < 1 << 18  # digests are remembered
+    assert bytes_read_by(lambda: opened(text, huge, tokens).row(5, 2048)) < 1 << 18  # digests are remembered
     assert len(opened(text, huge, tokens)) > 2**40
     path.unlink()
     huge.unlink()

@@ -335,7 +335,7 @@ def test_dots_name_a_nested_field_unless_a_field_has_them(dataset):
         write_rows(Path("a.jsonl"), [{"a": {"b": "nested"}}, {"a": {"b": "own"}}])
     write_rows(Path("b.jsonl"), [{"text": "x" * 500}])
     (corpus,) = opened("b.jsonl", {}, validation).validation
-    assert byte_tokenizer().decode(corpus.sequence(0, 99).tolist()) == "nestedown"
+    assert byte_tokenizer().decode(corpus.row(0, 99).tokens.tolist()) == "nestedown"
 
 
 @pytest.mark.parametrize("ending", ["{{ eos_token }}", "<END>\n"])

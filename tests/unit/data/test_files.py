@@ -57,7 +57,7 @@ def read(tmp_path):
             path.write_bytes(content.encode() if isinstance(content, str) else content)
         how = Tokenizing(byte_tokenizer(), 258, tmp_path / "cache", skip_bad)
         corpus = open_files(find_files(str(path), "training").taken, field, how)
-        return corpus.sequence(0, len(corpus)).tolist() if len(corpus) else []
+        return corpus.row(0, len(corpus)).tokens.tolist() if len(corpus) else []
 
     return read
 

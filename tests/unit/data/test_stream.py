@@ -145,7 +145,7 @@ def test_a_streams_subset_split_and_field_are_chosen_for_training_and_validation
     validation = training | {"enable": True, "dataset_subset": "a", "dataset_split": "late", "text_field": "body"}
     config = load_config(overrides={"training": training, "validation": validation})
     (corpus,) = find_inputs(config).open_data(config, 4).validation
-    assert corpus.sequence(0, 99).tolist() == [256, *b"a late body", 257]
+    assert corpus.row(0, 99).tokens.tolist() == [256, *b"a late body", 257]
 
 
 @pytest.fixture

@@ -31,7 +31,7 @@ def sources(training, **sections):
 def words(source):
     if hasattr(source, "streamed"):
         return [text for (text,) in source.streamed.documents(DocumentReader("text", False))]
-    tokens = source.corpus.sequence(0, len(source.corpus)).tolist()
+    tokens = source.corpus.row(0, len(source.corpus)).tokens.tolist()
     return bytes(token if token < 256 else 32 for token in tokens).decode().split()
 
 

@@ -10,6 +10,7 @@ from torchtitan.distributed.launcher import launch
 PRELUDE = """
 import os, signal, sys, time
 from torchtitan.distributed.launcher import end_with_launcher, report_failure
+from torchtitan.errors import UserError
 rank = int(os.environ["RANK"])
 """
 
@@ -17,14 +18,14 @@ rank = int(os.environ["RANK"])
 @pytest.mark.parametrize(
     ("rank_1", "status", "message"),
     [
-        ("report_failure('the cause', 1, 2); time.sleep(60)", 2, "error: the cause\n"),
+        ("report_failure(UserError('the cause'), 1); time.sleep(60)", 2, "error: the cause\n"),
         ("os.kill(os.getpid(), signal.SIGSEGV)", 139, "error: Rank 1 was killed by SIGSEGV.\n"),
         ("os._exit(7)", 7, "error: Rank 1 exited with status 7.\n"),
     ],
 )
 def test_only_the_first_failure_is_shown_and_all_ranks_end(capfd, monkeypatch, rank_1, status, message):
     monkeypatch.chdir(ROOT)
-    script = f"if rank == 1: {rank_1}\ntime.sleep(1 + 999 * rank)\nreport_failure('lost a peer', rank, 1)\nsys.exit(1)"
+    script = f"if rank == 1: {rank_1}\ntime.sleep(1 + 999 * rank)\nsys.exit(report_failure(OSError('peer'), rank))"
     assert launch([sys.executable, "-c", PRELUDE + script], 3) == status
     assert capfd.readouterr().err == message
 

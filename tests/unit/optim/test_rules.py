@@ -85,6 +85,7 @@ def test_state_that_every_update_overwrites_need_not_be_undone():
         (TorchOptimizer(CountsInItsGroup), "keeps something outside its `state`"),
         (Normalized(), "would depend on the layout"),
         (RowSums(), "rows must be a scalar or be made with torch.zeros_like"),
+        (type("OwnMuon", (Muon,), {"update": Noisy.update})(), "update would never be called"),
         (WrongUndo(), "do not restore last"),
         (TorchOptimizer(torch.optim.Adafactor, eps=(None, 1e-3)), "is not elementwise"),
     ],
@@ -99,6 +100,7 @@ def test_a_subclass_of_muon_is_the_rule_that_steps():
         pass
 
     rule = Mine()
+    try_rule(rule, OPTIONS)
     weight = Weight("w", torch.nn.Parameter(torch.ones(2, 3)), {"state_dtype": torch.float32}, rule)
     bound = rule.for_run([weight], SimpleNamespace(device=torch.device("cpu")), torch.float32)
     assert type(bound) is Mine and bound is not rule

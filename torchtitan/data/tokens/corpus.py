@@ -168,12 +168,8 @@ class Corpus:
         for index in sorted({sample * count // _SAMPLES for sample in range(_SAMPLES if count > 0 else 0)}):
             yield self.row(index, _SAMPLE_TOKENS)
 
-    def sequence(self, index: int, seq_len: int) -> np.ndarray:
-        """One sequence: seq_len + 1 tokens, or fewer at the end. Neighbours share one, so each is predicted once."""
-        return _joined([shard.read(start, stop, self.vocab_size) for shard, start, stop in self._parts(index, seq_len)])
-
     def row(self, index: int, seq_len: int) -> Row:
-        """That sequence, with each token's document where the files mark documents in a way of their own."""
+        """One sequence: seq_len + 1 tokens, or fewer at the end. Neighbours share one, so each is predicted once."""
         tokens, begins = [], []
         for shard, start, stop in self._parts(index, seq_len):
             tokens.append(shard.read(start, stop, self.vocab_size))

@@ -14,6 +14,7 @@ from torchtitan.optim.early_step.exact import Exact
 from torchtitan.optim.norm import clip_factor, combine, tensor_norm
 from torchtitan.optim.route import Backward, Deferred, Route, RouteSetup, StepOutcome
 from torchtitan.optim.weight import Weight, update
+from torchtitan.utils.log import logger
 
 
 class OnePass(Route):
@@ -56,6 +57,11 @@ class OnePass(Route):
     def true_clipping(self) -> Route:
         """For the steps in which a route has no history to go by."""
         return Exact(self.setup) if self.setup.can_undo else Deferred(self.setup)
+
+    def is_of_this_norm(self, history: dict[str, Any]) -> bool:
+        if history["norm_type"] != self.norm.p:
+            logger.info("The clipping route starts without a history, as training.norm_type has changed")
+        return history["norm_type"] == self.norm.p
 
 
 def scale_down(gradient: Tensor, factor: Tensor) -> Tensor:
@@ -124,10 +130,11 @@ class Median(OnePass):
         return self.factor < 1
 
     def state_dict(self) -> dict[str, Any]:
-        return {"norms": list(self.norms)}
+        return {"norms": list(self.norms), "norm_type": self.norm.p}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.norms = deque(state["norms"], maxlen=self.norms.maxlen)
+        if self.is_of_this_norm(state):
+            self.norms = deque(state["norms"], maxlen=self.norms.maxlen)
 
 
 class Adaptive(OnePass):
@@ -161,9 +168,11 @@ class Adaptive(OnePass):
 
     def state_dict(self) -> dict[str, Any]:
         averages = {f"average.{weight.name}": self.averages[weight.index] for weight in self.setup.weights}
-        return {"warmup_done": self.warmup_done, **averages}
+        return {"warmup_done": self.warmup_done, "norm_type": self.norm.p, **averages}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if not self.is_of_this_norm(state):
+            return
         self.warmup_done = state["warmup_done"]
         for weight in self.setup.weights:
             self.averages[weight.index] = state[f"average.{weight.name}"]

@@ -4,14 +4,24 @@ import torch
 from torch import Tensor
 
 from torchtitan.errors import UserError
+from torchtitan.optim.rules.adam import Adam
 from torchtitan.optim.rules.base import Group, UpdateRule
+from torchtitan.optim.rules.muon import Muon
 from torchtitan.optim.rules.torch_optim import TorchOptimizer
 from torchtitan.optim.weight import Weight, undo_state, undo_weights, update
 
 _STEPS = 3
+_PER_WEIGHT = ("update", "undo_weight", "undo_state")
 
 
 def try_rule(rule: UpdateRule, options: Group) -> None:
+    if isinstance(rule, Adam | Muon):
+        if unused := [name for name in _PER_WEIGHT if getattr(type(rule), name) is not getattr(UpdateRule, name)]:
+            raise UserError(
+                f"{options['name']}'s {' and '.join(unused)} would never be called, since Adam and Muon step many "
+                "weights at once. Subclass UpdateRule instead."
+            )
+        return
     group = {**options, "lr": 0.01}  # a run's own rate may be too small to show anything
     start, *gradients = torch.randn(1 + _STEPS, 4, 6, generator=torch.Generator().manual_seed(0), device="cpu")
 
