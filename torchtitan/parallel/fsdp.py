@@ -39,6 +39,8 @@ def apply_fsdp(part: Decoder, world: World, training: TrainingConfig, policy: st
             gloo.exchange_directly(module)
         return module
 
+    # Making this mesh is collective, so a stage of only dense layers takes part too.
+    expert_mesh = world.expert_mesh if part.shape.experts_in_a_layer else world.mesh
     # A weight that both ends use has to be in one group, the root's.
     ends_share = part.shape.tie_embeddings and part.tok_embeddings is not None and part.output is not None
     units: list[list[Any]] = []  # in the order that they run; those of one list are gathered together
@@ -49,7 +51,7 @@ def apply_fsdp(part: Decoder, world: World, training: TrainingConfig, policy: st
         for experts in (module for module in block.modules() if isinstance(module, Experts)):
             _run_inside(block, experts)
             placement = partial(_expert_placement, world.layout)
-            of_experts.append(shard(experts, world.expert_mesh, reshard, shard_placement_fn=placement))
+            of_experts.append(shard(experts, expert_mesh, reshard, shard_placement_fn=placement))
         units.append([shard(block, world.mesh, reshard), *of_experts])
     if part.output is not None and not ends_share:
         # Its backward comes next, so freeing it would only mean gathering it again.
