@@ -94,3 +94,17 @@ def spoil_the_plan(changes):
 def test_a_plan_that_would_be_wrong_in_silence_is_refused(jobs, changes, message):
     settings = SANDWICH | {"experimental.custom_import": "examples.sandwich", "model.ffn_hidden_dim": 64}
     assert message in run_scenario(jobs, "tp=2", settings, prepare=partial(spoil_the_plan, changes), status=2).output
+
+
+def spoil_the_second_layers_plan():
+    from examples.sandwich import Sandwich
+
+    changes = {1: {"up": ColwiseParallel(), "down": RowwiseParallel()}}
+    Sandwich.layer_tensor_plan = lambda self, layer: self.block_tensor_plan() | changes.get(layer, {})
+
+
+@pytest.mark.full
+def test_each_layers_own_plan_is_checked(jobs):
+    settings = SANDWICH | {"experimental.custom_import": "examples.sandwich", "model.ffn_hidden_dim": 64}
+    job = run_scenario(jobs, "tp=2", settings, prepare=spoil_the_second_layers_plan, status=2)
+    assert "gives up only this rank's positions" in job.output

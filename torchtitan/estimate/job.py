@@ -38,8 +38,8 @@ class ModelCosts:
     def __init__(self, job: "Job") -> None:
         model = meta_model(job.config, job.shape, job.device_type)
         if job.layout.tensor > 1:
-            model.block_tensor_plan()  # refuses as the run would
-        self.has_tensor_plan = bool(tensor_plan(model))
+            model.layer_tensor_plan(0)  # refuses as the run would
+        self.has_tensor_plan = bool(tensor_plan(model, 0))
         self.weights = WeightCounts(model, job.plan)
         self.updates = self.weights.updates()
         matrices = sum(math.prod(model.get_parameter(name).shape[:-2]) for name in model.hidden_matrices())

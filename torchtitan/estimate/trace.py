@@ -63,11 +63,10 @@ def trace_blocks(model: Decoder, seq_len: int, recompute: ActivationCheckpointCo
     # Backward stops at the first weight that trains.
     needs_gradient = any(weight.requires_grad for weight in set(model.parameters()) - in_blocks - late)
     kinds = []
-    examples: dict[tuple[Hashable, bool, int], tuple[nn.Module, bool, int]] = {}
+    examples: dict[tuple[Hashable, bool, int], tuple[int, bool]] = {}
     for layer, block in model.layers.items():
-        window = model.shape.window_of(int(layer)) or seq_len
-        kinds.append(kind := (_kind(block), needs_gradient, window))
-        examples.setdefault(kind, (block, needs_gradient, window))
+        kinds.append(kind := (_kind(block), needs_gradient, model.shape.window_of(int(layer))))
+        examples.setdefault(kind, (int(layer), needs_gradient))
         needs_gradient = needs_gradient or any(weight.requires_grad for weight in block.parameters())
 
     costs = {kind: _Trace(model, seq_len).run(*example) for kind, example in examples.items()}
@@ -82,10 +81,10 @@ def trace_blocks(model: Decoder, seq_len: int, recompute: ActivationCheckpointCo
     return [costs[kind] for kind in kinds]
 
 
-def tensor_plan(model: Decoder) -> dict[str, ParallelStyle]:
+def tensor_plan(model: Decoder, layer: int) -> dict[str, ParallelStyle]:
     """Empty if the model has none."""
     try:
-        return model.block_tensor_plan()
+        return model.layer_tensor_plan(layer)
     except UserError:
         return {}
 
@@ -109,10 +108,11 @@ class _Trace:
         self.replicated: WeakSet[UntypedStorage] = WeakSet()
         self.product_inputs: WeakSet[UntypedStorage] = WeakSet()
 
-    def run(self, block: nn.Module, needs_gradient: bool, window: int) -> BlockCost:
+    def run(self, layer: int, needs_gradient: bool) -> BlockCost:
+        block, window = self.model.layers[str(layer)], self.model.shape.window_of(layer) or self.seq_len
         try:
             with ExitStack() as stack:
-                self._watch_collectives(block, stack)
+                self._watch_collectives(block, tensor_plan(self.model, layer), stack)
                 stack.enter_context(fused_norms(self._on_norm))
                 stack.enter_context(GroupedProductsOfAnyType())
                 stack.enter_context(Watching(self._on_operation))
@@ -176,7 +176,7 @@ class _Trace:
         self.cost.expert_flops += self.cost.forward_flops - before
         return outputs
 
-    def _watch_collectives(self, block: nn.Module, stack: ExitStack) -> None:
+    def _watch_collectives(self, block: nn.Module, plan: dict[str, ParallelStyle], stack: ExitStack) -> None:
         """A column-wise layer's input has been gathered, and a row-wise layer's output has yet to be scattered."""
 
         def note(tensor: Tensor) -> None:
@@ -185,7 +185,7 @@ class _Trace:
 
         for experts in (module for module in block.modules() if isinstance(module, Experts)):
             stack.enter_context(patch.object(experts, "dispatch", self._dispatch))
-        for pattern, style in tensor_plan(self.model).items():
+        for pattern, style in plan.items():
             for module in (module for name, module in block.named_modules() if fnmatchcase(name, pattern)):
                 if isinstance(style, ColwiseParallel):
                     stack.enter_context(module.register_forward_pre_hook(lambda _, inputs: note(inputs[0])))

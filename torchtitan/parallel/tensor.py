@@ -26,11 +26,15 @@ def apply_tensor_parallel(part: Decoder, mesh: DeviceMesh, config: ParallelismCo
     elif config.enable_async_tensor_parallel:
         logger.warning("Async tensor parallelism needs GPUs, so the plain kind runs.")
     frozen = {name for name, weight in part.named_parameters() if not weight.requires_grad}
+    is_built_in = all(
+        method.__module__.startswith("torchtitan.") for method in (part.block_tensor_plan, part.layer_tensor_plan)
+    )
     for layer, block in part.layers.items():
-        parallelize_module(block, mesh, part.layer_tensor_plan(int(layer)), src_data_rank=None)
+        plan = part.layer_tensor_plan(int(layer))
+        parallelize_module(block, mesh, plan, src_data_rank=None)
         refuse_left_out(block)
-    if part.layers and not part.block_tensor_plan.__module__.startswith("torchtitan."):
-        refuse_ungathered_inputs(part, mesh)
+        if not is_built_in:
+            refuse_ungathered_inputs(part, block, plan, mesh)
     if part.norm is not None:
         parallelize_module(part.norm, mesh, SequenceParallel(use_local_output=True), src_data_rank=None)
     if part.tok_embeddings is not None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
-from torch.distributed.tensor.parallel import ColwiseParallel
+from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle
 
 from torchtitan.errors import UserError
 from torchtitan.models.decoder import Decoder
@@ -25,9 +25,8 @@ def refuse_left_out(block: nn.Module) -> None:
         )
 
 
-def refuse_ungathered_inputs(part: Decoder, mesh: DeviceMesh) -> None:
+def refuse_ungathered_inputs(part: Decoder, block: nn.Module, plan: dict[str, ParallelStyle], mesh: DeviceMesh) -> None:
     """Run a block on the meta device. A layer that takes a rank's positions for all would add up different tokens."""
-    block = next(iter(part.layers.values()))
 
     def check(name: str, module: nn.Module, inputs: tuple[Any, ...]) -> None:
         if type(inputs[0]) is Tensor and inputs[0].shape[:-1] == (1, _OWN_POSITIONS):
@@ -41,7 +40,7 @@ def refuse_ungathered_inputs(part: Decoder, mesh: DeviceMesh) -> None:
     modules = dict(block.named_modules())
     # A block that needs real values cannot run here, and any other fault shows again in the first step.
     with ExitStack() as hooks, torch.no_grad(), suppress(RuntimeError):
-        for name, style in part.block_tensor_plan().items():
+        for name, style in plan.items():
             if isinstance(style, ColwiseParallel) and style.input_layouts[0].is_replicate() and name in modules:
                 hooks.callback(modules[name].register_forward_pre_hook(partial(check, name), prepend=True).remove)
         block(hidden, rope, lambda queries, keys, values: queries)
