@@ -65,7 +65,7 @@ class Shape:
         return f"FFN {self.ffn_hidden_dim}"
 
     def notices(self, model: ModelConfig) -> Iterator[str]:
-        """Keys that these sizes leave without effect."""
+        """Warnings about these sizes, such as of keys that they leave without effect."""
         yield from ()
 
     def flops_per_token(self, parameters: int, seq_len: int) -> int:

@@ -46,6 +46,11 @@ class SparseShape(Shape):
     def notices(self, model: ModelConfig) -> Iterator[str]:
         if model.ffn_hidden_dim not in (None, self.expert_hidden_dim) and not self.dense_layers:
             yield "No effect without model.dense_layers: model.ffn_hidden_dim. The experts' is model.expert_hidden_dim."
+        if self.n_active_experts == 1 and self.experts_in_a_layer > 1 and self.normalize_top_k:
+            yield (
+                "With model.n_active_experts = 1 the chosen expert's weight is always 1, so the cross-entropy gives "
+                "the routers no gradient, and they never learn which expert suits a token."
+            )
 
     def problems(self) -> Iterator[str]:
         yield from super().problems()
