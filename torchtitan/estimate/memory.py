@@ -5,6 +5,7 @@ from dataclasses import astuple, dataclass
 
 from torchtitan.estimate.job import Job, Layer
 from torchtitan.estimate.weights import total
+from torchtitan.models.attention import cpu_attends_in_blocks
 from torchtitan.parallel.schedule_file import ScheduleFile
 from torchtitan.parallel.stages import V_SHAPED
 
@@ -128,8 +129,8 @@ class _Rank:
             sharded += cost.keys_and_values * (layout.context - 1)
         if layout.tensor > 1 and not self.is_compiled and job.device_type == "cpu":
             sharded += cost.norm_inputs  # DTensors take the plain norm
-        if job.device_type == "cpu" and 128 < layout.seq_len <= 1024 and layout.context == 1:
-            sharded += cost.queries  # attention in blocks
+        if job.device_type == "cpu" and cpu_attends_in_blocks(layout.seq_len) and layout.context == 1:
+            sharded += cost.queries  # the blocks' outputs, beside their concatenation
         kept = (cost.kept.on_one_of(layout.tensor) + sharded / layout.tensor) * job.microbatch_tokens
         return kept + self.casts * layer.weights.parameters / layout.tensor * job.compute_bytes
 

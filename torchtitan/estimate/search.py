@@ -9,7 +9,7 @@ from typing import Any
 from torchtitan.errors import UserError
 from torchtitan.estimate.job import Job
 from torchtitan.estimate.memory import fullest_rank
-from torchtitan.estimate.speed import Hardware, step_time
+from torchtitan.estimate.speed import GPUS_IN_A_MACHINE, Hardware, step_time
 from torchtitan.plan import make_plan
 
 HEADROOM = 0.9  # the rest is for the CUDA context, NCCL and fragmentation
@@ -111,7 +111,7 @@ def _degrees(job: Job) -> Iterator[tuple[dict[str, Any], int]]:
         if rest or job.layout.global_batch_size % data:
             continue
         # Shard over all data-parallel ranks, or within one machine, or not at all.
-        for shard in sorted({data, max(1, 8 // (tensor * context)), 1}):
+        for shard in sorted({data, max(1, GPUS_IN_A_MACHINE // (tensor * context)), 1}):
             if data % shard:
                 continue
             settings = _degree_settings(tensor, context, pipeline, data // shard, shard)

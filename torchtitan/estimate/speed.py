@@ -5,7 +5,7 @@ from dataclasses import astuple, dataclass
 from torchtitan.estimate.job import Job, Layer
 
 # Typical of an H100 cluster, in bytes a second for one GPU.
-_GPUS_IN_A_MACHINE, _WITHIN_A_MACHINE, _BETWEEN_MACHINES = 8, 300e9, 40e9
+GPUS_IN_A_MACHINE, _WITHIN_A_MACHINE, _BETWEEN_MACHINES = 8, 300e9, 40e9
 _TO_THE_HOST, _HOST_MEMORY, _GPU_MEMORY = 25e9, 25e9, 2.5e12
 _CLIPPED_SHARE = 0.02  # of a healthy run's steps
 _TOKENS_FOR_HALF_SPEED = 256  # small products leave a GPU idle
@@ -92,12 +92,11 @@ def traffic(job: Job) -> dict[str, float]:
         else:
             context += runs * (2 * block.queries + block.keys_and_values) * (1 - 1 / layout.context)
     of_experts = gathers * job.compute_bytes * own.in_experts + 4 * own.trained_in_experts
-    sharded = (gathers * job.compute_bytes * own.parameters + 4 * own.trained - of_experts) * (
-        1 - 1 / layout.weight_shards
-    )
+    of_the_rest = gathers * job.compute_bytes * own.parameters + 4 * own.trained - of_experts
+    sharded = of_the_rest * (1 - 1 / layout.weight_shards)
     sharded += of_experts * layout.tensor / layout.expert * (1 - 1 / layout.expert_shards)
     # An expert that is whole on one rank stays there.
-    are_whole = job.shape.experts_in_a_layer % (layout.expert * layout.expert_shards) == layout.replicate - 1 == 0
+    are_whole = layout.replicate == 1 and job.shape.experts_in_a_layer % (layout.expert * layout.expert_shards) == 0
     exchanged = max(0, job.shard.updated_whole - job.shard.trained_in_experts * are_whole)
     offloads = job.config.training.enable_cpu_offload and job.device_type == "cuda"
     return {
@@ -151,7 +150,7 @@ def _bandwidth(job: Job, kind: str) -> float:
     layout = job.layout
     spans = {"tensor": layout.tensor, "context": layout.tensor * layout.context, "experts": layout.expert}
     spans |= {"fsdp": layout.tensor * layout.weight_shards, "optimizer": layout.world_size // layout.pipeline}
-    return _WITHIN_A_MACHINE if spans.get(kind, layout.world_size) <= _GPUS_IN_A_MACHINE else _BETWEEN_MACHINES
+    return _WITHIN_A_MACHINE if spans.get(kind, layout.world_size) <= GPUS_IN_A_MACHINE else _BETWEEN_MACHINES
 
 
 def _host_seconds(job: Job, backward_seconds: float) -> float:

@@ -39,9 +39,13 @@ def attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Mask | None, 
     if _takes_gpu_path(q) and q.dtype == torch.float32:
         # The one fused float32 kernel cannot share heads, and the unfused one takes quadratic memory.
         k, v = (tensor.repeat_interleave(q.shape[1] // tensor.shape[1], dim=1) for tensor in (k, v))
-    if (mask is None or is_causal) and not _takes_gpu_path(q) and _CPU_QUERY_BLOCK < q.shape[2] <= _CPU_BLOCKED_UP_TO:
+    if (mask is None or is_causal) and not _takes_gpu_path(q) and cpu_attends_in_blocks(q.shape[2]):
         return _in_query_blocks(q, k, v, mask)
     return _fused(q, k, v, mask)
+
+
+def cpu_attends_in_blocks(n_queries: int) -> bool:
+    return _CPU_QUERY_BLOCK < n_queries <= _CPU_BLOCKED_UP_TO
 
 
 def _takes_gpu_path(tensor: Tensor) -> bool:

@@ -34,7 +34,7 @@ class Decoder(nn.Module):
         super().__init__()
         self.shape = shape
         self.loss_terms = LossTerms()
-        self.choice_counts = shape.n_layers, shape.experts_in_a_layer  # the size of what end_step gets
+        self.choice_counts = shape.n_layers, shape.experts_in_a_layer  # the size of the counts that end_step gets
         self.compute_dtype: torch.dtype = torch.float32
         self.make_attention: Callable[[Tensor, Tensor | None, int], Attend] = CausalAttention
         self.tok_embeddings: nn.Embedding | None = nn.Embedding(shape.vocab_size, shape.dim)

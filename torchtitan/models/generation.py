@@ -24,12 +24,8 @@ class Sampling:
             return torch.zeros_like(logits).index_fill_(0, logits.argmax(), 1)
         ranked, tokens = ((logits - logits.max()) / self.temperature).sort(descending=True)
         probabilities = ranked[: self.top_k or None].softmax(0)
-        probabilities = probabilities[
-            probabilities.cumsum(0) - probabilities < self.top_p
-        ]  # the fewest tokens that reach top_p
-        return torch.zeros_like(logits).index_copy_(
-            0, tokens[: len(probabilities)], probabilities / probabilities.sum()
-        )
+        kept = probabilities[probabilities.cumsum(0) - probabilities < self.top_p]  # the fewest that reach top_p
+        return torch.zeros_like(logits).index_copy_(0, tokens[: len(kept)], kept / kept.sum())
 
 
 class KeyValueCache:

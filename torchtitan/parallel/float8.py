@@ -31,9 +31,10 @@ def apply_float8(model: Decoder, config: Config, device: torch.device) -> None:
         # The head is left out: its product is part of the chunked loss.
         if not name.startswith("layers.") or any(pattern in name for pattern in options.filter_fqns):
             return False
-        if isinstance(module, nn.Linear) and module.in_features % unit == module.out_features % unit == 0:
-            converted.append(name)
-        return name in converted[-1:]
+        if not isinstance(module, nn.Linear) or module.in_features % unit or module.out_features % unit:
+            return False
+        converted.append(name)
+        return True
 
     recipe_name = options.recipe_name or "tensorwise"
     if recipe_name.startswith("rowwise") and config.compile.compiles("model"):

@@ -49,7 +49,7 @@ def apply_fsdp(part: Decoder, world: World, training: TrainingConfig, policy: st
     for block in part.layers.values():
         of_experts = []
         for experts in (module for module in block.modules() if isinstance(module, Experts)):
-            _run_inside(block, experts)
+            _hook_around_block(experts, block)
             placement = partial(_expert_placement, world.layout)
             of_experts.append(shard(experts, expert_mesh, reshard, shard_placement_fn=placement))
         units.append([shard(block, world.mesh, reshard), *of_experts])
@@ -66,7 +66,7 @@ def apply_fsdp(part: Decoder, world: World, training: TrainingConfig, policy: st
                 module.set_modules_to_backward_prefetch(unit)
 
 
-def _run_inside(block: nn.Module, experts: Experts) -> None:
+def _hook_around_block(experts: Experts, block: nn.Module) -> None:
     """Experts have a mesh of their own, and so hooks of their own. This puts those around the whole block.
 
     Within it, they would be recomputed with it, and gather the weights a third time.

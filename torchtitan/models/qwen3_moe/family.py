@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from torchtitan.errors import UserError
-from torchtitan.models.hugging_face import read_window
+from torchtitan.models.hugging_face import CONTEXT_KEY, read_window
 from torchtitan.models.qwen3.family import Qwen3Format
 from torchtitan.models.sparse.hugging_face import SparseFormat, read_count
 from torchtitan.models.sparse.shape import SparseShape
@@ -28,7 +28,7 @@ class Qwen3MoeShape(SparseShape):
 class Qwen3MoeFormat(SparseFormat):
     model_type, class_name = "qwen3_moe", "Qwen3MoeForCausalLM"
     defaults: ClassVar[dict[str, Any]] = {
-        **{"max_position_embeddings": 32_768, "num_key_value_heads": 4, "sliding_window": 4096},
+        **{CONTEXT_KEY: 32_768, "num_key_value_heads": 4, "sliding_window": 4096},
         **{"num_local_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "decoder_sparse_step": 1},
     }
     fixed, block_names, rotated = Qwen3Format.fixed, Qwen3Format.block_names, Qwen3Format.rotated

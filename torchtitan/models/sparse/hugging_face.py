@@ -12,7 +12,7 @@ from torchtitan.models.sparse.shape import SparseShape
 if TYPE_CHECKING:
     from torch import Tensor
 
-_COUNTS = "moe.router.previous_counts"
+_COUNTS = "moe.router.previous_counts"  # transformers has no place for them, and so no name
 _MAX_EXPERTS = 2**16  # as for model.n_experts
 
 
@@ -32,7 +32,7 @@ class SparseFormat(HuggingFaceFormat):
         return shared | experts | {"moe.router.weight": f"{self.module_name}.gate.weight", _COUNTS: ""}
 
     def export_weight(self, name: str, weight: "Tensor") -> dict[str, "Tensor"]:
-        if name.endswith(_COUNTS):  # transformers has no place for them
+        if name.endswith(_COUNTS):
             return {}
         if ".moe.experts." not in name:
             return super().export_weight(name, weight)

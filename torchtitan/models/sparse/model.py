@@ -80,9 +80,9 @@ class SparseLlama(Llama):
             for layer, block in self.layers.items():
                 for router in (module for module in block.modules() if isinstance(module, Router)):
                     router.previous_counts.copy_(counts[int(layer)], non_blocking=True)
-        layers = self.shape.sparse_layers
         if not counts.any():
             return {}
+        layers = self.shape.sparse_layers
         imbalances = (counts[layers].amax(1) / counts[layers].mean(1)).tolist()
         by_layer = {f"expert_imbalance/layers.{layer}": each for layer, each in zip(layers, imbalances, strict=True)}
         return {"expert_imbalance": max(imbalances), **by_layer}
