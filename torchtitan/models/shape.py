@@ -103,7 +103,7 @@ def complete_shape(
     if unknown := sorted(flavor.keys() - overrides.keys()):
         raise UserError(f"The flavor {model.flavor} has {unknown[0]}, which the model's `shape_type` has no field for.")
     for key in _KEYS_FOR_EXPERTS:
-        if key not in overrides and getattr(model, key) != ModelConfig.model_fields[key].default:
+        if key not in overrides and getattr(model, key) is not None:
             raise UserError(f"model.{key} is set, but {model.name} has no experts. qwen3_moe and mixtral have.")
     sizes = {**flavor, **{name: value for name, value in overrides.items() if value is not None}}
     sizes.setdefault("n_kv_heads", sizes["n_heads"])
