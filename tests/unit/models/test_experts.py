@@ -9,6 +9,7 @@ from torchtitan import build_trainer, load_config
 from torchtitan.batch import IGNORED_LABEL, PADDING, Batch
 from torchtitan.errors import UserError
 from torchtitan.models.registry import architecture, read_folder
+from torchtitan.models.shape import complete_shape
 from torchtitan.plan import find_shape, make_plan
 
 SMALL = {"model.name": "mixtral", "model.dim": 32, "model.n_layers": 2, "model.n_heads": 2, "model.vocab_size": 258}
@@ -39,6 +40,13 @@ def test_prompts_are_balanced_and_padding_is_not(tmp_path, jobs):
     for name, weight in model.named_weights():
         torch.testing.assert_close(weight.grad.cpu(), weights[name].grad, rtol=0, atol=1e-6)
     assert model.layers["1"].moe.router.previous_counts.tolist() == experts.counts["layers.1"].tolist()
+
+
+def test_a_flavors_coefficient_holds_unless_the_key_is_set():
+    family = architecture("mixtral")
+    flavor = {"dim": 32, "n_layers": 1, "n_heads": 2, "balance_loss": 0.5}
+    for changes, expected in (({}, 0.5), ({"model.balance_loss": 0}, 0)):
+        assert complete_shape(flavor, load_config([], changes).model, 9, family.shape_type).balance_loss == expected
 
 
 def test_the_operations_do_not_grow_with_the_experts_and_none_reads_a_value():
