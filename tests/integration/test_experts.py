@@ -16,6 +16,7 @@ SPARSE = {
     **{"model.n_experts": 12, "model.n_active_experts": 2, "model.expert_hidden_dim": 18},
     **{"model.balance_loss": 0.05, "model.router_z_loss": 0.001, "training.seq_len": 8, "training.max_norm": 0.96},
     **{"model.rope_theta": 1e6, "model.rope_scaling": 1, "model.norm_eps": 1e-6},
+    "debug.seed": 2,  # at which no two experts come near a tie
 }
 # One step is replayed after the experts have stepped, and one is skipped for a fault on a single rank.
 SPIKES = (Spike(3, "tok_embeddings.weight", 100), Spike(5, "layers.2.moe.experts.w2", math.nan, 11))

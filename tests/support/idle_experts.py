@@ -14,12 +14,13 @@ class IdleExperts(Qwen3Moe):
     def block_init(self, layer, name):
         if name != "moe.router.weight":
             return super().block_init(layer, name)
-        # Of each pair of opposite rows one has a large logit, so two of them beat the small rows.
-        busy, generator = BUSY[layer], torch.Generator().manual_seed(layer)
-        weight = 0.002 * torch.randn(12, self.shape.dim, generator=generator)
-        rows = 0.2 * torch.randn(len(busy) // 2, self.shape.dim, generator=generator)
-        weight[busy] = torch.cat([rows, -rows])
-        return weight
+        # The rows lie on two circles in one plane. Two of the outer beat all of the inner, whatever the token.
+        is_busy = torch.isin(torch.arange(12), torch.tensor(BUSY[layer]))
+        points = torch.zeros(12, 2)
+        for members, radius in ((is_busy, 0.2), (~is_busy, 0.08)):
+            angles = torch.arange(members.sum()) * 2 * torch.pi / members.sum()
+            points[members] = radius * torch.stack([angles.cos(), angles.sin()], -1)
+        return points @ torch.randn(2, self.shape.dim, generator=torch.Generator().manual_seed(layer))
 
 
 register_model("idle_experts", IdleExperts, FLAVORS)
