@@ -156,7 +156,7 @@ def draw(panels: Any, model: str, runs: tuple[Run, Run], seconds: list[float]) -
             (line,) = panel.plot(x[width - 1 :], smoothed, label=f"{label}: training")
             panel.plot(x[-1], run.held_out_loss, "o", color=line.get_color(), label="held out")
         panel.set(xlabel=axis, ylabel="loss", ylim=(1.3, 2.8), title=f"{model} model")
-    panels[0].legend()
+    panels[0].legend(loc="upper right")
 
 
 def main() -> None:
