@@ -68,7 +68,7 @@ class _FusedNorm(torch.autograd.Function):
         return tuple(None if saved is None else torch.empty_like(saved) for saved in ctx.saved_tensors)
 
 
-def fused_norms(on_norm: Callable[[Tensor], None]) -> AbstractContextManager[object]:
+def fused_norms(on_norm: Callable[[Tensor], None] = lambda _: None) -> AbstractContextManager[object]:
     """Inside, F.rms_norm computes nothing, and keeps only its input, as a GPU's kernel does."""
 
     def rms_norm(input: Tensor, normalized_shape: Any, weight: Tensor | None = None, eps: Any = None) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torchtitan._compat.memory_tracker import tracking_memory
 from torchtitan._compat.process_groups import fake_tensors, start_fake_group
 from torchtitan._compat.settings import restoring_settings
-from torchtitan._compat.tracing import NEEDS_VALUES, GroupedProductsOfAnyType, reading_ones
+from torchtitan._compat.tracing import NEEDS_VALUES, GroupedProductsOfAnyType, fused_norms, reading_ones
 from torchtitan.batch import Batch
 from torchtitan.build import build_executor, build_model, build_parts, materialize
 from torchtitan.config.schema import Config
@@ -39,6 +39,7 @@ def _without_values(groups: ParamGroups) -> Iterator[None]:
                 stack.enter_context(patch.object(rule, method, reading_ones()(getattr(rule, method))))
         stack.enter_context(fake_tensors())
         stack.enter_context(GroupedProductsOfAnyType())
+        stack.enter_context(fused_norms())
         try:
             yield
         except NEEDS_VALUES as error:

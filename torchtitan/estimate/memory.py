@@ -88,7 +88,10 @@ class _Rank:
 
         # Backward through the last block, and through the first.
         waiting = head_gradient if tied and layout.pipeline == 1 else growing * head.trained * has_head
-        reducing = trained_block * 4 * (self.uses_fsdp and layout.pipeline == 1)
+        reduces = self.uses_fsdp and layout.pipeline == 1
+        # FSDP holds a unit's float32 gradients until it reduces the next. A block's own unit follows its experts'.
+        outside_experts = (layer.weights.trained - layer.weights.trained_in_experts for layer in self.layers)
+        reducing = max(outside_experts, default=0) / layout.tensor * 4 * reduces
         block_gradient = trained_block * (compute if self.uses_fsdp else job.master_bytes / 2)
         working = max(map(self._working, self.layers), default=0)
         whole_block = max(map(self._whole_block, self.layers), default=0)
@@ -97,6 +100,10 @@ class _Rank:
         if layout.pipeline == 1:
             blocks = waiting + growing * (own.trained - head.trained - self.embedding.trained * (not tied))
             yield moment(blocks, whole_block + working, reducing + block_gradient * self.uses_fsdp)
+            if reduces:  # the copy for a block's reduction, which is made once its gathered weights are freed
+                copying = block_gradient + trained_block * 4 - compute * block * reshards
+                yield moment(waiting, kept - whole_block * (not recomputes), copying)
+                yield moment(blocks, 0, copying)
             # The embedding's gradient comes last. Tied, it is added to the head's into a third tensor.
             made = self.embedding.trained * self.gradient_bytes * (2 if tied else 1)
             reduced = ((4 + shard_bytes) * self.embedding.trained + reducing) * self.uses_fsdp
