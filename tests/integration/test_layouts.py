@@ -92,6 +92,9 @@ SLOW = [
 ]
 # On many ranks the two ways share one launch, and one run.
 WIDE = [scenario for scenario in SLOW if settings_of(scenario)[1] >= 4]
+# A resume would compile again on all eight ranks. Their float32 twins take the twenty steps, both ways.
+WIDE_COMPILED = [scenario for scenario in WIDE if "compile" in scenario]
+WIDE_EAGER = [scenario for scenario in WIDE if scenario not in WIDE_COMPILED]
 BOTH_WAYS = [f"{each}{stepping}" for each in (*QUICK, *SLOW) if each not in WIDE for stepping in ("", " early")]
 # The default suite runs each quick scenario one way, in turn.
 DEFAULT = [f"{scenario}{' early' * (index % 2)}" for index, scenario in enumerate(QUICK)]
@@ -109,7 +112,7 @@ def test_matches_the_reference(jobs, scenario, steps):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("scenario", "starts_early"), list(zip(WIDE, itertools.cycle([False, True]))))
+@pytest.mark.parametrize(("scenario", "starts_early"), list(zip(WIDE_EAGER, itertools.cycle([False, True]))))
 def test_matches_the_reference_through_a_resume_that_steps_the_other_way(jobs, scenario, starts_early):
     switch = 10 if "tied" in scenario else 6  # so that some steps clip on each side
     saving = {"checkpoint.enable": True, "lr_scheduler.total_steps": 20}
@@ -120,6 +123,14 @@ def test_matches_the_reference_through_a_resume_that_steps_the_other_way(jobs, s
     job = run_scenario(jobs, scenario, legs=legs)
     assert_same_training(jobs, job)
     assert any(job.column("clipped")[:switch]) and any(job.column("clipped")[switch:])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("scenario", WIDE_COMPILED)
+def test_matches_the_reference_when_compiled_in_a_wide_layout(jobs, scenario):
+    job = run_scenario(jobs, f"{scenario} early", {"training.steps": 4, "training.max_norm": 2.15})
+    assert_same_training(jobs, job)
+    assert any(job.column("clipped"))
 
 
 def test_the_table_has_every_pair_of_features():

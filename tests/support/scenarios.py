@@ -110,11 +110,13 @@ def settings_of(scenario):
     elif "accumulate" in words:
         rows //= 3 if rows % 2 else 2
     changes["training.local_batch_size"] = rows
+    ranks = math.prod(degrees.values()) // degrees.get("ep", 1)
     if "pp" in degrees:
         least = degrees["pp"] * (2 if "DualPipeV" in words else 1)
-        microbatches = next((count for count in (4, 6, 3, 2, 8) if count >= least and rows % count == 0), rows)
+        counts = (3, 4, 6, 2, 8) if ranks >= 8 else (4, 6, 3, 2, 8)  # each one costs every rank the same time
+        microbatches = next((count for count in counts if count >= least and rows % count == 0), rows)
         changes["parallelism.pipeline_parallel_microbatch_size"] = rows // microbatches
-    return changes, math.prod(degrees.values()) // degrees.get("ep", 1)
+    return changes, ranks
 
 
 def run_scenario(jobs, scenario, extra=None, prepare=None, **options):
