@@ -114,7 +114,7 @@ class HuggingFaceFormat:
         refuse(
             f"{path}: {key} must be a positive {'integer' if key in counts else 'number'}, not {value!r}."
             for key, value in (counts | numbers).items()
-            if type(value) not in ((int,) if key in counts else (int, float)) or not value > 0
+            if type(value) not in ((int,) if key in counts else (int, float)) or not 0 < value < float("inf")
         )
         if counts["num_hidden_layers"] > _MAX_LAYERS:
             raise UserError(f"{path}: num_hidden_layers is over the limit of {_MAX_LAYERS:,}.")

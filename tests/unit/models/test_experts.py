@@ -97,6 +97,7 @@ def test_what_cannot_work_is_refused(changes, ranks, message):
         ({"model_type": "mixtral", "router_jitter_noise": 0.1}, "router_jitter_noise = 0.1"),
         ({"num_experts": 4}, "num_experts_per_tok must be an integer from 1 to 4"),
         ({"num_experts": 16, "num_local_experts": 32}, "disagree"),
+        ({"rope_theta": float("inf")}, "rope_theta must be a positive number"),
         ({"mlp_only_layers": "0"}, "list of integers"),
     ],
 )
