@@ -74,9 +74,11 @@ def test_muon_takes_each_expert_alone(jobs, scenario, width):
 @pytest.mark.parametrize("scenario", full("fsdp=2 ep=2 early", "fsdp=2 tp=2 ep=4"))
 def test_bfloat16_state_is_the_same_at_every_degree(jobs, scenario):
     settings = SPARSE | {"optimizer.state_dtype": "bfloat16"}
-    single, divided = (run_scenario(jobs, words, settings, spikes=SPIKES) for words in ("single", scenario))
+    # A replay rounds the state twice, at any degree, so both runs step in the same way.
+    alone = "early" if "early" in scenario else "single"
+    single, divided = (run_scenario(jobs, words, settings, spikes=SPIKES) for words in (alone, scenario))
     assert divided.whole("exp_avg")["layers.0.moe.experts.w1"].dtype == torch.bfloat16
-    assert divided.column("loss") == pytest.approx(single.column("loss"), rel=0, abs=2e-4)  # as for a dense model
+    assert divided.column("loss") == pytest.approx(single.column("loss"), rel=0, abs=1e-4)
 
 
 @pytest.mark.parametrize("scenarios", [("tp=2 ep=2", "early"), *full(("fsdp=8 ep=4", "fsdp=3 ep=3", "pp=2"))], ids=str)
