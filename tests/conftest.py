@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from torchtitan.utils.log import log_to_file
+from torchtitan.utils.log import log_to_file, logger
 
 # Set before torch loads. Threads that spin for a core would slow down the other worker and the ranks.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -35,6 +35,13 @@ def jobs(tmp_path_factory):
     from tests.support.jobs import Jobs  # imports torch, which many tests do without
 
     return Jobs(tmp_path_factory)
+
+
+@pytest.fixture(autouse=True)
+def fresh_logger():
+    """A command that an earlier test called in this process may have left the log going to the console."""
+    logger.handlers.clear()
+    logger.propagate = True
 
 
 @pytest.fixture

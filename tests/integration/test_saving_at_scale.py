@@ -96,7 +96,8 @@ def test_later_saves_plan_nothing_and_each_rank_pickles_only_its_own_values(save
     job, events = saved
     assert [events(0, "plan", step) for step in (1, 2, 3, 4)] == [[2], [], [], [2]], "the last has only weights"
     state = loaded_by_torch(job.dump / "checkpoint/step-3", tmp_path)
-    shared = sum(len(state[entry]) for entry in ("dataloader", "train_state", "lr_scheduler")) - len(lanes_of(1, 3))
+    values = ("dataloader", "train_state", "lr_scheduler", "spike_limit")
+    shared = sum(len(state[entry]) for entry in values) - len(lanes_of(1, 3))
     for rank in (0, 1):
         assert events(rank, "objects", 1) and not events(rank, "objects", 2, 3) + events(rank, "unpickle", 2, 3)
         assert events(rank, "pickle", 3) == [shared + len(lanes_of(rank, 3))] * 3
