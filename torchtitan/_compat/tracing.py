@@ -13,11 +13,25 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
-from torchtitan._compat.compiler import is_attention
-
 NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)  # what fake tensors raise
 _GROUPED_PRODUCT = torch.ops.aten._grouped_mm.default
+_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention.default
+_ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_backward.default
 _MOST_READS = 100_000  # ends a loop that waits for a value to change
+
+
+def _flops(operation: Any, args: Any, kwargs: Any, result: Any) -> int:
+    # Attention is counted here, since torch 2.11's formula refuses fewer KV heads than query heads.
+    if operation is _ATTENTION:  # two products
+        queries, keys = args[:2]
+        return 4 * queries.numel() * keys.shape[2]
+    if operation is _ATTENTION_BACKWARD:  # four: by convention, the kernel's own recomputation does not count
+        queries, keys = args[1:3]
+        return 8 * queries.numel() * keys.shape[2]
+    if operation is _GROUPED_PRODUCT:  # each element of the jagged operand meets one row or column of the other
+        return 2 * args[0].numel() * args[1].shape[-1]
+    count = flop_registry.get(operation.overloadpacket)
+    return count(*args, **kwargs, out_val=result) if count else 0
 
 
 class Watching(TorchDispatchMode):
@@ -29,14 +43,8 @@ class Watching(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = operation(*args, **(kwargs or {}))
-        count = flop_registry.get(operation.overloadpacket)
-        flops = count(*args, **(kwargs or {}), out_val=result) if count else 0
-        if operation is _GROUPED_PRODUCT:  # each element of the jagged operand meets one row or column of the other
-            flops = 2 * args[0].numel() * args[1].shape[-1]
-        if is_attention(operation) and "backward" in operation.name():
-            flops = flops * 4 // 5  # by convention, the kernel's own recomputation does not count
         inputs, outputs = ([leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)] for tree in (args, result))
-        self.on_operation(inputs, outputs, flops)
+        self.on_operation(inputs, outputs, _flops(operation, args, kwargs or {}, result))
         return result
 
 
@@ -54,7 +62,7 @@ class GroupedProductsOfAnyType(TorchDispatchMode):
 def fused_attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     """A GPU's kernel for [rows, positions, heads, head_dim]. The meta device would pick the unfused one."""
     q, k, v = (tensor.transpose(1, 2) for tensor in (queries, keys, values))
-    return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v)[0].transpose(1, 2)
+    return _ATTENTION(q, k, v)[0].transpose(1, 2)
 
 
 class _FusedNorm(torch.autograd.Function):

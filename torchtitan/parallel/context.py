@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Partial, Shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from torchtitan.config.schema import ParallelismConfig
 from torchtitan.distributed.world import World
@@ -67,7 +67,8 @@ class _GatheredAttention:
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         # Stacked so that one collective carries both; Partial makes backward a reduce-scatter.
         pair = DTensor.from_local(torch.stack([keys, values]), self.mesh, [Shard(2)])
-        keys, values = pair.full_tensor(grad_placements=[Partial()])
+        # Not full_tensor, whose grad_placements torch 2.11 cannot compile.
+        keys, values = pair.redistribute(placements=[Replicate()]).to_local(grad_placements=[Partial()])
         return attention(queries, keys, values, self.mask)
 
 
