@@ -50,6 +50,9 @@ def use_async_tensor_parallel():
 
     override(tensor, "_has_symmetric_memory", lambda mesh: True)
     override(torch.distributed, "is_nccl_available", lambda: True)
+    # By 2.16, torch looks for a GPU here, and no longer at the groups that were enabled.
+    enabled_groups = _symmetric_memory._group_name_to_store
+    override(_symmetric_memory, "is_symm_mem_enabled_for_group", lambda name: name in enabled_groups)
     override(autograd_config, "enable_autograd_cache", False)
     override(compile_fx, "compile_fx", partial(compile_fx.compile_fx, inner_compile=_rewrite_only))
     for name in ("fused_all_gather_matmul", "fused_matmul_reduce_scatter"):

@@ -14,6 +14,11 @@ from torch.distributed.pipelining._backward import stage_backward_input
 from torchtitan._compat.process_groups import wait_for_transfers
 from torchtitan._compat.settings import override, require
 
+# The vote came with torch 2.12. By 2.16 it has moved into the schedule, which leaves fake peers out.
+_FAKE_PEERS_VOTE = torch.__version__ >= "2.12" and not hasattr(
+    schedules._PipelineSchedule, "_initialize_pipeline_distributed_state"
+)
+
 
 class ReportingStage(PipelineStage):
     """A stage that says when its gradients are whole: after its last backward and FSDP's reduction.
@@ -26,7 +31,7 @@ class ReportingStage(PipelineStage):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         require(PipelineStage, "perform_reduce_grad")
-        if torch.__version__ >= "2.12" and torch.distributed.get_backend(self.group) == "fake":
+        if _FAKE_PEERS_VOTE and torch.distributed.get_backend(self.group) == "fake":
             require(PipelineStage, "_warmup_backward_result")
 
     def perform_reduce_grad(self, *args: Any, **kwargs: Any) -> None:
@@ -43,7 +48,7 @@ class ReportingStage(PipelineStage):
         return [op for op in super()._get_init_p2p_neighbors_ops() if op.group_peer != self.group_rank]
 
     def _warmup_backward_result(self, received_result: Tensor | None = None) -> Tensor:
-        """From 2.12, stages vote on whether all know their shapes. Ours do, but fake peers cannot say so."""
+        """Stages vote on whether all know their shapes. Ours do, but fake peers cannot say so."""
         if torch.distributed.get_backend(self.group) == "fake":
             return torch.tensor(1)
         return super()._warmup_backward_result(received_result)
