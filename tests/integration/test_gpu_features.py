@@ -12,6 +12,7 @@ import torch
 
 from tests.support import gpu_paths
 from tests.support.scenarios import assert_same_training, full, full_rows, run_scenario
+from torchtitan._compat.compiler import can_compile_checkpointed_dtensors
 from torchtitan.config.manager import load_config
 from torchtitan.distributed.flight_recorder import arm_flight_recorder, flight_recorder_environment
 from torchtitan.metrics.peak_rate import known_rate
@@ -51,7 +52,9 @@ def test_async_tensor_parallelism_fuses_six_of_a_blocks_eight_collectives(jobs, 
     """The two that stay sum the gradients of several products, in backward."""
     job = run_scenario(jobs, f"{scenario} inductor async-tp", SHORT | {"compile.components": ["model"]})
     graphs = re.findall(r"(\d+) collectives fused, (\d+) plain", job.output)
-    assert graphs == [("4", "0"), ("2", "2")] * len(job.ranks)  # forward, backward
+    # A compiled checkpoint repeats forward's collectives in the backward graph, but for the last, which is unused.
+    recomputed = 3 if "ac" in scenario.split() and can_compile_checkpointed_dtensors() else 0
+    assert graphs == [("4", "0"), (str(2 + recomputed), "2")] * len(job.ranks)  # forward, backward
     assert "deprecated" not in job.output
     assert_same_training(jobs, job)
 
