@@ -5,6 +5,7 @@ import mmap
 import os
 import pickle
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -148,7 +149,9 @@ def test_the_private_names_behind_gpu_features_exist():
 def test_torch_knows_each_of_the_flight_recorders_variables(name):
     """A build without CUDA has NCCL's names only in its headers, and the others may be only in its library."""
     root = Path(torch.__path__[0])
-    headers = "".join(path.read_text() for path in root.glob("include/torch/csrc/distributed/c10d/*.hpp"))
+    homes = (root, Path(sys.prefix))  # conda keeps the headers outside the package
+    paths = [path for home in homes for path in home.glob("include/torch/csrc/distributed/c10d/*.hpp")]
+    headers = "".join(path.read_text() for path in paths)
     (library,) = root.glob("lib/libtorch_cpu.*")
     with library.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         assert f'"{name}"' in headers or content.find(f"\0{name}\0".encode()) >= 0
