@@ -60,3 +60,13 @@ EARLY_8B: dict[str, Any] = {
 }
 # So small that anything the trainer piles up, step by step, would show.
 TINY: dict[str, Any] = {"model.dim": 64, "model.n_layers": 2, "model.n_heads": 4, "training.seq_len": 32}
+# Each with the number of GPUs that it is written for.
+SHIPPED_GPU_CONFIGS = {
+    "llama3_1b_1gpu": 1,
+    "llama3_1b": 8,
+    "llama3_8b_1gpu": 1,
+    "llama3_8b": 8,
+    "llama3_70b": 64,
+    "llama3_405b": 512,
+    "qwen3_30b_a3b": 16,
+}
