@@ -11,3 +11,12 @@ cd "$ROOT"
 "$PYTHON" -m mypy
 "$PYTHON" -c 'from importlinter.cli import lint_imports_command; lint_imports_command()'
 "$PYTHON" -m pytest -n 2 "$@"
+
+if [[ " $* " == *" --full "* ]]; then
+    if reason="$("$PYTHON" -m tests.support.mock_cuda true 2>&1)"; then
+        echo "The one-rank tests again, on the mock CUDA device"
+        "$PYTHON" -m tests.support.mock_cuda "$PYTHON" -m pytest -n 2 --one-rank "$@"
+    else
+        echo "Skipping the run on the mock CUDA device. $reason"
+    fi
+fi

@@ -3,6 +3,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support import mock_cuda
 from torchtitan.utils.log import log_to_file, logger
 
 # Set before torch loads. Threads that spin for a core would slow down the other worker and the ranks.
@@ -16,6 +17,19 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the slow tests")
+    parser.addoption("--one-rank", action="store_true", help="skip the tests that start several ranks")
+
+
+def pytest_configure(config):
+    if config.getoption("--one-rank"):
+        from tests.support import jobs
+
+        jobs.max_ranks = 1
+
+
+def pytest_runtest_setup(item):
+    if (mark := item.get_closest_marker("not_on_mock")) and mock_cuda.is_installed():
+        pytest.skip(f"the mock CUDA device cannot show this: {mark.args[0]}")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -35,6 +49,26 @@ def jobs(tmp_path_factory):
     from tests.support.jobs import Jobs  # imports torch, which many tests do without
 
     return Jobs(tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def cpu_jobs(tmp_path_factory):
+    """Jobs on the CPU, even where there is a GPU."""
+    from tests.support.jobs import Jobs
+
+    return Jobs(tmp_path_factory, {"CUDA_VISIBLE_DEVICES": ""})
+
+
+@pytest.fixture(scope="session")
+def cuda_jobs(tmp_path_factory):
+    """Jobs on a GPU if there is one, and otherwise on the mock CUDA device."""
+    import torch
+
+    from tests.support.jobs import Jobs, require_mock
+
+    if not torch.cuda.is_available():
+        require_mock()
+    return Jobs(tmp_path_factory, on_mock=not torch.cuda.is_available())
 
 
 @pytest.fixture(autouse=True)

@@ -35,6 +35,8 @@ if TYPE_CHECKING:
     from torchtitan.optim.groups import ParamGroups
     from torchtitan.optim.guard import Clipping
 
+_MAX_GEMM_GROUPS = 1023
+
 
 @dataclass(frozen=True)
 class Inputs:
@@ -159,6 +161,12 @@ def gpu_problems(config: Config, shape: Shape, layout: Layout, *, has_conversati
         yield (
             f"float8 needs a multiple of 16 tokens in a rank's microbatch, and training.seq_len = {layout.seq_len} "
             f"gives {tokens}. Make it a multiple of {16 * layout.context}."
+        )
+    experts_on_a_rank = shape.experts_in_a_layer // layout.expert
+    if experts_on_a_rank > _MAX_GEMM_GROUPS and config.training.compute_dtype("cuda") == "bfloat16":
+        yield (
+            f"A GPU's grouped GEMM takes at most {_MAX_GEMM_GROUPS:,} experts, and each rank would compute "
+            f"{experts_on_a_rank:,}. Raise parallelism.expert_parallel_degree, or lower model.n_experts."
         )
     gathers_keys = layout.context > 1 and config.parallelism.context_parallel_rotate_method != "alltoall"
     masks = {

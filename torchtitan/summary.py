@@ -16,7 +16,7 @@ from torchtitan.config.render import to_toml
 from torchtitan.config.schema import Config, TrainingConfig
 from torchtitan.config.step_ranges import step_range
 from torchtitan.data.catalog import Data
-from torchtitan.distributed.device import device_name
+from torchtitan.distributed.device import device_name, has_grouped_gemm
 from torchtitan.models.generation import Sampling, generate
 from torchtitan.models.portability import export_problems
 from torchtitan.models.registry import is_registered
@@ -55,6 +55,11 @@ def log_start(config: Config, inputs: Inputs, plan: Plan, device: torch.device, 
     for line in lines:
         logger.info(line)
     (logger.warning if plan.clipping.is_warning else logger.info)(f"Clipping: {plan.clipping.description}")
+    if layout.has_experts and device.type == "cuda" and not has_grouped_gemm(device, getattr(torch, dtype)):
+        logger.warning(
+            f"PyTorch has no grouped GEMM for {dtype} on {device_name(device)}: it needs bfloat16 and an H100 or B200. "
+            "The experts run one after another, with a host sync for each matmul, which is much slower."
+        )
     schedule = make_schedule(config)
     for notice in (
         *shape.notices(config.model),

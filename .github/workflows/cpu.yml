@@ -28,7 +28,7 @@ jobs:
         env:
           TORCH: ${{ matrix.torch }}
         run: |
-          grep -v '^torch==' constraints.txt > "$RUNNER_TEMP/constraints.txt"
+          grep -Ev '^(torch|triton)==' constraints.txt > "$RUNNER_TEMP/constraints.txt"
           pip install --constraint "$RUNNER_TEMP/constraints.txt" "torch==$TORCH" --editable '.[dev]'
       # Types are checked against the pinned torch only, by scripts/test.sh.
       - run: ruff check . && lint-imports && pytest -n 2

@@ -1,6 +1,7 @@
 """Predictions: the estimate against tracked memory and measured peaks, and the dry run."""
 
 import json
+import math
 import re
 import weakref
 
@@ -161,9 +162,10 @@ def test_mfu_counts_the_active_parameters(estimate, name, flavor, published, act
 
 def test_the_traffic_of_experts_by_hand_and_their_degree_in_the_search(estimate):
     job = ["--job.config_file", "qwen3_30b_a3b", "--world_size", 16]
-    in_experts, rows = 48 * 128 * 3 * 2048 * 768, 4 * 8192 * 8
+    in_experts = 48 * 128 * 3 * 2048 * 768
+    rows = 4 * 8192 * 8 * (1 - math.comb(112, 8) / math.comb(128, 8))  # a token goes to each rank that it needs, once
     weights = (2 + 2 + 4) * ((30_532_122_624 - in_experts) * 15 / 16 + in_experts / 8 / 2)
-    tokens = 48 * 3 * 2 * rows * 2048 * 2 * 7 / 8  # out and back: in forward, in recomputation and in backward
+    tokens = 48 * 5 * rows * 2048 * 2 * 7 / 8  # out and back in forward and in backward, and out in recomputation
     assert estimate(*job)["traffic_gib_per_step"] == pytest.approx({"fsdp": weights / 2**30, "experts": tokens / 2**30})
     small = ["--model.name", "mixtral", "--model.n_heads", 2, "--training.local_batch_size", 1, "--world_size", 2]
     flags = [layout["flags"] for layout in estimate(*small, "--memory_gib", 80)["layouts"]]
@@ -242,7 +244,8 @@ def test_the_dry_run_sends_tokens_to_experts(jobs):
     assert dry_run(as_flags(values), 4)[0] == pytest.approx(4, rel=0.01)
 
 
-def test_the_estimate_is_within_a_tenth_of_peaks_measured_on_an_h200(estimate):
+def test_the_estimate_is_within_a_tenth_of_an_earlier_prototypes_peaks(estimate):
+    """The peaks are those of a prototype of this trainer, on an H200. This code has not been measured on a GPU."""
     flags = "--model.flavor 8B --training.seq_len 8192 --training.local_batch_size 1 --compile.enable"
     flags += " --training.loss_chunk_tokens 2048 --activation_checkpoint.mode full"
     ordinary, early = estimate(*flags.split()), estimate(*flags.split(), "--optimizer.early_step_in_backward")
@@ -267,6 +270,19 @@ def test_bubble_traffic_checkpoint_and_duration_by_hand(estimate):
     assert sharded["mfu"] == pytest.approx(flops / 1000e12 / seconds)
     parts = pipelined["step_seconds_by_part"]
     assert parts["bubble"] == pytest.approx((pipelined["step_seconds"] - parts["optimizer"]) * 3 / 15)
+
+
+def test_a_replayed_step_takes_about_twice_as_long(estimate):
+    figures = estimate("--job.config_file", "llama3_8b_1gpu")
+    assert 1.9 < figures["replayed_step_seconds"] / figures["step_seconds"] < 2.1
+    assert estimate("--job.config_file", "llama3_1b_1gpu")["replayed_step_seconds"] is None
+
+
+def test_recomputation_that_stops_early_leaves_out_the_last_matmul(estimate):
+    job = ["--job.config_file", "llama3_8b_1gpu", "--activation_checkpoint.early_stop"]
+    early, whole = (estimate(*job, value)["step_seconds_by_part"]["recomputation"] for value in (True, False))
+    forward = 2 * (218_112_000 - 2 * 4096) + 4 * 4096 * 8192
+    assert early / whole == pytest.approx(1 - 2 * 4096 * 14_336 / forward)
 
 
 def test_each_rule_has_its_bytes_and_muon_its_time(estimate):

@@ -1,5 +1,6 @@
 """Experts train as in a plain loop at every expert-parallel degree, and with every other feature."""
 
+import itertools
 import math
 
 import pytest
@@ -7,8 +8,10 @@ import torch
 
 from tests.integration.test_muon import PlainMuon
 from tests.support import reference
+from tests.support.jobs import ROOT
 from tests.support.probe import Spike
 from tests.support.scenarios import SCHEDULES, assert_same_training, full, full_rows, run_scenario, settings_of
+from torchtitan.parallel.executor import Executor
 
 SPARSE = {
     **{"experimental.custom_import": "tests.support.idle_experts", "model.name": "idle_experts"},
@@ -49,6 +52,23 @@ def test_experts_follow_the_reference(jobs, scenario):
     if "bf16" not in scenario:
         assert_same_routing(job, experts)
     assert 2 <= sum(job.column("clipped")) < 18
+
+
+@pytest.mark.parametrize(
+    ("scenario", "frozen"),
+    [
+        ("fsdp=2 ep=2 compile ac early", []),
+        *full_rows(("inductor", []), ("compile ac", ["*.experts.w1", "*.experts.w2"])),
+    ],
+)
+def test_the_fused_backward_follows_the_reference(jobs, scenario, frozen):
+    """It needs widths that take no padding."""
+    settings = SPARSE | {"model.expert_hidden_dim": 20, "training.steps": 4, "model.frozen": frozen or None}
+    job = run_scenario(jobs, scenario, settings)
+    initial = jobs.baseline(job.values | {"model.frozen": None})[0].whole("initial")
+    oracle = reference.train(initial, job.batches, job.values, frozen=set(initial) - set(job.whole("initial")))
+    torch.testing.assert_close(job.whole("gradients"), oracle.gradients, rtol=0, atol=1e-6)
+    assert job.column("loss") == pytest.approx(oracle.losses, rel=0, abs=1e-4)
 
 
 # With eight shards, or four at degree 2, FSDP cuts each expert; at a width of 19 it cannot, and pads.
@@ -93,3 +113,31 @@ def test_a_checkpoint_resumes_at_another_degree_with_its_counts(jobs, scenarios)
         assert job.column("loss") == pytest.approx(oracle.losses[steps], rel=0, abs=1e-4)
         balance = [metrics["balance_loss"] for metrics in oracle.experts.metrics[steps]]
         assert [metrics["balance_loss"] for metrics in job.column("metrics")] == pytest.approx(balance, rel=1e-5)
+
+
+def make_replays_differ():
+    """As on a GPU, whose attention backward adds in another order each time."""
+    forward_backward, passes = Executor.forward_backward, itertools.count()
+
+    def perturbed(self, batch, on_final):
+        factor = 1 + 1e-3 * next(passes)
+        return forward_backward(self, batch, lambda weight: (weight.grad.mul_(factor), on_final(weight)))
+
+    Executor.forward_backward = perturbed
+
+
+@pytest.mark.parametrize(("name", "state_dtype"), [("Muon", "bfloat16"), ("Muon", "float32"), ("Signum", None)])
+def test_an_expert_that_only_a_skipped_step_used_stays_where_it_was(jobs, name, state_dtype):
+    settings = {"model.name": "qwen3_moe", "model.n_layers": 2, "model.n_experts": 32, "model.n_active_experts": 2}
+    settings |= {"model.expert_hidden_dim": 24, "training.seq_len": 4, "training.steps": 3, "training.max_norm": 0}
+    settings |= {"training.global_batch_size": 1, "training.local_batch_size": 1, "optimizer.weight_decay": 0}
+    settings |= {"optimizer.name": name, "optimizer.state_dtype": state_dtype, "optimizer.early_step_in_backward": True}
+    settings |= {"experimental.custom_import": ROOT / "examples/signum.py"}
+    spikes = [Spike(2, "tok_embeddings.weight", math.nan)]
+    job = jobs.run(settings, spikes=spikes, prepare=make_replays_differ)
+    assert job.column("replayed") == job.column("skipped") == [False, True, False]
+    name = "layers.1.moe.experts.w1"
+    moved = (job.whole("weights")[name] - job.whole("initial")[name]).flatten(1).abs().amax(1) > 1e-6
+    ordinary = jobs.run(settings | {"optimizer.early_step_in_backward": False}, spikes=spikes)
+    expected = (ordinary.whole("weights")[name] != ordinary.whole("initial")[name]).flatten(1).any(1)
+    assert moved.tolist() == expected.tolist() and not expected.all()

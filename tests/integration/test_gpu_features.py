@@ -1,9 +1,8 @@
-"""What exists for GPUs, as far as a CPU can check it. The rest is skipped without one."""
+"""What exists for GPUs, as far as a CPU can check it. test_gpu_kernels.py has the rest."""
 
 import json
 import mmap
 import os
-import pickle
 import re
 import sys
 from pathlib import Path
@@ -13,14 +12,12 @@ import torch
 
 from tests.support import gpu_paths
 from tests.support.scenarios import assert_same_training, full, full_rows, run_scenario
-from torchtitan._compat.compiler import can_compile_checkpointed_dtensors
 from torchtitan.config.manager import load_config
 from torchtitan.distributed.flight_recorder import arm_flight_recorder, flight_recorder_environment
 from torchtitan.metrics.peak_rate import known_rate
 from torchtitan.models.layers import Linear
 
 ON_GPU = torch.cuda.is_available()
-HAS_FLOAT8 = ON_GPU and torch.cuda.get_device_capability() >= (9, 0)
 SHORT = {"training.steps": 3}
 FLOAT8 = {"model.converters": ["quantize.linear.float8"], "model.ffn_hidden_dim": 64, "training.steps": 4}
 EMULATED = FLOAT8 | {"quantize.linear.float8.emulate": True}
@@ -54,7 +51,7 @@ def test_async_tensor_parallelism_fuses_six_of_a_blocks_eight_collectives(jobs, 
     job = run_scenario(jobs, f"{scenario} inductor async-tp", SHORT | {"compile.components": ["model"]})
     graphs = re.findall(r"(\d+) collectives fused, (\d+) plain", job.output)
     # A compiled checkpoint repeats forward's collectives in the backward graph, but for the last, which is unused.
-    recomputed = 3 if "ac" in scenario.split() and can_compile_checkpointed_dtensors() else 0
+    recomputed = 3 if "ac" in scenario.split() else 0
     assert graphs == [("4", "0"), (str(2 + recomputed), "2")] * len(job.ranks)  # forward, backward
     assert "deprecated" not in job.output
     assert_same_training(jobs, job)
@@ -66,12 +63,14 @@ def test_async_tensor_parallelism_fuses_six_of_a_blocks_eight_collectives(jobs, 
         ("single", "tensorwise"),
         ("fsdp=2 early bf16", "rowwise"),
         *full_rows(("bf16", "tensorwise"), ("tp=2", "tensorwise")),
-        pytest.param("bf16 inductor", "rowwise", marks=pytest.mark.skipif(not HAS_FLOAT8, reason="needs an H100")),
     ],
 )
 def test_float8_rounds_but_trains_alike(jobs, scenario, recipe):
-    settings = FLOAT8 if "inductor" in scenario else EMULATED
-    job = run_scenario(jobs, scenario, settings | {"quantize.linear.float8.recipe_name": recipe})
+    job = run_scenario(jobs, scenario, EMULATED | {"quantize.linear.float8.recipe_name": recipe})
+    assert_rounded_to_float8(jobs, job)
+
+
+def assert_rounded_to_float8(jobs, job):
     oracle = jobs.baseline({name: value for name, value in job.values.items() if name != "model.converters"})[1]
     name = "layers.2.feed_forward.w1.weight"
     error = (job.whole("gradients")[name] - oracle.gradients[name]).norm() / oracle.gradients[name].norm()
@@ -155,14 +154,3 @@ def test_torch_knows_each_of_the_flight_recorders_variables(name):
     (library,) = root.glob("lib/libtorch_cpu.*")
     with library.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         assert f'"{name}"' in headers or content.find(f"\0{name}\0".encode()) >= 0
-
-
-@pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
-def test_memory_snapshots(jobs):
-    job = jobs.run({"profiling.enable_memory_snapshot": True, "profiling.save_memory_snapshot_folder": "m"})
-    assert pickle.loads((job.dump / "m/iteration_10/rank0_memory_snapshot.pickle").read_bytes())["segments"]
-
-
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_async_tensor_parallelism_on_gpus(jobs):
-    assert_same_training(jobs, run_scenario(jobs, "tp=2 inductor async-tp"))

@@ -1,6 +1,7 @@
 """Runs small jobs on real ranks. They are forked from a server that has imported torch, so they start at once."""
 
 import json
+import math
 import multiprocessing
 import multiprocessing.connection
 import multiprocessing.forkserver
@@ -13,11 +14,13 @@ import time
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
+import pytest
 import torch
 
-from tests.support import probe, reference
+from tests.support import mock_cuda, probe, reference
 
 ROOT = Path(__file__).parents[2]
 END_TOKEN = 257
@@ -50,22 +53,49 @@ _SEMANTIC += tuple(
 )
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["tests.support.warm"])
+_SERVERS = {on_mock: multiprocessing.forkserver.ForkServer() for on_mock in (False, True)}
+_SERVERS[False].set_forkserver_preload(["tests.support.warm"])
+_SERVERS[True].set_forkserver_preload([mock_cuda.HOOK_MODULE, "tests.support.warm"])
 # Variables that take effect in a process that is running already.
-_READ_LATE = {"NGPU", "RANK"}
+_READ_LATE = {"NGPU", "RANK", "CUDA_VISIBLE_DEVICES"}
+max_ranks = math.inf  # a test that starts more is skipped
 
 
-def _fork(target, *arguments):
+def _fork(target, *arguments, on_mock=False):
+    server = _SERVERS[on_mock]
     # The first call starts the server, which finds its modules from the working folder.
     before = Path.cwd()
     os.chdir(ROOT)
     try:
-        multiprocessing.forkserver.ensure_running()
+        server.ensure_running()
     finally:
         os.chdir(before)
     process = _CONTEXT.Process(target=target, args=arguments)
-    process.start()
+    with patch.object(multiprocessing.forkserver, "connect_to_new_process", server.connect_to_new_process):
+        process.start()
     return process
+
+
+def _skip_if_too_many(ranks):
+    if ranks > max_ranks:
+        pytest.skip("starts several ranks")
+
+
+def require_mock():
+    try:
+        mock_cuda.library()
+    except mock_cuda.Unavailable as reason:
+        pytest.skip(str(reason))
+
+
+def call_on_mock(function, *arguments):
+    """The result of a picklable function, in a process of its own that has the mock CUDA device."""
+    require_mock()
+    with tempfile.TemporaryDirectory() as folder:
+        process = _fork(probe.run_function, dict(os.environ), function, arguments, Path(folder), on_mock=True)
+        process.join()
+        assert process.exitcode == 0, Path(folder, "output").read_text()[-6000:]
+        return pickle.loads(Path(folder, "result").read_bytes())
 
 
 def as_flags(values):
@@ -82,14 +112,17 @@ def as_flags(values):
     return flags
 
 
-def command(*arguments, environment=None, timeout=300, cwd=ROOT, fresh=False):
+def command(*arguments, environment=None, timeout=300, cwd=ROOT, fresh=False, on_mock=False):
     """Run `torchtitan` as a user would. It is forked, unless `fresh` or the environment calls for a new Python."""
     line = [sys.executable, "-m", "torchtitan", *map(str, arguments)]
-    variables = {**os.environ, "PYTHONPATH": str(ROOT), **(environment or {})}
+    paths = mock_cuda.environment() if on_mock or mock_cuda.is_installed() else {"PYTHONPATH": str(ROOT)}
+    variables = {**os.environ, **paths, **(environment or {})}
+    if arguments[:1] in (("launch",), ("eval",), ("check",)) and variables.get("NGPU", "").isdecimal():
+        _skip_if_too_many(int(variables["NGPU"]))
     if fresh or set(environment or ()) - _READ_LATE:
         return subprocess.run(line, env=variables, cwd=cwd, capture_output=True, text=True, timeout=timeout)
     with tempfile.TemporaryDirectory() as folder:
-        process = _fork(probe.run_command, variables, line[3:], Path(folder), cwd)
+        process = _fork(probe.run_command, variables, line[3:], Path(folder), cwd, on_mock=on_mock)
         try:
             process.join(timeout)
             if process.exitcode is None:
@@ -181,13 +214,18 @@ class Job:
 
 
 class Jobs:
-    def __init__(self, tmp_path_factory):
+    def __init__(self, tmp_path_factory, environment=None, *, on_mock=False):
+        self.environment, self.on_mock = environment or {}, on_mock
         self.new_folder = tmp_path_factory.mktemp
         self.tokens = self.new_folder("data") / "tokens.npy"
         generator = np.random.default_rng(0)
         words = [generator.integers(0, 259, generator.integers(2, 6)) for _ in range(60)] + [[END_TOKEN, 256]] * 15
         np.save(self.tokens, np.concatenate([words[i] for i in generator.integers(0, 75, 9000)]).astype(np.uint16))
         self._baselines = {}
+
+    def command(self, *arguments):
+        """A command on the same device as these jobs."""
+        return command(*arguments, environment=self.environment, on_mock=self.on_mock)
 
     def values(self, changes=None):
         """The small job's settings under these changes; None removes a key."""
@@ -196,13 +234,14 @@ class Jobs:
 
     def start(self, changes=None, ranks=1, spikes=(), prepare=None, legs=({},)):
         """`prepare` is a picklable function that each rank calls first. The ranks start once for each leg's changes."""
+        _skip_if_too_many(ranks)
         folder, values, processes = self.new_folder("job"), self.values(changes), []
         flags = [as_flags(values | leg) for leg in legs]
         for rank in range(ranks):
             environment = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
-            environment = {**os.environ, **environment, "TORCHTITAN_LAUNCH_FOLDER": folder}
+            environment = {**os.environ, **self.environment, **environment, "TORCHTITAN_LAUNCH_FOLDER": folder}
             environment = {name: str(value) for name, value in environment.items()}
-            processes.append(_fork(probe.run_rank, environment, flags, folder, spikes, prepare))
+            processes.append(_fork(probe.run_rank, environment, flags, folder, spikes, prepare, on_mock=self.on_mock))
         return Job(folder, values, processes)
 
     def run(self, changes=None, ranks=1, spikes=(), prepare=None, status=0, legs=({},)):

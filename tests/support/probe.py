@@ -46,6 +46,11 @@ def run_command(environment, arguments, folder, cwd):
     runpy.run_module("torchtitan", run_name="__main__")
 
 
+def run_function(environment, function, arguments, folder):
+    _enter(environment, folder / "output", folder / "output")
+    (folder / "result").write_bytes(pickle.dumps(function(*arguments)))
+
+
 def run_rank(environment, legs, folder, spikes, prepare):
     """`legs` holds the flags of each start. Later ones resume in the same processes, and are seen as the same run."""
     from torchtitan import build, train

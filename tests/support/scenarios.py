@@ -31,8 +31,7 @@ WORDS = {
     "ac-nth": {"activation_checkpoint.mode": "selective"},
     "ac-op": {"activation_checkpoint.mode": "selective", "activation_checkpoint.selective_ac_option": "op"},
     "ac-budget": {"activation_checkpoint.mode": "memory_budget"},
-    # Traces and partitions as inductor does, without the minute that generating code takes on a CPU.
-    "compile": {"compile.enable": True, "compile.backend": "inductor" if torch.cuda.is_available() else "aot_eager"},
+    "compile": {"compile.enable": True},
     "inductor": {"compile.enable": True},
     "always": {"parallelism.fsdp_reshard_after_forward": "always"},
     "never": {"parallelism.fsdp_reshard_after_forward": "never"},
@@ -104,6 +103,9 @@ def settings_of(scenario):
     for word in words:
         if "=" not in word and word not in ("accumulate", "single"):
             changes |= WORDS[word]
+    if "compile" in words and not torch.cuda.is_available():
+        # Traces and partitions as inductor does, without the minute that generating code takes on a CPU.
+        changes["compile.backend"] = "aot_eager"
     rows = SMALL["training.global_batch_size"] // (degrees.get("ddp", 1) * degrees.get("fsdp", 1))
     if "accumulate" in words and "DualPipeV" in words and rows < 8:
         changes["training.global_batch_size"] = 48  # half of fewer rows would not fill its four stages

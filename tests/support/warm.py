@@ -1,6 +1,7 @@
 """What the fork server does once, so that the hundreds of ranks and commands that it forks need not.
 
-Nothing here computes with torch, and nothing imports huggingface_hub or datasets, which read the environment once.
+Nothing here computes with torch or asks for CUDA, which a forked child could then not use. Nothing imports
+huggingface_hub or datasets, which read the environment once.
 """
 
 import gc

@@ -1,21 +1,77 @@
 """The compiler's settings, and the names of operations."""
 
 import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import cache
 from typing import Any
 
 import torch
 from torch.distributed import ProcessGroup
+from torch.utils._pytree import tree_leaves, tree_map
 
 from torchtitan._compat.settings import override
+
+_MAX_WIDTHS = 128  # each width and type of a model's weights has a graph of its own
 
 
 def is_backend(name: str) -> bool:
     return name in torch.compiler.list_backends(())
 
 
-def can_compile_checkpointed_dtensors() -> bool:
-    """torch 2.13 takes the device mesh that such a graph saves for a tensor, and fails on it."""
-    return not torch.__version__.startswith("2.13.")
+@cache
+def compile_for_any_rows(function: Callable[..., Any], backend: str | None) -> Callable[..., Any]:
+    """Compiles an elementwise function once for all numbers of rows, and for all values of its float arguments.
+
+    The other dimensions stay static, so that the kernels use vector loads. Keyword arguments are static too.
+    """
+    if backend is None:
+        return function
+    compiled = torch.compile(function, backend=backend, dynamic=False, fullgraph=True)
+
+    def as_variable(argument: Any) -> Any:
+        if isinstance(argument, float):  # a kernel takes a scalar on the CPU as a launch argument
+            return torch.tensor(argument, dtype=torch.float64, device="cpu")
+        if isinstance(argument, torch.Tensor) and argument.ndim:
+            argument = argument if torch.is_grad_enabled() else argument.detach()  # the mark stays on the object
+            torch._dynamo.maybe_mark_dynamic(argument, 0)
+        return argument
+
+    def call(*arguments: Any, **static: Any) -> Any:
+        if any(isinstance(each, torch.Tensor) and not each.numel() for each in tree_leaves(arguments)):
+            return function(*arguments, **static)
+        with torch._dynamo.config.patch(recompile_limit=_MAX_WIDTHS):
+            return compiled(*tree_map(as_variable, arguments), **static)
+
+    return call
+
+
+def concatenating_in_place() -> AbstractContextManager[object]:
+    """Inside, the kernel that computes torch.cat's inputs writes them into its result. Otherwise cat is a kernel."""
+    from torch._inductor import config
+
+    return config.patch(max_pointwise_cat_inputs=0, max_complex_pointwise_cat_inputs=0)
+
+
+def repair_checkpointed_dtensors() -> None:
+    """torch 2.13 saves a compiled checkpoint's RNG states after its device meshes, then takes a mesh for a tensor."""
+    if not torch.__version__.startswith("2.13."):
+        return
+    from torch._functorch import partitioners
+
+    add_rng_states = partitioners.functionalize_rng_ops
+
+    def add_before_meshes(joint: Any, forward: Any, backward: Any, n_symbols: int) -> Any:
+        inputs = backward.graph.find_nodes(op="placeholder")
+        first_gradient = next(node for node in inputs if "tangent" in node.name)
+        meshes = list(filter(partitioners.is_opaque_node, inputs[: inputs.index(first_gradient)]))
+        forward, backward = add_rng_states(joint, forward, backward, n_symbols + len(meshes))
+        for mesh in meshes:
+            first_gradient.prepend(mesh)
+        backward.recompile()
+        return forward, backward
+
+    override(partitioners, "functionalize_rng_ops", add_before_meshes)
 
 
 def set_activation_budget(share: float) -> None:

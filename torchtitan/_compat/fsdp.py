@@ -28,3 +28,9 @@ def release_all_reduced_gradients(groups: list[Any]) -> None:
             if held.is_cuda:
                 held.record_stream(torch.cuda.current_stream())
             group._all_reduce_state = None
+
+
+def allow_two_reduce_scatters(module: FSDPModule) -> None:
+    """Lets compute continue while two units' gradients are being reduced. Releases before 2.13 allow one."""
+    if hasattr(module, "set_reduce_scatter_max_input_buffers"):
+        module.set_reduce_scatter_max_input_buffers(2)

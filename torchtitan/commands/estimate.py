@@ -10,7 +10,7 @@ from torchtitan.config.layout import fewest_ranks, resolve_layout
 from torchtitan.estimate.job import Job
 from torchtitan.estimate.memory import fullest_rank
 from torchtitan.estimate.search import HEADROOM, Candidate, fitting_layouts, own_layout
-from torchtitan.estimate.speed import Hardware, pipeline_bubble, seconds_at_peak, step_time, traffic
+from torchtitan.estimate.speed import Hardware, can_replay, pipeline_bubble, seconds_at_peak, step_time, traffic
 from torchtitan.plan import find_shape, make_plan, with_resolved_length, with_resolved_model
 from torchtitan.utils.files import GIB
 
@@ -58,6 +58,7 @@ def estimate(job: Job, hardware: Hardware) -> dict[str, Any]:
         "checkpoint_gib": job.model.weights.checkpoint_bytes / GIB,
         "step_seconds": time.total,
         "step_seconds_by_part": asdict(time),
+        "replayed_step_seconds": step_time(job, hardware, replayed_share=1).total if can_replay(job) else None,
         "mfu": seconds_at_peak(job, hardware) / time.total,
         "steps": job.config.training.steps,
         "run_hours": time.total * job.config.training.steps / 3600,
@@ -101,7 +102,7 @@ def _as_text(job: Job, hardware: Hardware, figures: dict[str, Any], memory_gib: 
         return ", ".join(f"{name} {size:,.2f}" for name, size in sizes.items())
 
     layout, in_backward = job.layout, job.config.optimizer.early_step_in_backward
-    parts = figures["step_seconds_by_part"]
+    parts, replayed = figures["step_seconds_by_part"], figures["replayed_step_seconds"]
     saves = "saves" if in_backward else "would save"
     frozen = figures["parameters"] - figures["trained_parameters"]
     rows = {
@@ -119,6 +120,7 @@ def _as_text(job: Job, hardware: Hardware, figures: dict[str, Any], memory_gib: 
         "Duration": f"{figures['step_seconds']:,.3g} s a step, {figures['run_hours']:,.1f} h for "
         f"{job.config.training.steps:,} steps",
         "Seconds a step": ", ".join(f"{name} {part:,.3g}" for name, part in parts.items() if part),
+        "With a replay": f"{replayed:,.3g} s a step; the duration assumes that 2% are replayed" if replayed else "",
         "MFU": f"{figures['mfu']:.0%} of {hardware.peak_tflops:g} TFLOP/s, with kernels that reach {hardware.mfu:.0%}",
     }
     lines = [f"{name:<16} {text}" for name, text in rows.items() if text]

@@ -42,7 +42,13 @@ def _step_needs(config: Config) -> Iterator[_Need]:
     yield route, "optimizer.early_step_in_backward", "optimizer", "early_step_clipping"
     for name, key in (("value", "clip_value"), ("median", "clip_window"), ("adaptive", "clip_warmup")):
         yield route == name, f"the clipping route {name}", "optimizer", key
-    yield recompute.mode != "none", "activation checkpointing", section, "*"
+    # Not early_stop, which the config.toml of every earlier run sets to false.
+    yield (
+        recompute.mode != "none",
+        "activation checkpointing",
+        section,
+        "*_ac_* per_op_* *_budget *_state *_check debug",
+    )
     yield recompute.mode == "selective", "mode selective", section, "selective_*"
     yield recompute.by_operation, "selective_ac_option op", section, "per_op_*"
     yield recompute.mode == "memory_budget", "mode memory_budget", section, "memory_budget"

@@ -252,7 +252,7 @@ class ActivationCheckpointConfig(Section):
         ["moe.router.gate"], "Option op: also recompute products shaped like these linear layers'."
     )
     memory_budget: Float = key(0.5, "Mode memory_budget: the share of activations kept.", ge=0, le=1)
-    early_stop: bool = key(False, "Stop recomputing once backward has what it needs.")
+    early_stop: bool = key(True, "Stop recomputing once backward has what it needs.")
     preserve_rng_state: bool = key(True, "Recompute with the same random state.")
     determinism_check: Literal["default", "none"] = key("default", "Compare recomputed shapes and types.")
     debug: bool = key(False, "Trace the operations, to explain a mismatch.")
@@ -270,7 +270,8 @@ class ActivationCheckpointConfig(Section):
 class CompileConfig(Section):
     enable: bool = key(False, "Use torch.compile.")
     components: list[str] = key(
-        ["model", "loss"], "model compiles each block; loss, each chunk's softmax; optimizer, Adam in bfloat16."
+        ["model", "loss"],
+        "model compiles each block; loss, each chunk's softmax; optimizer, Adam's bfloat16 update and its undo.",
     )
     backend: str = key("inductor", "The backend of torch.compile.")
 

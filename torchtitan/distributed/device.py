@@ -7,10 +7,8 @@ import resource
 import socket
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torchtitan._compat.settings import undo_later
 from torchtitan.config.schema import DebugConfig
@@ -68,11 +66,14 @@ def device_name(device: torch.device) -> str:
     return f"CPU, {torch.get_num_threads()} threads"
 
 
-def fastest_attention(device: torch.device) -> AbstractContextManager[object]:
-    if device.type != "cuda" or torch.are_deterministic_algorithms_enabled():
-        return nullcontext()
-    order = ("CUDNN_ATTENTION", "FLASH_ATTENTION", "EFFICIENT_ATTENTION", "MATH")
-    return sdpa_kernel([getattr(SDPBackend, name) for name in order], set_priority=True)
+def has_float32_output_gemm(device: torch.device) -> bool:
+    """Whether `out_dtype=torch.float32` works on bfloat16 operands: with cuBLAS, from the A100 on."""
+    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] >= 8
+
+
+def has_grouped_gemm(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether F.grouped_mm is one kernel on this GPU. Elsewhere it loops over the groups."""
+    return dtype == torch.bfloat16 and torch.cuda.get_device_capability(device)[0] in (9, 10)
 
 
 def set_determinism(debug: DebugConfig) -> None:

@@ -113,6 +113,12 @@ class World:
     def sum(self, values: Tensor) -> Tensor:
         return self.gather(values).sum(0)
 
+    def all_reduce(self, values: Tensor) -> Tensor:
+        """Sums in place. Unlike with `sum`, the traffic does not grow with the number of ranks."""
+        if self.size > 1:
+            dist.all_reduce(values)
+        return values
+
     def read(self, values: Tensor) -> list[float]:
         """Bring values to the host. A dry run, whose tensors have none, overrides this."""
         return values.tolist()

@@ -13,6 +13,7 @@ from torchtitan.config.schema import Config
 from torchtitan.estimate.trace import BlockCost, tensor_plan, trace_blocks
 from torchtitan.estimate.weights import Update, WeightCounts, Weights, meta_model, total
 from torchtitan.models.shape import Shape
+from torchtitan.parallel.experts import expected_ranks_per_token
 from torchtitan.plan import Plan, make_plan
 
 
@@ -129,4 +130,13 @@ class Job:
             return 1 - recompute.memory_budget
         if recompute.by_operation:
             return block.flops_repeated_by_operation / block.forward_flops
-        return float(layer.is_checkpointed)
+        if not layer.is_checkpointed:
+            return 0.0
+        return block.flops_repeated_with_early_stop / block.forward_flops if recompute.early_stop else 1.0
+
+    def sent_to_experts(self, layer: Layer) -> float:
+        """A token's bytes in one all-to-all. It goes to each rank once, however many of its experts are there."""
+        active, ranks = layer.cost.active_experts, self.layout.expert
+        if not active or ranks == 1:
+            return 0.0
+        return layer.cost.dispatched / active * expected_ranks_per_token(self.shape.experts_in_a_layer, active, ranks)

@@ -86,7 +86,7 @@ def traffic(job: Job) -> dict[str, float]:
         block = layer.cost
         runs = count * (1 + bool(block.backward_flops) + job.recomputed_share(layer)) / layout.pipeline
         tensor += runs * block.tensor_collectives
-        dispatched += runs * 2 * block.dispatched  # out and back
+        dispatched += count / layout.pipeline * _expert_all_to_alls(job, layer) * job.sent_to_experts(layer)
         if parallelism.context_parallel_rotate_method == "allgather":
             context += runs * block.keys_and_values * (layout.context - 1)
         else:
@@ -112,7 +112,22 @@ def traffic(job: Job) -> dict[str, float]:
     }
 
 
-def step_time(job: Job, hardware: Hardware) -> StepTime:
+def _expert_all_to_alls(job: Job, layer: Layer) -> int:
+    """Out and back in forward, and again in backward. Recomputation that stops early leaves out the way back."""
+    if not layer.cost.backward_flops:
+        return 2
+    if not layer.is_checkpointed:
+        return 4
+    return 5 if job.config.activation_checkpoint.early_stop else 6
+
+
+def can_replay(job: Job) -> bool:
+    clipping, training = job.plan.clipping, job.config.training
+    return clipping.route == "exact" and clipping.frees_gradients and bool(training.max_norm or training.spike_sigma)
+
+
+def step_time(job: Job, hardware: Hardware, replayed_share: float = _CLIPPED_SHARE) -> StepTime:
+    """The mean over a run in which this share of the steps is replayed, if the job replays at all."""
     layout = job.layout
     efficiency = job.microbatch_tokens / (job.microbatch_tokens + _TOKENS_FOR_HALF_SPEED * layout.tensor**0.5)
     seconds_a_flop = _seconds_a_flop(job, hardware) / (hardware.mfu * efficiency)
@@ -127,9 +142,7 @@ def step_time(job: Job, hardware: Hardware) -> StepTime:
     activations = sum(seconds.values())
     bubble = (busy + activations) * (1 / (1 - pipeline_bubble(job)) - 1)
     host, optimizer = _host_seconds(job, busy - forward), _optimizer_seconds(job, hardware)
-    clipping = job.plan.clipping
-    can_replay = clipping.route == "exact" and clipping.frees_gradients and job.config.training.max_norm > 0
-    replays = _CLIPPED_SHARE * (busy + activations + exposed + 2 * optimizer) * can_replay
+    replays = replayed_share * (busy + activations + exposed + 2 * optimizer) if can_replay(job) else 0.0
     return StepTime(compute, recomputation, activations + exposed, bubble, host, optimizer, replays)
 
 

@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel
+from torch.utils.checkpoint import checkpoint
 
 from torchtitan._compat.tracing import GroupedProductsOfAnyType, Watching, fused_attention, fused_norms
 from torchtitan.config.schema import ActivationCheckpointConfig
@@ -49,7 +50,9 @@ class BlockCost:
     keys_and_values: int = 0
     tensor_collectives: int = 0  # of the hidden state, in forward
     dispatched: int = 0  # the rows that go to experts
+    active_experts: int = 0
     expert_flops: int = 0  # in forward
+    flops_repeated_with_early_stop: int = 0  # by a checkpoint around the block
     # With checkpointing by operation:
     kept_by_operation: Kept = Kept()
     flops_repeated_by_operation: int = 0
@@ -70,6 +73,9 @@ def trace_blocks(model: Decoder, seq_len: int, recompute: ActivationCheckpointCo
         needs_gradient = needs_gradient or any(weight.requires_grad for weight in block.parameters())
 
     costs = {kind: _Trace(model, seq_len).run(*example) for kind, example in examples.items()}
+    for kind, example in examples.items():
+        repeated = _Trace(model, seq_len, is_checkpointed=True).run(*example).backward_flops
+        costs[kind].flops_repeated_with_early_stop = repeated - costs[kind].backward_flops
     if recompute.selective_ac_option == "op":
         apply_activation_checkpointing(model, recompute.model_copy(update={"mode": "selective"}))
         for kind, example in examples.items():
@@ -101,7 +107,8 @@ def _kind(block: nn.Module) -> Hashable:
 class _Trace:
     """One forward and one backward of a block."""
 
-    def __init__(self, model: Decoder, seq_len: int) -> None:
+    def __init__(self, model: Decoder, seq_len: int, *, is_checkpointed: bool = False) -> None:
+        self.is_checkpointed = is_checkpointed
         self.model, self.seq_len, self.rows = model, seq_len, _TOKENS // seq_len
         self.cost, self.in_forward, self.peak = BlockCost(), True, 0
         self.live: WeakKeyDictionary[UntypedStorage, int] = WeakKeyDictionary()
@@ -130,7 +137,8 @@ class _Trace:
         x = torch.empty(self.rows, self.seq_len, model.shape.dim, dtype=model.compute_dtype, device="meta")
         self.live.clear()
         # Cloned, since the graph would hold on to a leaf whether or not backward needs it.
-        output = block(x.requires_grad_(needs_gradient).clone(), rope, partial(self._attend, window))
+        forward = partial(checkpoint, block, use_reentrant=False) if self.is_checkpointed else block
+        output = forward(x.requires_grad_(needs_gradient).clone(), rope, partial(self._attend, window))
         hidden = output if isinstance(output, Tensor) else output.hidden
         del self.live[hidden.untyped_storage()]  # the next block's input
 
@@ -169,10 +177,12 @@ class _Trace:
             self.cost.keys_and_values += self._per_token(keys.nbytes + values.nbytes)
         return fused_attention(queries, keys[:, :window], values[:, :window])  # as many keys as a query sees
 
-    def _dispatch(self, experts: Experts, rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    def _dispatch(self, experts: Experts, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
         before = self.cost.forward_flops
-        outputs = experts.compute(rows, weights, ends)
-        self.cost.dispatched += self._per_token(rows.nbytes) * self.in_forward
+        outputs = experts.compute(tokens, choices, weights)
+        if self.in_forward:
+            self.cost.active_experts = choices.shape[1]
+            self.cost.dispatched += self._per_token(tokens.nbytes) * choices.shape[1]
         self.cost.expert_flops += self.cost.forward_flops - before
         return outputs
 

@@ -13,6 +13,8 @@ Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 Mask = Tensor | BlockMask
 
 _CPU_QUERY_BLOCK, _CPU_BLOCKED_UP_TO = 128, 1024
+# Under 128 queries FlexAttention would pick its decoding kernel, which has no configuration for some grouped KV heads.
+_FLEX_OPTIONS = {"FORCE_USE_FLEX_ATTENTION": True}
 
 
 class CausalAttention:
@@ -27,14 +29,14 @@ class CausalAttention:
 
 
 def attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Mask | None, *, is_causal: bool = False) -> Tensor:
-    """Fused attention, with KV heads shared and not copied. No mask means causal.
+    """Fused attention, with KV heads shared and not copied. No mask means causal, and a single query is the last.
 
     `is_causal` says that the mask hides every key whose index is past the query's.
     """
     q, k, v = (tensor.transpose(1, 2) for tensor in (queries, keys, values))
     if isinstance(mask, BlockMask):
         kernel: Any = flex_attention if torch.compiler.is_compiling() else _compiled(flex_attention)
-        output: Any = kernel(q, k, v, block_mask=mask, enable_gqa=True)
+        output: Any = kernel(q, k, v, block_mask=mask, enable_gqa=True, kernel_options=_FLEX_OPTIONS)
         return output.transpose(1, 2)
     if _takes_gpu_path(q) and q.dtype == torch.float32:
         # The one fused float32 kernel cannot share heads, and the unfused one takes quadratic memory.
@@ -55,7 +57,8 @@ def _takes_gpu_path(tensor: Tensor) -> bool:
 
 def _fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
     shares_heads = k.shape[1] != q.shape[1]
-    output = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=shares_heads)
+    is_causal = mask is None and q.shape[2] > 1  # PyTorch would take a single query for the first
+    output = F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, enable_gqa=shares_heads)
     return output.transpose(1, 2)
 
 

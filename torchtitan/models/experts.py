@@ -1,17 +1,15 @@
 """A mixture of experts: a router that chooses k experts for each token, and the experts' stacked SwiGLUs."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from torchtitan.distributed.shards import for_own_tokens
-from torchtitan.models.routing import ByExpert
-
-_ALIGNMENT_BYTES = 16  # of the strides of a grouped product's operands
+from torchtitan.models.grouped_swiglu import FusedGroupedSwiGLU, grouped_swiglu
+from torchtitan.models.layers import linear_to_float32
+from torchtitan.models.routing import Permutation, sum_rows
 
 
 class Routing(NamedTuple):
@@ -32,7 +30,7 @@ class Router(nn.Module):
         self.register_buffer("previous_counts", torch.empty(n_experts, dtype=torch.long))
 
     def forward(self, x: Tensor) -> Routing:
-        logits = F.linear(x, for_own_tokens(self.weight).to(x.dtype)).float()
+        logits = linear_to_float32(x, for_own_tokens(self.weight).to(x.dtype))
         probabilities = logits.softmax(-1)
         weights, choices = probabilities.topk(self.n_active)
         if self.normalize:
@@ -58,37 +56,28 @@ class Experts(nn.Module):
         self.w1 = nn.Parameter(torch.empty(n_experts, hidden_dim, dim))
         self.w2 = nn.Parameter(torch.empty(n_experts, dim, hidden_dim))
         self.w3 = nn.Parameter(torch.empty(n_experts, hidden_dim, dim))
-        # Expert parallelism sends the rows to the ranks that hold their experts.
+        # Expert parallelism sends the tokens to the ranks that hold their experts.
         self.dispatch: Callable[[Experts, Tensor, Tensor, Tensor], Tensor] = Experts.compute
+        self.swiglu: Callable[..., Tensor] = grouped_swiglu
+        self.sum_rows = sum_rows
+
+    def compile_kernels(self, compiler: Callable[[Any], Any]) -> None:
+        """The number of rows depends on the routing, so these are compiled apart from the block."""
+        self.swiglu, self.sum_rows = FusedGroupedSwiGLU(compiler), compiler(sum_rows)
 
     @torch.compiler.disable  # the sizes depend on the routing
     def mix(self, x: Tensor, routing: Routing) -> Tensor:
         """The weighted sum of each token's chosen experts. It is not `forward`, which FSDP takes for its hooks."""
-        by_expert = ByExpert(routing.choices.flatten(0, -2), self.n_experts)
-        weights = routing.weights.reshape(-1, 1)[by_expert.order]
-        outputs = self.dispatch(self, by_expert.spread(x.flatten(0, -2)), weights, by_expert.ends)
-        return by_expert.collect(outputs).view(x.shape)
+        tokens, choices, weights = (each.flatten(0, -2) for each in (x, routing.choices, routing.weights))
+        return self.dispatch(self, tokens, choices, weights).view(x.shape)
 
-    def compute(self, rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-        """For rows that are sorted by this rank's experts. `ends` says where each expert's rows end."""
-        w1, w2, w3 = (for_own_tokens(weight).to(rows.dtype) for weight in (self.w1, self.w2, self.w3))
-        ends = ends.int()
+    def compute(self, tokens: Tensor, choices: Tensor, weights: Tensor, n_assignments: int | None = None) -> Tensor:
+        """The same for this rank's experts, with tokens [tokens, dim], and choices and weights [tokens, k].
 
-        def project(gate: Tensor, up: Tensor, weights: Tensor) -> Tensor:
-            # w2 is linear, so weighting its input weights its output, which backward then need not keep.
-            return grouped_linear(F.silu(gate) * up * weights, w2, ends)
-
-        gate, up = grouped_linear(rows, w1, ends), grouped_linear(rows, w3, ends)
-        return checkpoint(project, gate, up, weights, use_reentrant=False, preserve_rng_state=False)
-
-
-def grouped_linear(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
-    """Each run of rows times its own matrix of [groups, outputs, inputs], as one operation."""
-    groups, outputs, inputs = weight.shape
-    if not len(rows):  # a GPU's kernel needs some memory to point at
-        return (rows.view(groups, 0, inputs) @ weight.mT).view(0, outputs)
-    more_outputs, more_inputs = (-size % (_ALIGNMENT_BYTES // rows.element_size()) for size in (outputs, inputs))
-    if not (more_outputs or more_inputs):
-        return F.grouped_mm(rows, weight.mT, offs=ends)
-    padded = F.pad(weight, (0, more_inputs, 0, more_outputs))
-    return F.grouped_mm(F.pad(rows, (0, more_inputs)), padded.mT, offs=ends)[:, :outputs]
+        A choice that equals the number of this rank's experts is unused. `n_assignments` counts the others.
+        """
+        w1, w2, w3 = (for_own_tokens(weight) for weight in (self.w1, self.w2, self.w3))
+        n_rows = choices.numel() if n_assignments is None else n_assignments
+        by_expert = Permutation(choices, len(w1), n_rows, self.sum_rows)
+        row_weights = weights.reshape(-1, 1).index_select(0, by_expert.slot_of_row)
+        return by_expert.unpermute(self.swiglu(by_expert.permute(tokens), row_weights, w1, w2, w3, by_expert.ends))

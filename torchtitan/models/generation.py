@@ -49,7 +49,7 @@ class KeyValueCache:
         self.layers[layer][:, :, self.start : self.stop] = new
         first = max(0, self.stop - window) if window else 0
         keys, values = self.layers[layer][:, :, first : self.stop]
-        return attention(queries, keys, values, queries.new_ones(1, self.stop - first, dtype=torch.bool))
+        return attention(queries, keys, values, None)  # even an all-true mask would rule out flash attention
 
 
 @torch.no_grad()

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
+from torchtitan.distributed.device import has_float32_output_gemm
+
 
 class Linear(nn.Linear):
     def __init__(self, in_features: int, out_features: int, bias: bool = False) -> None:
@@ -39,6 +41,28 @@ def swiglu(gate: Tensor, up: Tensor, down: nn.Module) -> Tensor:
     if torch.compiler.is_compiling() or not isinstance(down, Linear):  # float8's layer would run whole again
         return project(gate, up)
     return checkpoint(project, gate, up, use_reentrant=False, preserve_rng_state=False)
+
+
+def linear_to_float32(x: Tensor, weight: Tensor) -> Tensor:
+    """F.linear whose result is never rounded to the type of its operands."""
+    return F.linear(x, weight) if x.dtype == torch.float32 else _LinearToFloat32.apply(x, weight)
+
+
+class _LinearToFloat32(torch.autograd.Function):
+    """On a GPU, the GEMM writes float32 from bfloat16 operands. PyTorch has no backward for that."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        if has_float32_output_gemm(x.device):
+            return torch.mm(x.flatten(0, -2), weight.T, out_dtype=torch.float32).unflatten(0, x.shape[:-1])
+        return F.linear(x.float(), weight.float())
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        x, weight = ctx.saved_tensors
+        gradient = gradient.to(x.dtype)
+        return gradient @ weight, gradient.flatten(0, -2).T @ x.flatten(0, -2)
 
 
 class _LeanRMSNorm(torch.autograd.Function):

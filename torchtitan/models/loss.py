@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchtitan.batch import IGNORED_LABEL
+from torchtitan.distributed.device import has_float32_output_gemm
 from torchtitan.errors import UserError
 from torchtitan.models.layers import Linear
 from torchtitan.models.loss_terms import LossTerms
@@ -64,7 +65,8 @@ class OutputHead(Linear):
             if is_training:
                 rows_gradient = torch.empty_like(rows)
             if trains_weight:
-                weight_gradient = torch.zeros_like(weight, dtype=torch.float32)
+                allocate = torch.empty_like if len(rows) else torch.zeros_like  # the first chunk overwrites it
+                weight_gradient = allocate(weight, dtype=torch.float32)
             for start in range(0, len(rows), self.chunk_tokens):
                 chunk = slice(start, start + self.chunk_tokens)
                 logits = _project(rows[chunk], matrix, buffer[: len(rows) - start])
@@ -73,7 +75,7 @@ class OutputHead(Linear):
                 if is_training:
                     torch.mm(logits_gradient, matrix, out=rows_gradient[chunk])
                 if trains_weight:
-                    _add_product(weight_gradient, logits_gradient.T, rows[chunk])
+                    _add_matmul(weight_gradient, logits_gradient.T, rows[chunk], beta=1 if start else 0)
                 del logits_gradient
             if kept is not None:
                 sums = sums.where(are_all_kept, torch.nan)  # a model that brought labels of its own must not lose them
@@ -107,11 +109,9 @@ def _score_chunk(
     own_labels = labels if shard is None else labels - shard.first_row
     columns = own_labels.clamp(0, logits.shape[1] - 1)[:, None]
     is_here, is_valid = columns[:, 0] == own_labels, labels != IGNORED_LABEL
-    label_logit, largest = logits.gather(1, columns)[:, 0].float().where(is_here, 0), logits.amax(-1).float()
-    in_place = logits if logits.dtype == torch.float32 else None
-    probabilities = torch.softmax(logits, -1, dtype=torch.float32, out=in_place)
-    # The largest probability cannot underflow, as the label's can, and this saves a second pass of exponentials.
-    log_sum_exp = own_log_sum_exp = largest - probabilities.amax(-1).log()
+    label_logit = logits.gather(1, columns)[:, 0].float().where(is_here, 0)
+    probabilities, own_log_sum_exp = _softmax(logits)
+    log_sum_exp = own_log_sum_exp
     if shard is not None:
         ranks = shard.gather(torch.stack([own_log_sum_exp, label_logit]))
         log_sum_exp, label_logit = ranks[:, 0].logsumexp(0), ranks[:, 1].sum(0)
@@ -124,9 +124,24 @@ def _score_chunk(
     by_log_sum_exp, by_label_logit = pull_back(torch.ones_like(losses))
     share = by_log_sum_exp if shard is None else by_log_sum_exp * (own_log_sum_exp - log_sum_exp).exp()
     gradient = probabilities.mul_(share.where(is_valid, 0)[:, None])
-    gradient.scatter_add_(1, columns, by_label_logit.where(is_here, 0)[:, None])
+    at_label = by_label_logit.where(is_here, 0)[:, None]
+    if torch.compiler.is_compiling():  # a scatter would make the compiler store the gradient in float32 first
+        gradient += at_label.where(torch.arange(logits.shape[1], device=logits.device) == columns, 0)
+    else:
+        gradient.scatter_add_(1, columns, at_label)
     logged = torch.stack([log_sum_exp - label_logit, torch.ones_like(log_sum_exp), *terms])
     return logged.where(is_here, 0).sum(1), gradient.to(logits.dtype)
+
+
+def _softmax(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """The probabilities in float32, which may overwrite the logits, and each token's log-sum-exp."""
+    if torch.compiler.is_compiling():  # the probabilities are then never stored
+        log_sum_exp = logits.float().logsumexp(-1)
+        return (logits - log_sum_exp[:, None]).exp(), log_sum_exp
+    largest, in_place = logits.amax(-1).float(), logits if logits.dtype == torch.float32 else None
+    probabilities = torch.softmax(logits, -1, dtype=torch.float32, out=in_place)
+    # The largest probability cannot underflow, as the label's can, and this saves a second pass of exponentials.
+    return probabilities, largest - probabilities.amax(-1).log()
 
 
 def __getattr__(name: str) -> Any:
@@ -142,12 +157,16 @@ def _project(rows: Tensor, matrix: Tensor, logits: Tensor) -> Tensor:
     return logits
 
 
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+def _add_matmul(total: Tensor, left: Tensor, right: Tensor, beta: int) -> None:
+    """total = beta × total + left @ right, for a float32 total. With a beta of 0, the total is not read."""
     if left.dtype == total.dtype:
-        total.addmm_(left, right)
+        total.addmm_(left, right, beta=beta)
+    elif has_float32_output_gemm(total.device):
+        torch.addmm(total, left, right, torch.float32, beta=beta, out=total)
     else:
+        accumulate = Tensor.add_ if beta else Tensor.copy_
         for band, left_band in zip(total.split(_BAND_ROWS), left.split(_BAND_ROWS), strict=True):
-            band += left_band @ right
+            accumulate(band, left_band @ right)
 
 
 class _KnownGradient(torch.autograd.Function):
@@ -163,8 +182,7 @@ class _KnownGradient(torch.autograd.Function):
         # Giving up our reference lets autograd adopt the tensor without a copy.
         gradient = ctx.gradient
         del ctx.gradient
-        if gradient.dtype == scale.dtype:
-            return gradient.mul_(scale), None
-        for band in gradient.split(_BAND_ROWS):
-            band.copy_(band.float().mul_(scale))  # a GPU would round the scale first, and so bias every gradient
+        # A GPU would round a scale without dimensions to the gradient's type, and so bias every gradient.
+        for band in gradient.split(_BAND_ROWS) if gradient.is_cpu else [gradient]:
+            band.mul_(scale[None])
         return gradient, None

@@ -93,7 +93,7 @@ class _AlsoMinimize(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, term: Tensor, weight: Tensor) -> Tensor:
         ctx.weight = weight
-        return hidden.clone()  # a pipeline detaches a stage's output in place, which a view does not allow
+        return hidden.detach()  # not a view, which a pipeline could not detach in place
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:

@@ -56,6 +56,7 @@ class OptimizerContainer:
             clipping.frees_gradients,
             clipping.can_undo,
             self.spike_limit,
+            groups.compile_backend,
         )
         self.route = ROUTES[clipping.route](setup)
         self._is_offloaded = clipping.in_backward and training.enable_cpu_offload

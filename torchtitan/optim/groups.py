@@ -38,7 +38,9 @@ class ParamGroups:
         read = {key for group in self.all for option in group.rule.options for key in _OPTION_KEYS.get(option, ())}
         keys = (key for keys in _OPTION_KEYS.values() for key in keys if key not in read)
         is_float32 = "bfloat16" not in (config.training.dtype, self.config.state_dtype)
-        self._compiles_nothing = config.compile.compiles("optimizer") and is_float32
+        undoes = self.config.early_step_in_backward and self.config.early_step_clipping == "exact"
+        self.compile_backend = config.compile.optimizer_backend
+        self._compiles_nothing = self.compile_backend and is_float32 and not undoes
         self._unread = [f"optimizer.{key}" for key in keys if config.sets(f"optimizer.{key}")]
 
     def assign(self, model: Decoder) -> dict[str, ParamGroup]:
@@ -53,7 +55,10 @@ class ParamGroups:
 
     def notices(self) -> Iterator[str]:
         if self._compiles_nothing:
-            yield "No effect without bfloat16 weights or optimizer.state_dtype: optimizer in compile.components."
+            yield (
+                "No effect without bfloat16 weights, optimizer.state_dtype or the route exact: "
+                "optimizer in compile.components."
+            )
         if self._unread:
             names = " and ".join(dict.fromkeys(group.options["name"] for group in self.all))
             yield f"No effect with {names}: {', '.join(self._unread)}."

@@ -24,13 +24,19 @@ def combine(norms: Tensor, p: float) -> Tensor:
 
 
 def tensor_norm(tensor: Tensor, p: float) -> Tensor:
-    """In float64. Rows first: one long float32 sum loses digits on a CPU, and uses one core."""
+    """In float64."""
+    return _norm(tensor, p).double()
+
+
+def _norm(tensor: Tensor, p: float) -> Tensor:
     if tensor.numel() == 0:
         return tensor.new_zeros((), dtype=torch.float64)
-    if p in (1, 2, math.inf):
+    if p not in (1, 2, math.inf):
+        rows = combine(tensor.abs().float().movedim(-1, 0), p)
+    elif tensor.is_cpu:  # rows first: one long float32 sum loses digits on a CPU, and uses one core
         rows = vector_norm(tensor, p, dim=-1, dtype=torch.float32)
     else:
-        rows = combine(tensor.abs().float().movedim(-1, 0), p)
+        return vector_norm(tensor, p, dtype=torch.float32)
     return combine(rows.double().flatten(), p)
 
 
@@ -50,9 +56,7 @@ class GradientNorm:
         self.counted = self.pieces.new_tensor([weight.is_counted for weight in weights]).bool()
 
     def measure(self, weight: Weight, gradient: Tensor) -> Tensor:
-        norm = tensor_norm(gradient, self.p)
-        self.pieces[weight.index] = norm
-        return norm
+        return self.pieces[weight.index].copy_(_norm(gradient, self.p))
 
     def whole_tensors(self, weights: Sequence[Weight] | None = None) -> Tensor:
         """The norms of these measured weights, or of all, over all their shards. Collective within a stage."""
@@ -62,9 +66,12 @@ class GradientNorm:
         return combine(self.world.gather(norms, self.world.stage_group), self.p)
 
     def total(self, *shares: Tensor) -> tuple[float, list[float]]:
-        """The model's norm, and the shares summed over ranks: a step's one wait for the device."""
-        own = combine(self.pieces.where(self.counted, 0), self.p)
-        parts = [part.to(self.world.device, torch.float64).flatten() for part in (own, *shares)]
-        ranks = self.world.gather(torch.cat(parts)).cpu()
-        norm, *sums = self.world.read(torch.cat([combine(ranks[:, :1], self.p), ranks[:, 1:].sum(0)]))
-        return norm, sums
+        """The model's norm, and the shares summed over ranks: a step's one host sync."""
+        world = self.world
+        # Each rank's norm has a slot of its own, so one all-reduce both gathers the norms and sums the shares.
+        norms = self.pieces.new_zeros(world.size)
+        norms[world.rank] = combine(self.pieces.where(self.counted, 0), self.p)
+        parts = [part.to(world.device, torch.float64).flatten() for part in (norms, *shares)]
+        norms, sums = world.all_reduce(torch.cat(parts)).cpu().tensor_split([world.size])
+        norm, *summed_shares = world.read(torch.cat([combine(norms, self.p)[None], sums]))
+        return norm, summed_shares

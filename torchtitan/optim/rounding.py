@@ -34,7 +34,7 @@ class RandomBits:
         self.rows, self.columns = bits.split([len(rows), len(columns)])
 
     def of_rows(self, rows: slice = slice(None)) -> Tensor:
-        return (self.rows[rows, None] + self.columns).bitwise_and_(0xFFFF).view(-1)
+        return (self.rows[rows, None] + self.columns).bitwise_and_(0xFFFF)
 
 
 def drawn(bits: RandomBits | None, rows: slice = slice(None)) -> Tensor | None:
@@ -52,8 +52,16 @@ def as_rows(shard: Tensor) -> Tensor:
     return shard.view(math.prod(shard.shape[:-1]), shard.shape[-1] if shard.ndim else 1)
 
 
+def rounding_error(dtype: torch.dtype) -> float:
+    """The relative error of state that was computed in float32 and stored in this type."""
+    return max(4 * torch.finfo(torch.float32).eps, torch.finfo(dtype).eps)
+
+
 def store(target: Tensor, values: Tensor, bits: Tensor | None = None) -> None:
     """Write float32 values to the target. Without bits, they are rounded to nearest."""
+    if bits is None and target.dtype == torch.bfloat16 and torch.compiler.is_compiling():
+        # Within a fused kernel, a later read of the target would skip a plain cast's rounding. Ties go to even.
+        bits = 0x7FFF + (values.view(torch.int32) >> 16 & 1)
     if bits is not None:
         rounded = (bits.view(values.shape) + values.view(torch.int32)).bitwise_and_(-0x10000).view(torch.float32)
         values = torch.where(rounded.isfinite() & values.isfinite(), rounded, values)

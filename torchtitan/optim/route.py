@@ -42,6 +42,7 @@ class RouteSetup:
     frees_gradients: bool  # false where they stay in memory anyway, so that keeping them costs nothing
     can_undo: bool
     spike_limit: SpikeLimit
+    compile_backend: str | None = None  # where compile.components has optimizer
 
     def judge(self, norm: float, sums: list[float]) -> tuple[StepOutcome, float | None]:
         """What ordinary clipping makes of the whole model's norm, with the gradients' factor, or None to skip."""

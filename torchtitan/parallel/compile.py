@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from torchtitan._compat.compiler import can_compile_checkpointed_dtensors, is_backend
+from torchtitan._compat.compiler import compile_for_any_rows, is_backend, repair_checkpointed_dtensors
 from torchtitan._compat.settings import undo_later
 from torchtitan.config.schema import CompileConfig, Config
 from torchtitan.errors import UserError, did_you_mean
@@ -18,25 +18,21 @@ def apply_checkpointing_and_compile(part: Decoder, config: Config) -> None:
     recompute = config.activation_checkpoint
     if config.parallelism.enable_async_tensor_parallel and config.compile.backend != "inductor":
         logger.warning('Async tensor parallelism needs compile.backend = "inductor", so the plain kind runs.')
-    if obstacle := _obstacle_to_compiled_checkpoints(part, config):
+    compiles_model = config.compile.compiles("model")
+    if compiles_model and part.shape.experts_in_a_layer:
         if recompute.by_operation:
-            logger.warning(f"{obstacle}, so whole blocks are recomputed, and not single operations.")
+            logger.warning(
+                "A checkpoint cannot be compiled around the experts' graph break, so whole blocks are recomputed, "
+                "and not single operations."
+            )
             recompute = recompute.model_copy(update={"mode": "full"})
         _apply_compile(part, config.compile)
         apply_activation_checkpointing(part, recompute)
     else:
+        if compiles_model and config.parallelism.tensor_parallel_degree > 1:
+            repair_checkpointed_dtensors()
         apply_activation_checkpointing(part, recompute)
         _apply_compile(part, config.compile)
-
-
-def _obstacle_to_compiled_checkpoints(part: Decoder, config: Config) -> str | None:
-    if not config.compile.compiles("model"):
-        return None
-    if part.shape.experts_in_a_layer:
-        return "A checkpoint cannot be compiled around experts, which run uncompiled"
-    if config.parallelism.tensor_parallel_degree > 1 and not can_compile_checkpointed_dtensors():
-        return f"Unlike other releases, torch {torch.__version__} cannot compile a checkpoint under tensor parallelism"
-    return None
 
 
 def _apply_compile(part: Decoder, config: CompileConfig) -> None:
@@ -49,5 +45,7 @@ def _apply_compile(part: Decoder, config: CompileConfig) -> None:
     if "model" in config.components:
         for block in part.layers.values():
             block.forward = torch.compile(block.forward, backend=config.backend, dynamic=False)
+        for experts in part.experts().values():
+            experts.compile_kernels(partial(compile_for_any_rows, backend=config.backend))
     if "loss" in config.components and part.output is not None:
         part.output.compile_loss(partial(torch.compile, backend=config.backend, dynamic=False))

@@ -16,7 +16,6 @@ from torch.distributed.tensor import DTensor
 
 from torchtitan._compat.fsdp import parameter_groups, release_all_reduced_gradients
 from torchtitan.batch import IGNORED_LABEL, PADDING, Batch
-from torchtitan.distributed.device import fastest_attention
 from torchtitan.distributed.world import World
 from torchtitan.models.decoder import Decoder
 from torchtitan.models.loss_terms import LossTerms
@@ -46,7 +45,8 @@ class Executor(ABC):
         counts = self.world.sum(torch.stack([is_valid.sum(), is_token.sum()])) // layout.ranks_with_same_rows
         scale, scale_of_blocks = 1 / counts.clamp(min=1)  # a block works on a prompt's tokens too
         local_batches, losses = batch.split(layout.local_batch_size), []
-        with fastest_attention(self.world.device), self.loss_terms.counting(scale_of_blocks):
+        # Backward stays on this thread. A GPU's own would not see the compiler's settings, which are per thread.
+        with torch.autograd.set_multithreading_enabled(False), self.loss_terms.counting(scale_of_blocks):
             for rows in local_batches:
                 with self._skipping_untrained(rows):
                     losses.append(self._accumulate(rows, scale, on_final if rows is local_batches[-1] else None))
@@ -69,7 +69,7 @@ class Executor(ABC):
 
         for part in self.parts:
             part.eval()
-        with torch.no_grad(), fastest_attention(self.world.device):
+        with torch.no_grad():
             yield loss_share
         for part in self.parts:
             part.train()

@@ -12,6 +12,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from torch.distributed.tensor import Shard
 
 from torchtitan._compat import gloo
+from torchtitan._compat.fsdp import allow_two_reduce_scatters
 from torchtitan.config.layout import Layout
 from torchtitan.config.schema import TrainingConfig
 from torchtitan.distributed.world import World
@@ -56,7 +57,9 @@ def apply_fsdp(part: Decoder, world: World, training: TrainingConfig, policy: st
     if part.output is not None and not ends_share:
         # Its backward comes next, so freeing it would only mean gathering it again.
         units.append([shard(part.output, world.mesh, policy == "always")])
-    shard(part, world.mesh, policy == "always")
+    root = shard(part, world.mesh, policy == "always")
+    if part.experts() and dist.get_backend() != "gloo":  # a block and its experts finish backward together
+        allow_two_reduce_scatters(root)
 
     # Start each gather one module ahead, even where the host is not ahead of the device.
     for unit, following in pairwise(units):

@@ -99,12 +99,13 @@ class Counter(TorchDispatchMode):
     def add(self, kind, name, amount=0, dtype=""):
         if not self.is_paused:
             self.work.append(Work(kind, name, _calling_line(), amount, dtype))
-            if kind == "collective":
-                streams.current_stream().latest_work = len(self.work) - 1
+            streams.current_stream().latest_work = len(self.work) - 1
 
     def add_triton_kernel(self, name, arguments):
         tensors = {key: value for key, value in arguments.items() if isinstance(value, torch.Tensor)}
-        self.add("kernel", name, sum(bytes_of(value) * (1 + key.startswith("in_out")) for key, value in tensors.items()))
+        self.add(
+            "kernel", name, sum(bytes_of(value) * (1 + key.startswith("in_out")) for key, value in tensors.items())
+        )
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         if any(map(is_traceable_wrapper_subclass_type, types)):

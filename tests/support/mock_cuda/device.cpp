@@ -5,6 +5,7 @@
 #include <ATen/ops/from_blob.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <c10/core/impl/alloc_cpu.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
@@ -33,6 +34,30 @@ struct MockGuard : impl::NoOpDeviceGuardImpl<kCUDA> {
 };
 C10_REGISTER_GUARD_IMPL(CUDA, MockGuard);
 
+// Ordinary memory that is remembered as pinned. FSDP's offload relies on is_pinned().
+struct PinnedAllocator : Allocator {
+  static inline std::mutex mutex;
+  static inline auto& addresses = *new std::set<const void*>;  // never destroyed, as tensors may outlive this file
+
+  DataPtr allocate(size_t bytes) override {
+    void* memory = alloc_cpu(bytes);
+    std::lock_guard<std::mutex> lock(mutex);
+    addresses.insert(memory);
+    return {memory, memory, &release, HOST};
+  }
+  static void release(void* memory) {
+    std::lock_guard<std::mutex> lock(mutex);
+    addresses.erase(memory);
+    free_cpu(memory);
+  }
+  static bool holds(const void* memory) {
+    std::lock_guard<std::mutex> lock(mutex);
+    return addresses.count(memory);
+  }
+  void copy_data(void* target, const void* source, size_t bytes) const override { default_copy_data(target, source, bytes); }
+};
+static PinnedAllocator pinned_allocator;
+
 namespace at {
 // PyTorch looks this class up by name once, during `import torch`.
 struct CUDAHooks : CUDAHooksInterface {
@@ -44,7 +69,8 @@ struct CUDAHooks : CUDAHooksInterface {
   bool hasPrimaryContext(DeviceIndex) const override { return true; }
   DeviceIndex deviceCount() const override { return 1; }
   DeviceIndex getCurrentDevice() const override { return 0; }
-  Allocator* getPinnedMemoryAllocator() const override { return GetCPUAllocator(); }
+  Allocator* getPinnedMemoryAllocator() const override { return &pinned_allocator; }
+  bool isPinnedPtr(const void* memory) const override { return PinnedAllocator::holds(memory); }
   const Generator& getDefaultGenerator(DeviceIndex) const override { return detail::getDefaultCPUGenerator(); }
 };
 REGISTER_CUDA_HOOKS(CUDAHooks);

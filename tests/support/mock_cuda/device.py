@@ -30,11 +30,10 @@ def _initialize():
 
 
 def _is_available():
-    # torch asks while its own modules are imported, and on a real machine does so without touching the driver.
-    if not sys._getframe(1).f_globals["__name__"].startswith("torch."):
-        global initialized_in
+    global initialized_in
+    if not sys._getframe(1).f_globals["__name__"].startswith("torch."):  # torch's own modules ask on being imported
         initialized_in = initialized_in or os.getpid()
-    return True
+    return os.environ.get("CUDA_VISIBLE_DEVICES") != ""
 
 
 def _returning(value):
@@ -49,7 +48,7 @@ def _install_torch_cuda():
         _maybe_exchange_device=_returning(0),
         is_available=_is_available,
         set_device=lambda device: _initialize(),
-        device_count=_returning(1),
+        device_count=lambda: int(os.environ.get("CUDA_VISIBLE_DEVICES") != ""),
         current_device=_returning(0),
         # Each process has a card of its own.
         get_device_properties=lambda device=None: SimpleNamespace(**H100, uuid=f"GPU-{os.getpid()}"),

@@ -99,7 +99,7 @@ class FakeRank:
         work()
         self.counter.work, streams.compute_waits = [], []
         work()
-        return self.counter.work
+        return list(self.counter.work)
 
     def step(self, *, clips=False):
         """With `clips`, the norm turns out too large only after every weight has stepped."""

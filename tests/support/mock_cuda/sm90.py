@@ -11,6 +11,7 @@ import torch
 import triton
 from torch._functorch import config as autograd_config
 from torch._inductor import compile_fx, config, graph, utils
+from torch._inductor.codecache import PyCodeCache
 from torch._inductor.runtime import triton_helpers, triton_heuristics
 from torch._subclasses.fake_tensor import FakeTensor
 from triton.backends.compiler import GPUTarget
@@ -49,14 +50,15 @@ def _compile_graph(module, example_inputs, **options):
     plain = torch.fx.GraphModule(module, copy.deepcopy(module.graph))  # Inductor rewrites the graph in place
     generated = compile_fx.compile_fx_inner(module, example_inputs, **options)
     call = getattr(generated, "current_callable", None)  # none where the graph has no operation
+    # The generated code's helpers are C++ functions, which know neither the mock nor fake tensors.
+    for code in PyCodeCache.modules:
+        vars(code).update(empty_strided_cuda=_empty_on_gpu, reinterpret_tensor=_reinterpret)
+        vars(code).update(dict.fromkeys(("copy_if_misaligned", "copy_misaligned"), lambda tensor: tensor))
 
     def run(inputs):
         if call is None or not any(isinstance(each, FakeTensor) for each in inputs):
             with torch.no_grad():
                 return plain(*inputs)
-        # The generated code's helpers are C++ functions, which know neither the mock nor fake tensors.
-        call.__globals__.update(empty_strided_cuda=_empty_on_gpu, reinterpret_tensor=_reinterpret)
-        call.__globals__.update(dict.fromkeys(("copy_if_misaligned", "copy_misaligned"), lambda tensor: tensor))
         with torch.no_grad():
             return call(inputs)
 

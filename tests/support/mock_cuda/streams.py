@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import torch
 
 _thread = threading.local()
-compute_waits = None  # set to a list, it gets the label of each piece of work that the compute stream waits for
+compute_waits = None  # set to a list, it gets the labels of the work that compute waits for, and of its own latest
 
 
 class Event:
@@ -39,7 +39,7 @@ class Stream:
 
     def wait_event(self, event):
         if compute_waits is not None and self is COMPUTE_STREAM and event.after is not None:
-            compute_waits.append(event.after)
+            compute_waits.append((event.after, self.latest_work))
 
     def wait_stream(self, other):
         self.wait_event(other.record_event())

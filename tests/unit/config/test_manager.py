@@ -133,7 +133,7 @@ def idle(flags, ranks=1, device_type="cpu"):
         ("parallelism.fsdp_reshard_after_forward never", "parallelism.data_parallel_shard_degree 2"),
         ("comm.trace_buf_size 5", "parallelism.data_parallel_shard_degree 2"),
         ("training.dataloader.pin_memory", "job.description on-a-gpu"),
-        ("activation_checkpoint.early_stop", "activation_checkpoint.mode full"),
+        ("activation_checkpoint.debug", "activation_checkpoint.mode full"),
         ("quantize.linear.float8.filter_fqns wq", "model.converters float8"),
         ("validation.freq 3", "validation.enable"),
         ("training.stream_lanes 3", "training.dataset c4"),

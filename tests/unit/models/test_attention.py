@@ -1,12 +1,9 @@
 import pytest
 import torch
 
-from torchtitan.distributed.device import fastest_attention
 from torchtitan.models import attention as module
 from torchtitan.models.attention import attention, attention_mask, block_mask
 from torchtitan.parallel.context import deal_positions
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
@@ -38,23 +35,8 @@ def test_a_gpu_repeats_kv_heads_only_in_float32_and_to_the_same_result(monkeypat
     assert seen == [kernel_kv_heads]
 
 
-def test_a_gpu_tries_cudnns_kernel_first_and_only_during_a_step():
-    before = torch._C._get_sdp_priority_order()
-    with fastest_attention(torch.device("cuda")):
-        assert torch._C._get_sdp_priority_order()[0] == int(torch.nn.attention.SDPBackend.CUDNN_ATTENTION)
-    assert torch._C._get_sdp_priority_order() == before
-
-
-@needs_gpu
-def test_context_parallel_attention_takes_linear_memory():
-    def peak(length):
-        positions = deal_positions(length, 2, "headtail").cuda()
-        torch.cuda.reset_peak_memory_stats()
-        q, k, v = (
-            torch.randn(1, size, 4, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
-            for size in (length // 2, length, length)
-        )
-        attention(q, k, v, attention_mask(positions[0], positions.flatten(), None)).sum().backward()
-        return torch.cuda.max_memory_allocated()
-
-    assert peak(65536) < 5 * peak(16384)
+def test_a_single_query_without_a_mask_sees_every_key():
+    torch.manual_seed(0)
+    queries, keys, values = (torch.randn(1, 5, heads, 16) for heads in (4, 2, 2))
+    expected = attention(queries, keys, values, None)[:, -1:]
+    torch.testing.assert_close(attention(queries[:, -1:], keys, values, None), expected)

@@ -8,6 +8,7 @@ from tests.support import reference
 from torchtitan import build_trainer, load_config
 from torchtitan.batch import IGNORED_LABEL, PADDING, Batch
 from torchtitan.errors import UserError
+from torchtitan.models.experts import Router
 from torchtitan.models.registry import architecture, read_folder
 from torchtitan.models.shape import complete_shape
 from torchtitan.plan import find_shape, make_plan
@@ -109,3 +110,13 @@ def test_config_json_is_read_as_transformers_reads_it(tmp_path, stated, expected
             read_folder(tmp_path)
     else:
         assert {name: read_folder(tmp_path)[1].get(name) for name in expected} == expected
+
+
+def test_the_routers_logits_are_not_rounded_to_bfloat16():
+    torch.manual_seed(0)
+    router, x = Router(32, 12, 2, normalize=True), torch.randn(2, 5, 32, dtype=torch.bfloat16, requires_grad=True)
+    torch.nn.init.normal_(router.weight)
+    logits, expected = router(x).logits, x.float() @ router.weight.bfloat16().float().T
+    torch.testing.assert_close(logits, expected)
+    ours, theirs = (torch.autograd.grad(each.sum(), (x, router.weight)) for each in (logits, expected))
+    torch.testing.assert_close(ours, theirs, rtol=2**-7, atol=0)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torchtitan.config.schema import Config, OptimizerConfig
 from torchtitan.optim.groups import ParamGroups
 from torchtitan.optim.rounding import RandomBits, store
-from torchtitan.optim.weight import Weight, undo_weights, update
+from torchtitan.optim.weight import Weight, undo_state, undo_weights, update
 
 CPU = torch.device("cpu")
 
@@ -60,6 +60,23 @@ def test_the_compiled_update_is_the_same(dtype, beta2):
             update({weight: gradient.clone()}, 0.5)
     # A last bit of float32 can tip a rounding, in a few elements.
     assert ((eager.values - compiled.values).abs() <= 1e-6).float().mean() > 0.99
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.full)])
+@pytest.mark.parametrize("name", ["AdamW", "Adam"])
+def test_the_compiled_undo_restores_the_weight_and_leaves_the_same_moments(name, backend):
+    eager, compiled = (adam_weight(name=name, state_dtype="bfloat16") for _ in range(2))
+    compiled.group["compile.optimizer_backend"] = backend
+    gradients = torch.randn(3, 40, 50, generator=torch.Generator().manual_seed(1))
+    for weight in (eager, compiled):
+        for gradient in gradients:
+            before = weight.values.detach().clone()
+            update({weight: gradient.clone()})
+        undo_weights({weight: 3})
+        undo_state(weight, gradients[-1], 3)
+        torch.testing.assert_close(weight.values.detach(), before, rtol=3e-7, atol=1e-9)
+    for key in ("exp_avg", "exp_avg_sq"):  # a last bit of float32 can tip a rounding, in a few elements
+        assert (eager.local_state[key] == compiled.local_state[key]).float().mean() > 0.99
 
 
 def test_a_slow_second_moment_still_decays():

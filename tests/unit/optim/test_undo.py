@@ -88,3 +88,15 @@ def test_a_replay_that_differs_moves_no_weight_far(betas, name, eps, steps, diff
     undo_state(weight, replayed, steps + 1)
     update({weight: replayed}, factor)
     assert (weight.values - before).abs().max() < 3 * config.lr
+
+
+@given(st.sampled_from(["float32", "bfloat16"]), st.floats(0.1, 0.99), powers(-8, 1), st.integers(0, 99))
+def test_muons_inverse_leaves_nothing_in_momentum_that_was_zero(state_dtype, momentum, scale, seed):
+    config = OptimizerConfig(name="Muon", momentum=momentum, state_dtype=state_dtype)
+    group = ParamGroups(Config(optimizer=config)).all[0]
+    weight = Weight("w", torch.nn.Parameter(torch.zeros(8, 20)), group.options, group.rule)
+    torch.manual_seed(seed)
+    earlier, gradient = torch.randn(8, 20) * scale * (torch.arange(20) % 2), torch.randn(8, 20) * scale
+    weight.momentum_buffer.copy_(earlier.lerp(gradient, 1 - momentum))
+    undo_state(weight, gradient, 2)
+    assert not weight.momentum_buffer[:, ::2].any() and weight.momentum_buffer[:, 1::2].any()

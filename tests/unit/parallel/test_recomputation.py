@@ -39,9 +39,9 @@ def products_in_backward(**options):
 @pytest.mark.parametrize(
     ("options", "recomputed"),
     [
-        ({"mode": "full"}, 14),
-        ({"mode": "full", "early_stop": True}, 12),  # nothing needs the output of a block's last product
-        ({"mode": "selective"}, 7),
+        ({"mode": "full", "early_stop": False}, 14),
+        ({"mode": "full"}, 12),  # nothing needs the output of a block's last matmul
+        ({"mode": "selective"}, 6),
         ({"mode": "selective", "selective_ac_option": "op"}, 4),
         ({"mode": "selective", "selective_ac_option": "op", "per_op_sac_force_recompute_mm_shapes_by_fqns": ["wk"]}, 8),
     ],

@@ -11,7 +11,7 @@ from torchtitan.models.init import InitialValue
 from torchtitan.models.layers import RMSNorm
 from torchtitan.models.llama.model import Attention, Block, Llama, matrix_init
 from torchtitan.models.llama.tensor_plan import block_plan
-from torchtitan.models.loss_terms import BlockOutput, add_loss
+from torchtitan.models.loss_terms import BlockOutput
 from torchtitan.models.shape import Shape
 from torchtitan.models.sparse.shape import SparseShape
 
@@ -25,12 +25,13 @@ class MixtureOfExperts(nn.Module):
 
     def forward(self, x: Tensor) -> BlockOutput:
         routing = self.router(x)
-        output = BlockOutput(self.experts.mix(x, routing), {}, routing.choices)
+        # The losses come first. They save tensors, so after the experts they would make recomputation repeat those.
+        terms = {}
         if coefficient := self.shape.balance_loss:
-            output = add_loss(output, "balance_loss", self.router.balance_loss(routing), coefficient)
+            terms["balance_loss"] = self.router.balance_loss(routing), coefficient
         if coefficient := self.shape.router_z_loss:
-            output = add_loss(output, "router_z_loss", routing.logits.logsumexp(-1).square(), coefficient)
-        return output
+            terms["router_z_loss"] = routing.logits.logsumexp(-1).square(), coefficient
+        return BlockOutput(self.experts.mix(x, routing), terms, routing.choices)
 
 
 class SparseBlock(nn.Module):

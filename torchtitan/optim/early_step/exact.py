@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from torchtitan._compat.compiler import compile_for_any_rows
 from torchtitan.optim.bundles import Bundles
 from torchtitan.optim.norm import combine
 from torchtitan.optim.route import Backward, Route, RouteSetup, StepOutcome
@@ -42,56 +43,92 @@ class Exact(Route):
                 self.recent_replays = None
 
     def _speculate_and_validate(self, backward: Backward) -> StepOutcome:
-        limit = min(self.limit, self.setup.spike_limit.current())
-        running = self.norm.pieces.new_zeros(())
-        stepped = torch.zeros_like(self.norm.pieces, dtype=torch.bool)
-        kept: dict[Weight, Tensor] = {}
+        running_norm = self.norm.pieces.new_zeros(())
+        limit = torch.full_like(running_norm, min(self.limit, self.setup.spike_limit.current()))
+        exceeds_limit = compile_for_any_rows(_exceeds_limit, self.setup.compile_backend)
+        speculation = _Speculation()
 
         def speculate(gradients: dict[Weight, Tensor]) -> None:
             norms = [self.norm.measure(weight, gradient) for weight, gradient in gradients.items()]
             first = next(iter(gradients))  # a bundle's weights are all of one kind
             if not first.is_replicated_over_tp_or_pp:
-                # A lower bound of the true norm. Once past the limit or NaN, it stays so.
-                running.copy_(combine(torch.stack([running, *norms]), self.norm.p))
-                found_inf = (~(running <= limit)).float()
+                found_inf = exceeds_limit(running_norm, norms, limit, p=self.norm.p)
                 if first.stage_group:  # the shards of a whole-matrix update must decide alike
                     found_inf = self.norm.world.gather(found_inf, first.stage_group).amax()
                 for weight in gradients:
-                    stepped[weight.index] = found_inf == 0
+                    speculation.record(weight, found_inf)
                 update(gradients, found_inf=found_inf)
             if not self.setup.frees_gradients:
-                kept.update(gradients)
+                speculation.gradients.update(gradients)
             elif first.is_replicated_over_tp_or_pp:
-                kept[first] = gradients[first].clone()  # FSDP's shard is a view that holds its whole block's
+                # FSDP's shard is a view that holds its whole block's.
+                speculation.gradients[first] = gradients[first].clone()
 
         shares = backward(self.bundles.collecting(speculate))
-        count = stepped.sum()
-        norm, (taken, declined, *sums) = self.norm.total(count, len(self.speculating) - count, shares)
+        n_declined = torch.stack([limit.new_zeros((), dtype=torch.float32), *speculation.found_inf.values()]).sum()
+        norm, (taken, declined, *sums) = self.norm.total(len(self.speculating) - n_declined, n_declined, shares)
         outcome, factor = self.setup.judge(norm, sums)
         if factor == 1 and not declined:
+            kept = speculation.gradients
             update({weight: gradient for weight, gradient in kept.items() if weight.is_replicated_over_tp_or_pp})
         elif factor is not None or taken:
-            self._repair(backward, stepped, kept, factor)
+            self._repair(backward, speculation, factor)
             return replace(outcome, replayed=self.setup.frees_gradients)
         return outcome
 
-    def _repair(self, backward: Backward, stepped: Tensor, kept: dict[Weight, Tensor], factor: float | None) -> None:
+    def _repair(self, backward: Backward, speculation: "_Speculation", factor: float | None) -> None:
         """Undo what has stepped, then step everything by the factor. With no factor, only undo."""
-        weights = self.setup.weights
-        counts = torch.stack([weight.step for weight in weights]).mul(stepped).tolist() if weights else []
-        undone = {weight: int(count) for weight, count in zip(weights, counts, strict=True) if count}
-        undo_weights(undone)
+        stepped = speculation.stepped()
+        undo_weights(stepped)
 
         def redo(gradients: dict[Weight, Tensor]) -> None:
             for weight, gradient in gradients.items():
                 if self.setup.frees_gradients:
                     gradient.nan_to_num_(0, 0, 0)  # the verdict was on the first pass, not on this one
-                if weight in undone:
-                    undo_state(weight, gradient, undone[weight])
+                if weight in stepped:
+                    undo_state(weight, gradient, stepped[weight])
+                    speculation.restore_zero_rows(weight)
             if factor is not None:
                 update(gradients, factor)
 
         if self.setup.frees_gradients:
             backward(self.bundles.collecting(redo))
         else:
-            redo(kept)
+            redo(speculation.gradients)
+
+
+def _exceeds_limit(running_norm: Tensor, norms: list[Tensor], limit: Tensor, *, p: float) -> Tensor:
+    """Adds the norms to the running one, a lower bound of the model's. Once past the limit or NaN, it stays so."""
+    total = combine(torch.stack([running_norm, *norms]), p)
+    running_norm.copy_(total)
+    return (~(total <= limit)).float()
+
+
+class _Speculation:
+    """What one backward pass leaves for a repair."""
+
+    def __init__(self) -> None:
+        self.gradients: dict[Weight, Tensor] = {}  # those that were not freed
+        self.found_inf: dict[Weight, Tensor] = {}  # 1 where the update was declined
+        self._zero_rows: dict[Weight, dict[str, Tensor]] = {}
+
+    def record(self, weight: Weight, found_inf: Tensor) -> None:
+        """Call it before the weight's update."""
+        self.found_inf[weight] = found_inf
+        if weight.rule.amplifies_residue:
+            state = {key: shard for key, shard in weight.local_state.items() if shard.ndim}
+            self._zero_rows[weight] = {key: ~shard.any(-1, keepdim=True).bool() for key, shard in state.items()}
+
+    def stepped(self) -> dict[Weight, int]:
+        """The weights that took their update, each with that update's number."""
+        if not self.found_inf:
+            return {}
+        steps = torch.stack([weight.step for weight in self.found_inf])
+        numbers = (steps * (1 - torch.stack(list(self.found_inf.values())))).tolist()
+        pairs = sorted(zip(self.found_inf, numbers, strict=True), key=lambda pair: pair[0].index)
+        return {weight: int(number) for weight, number in pairs if number}
+
+    def restore_zero_rows(self, weight: Weight) -> None:
+        """A replayed gradient differs a little on a GPU, so no inverse can return an idle expert's state to zero."""
+        for key, was_zero in self._zero_rows.get(weight, {}).items():
+            weight.local_state[key].masked_fill_(was_zero, 0)

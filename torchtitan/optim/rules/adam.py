@@ -1,14 +1,14 @@
 """Adam and AdamW on PyTorch's kernels, and the inverse of their update."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from functools import cache
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
-from torchtitan.optim.rounding import SLOWEST_DECAY, as_rows, drawn, store
+from torchtitan._compat.compiler import compile_for_any_rows
+from torchtitan.optim.rounding import SLOWEST_DECAY, as_rows, drawn, rounding_error, store
 from torchtitan.optim.rules.base import Group, UpdateRule
 from torchtitan.optim.weight import SMALLEST_FACTOR, Gradients, Weight
 
@@ -26,6 +26,7 @@ class Adam(UpdateRule):
 
     options = ("betas", "eps", "weight_decay", "implementation", "state_dtype", "compile.optimizer_backend")
     decays_the_weight = False
+    amplifies_residue = False  # its inverse clamps the first moment by the second
 
     def make_state(self, weight: Tensor, group: Group) -> dict[str, Tensor]:
         step = torch.zeros((), device=weight.device if group["implementation"] == "fused" else "cpu")
@@ -68,28 +69,18 @@ class Adam(UpdateRule):
     def _apply_in_chunks(self, weight: Weight, gradient: Tensor, factor: float, found_inf: Tensor | None) -> None:
         """For bfloat16 moments or weights: computes in float32, and rounds only to store."""
         group, (beta1, beta2) = weight.group, weight.group["betas"]
-        # All scalars are tensors, which `taken` turns into those of an update that changes nothing.
-        taken = torch.ones_like(weight.step) if found_inf is None else 1 - found_inf
-        count = weight.step.add_(taken).clamp(min=1).double()
-        decay, rate = taken * group["weight_decay"], taken * group["lr"]
-        for_moments = (
-            taken * factor,
-            None if self.decays_the_weight else decay,
-            taken * (1 - beta1),
-            taken * (1 - beta2),
-        )
-        root = (1 - beta2**count).sqrt()
-        shrink = 1 - rate * decay * self.decays_the_weight
-        for_weight = shrink, (rate * root / (1 - beta1**count)).float(), (root * group["eps"]).float()
+        backend = group["compile.optimizer_backend"]
+        found_inf = torch.zeros_like(weight.step) if found_inf is None else found_inf
+        options = factor, group["lr"], beta1, beta2, 1 - beta1, 1 - beta2, group["eps"], group["weight_decay"]
+        begin_update = compile_for_any_rows(_begin_update, backend)
+        scalars = begin_update(weight.step, found_inf, *map(float, options), decoupled=self.decays_the_weight)
 
         slow = [key for key, beta in zip(_MOMENTS, (beta1, beta2), strict=True) if beta > SLOWEST_DECAY]
         bits = [*(weight.random_bits(key) if key in slow else None for key in _MOMENTS), weight.random_bits()]
-        move_moments, move_weight = _kernels(backend := group["compile.optimizer_backend"])
+        update = compile_for_any_rows(_update, backend)
         shards = weight.values, gradient, *_moments(weight)
-        for rows, (values, g, m, v) in _chunks(*shards, is_compiled=backend is not None):
-            first_bits, second_bits, weight_bits = (drawn(each, rows) for each in bits)
-            move_moments(values, g, m, v, *for_moments, first_bits, second_bits)
-            move_weight(values, m, v, *for_weight, weight_bits)
+        for rows, chunks in _chunks(*shards, is_compiled=backend is not None, has_random_bits=any(bits)):
+            update(*chunks, *(drawn(each, rows) for each in bits), scalars=scalars, decoupled=self.decays_the_weight)
 
     def why_no_undo(self, group: Group) -> str | None:
         beta1, beta2 = group["betas"]
@@ -102,11 +93,11 @@ class Adam(UpdateRule):
     def revert_weights(self, steps: Mapping[Weight, int]) -> None:
         for weight, step in steps.items():
             group, lr, (beta1, beta2) = weight.group, weight.group["lr"], weight.group["betas"]
-            for _, (values, m, v) in _chunks(weight.values, *_moments(weight)):
-                denominator = v.float().sqrt().div_(math.sqrt(1 - beta2**step)).add_(group["eps"])
-                values.addcdiv_(m.float(), denominator, value=lr / (1 - beta1**step))
-                if self.decays_the_weight:
-                    values.div_(1 - lr * group["weight_decay"])
+            backend = group["compile.optimizer_backend"]
+            shrink = 1.0 - lr * group["weight_decay"] if self.decays_the_weight else None
+            scalars = lr / (1 - beta1**step), math.sqrt(1 - beta2**step), float(group["eps"]), shrink
+            for _, chunks in _chunks(weight.values, *_moments(weight), is_compiled=backend is not None):
+                compile_for_any_rows(_undo_weight, backend)(*chunks, *scalars)
 
     def revert_state(self, weight: Weight, gradient: Tensor, step: int) -> None:
         group, (beta1, beta2) = weight.group, weight.group["betas"]
@@ -114,57 +105,98 @@ class Adam(UpdateRule):
             for moment in _moments(weight):
                 moment.zero_()
             return
-        rounding = max(4 * torch.finfo(torch.float32).eps, torch.finfo(group["state_dtype"]).eps)
-        for _, (values, g, stored_m, stored_v) in _chunks(weight.values, gradient, *_moments(weight)):
-            m, v = stored_m.float(), stored_v.float()
-            if not self.decays_the_weight:
-                g = g.add(values, alpha=group["weight_decay"])
-            noise = v * rounding
-            v.addcmul_(g, g, value=beta2 - 1)
-            store(stored_v, v.masked_fill_(v <= noise, 0).div_(beta2))  # a moment that was zero is zero again
-            # A replayed gradient differs a little from the first, so v can vanish where m does not.
-            bound = torch.sqrt(v, out=noise).mul_(moment_bound(beta1, beta2, step - 1))
-            store(stored_m, m.sub_(g, alpha=1 - beta1).div_(beta1).clamp_(-bound, bound))
+        backend = group["compile.optimizer_backend"]
+        decay = None if self.decays_the_weight else float(group["weight_decay"])
+        scalars = beta1, beta2, beta1 - 1, beta2 - 1, moment_bound(beta1, beta2, step - 1), decay
+        for _, chunks in _chunks(weight.values, gradient, *_moments(weight), is_compiled=backend is not None):
+            compile_for_any_rows(_undo_moments, backend)(*chunks, *scalars)
 
 
 class AdamW(Adam):
     decays_the_weight = True
 
 
-def _move_moments(
+def _begin_update(
+    step: Tensor,
+    found_inf: Tensor,
+    factor: float,
+    lr: float,
+    beta1: float,
+    beta2: float,
+    first_rate: float,
+    second_rate: float,
+    eps: float,
+    weight_decay: float,
+    *,
+    decoupled: bool,
+) -> Tensor:
+    """Counts the update in `step`, and returns the scalars of `_update`, on the device.
+
+    Where `found_inf` declines the update, they make it change nothing.
+    """
+    taken = 1 - found_inf
+    count = step.add_(taken).clamp(min=1).double()
+    decay, rate = taken * weight_decay, taken * lr
+    root = (1 - beta2**count).sqrt()
+    for_moments = taken * factor, decay, taken * first_rate, taken * second_rate
+    for_weight = 1 - rate * decay * decoupled, rate * root / (1 - beta1**count), root * eps
+    return torch.stack([scalar.float() for scalar in (*for_moments, *for_weight)])  # compiled, one kernel
+
+
+def _update(
     values: Tensor,
     gradient: Tensor,
     m: Tensor,
     v: Tensor,
-    factor: Tensor,
-    decay: Tensor | None,
-    first_rate: Tensor,
-    second_rate: Tensor,
-    first_bits: Tensor | None,
-    second_bits: Tensor | None,
+    m_bits: Tensor | None,
+    v_bits: Tensor | None,
+    weight_bits: Tensor | None,
+    *,
+    scalars: Tensor,
+    decoupled: bool,
 ) -> None:
+    factor, decay, first_rate, second_rate, shrink, step_size, eps = scalars.unbind()
     # A gradient that is not finite comes with a factor of zero. Each form is the faster one in its mode.
     g = gradient.float()
     g = (torch.where(factor > 0, g, 0) if torch.compiler.is_compiling() else g.nan_to_num()).mul_(factor)
-    if decay is not None:
+    if not decoupled:
         g.addcmul_(values, decay)
-    store(m, m.float().lerp_(g, first_rate), first_bits)
-    store(v, v.float().lerp_(g.mul_(g), second_rate), second_bits)
-
-
-def _move_weight(
-    values: Tensor, m: Tensor, v: Tensor, shrink: Tensor, rate: Tensor, eps: Tensor, bits: Tensor | None
-) -> None:
-    """By the moments as they are stored, so that they can restore it. One kernel for both would skip that rounding."""
+    store(m, m.float().lerp_(g, first_rate), m_bits)
+    store(v, v.float().lerp_(g.mul_(g), second_rate), v_bits)
+    # The weight moves by the moments as they are stored, so that they can restore it.
     direction = m.to(torch.float32, copy=True).div_(v.to(torch.float32, copy=True).sqrt_().add_(eps))
-    store(values, values.float().mul_(shrink).addcmul_(direction, rate, value=-1), bits)
+    store(values, values.float().mul_(shrink).addcmul_(direction, step_size, value=-1), weight_bits)
 
 
-@cache
-def _kernels(backend: str | None) -> tuple[Callable[..., None], ...]:
-    """Uncompiled, each operation is a pass over the chunk, which takes four times as long as the fused kernel."""
-    kernels: tuple[Callable[..., None], ...] = (_move_moments, _move_weight)
-    return tuple(torch.compile(kernel, backend=backend, dynamic=True) for kernel in kernels) if backend else kernels
+def _undo_weight(
+    values: Tensor, m: Tensor, v: Tensor, step_size: float, root: float, eps: float, shrink: float | None
+) -> None:
+    values.addcdiv_(m.float(), v.float().sqrt().div_(root).add_(eps), value=step_size)
+    if shrink is not None:
+        values.div_(shrink)
+
+
+def _undo_moments(
+    values: Tensor,
+    g: Tensor,
+    stored_m: Tensor,
+    stored_v: Tensor,
+    beta1: float,
+    beta2: float,
+    beta1_minus_one: float,
+    beta2_minus_one: float,
+    bound: float,
+    coupled_decay: float | None,
+) -> None:
+    m, v = stored_m.float(), stored_v.float()
+    if coupled_decay is not None:
+        g = g + values * coupled_decay
+    noise = v * rounding_error(stored_v.dtype)
+    v.addcmul_(g, g, value=beta2_minus_one)
+    store(stored_v, v.masked_fill_(v <= noise, 0).div_(beta2))  # a moment that was zero is zero again
+    # A replayed gradient differs a little from the first, so v can vanish where m does not.
+    largest_m = v.sqrt().mul_(bound)
+    store(stored_m, m.add_(g, alpha=beta1_minus_one).div_(beta1).clamp_(-largest_m, largest_m))
 
 
 def why_decay_is_final(group: Group) -> str | None:
@@ -184,10 +216,14 @@ def _moments(weight: Weight) -> list[Tensor]:
     return [weight.local_state[key] for key in _MOMENTS]
 
 
-def _chunks(*shards: Tensor, is_compiled: bool = False) -> Iterator[tuple[slice, list[Tensor]]]:
-    """The same rows of each, flattened, and few enough that temporaries do not raise the peak."""
+def _chunks(*shards: Tensor, is_compiled: bool, has_random_bits: bool = False) -> Iterator[tuple[slice, list[Tensor]]]:
+    """The same rows of each, few enough that temporaries do not raise the peak."""
     matrices = [as_rows(shard) for shard in shards]
     height, width = matrices[0].shape
-    at_once = max(1, (_CACHED_CHUNK if shards[0].is_cpu and not is_compiled else _LARGE_CHUNK) // max(1, width))
+    if not is_compiled:
+        elements = _CACHED_CHUNK if shards[0].is_cpu else _LARGE_CHUNK
+    else:  # a fused kernel's only temporaries are the random bits
+        elements = _LARGE_CHUNK if has_random_bits else height * width
+    at_once = max(1, elements // max(1, width))
     for rows in (slice(start, start + at_once) for start in range(0, height * bool(width), at_once)):
-        yield rows, [matrix[rows].view(-1).detach() for matrix in matrices]
+        yield rows, [matrix[rows].detach() for matrix in matrices]

@@ -29,6 +29,8 @@ class UpdateRule:
     scratch_state: tuple[str, ...] = ()
     # If set, this rule takes only the blocks' matrices, and the rule of that name takes the rest.
     rule_for_the_rest: str | None = None
+    # It may turn what an undo leaves in state that was zero into a full-size update, so `exact` restores the zeros.
+    amplifies_residue = True
 
     def make_state(self, weight: Tensor, group: Group) -> dict[str, Tensor]:
         """Scalars, and tensors made from the weight, as by torch.zeros_like(weight), so that they are sharded alike."""

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torchtitan.distributed.world import World
-from torchtitan.optim.rounding import SLOWEST_DECAY, drawn, store
+from torchtitan.optim.rounding import SLOWEST_DECAY, drawn, rounding_error, store
 from torchtitan.optim.rules.adam import MIN_BETA, why_decay_is_final
 from torchtitan.optim.rules.base import Group, UpdateRule
 from torchtitan.optim.rules.matrix_owners import MatrixOwners
@@ -77,8 +77,11 @@ class Muon(UpdateRule):
         stored, momentum = weight.local_state["momentum_buffer"], weight.group["momentum"]
         if step == 1:
             stored.zero_()
-        else:
-            store(stored, stored.float().sub_(gradient, alpha=1 - momentum).div_(momentum))
+            return
+        noise = stored.float().abs().mul_(rounding_error(stored.dtype))
+        earlier = stored.float().sub_(gradient, alpha=1 - momentum)
+        # What was zero must be zero again, since orthogonalizing gives any residue the full size of an update.
+        store(stored, earlier.masked_fill_(earlier.abs() <= noise, 0).div_(momentum))
 
 
 def orthogonalize(matrices: Sequence[Tensor]) -> list[Tensor]:
