@@ -57,7 +57,8 @@ def test_experts_follow_the_reference(jobs, scenario):
 @pytest.mark.parametrize(
     ("scenario", "frozen"),
     [
-        ("fsdp=2 ep=2 compile ac early", []),
+        ("compile ac early", []),
+        *full_rows(("fsdp=2 ep=2 compile ac early", [])),
         *full_rows(("inductor", []), ("compile ac", ["*.experts.w1", "*.experts.w2"])),
     ],
 )

@@ -91,9 +91,8 @@ class _Rank:
         reduces = self.uses_fsdp and layout.pipeline == 1
         # FSDP holds a unit's float32 gradients until it reduces the next. A block's own unit follows its experts'.
         outside_experts = (layer.weights.trained - layer.weights.trained_in_experts for layer in self.layers)
-        reducing: float = max(outside_experts, default=0) / layout.tensor * 4 * reduces
-        if layout.has_experts and job.device_type == "cuda":  # on GPUs it holds both
-            reducing = trained_block * 4 * reduces
+        holds_both = layout.has_experts and job.device_type == "cuda"  # on GPUs, so that compute need not wait
+        reducing = (trained_block if holds_both else max(outside_experts, default=0) / layout.tensor) * 4 * reduces
         block_gradient = trained_block * (compute if self.uses_fsdp else job.master_bytes / 2)
         working = max(map(self._working, self.layers), default=0)
         whole_block = max(map(self._whole_block, self.layers), default=0)
@@ -125,7 +124,7 @@ class _Rank:
         """What a block's backward needs beyond what the block kept, its weights' gradients aside."""
         cost, tensor = layer.cost, self.job.layout.tensor
         sharded = cost.working - self.is_compiled * cost.product_inputs
-        sharded += self.job.sent_to_experts(layer)  # as they are sent, and as they arrive
+        sharded += round(self.job.sent_to_experts(layer))  # as they are sent, and as they arrive
         return sharded * self.job.microbatch_tokens / tensor + 2 * self.hidden * (tensor - 1)  # gathered gradients
 
     def _whole_block(self, layer: Layer) -> float:
