@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parents[1]
-QUICK_SECONDS = 465  # with starting and stopping, under 8 minutes
+QUICK_SECONDS, GRACE_SECONDS = 465, 5  # with starting and stopping, under 8 minutes
 RESULT = "result: "  # of a part's output, the report shows the lines that start with this
 OFFLINE = {"HF_HUB_OFFLINE": "1", "WANDB_MODE": "disabled"}
 DESCRIBE_MACHINE = f"""
@@ -41,6 +41,17 @@ class Part(NamedTuple):
     shows_all: bool = False
 
 
+def wait_or_interrupt(process: subprocess.Popen[str], seconds: float | None) -> str:
+    """Why the process failed, or nothing."""
+    try:
+        return f"exit status {status}" if (status := process.wait(seconds)) else ""
+    except subprocess.TimeoutExpired:
+        process.send_signal(signal.SIGINT)  # pytest then prints the failures so far, and a trainer its place
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(GRACE_SECONDS)
+        return "out of time"
+
+
 def parts(options: argparse.Namespace, pytest_arguments: list[str]) -> Iterator[Part]:
     def measure(what: str) -> list[str]:
         return [str(ROOT / "scripts/benchmarks/gpu_speed.py"), json.dumps({"what": what, "toy": options.toy})]
@@ -48,10 +59,11 @@ def parts(options: argparse.Namespace, pytest_arguments: list[str]) -> Iterator[
     pytest = ["-m", "pytest", "--tb=line", "--no-header", "-p", "no:cacheprovider"]
     # The project's options need pytest's plug-ins, which may not be installed.
     kernels = [*pytest, "-v", "-o", "addopts=--import-mode=importlib", "tests/integration/test_gpu_kernels.py"]
-    yield Part("Tests that need a GPU", kernels + pytest_arguments * options.quick, 1.2, "pytest", shows_all=True)
+    kernels += pytest_arguments if options.quick else []
+    yield Part("Tests that need a GPU", kernels, 1, "pytest", shows_all=True)
     yield Part("Llama 1B", measure("1b"), 0.8)
     yield Part("Llama 1B in transformers, eager", measure("1b_peer"), 0.5, "transformers")
-    yield Part("Llama 8B on one GPU, stepping in backward", measure("8b"), 1.5)
+    yield Part("Llama 8B on one GPU, stepping in backward", measure("8b"), 2)
     yield Part("Qwen3-30B-A3B, a few layers", measure("sparse"), 1)
     if not options.quick:
         yield Part("The test suite", [*pytest, "--quiet", *pytest_arguments], shows_all=True)
@@ -86,9 +98,7 @@ def run(part: Part, seconds: float | None, environment: dict[str, str]) -> bool:
 
     (relaying := threading.Thread(target=relay, daemon=True)).start()
     try:
-        failure = f"exit status {status}" if (status := process.wait(seconds)) else ""
-    except subprocess.TimeoutExpired:
-        failure = "out of time"
+        failure = wait_or_interrupt(process, seconds)
     finally:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)

@@ -24,6 +24,7 @@ from torchtitan.check.findings import spell_ranks
 from torchtitan.check.storage import room_needed
 from torchtitan.checkpoint.manifest import MANIFEST_FILE
 
+pytestmark = pytest.mark.not_on_mock("it has neither NCCL nor a GPU's speed")
 SAVING = ["--checkpoint.enable", "--job.dump_folder", "run"]
 
 

@@ -16,7 +16,7 @@ from torchtitan.config.settings import flatten
 from torchtitan.errors import UserError
 from torchtitan.utils.log import logger
 
-TINY = {"model.dim": 16, "model.n_layers": 1, "model.n_heads": 2, "model.ffn_hidden_dim": 16, "training.seq_len": 8}
+TINY = {"model.dim": 16, "model.n_layers": 1, "model.n_heads": 1, "model.ffn_hidden_dim": 16, "training.seq_len": 8}
 
 
 @pytest.fixture

@@ -41,7 +41,7 @@ def published(tmp_path_factory):
     """A folder with large random weights, the flags that score it on a text, and transformers' figures."""
     folder, tokenizer = tmp_path_factory.mktemp("published"), tokenizers.byte_level()
     torch.manual_seed(0)
-    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+    sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
     sizes |= {"intermediate_size": 37, "vocab_size": 401, "bos_token_id": 0, "eos_token_id": 0}
     model = Qwen2ForCausalLM(Qwen2Config(**sizes, initializer_range=0.3, tie_word_embeddings=True)).eval()
     model.save_pretrained(folder / "model")
@@ -143,7 +143,7 @@ def test_conversations_are_scored_on_their_answers_with_the_template_that_the_ru
     template = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
     (tmp_path / "chat.jinja").write_text(template + "{% if add_generation_prompt %}assistant: {% endif %}")
     data = {"validation.dataset_path": tmp_path / "chats.jsonl"}
-    values = {"model.dim": 16, "model.n_layers": 1, "model.n_heads": 2, "model.chat_template": tmp_path / "chat.jinja"}
+    values = {"model.dim": 16, "model.n_layers": 1, "model.n_heads": 1, "model.chat_template": tmp_path / "chat.jinja"}
     values |= {"training.dataset_path": tmp_path / "chats.jsonl", "training.seq_len": 32, "training.steps": 1}
     values |= data | {"validation.enable": True, "checkpoint.enable": True, "job.dump_folder": tmp_path}
     with build_trainer(load_config(as_flags(values))) as trainer:

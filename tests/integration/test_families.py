@@ -31,7 +31,8 @@ FAMILIES = {
     | {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]},
     "qwen3_moe": {"model_type": "qwen3_moe", "head_dim": 20, "mlp_only_layers": [1], **WINDOW}
     | {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 18, "norm_topk_prob": False},
-    "mixtral": {"model_type": "mixtral", "num_local_experts": 12, "intermediate_size": 19, "sliding_window": 7},
+    "mixtral": {"model_type": "mixtral", "num_local_experts": 12, "intermediate_size": 19, "sliding_window": 7}
+    | {"head_dim": 16},
 }
 SPARSE = ("qwen3_moe", "mixtral")
 OWN_MODELS = "tests.support.own_models"

@@ -179,7 +179,9 @@ def test_smollm2(jobs, tmp_path):
         difference = (ours(tokens) - theirs(tokens).logits).abs().max().item()
     assert difference < 1e-3
     expected = theirs.generate(**tokenizer(text, return_tensors="pt"), max_new_tokens=40, do_sample=False)
-    result = command("generate", name, "--prompt", text, "--max_new_tokens", 40, "--temperature", 0)
+    result = command(
+        "generate", name, "--prompt", text, "--max_new_tokens", 40, "--temperature", 0, "--dtype", "float32"
+    )
     assert result.stdout == tokenizer.decode(expected[0]) + "\n"
 
     (tmp_path / "text.txt").write_text(tokenizers.TEXT[:6000].upper())

@@ -140,6 +140,7 @@ NO_ANSWER = "error: Another rank did not answer", "comm.train_timeout_seconds = 
         *full_rows(("os.kill(os.getpid(), signal.SIGSTOP)", SHARDED, 1, *NO_ANSWER)),
     ],
 )
+@pytest.mark.not_on_mock("it has no NCCL watchdog")
 def test_one_ranks_failure_in_mid_step_ends_the_job_and_is_shown_first(jobs, fault, layout, status, first_line, cause):
     values = jobs.values(layout | {"comm.train_timeout_seconds": 3})
     rank = [sys.executable, "-c", SABOTAGE.format(fault=fault), *as_flags(values)]

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.integration.test_durability import children_of, logged_steps, wait_until
-from tests.support import tokenizers, upstream
+from tests.support import mock_cuda, tokenizers, upstream
 from tests.support.jobs import ROOT, SMALL, as_flags, command, read_metrics
 from tests.support.scenarios import full
 
@@ -64,6 +64,8 @@ def blocks(page, language):
 )
 def test_the_commands_of_a_docs_page_run(tmp_path, page):
     """Blocks marked bash or python run. Those marked sh need a GPU, a network, a cluster or minutes."""
+    if page == "docs/check.md" and mock_cuda.is_installed():
+        pytest.skip("the mock CUDA device has neither NCCL nor a GPU's speed")
     for name in ("run_train.sh", "scripts", "train_configs", "examples", "torchtitan", "pyproject.toml"):
         (tmp_path / name).symlink_to(ROOT / name)
     (tmp_path / "corpus").mkdir()
@@ -102,6 +104,7 @@ def copy_of_the_checkout(folder):
 
 @pytest.mark.full
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.not_on_mock("the install has a torch of its own")
 def test_an_install_outside_the_checkout_runs_the_default_job(tmp_path, source):
     checkout, pip = copy_of_the_checkout(tmp_path / "checkout"), [tmp_path / "env/bin/pip", "--quiet"]
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)

@@ -23,6 +23,7 @@ def run_train(*flags, **environment):
     return subprocess.run([ROOT / "run_train.sh", *map(str, flags)], env=variables, capture_output=True, text=True)
 
 
+@pytest.mark.not_on_mock("it counts no memory")
 def test_the_default_run_learns(tmp_path):
     result = run_train("--job.dump_folder", tmp_path, "--training.steps", 20, NGPU="1")
     assert (result.returncode, result.stderr) == (0, "")

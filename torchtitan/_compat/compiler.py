@@ -27,7 +27,7 @@ def compile_for_any_rows(function: Callable[..., Any], backend: str | None) -> C
     """
     if backend is None:
         return function
-    compiled = torch.compile(function, backend=backend, dynamic=False, fullgraph=True)
+    compiled = torch.compile(function, backend=backend, dynamic=False)
 
     def as_variable(argument: Any) -> Any:
         if isinstance(argument, float):  # a kernel takes a scalar on the CPU as a launch argument
@@ -50,7 +50,8 @@ def concatenating_in_place() -> AbstractContextManager[object]:
     """Inside, the kernel that computes torch.cat's inputs writes them into its result. Otherwise cat is a kernel."""
     from torch._inductor import config
 
-    return config.patch(max_pointwise_cat_inputs=0, max_complex_pointwise_cat_inputs=0)
+    limits = ("max_pointwise_cat_inputs", "max_complex_pointwise_cat_inputs")  # torch 2.11 has only the first
+    return config.patch({name: 0 for name in limits if hasattr(config, name)})
 
 
 def repair_checkpointed_dtensors() -> None:

@@ -74,7 +74,7 @@ def dry_run(config: Config, rank: int, world_size: int) -> None:
         world = _FakeWorld(plan.layout, device, config.comm)
         model = build_model(config, shape, device)
         parts = build_parts(config, plan, model, world)
-        groups = plan.groups  # a user's rule is tried here, on real tensors
+        groups = ParamGroups(config)  # a user's rule is tried here, on real tensors
         with _without_values(groups), tracking_memory() as memory:
             materialize(parts, config, device, seed=None)
             executor = build_executor(config, plan, parts, world)

@@ -6,9 +6,13 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torchtitan.models.attention import Attend, CausalAttention, attention
 from torchtitan.models.decoder import Decoder
+
+# Not cuDNN's, which builds a plan for each length, and so for each token.
+_DECODING_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,8 @@ class KeyValueCache:
         self.layers[layer][:, :, self.start : self.stop] = new
         first = max(0, self.stop - window) if window else 0
         keys, values = self.layers[layer][:, :, first : self.stop]
-        return attention(queries, keys, values, None)  # even an all-true mask would rule out flash attention
+        with sdpa_kernel(_DECODING_KERNELS):
+            return attention(queries, keys, values, None)  # even an all-true mask would rule out flash attention
 
 
 @torch.no_grad()
