@@ -32,6 +32,27 @@ class PlainMomentum(torch.optim.Optimizer):
                     weight -= group["lr"] * m / (m.norm(dim=-1, keepdim=True) + m.norm() / 10)
 
 
+class PlainShampoo(torch.optim.AdamW):
+    @torch.no_grad()
+    def step(self):
+        def root(factor):
+            damped = factor + 0.01 * factor.trace() / len(factor) * torch.eye(len(factor))
+            left, values, right = torch.linalg.svd(damped)
+            return left @ torch.diag(values**-0.25) @ right
+
+        for group in self.param_groups:
+            (weight,) = group["params"]
+            if weight.grad is None or not group["weight_name"].startswith("layers.") or weight.ndim == 1:
+                continue
+            g, weight.grad = weight.grad.double(), None
+            for key, value in (("m", g), ("l", g @ g.T), ("r", g.T @ g)):
+                group[key] = 0.95 * group.get(key, 0) + 0.05 * value
+            direction = root(group["l"]) @ group["m"] @ root(group["r"])
+            weight *= 1 - group["lr"] * group["weight_decay"]
+            weight -= group["lr"] * 0.2 * direction / direction.pow(2).mean().sqrt()
+        super().step()
+
+
 def plain_rmsprop(groups, betas, **options):
     return torch.optim.RMSprop(groups, momentum=0.9, **options)
 
@@ -40,6 +61,7 @@ RULES = {
     "Signum": (SIGNUM, partial(PlainMomentum, signum=True), "route exact:"),
     "RMSprop": (SIGNUM, plain_rmsprop, "rerouted from exact, because RMSprop has no undo"),
     "RowNormalized": (WHOLE, partial(PlainMomentum, signum=False), "No effect with RowNormalized: optimizer.eps"),
+    "Shampoo": (ROOT / "examples/shampoo.py", PlainShampoo, "route exact:"),
 }
 
 
@@ -47,6 +69,8 @@ RULES = {
     ("name", "scenario"),
     [
         *(("Signum", "single"), ("Signum", "pp=2 tp=2"), ("RMSprop", "fsdp=2"), ("RowNormalized", "fsdp=2 tp=2")),
+        ("Shampoo", "fsdp=2"),
+        *full_rows(*(("Shampoo", each) for each in ("single", "fsdp=2 tp=2", "ddp=2 fsdp=2", "pp=2 tp=2"))),
         *full_rows(("RMSprop", "single"), ("RMSprop", "pp=2 tp=2"), ("Signum", "fsdp=2 offload")),
         *full_rows(*(("RowNormalized", each) for each in ("single", "pp=2 tp=2 tied", "ddp=2 fsdp=2", "cp=2 offload"))),
     ],
@@ -71,3 +95,39 @@ def test_another_rule_at_a_resume_is_refused_with_the_way_ahead(jobs):
     assert "--checkpoint.exclude_from_loading optimizer" in jobs.run(settings, status=2).output
     job = jobs.run(settings | {"checkpoint.exclude_from_loading": ["optimizer"]})
     assert {name[:8] for name in job.whole("momentum")} == {"layers.1"} and len(job.whole("exp_avg")) == 12
+
+
+COUNTING_RULE = """
+import os, torch, torchtitan
+
+class RowScaled(torchtitan.UpdateRule):
+    needs_whole_matrix, rule_for_the_rest = True, "AdamW"
+
+    def make_state(self, weight, group):
+        return {"rows": torch.zeros_like(weight[:, :1])}
+
+    def update(self, weight, gradient, state, group):
+        if weight.shape != (4, 6):  # not the trial
+            print("updated on rank", os.environ["RANK"], flush=True)
+        state["rows"].add_(gradient.square().mean(1, keepdim=True))
+        weight.sub_(gradient / (state["rows"].sqrt() + 1e-3), alpha=group["lr"])
+
+torchtitan.register_optimizer("RowScaled", RowScaled)
+torchtitan.register_optimizer("Adafactor", torch.optim.Adafactor)
+"""
+
+
+def test_each_whole_matrix_is_updated_on_one_rank_with_state_of_any_shape(jobs, tmp_path):
+    (tmp_path / "rule.py").write_text(COUNTING_RULE)
+    settings = {"experimental.custom_import": tmp_path / "rule.py", "training.steps": 2, "model.n_layers": 2}
+    single, sharded = (
+        run_scenario(jobs, words, settings | {"optimizer.name": "RowScaled"}) for words in ("", "fsdp=2")
+    )
+    assert [sharded.output.count(f"updated on rank {rank}") for rank in (0, 1)] == [14, 14]
+    for key in ("weights", "rows"):
+        torch.testing.assert_close(sharded.whole(key), single.whole(key), rtol=0, atol=1e-6)
+    # Assembling the weights checks that the replicas have rounded alike.
+    replicated = run_scenario(jobs, "ddp=2 bf16-weights", settings | {"optimizer.name": "RowScaled"})
+    assert replicated.whole("weights")["norm.weight"].dtype == torch.bfloat16
+    refused = jobs.run(settings | {"optimizer.name": "Adafactor"}, status=2).output
+    assert "Adafactor failed in a trial step" in refused and "Traceback" not in refused

@@ -73,7 +73,8 @@ class _Rank:
             kept -= min(resident, kept / layout.microbatches)  # the first backward frees one as it makes the other
 
         def moment(gradients: float, activations: float, buffers: float) -> Memory:
-            weights, state = own.parameters * shard_bytes, own.state_bytes * share
+            weights, state = own.parameters * shard_bytes, (own.state_bytes - own.replicated_state_bytes) * share
+            state += 0 if stays_on_host else own.replicated_state_bytes * layout.tensor
             return Memory(weights, resident + gradients, state, activations, fixed + buffers)
 
         head_gradient = head.trained * self.gradient_bytes

@@ -29,6 +29,7 @@ class Weights:
     updated_whole: float = 0  # the parameters whose rule needs the whole matrix
     in_experts: float = 0
     trained_in_experts: float = 0
+    replicated_state_bytes: float = 0  # of state_bytes: what is not weight-shaped, and so whole on each rank
 
     def unsharded(self, layout: Layout) -> "Weights":
         """The parameters that a rank computes with, and their gradients before FSDP has reduced them."""
@@ -114,7 +115,10 @@ def _count(weight: torch.Tensor, group: ParamGroup | None) -> Weights:
         return Weights(weight.numel())
     count, rule = weight.numel(), group.rule
     state_bytes = rule.state_bytes(weight.detach(), group.options)
-    return Weights(count, count, state_bytes, rule.flops(weight), count * rule.needs_whole_matrix)
+    state = rule.make_state(weight.detach(), group.options).values() if rule.needs_whole_matrix else ()
+    replicated = sum(tensor.nbytes for tensor in state if tensor.ndim and tensor.shape != weight.shape)
+    updated_whole = count if rule.needs_whole_matrix else 0
+    return Weights(count, count, state_bytes, rule.flops(weight), updated_whole, replicated_state_bytes=replicated)
 
 
 def _measure_update(group: ParamGroup, shape: torch.Size, dtype: torch.dtype) -> Update:

@@ -1,7 +1,6 @@
 """One parameter as the optimizer sees it, and the three things done to it: update, and the two halves of an undo."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, TypeVar
@@ -9,10 +8,11 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from torchtitan.distributed.shards import local_ranges, local_shard, replicated_axes
 from torchtitan.errors import UserError
-from torchtitan.optim.rounding import RandomBits, drawn, store
+from torchtitan.optim.rounding import RandomBits
 from torchtitan.optim.rules.base import State, UpdateRule
 
 T = TypeVar("T")
@@ -54,6 +54,8 @@ class Weight:
                     f"{self.group['name']}'s {key} must be a scalar or be made with torch.zeros_like(weight), so that "
                     "it is sharded as the weight is. Other shapes need needs_whole_matrix = True."
                 )
+            if isinstance(tensor, DTensor) and not is_like_the_weight:
+                state[key] = tensor.full_tensor()  # state of another shape is whole on every rank
         return state
 
     def __getattr__(self, key: str) -> Any:
@@ -84,32 +86,6 @@ class Weight:
             return None
         ranges = local_ranges(self.parameter)
         return RandomBits(f"{self.seed}/{self.name}/{key}", self.step, self.parameter.shape, ranges, shard.device)
-
-    @contextmanager
-    def as_its_rule_needs(self, *gradients: Tensor) -> Iterator[tuple[Tensor, State, list[Tensor]]]:
-        """The values, state and gradients in float32, as shards or whole. What is a copy is written back."""
-        stored = {"": self.values, **self.local_state}
-        like_the_weight = (key for key, tensor in self.state.items() if tensor.shape == self.parameter.shape)
-        sharded = {"", *(key for key in like_the_weight if type(self.state[key]) is not Tensor)}
-        own = tuple(slice(span.start, span.stop) for span in local_ranges(self.parameter))
-
-        def prepared(shard: Tensor, is_sharded: bool = True) -> Tensor:
-            shard = shard.float() if shard.dtype == torch.bfloat16 else shard
-            if self.stage_group is None or not is_sharded:
-                return shard
-            # A sum of shards padded with zeros, as DTensor misplaces those that FSDP and TP both cut unevenly.
-            whole = shard.new_zeros(self.parameter.shape)
-            if self.is_first_replica:
-                whole[own] = shard
-            dist.all_reduce(whole, group=self.stage_group)
-            return whole
-
-        seen = {key: prepared(tensor, key in sharded) for key, tensor in stored.items()}
-        state = MappingProxyType({key: seen[key] for key in self.state})
-        yield seen[""], state, list(map(prepared, gradients))
-        for key, tensor in seen.items():
-            is_whole = self.stage_group is not None and key in sharded
-            store(stored[key], tensor[own].contiguous() if is_whole else tensor, drawn(self.random_bits(key)))
 
 
 Gradients = Mapping[Weight, Tensor]

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from torchtitan.optim.rules.dispatch import for_each_weight
+
 if TYPE_CHECKING:
     from torchtitan.distributed.world import World
     from torchtitan.optim.weight import Gradients, Weight
@@ -33,7 +35,10 @@ class UpdateRule:
     amplifies_residue = True
 
     def make_state(self, weight: Tensor, group: Group) -> dict[str, Tensor]:
-        """Scalars, and tensors made from the weight, as by torch.zeros_like(weight), so that they are sharded alike."""
+        """Scalars, and tensors made by torch.zeros_like(weight), which are sharded as the weight is.
+
+        With `needs_whole_matrix`, tensors of any other shape too. Every rank holds those whole.
+        """
         return {}
 
     def update(self, weight: Tensor, gradient: Tensor, state: State, group: Group) -> None:
@@ -70,27 +75,33 @@ class UpdateRule:
         return self
 
     def revert_weights(self, steps: Mapping["Weight", int]) -> None:
-        for weight, step in steps.items():
-            with weight.as_its_rule_needs() as (values, state, _):
-                self.undo_weight(values, state, weight.group, step)
+        def undo(weight: "Weight", values: Tensor, state: State, _: list[Tensor]) -> None:
+            self.undo_weight(values, state, weight.group, steps[weight])
+
+        for_each_weight(dict.fromkeys(steps, ()), undo)
 
     def revert_state(self, weight: "Weight", gradient: Tensor, step: int) -> None:
-        with weight.as_its_rule_needs(gradient) as (values, state, (seen,)):
-            self.undo_state(values, seen, state, weight.group, step)
+        def undo(weight: "Weight", values: Tensor, state: State, gradients: list[Tensor]) -> None:
+            self.undo_state(values, gradients[0], state, weight.group, step)
+
+        for_each_weight({weight: [gradient]}, undo)
 
     def apply(self, gradients: "Gradients", factor: float, found_inf: Tensor | None) -> None:
         """Step weights of one group.
 
         Where `found_inf` is 1 nothing may change, and the host must not have to read it.
         """
-        for weight, gradient in gradients.items():
-            with weight.as_its_rule_needs(gradient) as (values, state, (seen,)):
-                changed = [values, *state.values()]
-                # A copy in any case, as the gradient may be needed again.
-                clipped = seen * factor if found_inf is None else torch.where(found_inf.bool(), 0, seen * factor)
-                before = [] if found_inf is None else [tensor.clone() for tensor in changed]
-                state["step"].add_(1)
-                self.update(values, clipped, state, weight.group)
-                if found_inf is not None:
-                    for tensor, old in zip(changed, before, strict=True):
-                        tensor.copy_(torch.where(found_inf.bool(), old, tensor))
+
+        def update(weight: "Weight", values: Tensor, state: State, gradients: list[Tensor]) -> None:
+            clipped = gradients[0] * factor  # a copy in any case, as the gradient may be needed again
+            changed, before = [values, *state.values()], []
+            if found_inf is not None:
+                clipped = torch.where(found_inf.bool(), 0, clipped)
+                before = [tensor.clone() for tensor in changed]
+            state["step"].add_(1)
+            self.update(values, clipped, state, weight.group)
+            if found_inf is not None:
+                for tensor, old in zip(changed, before, strict=True):
+                    tensor.copy_(torch.where(found_inf.bool(), old, tensor))
+
+        for_each_weight({weight: [gradient] for weight, gradient in gradients.items()}, update)

@@ -43,7 +43,14 @@ class TorchOptimizer(UpdateRule):
     def make_state(self, weight: Tensor, group: Group) -> dict[str, Tensor]:
         """Such classes make their state in the first step, so a trial shows what to make room for."""
         trial, state = torch.ones(2, 3, device="cpu"), {}
-        for key, value in self._step(trial, torch.ones_like(trial), None, group).items():
+        try:
+            trial_state = self._step(trial, torch.ones_like(trial), None, group)
+        except (TypeError, ValueError) as error:
+            raise UserError(
+                f"{group['name']} failed in a trial step with {', '.join(('lr', *self.options))} from [optimizer]: "
+                f"{error}. Give register_optimizer its own value for that argument, or write it as an UpdateRule."
+            ) from error
+        for key, value in trial_state.items():
             if isinstance(value, int | float):
                 self._number_types[key] = type(value)
             elif not isinstance(value, Tensor) or value.shape not in ((), trial.shape):
