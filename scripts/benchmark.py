@@ -20,7 +20,8 @@ from benchmarks.harness import ROOT, Contender, judge, run_python, spread, stead
 from torchtitan.config.manager import load_config
 from torchtitan.distributed.ranks import usable_cores
 from torchtitan.estimate.job import Job
-from torchtitan.plan import find_shape, make_plan
+from torchtitan.plan import make_plan
+from torchtitan.run import Run
 
 ON_GPU = torch.cuda.is_available()
 WORKLOAD = workloads.GPU if ON_GPU else workloads.CPU
@@ -44,7 +45,7 @@ def matrix_rate() -> float:
 
 def flops_per_token() -> int:
     config = load_config(overrides=WORKLOAD)
-    shape = find_shape(config)
+    shape = Run(config).shape
     return shape.flops_per_token(Job(config, shape, make_plan(config, shape, 1)).parameters, config.training.seq_len)
 
 

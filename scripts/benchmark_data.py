@@ -22,7 +22,7 @@ from torchtitan.config.manager import load_config
 from torchtitan.data.tokenizers.hugging_face import HuggingFaceTokenizer
 from torchtitan.data.tokenizers.loading import find_tokenizer
 from torchtitan.distributed.ranks import usable_cores
-from torchtitan.plan import find_inputs
+from torchtitan.run import Run
 
 DOCUMENT_CHARACTERS = 4000
 
@@ -70,7 +70,7 @@ def loader_rate(flags: list[str]) -> float:
     from torchtitan.data.mixture import Mixture
 
     config = load_config([*flags, "--training.seq_len=2048"])
-    layout, sources = resolve_layout(config, 1), find_inputs(config).open_data(config, 8).sources
+    layout, sources = resolve_layout(config, 1), Run(config).open_data(8).sources
     loader = Loader(sources, Mixture([1]), layout, 0, torch.device("cpu"), config.training.dataloader)
     started = time.perf_counter()
     return sum(loader.next_batch().inputs.numel() for _ in range(2000)) / (time.perf_counter() - started)
@@ -80,7 +80,7 @@ def checking_percent() -> float:
     """Reading and checking a step's sequences, against that step. The default model has short steps."""
     config = load_config([])
     rows, seq_len = config.training.local_batch_size, config.training.seq_len
-    corpus = find_inputs(config).open_data(config, rows).sources[0].corpus
+    corpus = Run(config).open_data(rows).sources[0].corpus
     indices = random.Random(0).choices(range(len(corpus) // seq_len), k=500 * rows)
     started = time.perf_counter()
     for index in indices:

@@ -37,7 +37,7 @@ from torchtitan.checkpoint.saver import Saver
 from torchtitan.checkpoint.state import SavedTensors
 from torchtitan.config.manager import load_config
 from torchtitan.models.registry import architecture
-from torchtitan.plan import find_shape
+from torchtitan.run import Run
 
 RANKS, LAYERS, EXPORT_SHARDS = 512, 126, 506
 VOCABULARY = 128_512  # the next multiple of the ranks, so that all pieces of a tensor are alike
@@ -138,7 +138,7 @@ def build_saver(layers: int, folder: Path) -> Any:
     flags = f"--model.flavor 405B --model.n_layers {layers} --model.vocab_size {VOCABULARY} --checkpoint.enable"
     flags += " --checkpoint.async_mode async --checkpoint.keep_latest_k 2"
     config = load_config([*flags.split(), "--job.dump_folder", str(folder)])
-    shape, mesh = find_shape(config), init_device_mesh("cpu", (RANKS,))
+    shape, mesh = Run(config).shape, init_device_mesh("cpu", (RANKS,))
     with torch.device("meta"):
         sizes = {name: weight.shape for name, weight in architecture("llama3").build(shape).named_weights()}
 

@@ -7,9 +7,13 @@ import torch
 from torch.distributed.checkpoint.stateful import Stateful
 
 from torchtitan._compat.settings import restoring_settings
+from torchtitan.checkpoint.hugging_face.base_model import carried_files
 from torchtitan.checkpoint.identity import describe_run
 from torchtitan.checkpoint.manager import CheckpointManager
-from torchtitan.checkpoint.restore import CLIPPING_ENTRY, SPIKES_ENTRY
+from torchtitan.checkpoint.restore import CALLBACKS_ENTRY, CLIPPING_ENTRY, SPIKES_ENTRY
+from torchtitan.checkpoint.saver import HasState, Saver
+from torchtitan.checkpoint.start import choose_start
+from torchtitan.checkpoint.state import ModelState
 from torchtitan.config.layout import Layout, resolve_layout
 from torchtitan.config.schema import CommConfig, Config
 from torchtitan.data.batches import Boundaries
@@ -25,10 +29,10 @@ from torchtitan.distributed.signals import listening_for_stop
 from torchtitan.distributed.world import World
 from torchtitan.errors import refuse
 from torchtitan.metrics.profiling import profiling
-from torchtitan.metrics.record import TrainState
+from torchtitan.metrics.record import BUILT_IN_FIELDS, TrainState
 from torchtitan.metrics.reporter import Reporter
 from torchtitan.models.decoder import Decoder
-from torchtitan.models.objective import Objective
+from torchtitan.models.objective import OBJECTIVE_TERMS, Objective
 from torchtitan.models.registry import architecture
 from torchtitan.models.shape import Shape
 from torchtitan.optim.container import OptimizerContainer
@@ -42,11 +46,11 @@ from torchtitan.parallel.float8 import apply_float8
 from torchtitan.parallel.fsdp import apply_fsdp
 from torchtitan.parallel.pipeline import PipelineExecutor, split_into_parts
 from torchtitan.parallel.tensor import apply_tensor_parallel
-from torchtitan.plan import Inputs, Plan, find_inputs, gpu_problems, make_plan, with_resolved_model
+from torchtitan.plan import Plan
+from torchtitan.run import Inputs, Run
 from torchtitan.summary import log_start
 from torchtitan.trainer import Trainer
 from torchtitan.training.callbacks import Callbacks
-from torchtitan.training.length import length_in_steps
 from torchtitan.training.outputs import Outputs, claim_outputs
 from torchtitan.training.validator import Validator
 from torchtitan.utils.extensions import import_custom
@@ -76,21 +80,25 @@ def build_trainer(config: Config) -> Iterator[Trainer]:
     """A trainer at the step that it starts or resumes from. Every rank of the job must call this."""
     with joined_world(config) as (config, world), ExitStack() as stack:
         hold = stack.enter_context  # until the run ends
-        config, layout, device = with_resolved_model(config), world.layout, world.device
-        inputs = find_inputs(config)
-        plan = make_plan(config, inputs.shape, world.size, device.type)
-        if device.type == "cuda":
-            refuse(gpu_problems(config, inputs.shape, layout, has_conversations=inputs.has_conversations))
-        world.host.on_first(lambda: hold(claim_outputs(config)))
+        layout, device = world.layout, world.device
+        world.host.on_first(lambda: hold(claim_outputs(config)))  # first, so that no other job changes the checkpoints
 
-        # All that could still refuse the run comes before any weight takes memory.
-        model = build_model(config, inputs.shape, device)
-        data = inputs.open_data(config, plan.layout.global_batch_size)
-        config = config.with_values(world.host.on_first(lambda: length_in_steps(config, layout, data.sources)))
+        # All that could refuse the run comes before any weight takes memory.
+        run = Run(config, choose_start(config, world.host))
+        inputs = run.inputs
+        plan = run.plan(world.size, device.type, has_conversations=inputs.has_conversations)
+        model = build_model(run.config, run.shape, device)
+        data = run.open_data(layout.global_batch_size)
+        run = run.with_length_in_steps(layout, data.sources)
+        config = run.config
         loader = hold(closing(build_loader(config, inputs, data, world)))
-        log_start(config, inputs, plan, device, model.parameter_count(), data)
-        run = describe_run(config, inputs.shape, inputs.tokenizer, loader, has_text=not inputs.only_tokens)
-        checkpoints = CheckpointManager(config, run, inputs.tokenizer, world)
+        log_start(run, plan, device, model, data)
+        identity = describe_run(config, run.shape, inputs.tokenizer, loader, has_text=not inputs.only_tokens)
+        checkpoints = CheckpointManager(config, run.start, identity, inputs.tokenizer, world)
+        template = run.chat_template if loader.has_conversations or config.model.chat_template else None
+        carried = world.host.on_first(
+            lambda: carried_files(config, run.model, run.start, run.configured_tokenizer, template)
+        )
 
         parts = build_parts(config, plan, model, world)
         materialize(parts, config, device, checkpoints.seed)
@@ -98,22 +106,23 @@ def build_trainer(config: Config) -> Iterator[Trainer]:
         optimizers = hold(closing(OptimizerContainer(parts, plan.groups, config.training, plan.clipping, world)))
         schedulers = SchedulerContainer(optimizers.optimizers, make_schedule(config))
 
-        state, callbacks = TrainState(), Callbacks(config)
-        saved_beside_weights: dict[str, Stateful] = {
+        state, callbacks, weights = TrainState(), Callbacks(config), ModelState(parts)
+        states: dict[str, Stateful] = {
             "optimizer": optimizers,
             CLIPPING_ENTRY + plan.clipping.route: optimizers.route,
             SPIKES_ENTRY: optimizers.spike_limit,
             "lr_scheduler": schedulers,
             "dataloader": loader,
             "train_state": state,
-            "callbacks": callbacks,
         }
-        saver = hold(checkpoints.restore(model, parts, saved_beside_weights))
-        outputs = Outputs(config, checkpoints, world, state.step)
+        saved = checkpoints.restore(model, weights, states)
+        all_states: dict[str, HasState] = {**states, CALLBACKS_ENTRY: callbacks}
+        folder = checkpoints.history.folder
+        saver = hold(Saver(config, identity, inputs.tokenizer, folder, weights, all_states, world, carried))
+        outputs = Outputs(config, checkpoints, world)
 
-        flops_per_token = inputs.shape.flops_per_token(model.parameter_count(), plan.layout.seq_len)
-        reporter = Reporter(config, world, state.step, flops_per_token)
-        yield Trainer(
+        flops_per_token = run.shape.flops_per_token(model.parameter_count(), plan.layout.seq_len)
+        trainer = Trainer(
             config=config.training,
             seed=config.debug.seed,
             world=world,
@@ -123,13 +132,16 @@ def build_trainer(config: Config) -> Iterator[Trainer]:
             loader=loader,
             state=state,
             saver=saver,
-            reporter=hold(closing(reporter)),
+            reporter=hold(closing(Reporter(config, world, state.step, flops_per_token))),
             outputs=outputs,
             callbacks=callbacks,
             validator=build_validator(config, inputs, data, executor),
             profile_step=hold(profiling(config.profiling, config.job.folder, world, state.step)),
             stop_request=hold(listening_for_stop()),
         )
+        callbacks.attach(trainer, saved)
+        del saved  # a large model's metadata takes gigabytes
+        yield trainer
 
 
 def _with_time_to_compile(config: Config, layout: Layout) -> CommConfig:
@@ -152,6 +164,11 @@ def build_model(config: Config, shape: Shape, device: torch.device) -> Decoder:
     """The whole model, on the meta device."""
     with torch.device("meta"):
         model = architecture(config.model.name).build(shape).to(getattr(torch, config.training.dtype))
+    refuse(
+        f"{type(model).__name__}.loss_term_names has {name!r}, which is a metric already. Rename the term."
+        for name in model.loss_term_names
+        if name in (*BUILT_IN_FIELDS, *OBJECTIVE_TERMS)
+    )
     model.tie_weights()
     model.compute_dtype = getattr(torch, config.training.compute_dtype(device.type))
     if model.output is not None:

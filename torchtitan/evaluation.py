@@ -15,13 +15,14 @@ from torchtitan.checkpoint.restore import restore
 from torchtitan.checkpoint.standalone import SavedModel, find_model
 from torchtitan.checkpoint.start import Start
 from torchtitan.checkpoint.state import ModelState
-from torchtitan.config.schema import KEYS, Config
+from torchtitan.config.schema import KEYS, Config, DatasetConfig, TrainingConfig
 from torchtitan.distributed.device import device_name
 from torchtitan.distributed.world import World
 from torchtitan.errors import UserError, refuse
 from torchtitan.metrics.record import ValidationRecord
 from torchtitan.models.shape import complete_shape
-from torchtitan.plan import Inputs, find_inputs, gpu_problems, make_plan
+from torchtitan.plan import gpu_problems, make_plan
+from torchtitan.run import Run
 from torchtitan.utils.files import user_path
 from torchtitan.utils.log import logger
 
@@ -40,11 +41,12 @@ def evaluate(location: str, config: Config) -> ValidationRecord:
         if manifest := saved.manifest:
             world.host.on_all(lambda: manifest.verify(saved.folder, world.rank, world.size))
         config = _with_model_of(saved, config)
-        inputs = find_inputs(config, complete_shape(asdict(saved.shape), config.model, None, type(saved.shape)))
         start = Start(saved.folder, manifest, is_hugging_face=manifest is None)
-        run = RunIdentity(saved.name, asdict(inputs.shape), describe_tokenizer(inputs.tokenizer), {}, "", 0)
-        check_start(start, config, run, None if inputs.only_tokens else inputs.tokenizer)
-        return _score(start, config, inputs, world)
+        run = Run(config, start, complete_shape(asdict(saved.shape), config.model, None, type(saved.shape)))
+        inputs = run.inputs
+        identity = RunIdentity(saved.name, asdict(run.shape), describe_tokenizer(inputs.tokenizer), {}, "", 0)
+        check_start(start, config, identity, None if inputs.only_tokens else inputs.tokenizer)
+        return _score(run, world)
 
 
 @contextmanager
@@ -77,7 +79,12 @@ def _inherited(config: Config, folder: Path) -> dict[str, Any]:
         "seq_len": saved["validation"].get("seq_len") or saved["training"]["seq_len"],
         "mask_documents": saved["training"]["mask_documents"],
     }
-    return {f"training.{key}": value for key, value in values.items() if key not in config.training.model_fields_set}
+    values = {key: value for key, value in values.items() if key not in config.training.model_fields_set}
+    data_keys = ("sources", *DatasetConfig.model_fields)
+    if config.validation.held_out_share and not any(config.sets(f"training.{key}") for key in data_keys):
+        training = TrainingConfig.model_validate(saved["training"])
+        values |= {key: getattr(training, key) for key in (*data_keys, "skip_bad_documents")}
+    return {f"training.{key}": value for key, value in values.items()}
 
 
 def _with_model_of(saved: SavedModel, config: Config) -> Config:
@@ -105,16 +112,18 @@ def _with_model_of(saved: SavedModel, config: Config) -> Config:
     return config.with_values(values)
 
 
-def _score(start: Start, config: Config, inputs: Inputs, world: World) -> ValidationRecord:
-    layout, device = world.layout, world.device
+def _score(run: Run, world: World) -> ValidationRecord:
+    config, start, inputs, layout, device = run.config, run.start, run.inputs, world.layout, world.device
     # No gradients accumulate, so the global batch need not divide: it is only the unit of validation.steps.
-    plan = make_plan(config.with_values({"training.global_batch_size": -1}), inputs.shape, world.size, device.type)
+    plan = make_plan(config.with_values({"training.global_batch_size": -1}), run.shape, world.size, device.type)
     if device.type == "cuda":
-        refuse(gpu_problems(config, inputs.shape, layout, has_conversations=inputs.has_conversations))
-    model = build_model(config, inputs.shape, device)
-    data = inputs.open_data(config, layout.global_batch_size)
+        refuse(gpu_problems(config, run.shape, layout, has_conversations=inputs.has_conversations))
+    model = build_model(config, run.shape, device)
+    data = run.open_data(layout.global_batch_size)
+    held_out = f"the held-out share of {', '.join(dataset.name for dataset in inputs.datasets)}"
+    data_name = inputs.validation.name if inputs.validation else held_out
     logger.info(
-        f"Scoring {start.path} in sequences of {layout.seq_len:,} tokens"
+        f"Scoring {start.path} on {data_name}, in sequences of {layout.seq_len:,} tokens"
         f"{', with document masks' * config.training.mask_documents}; {layout.describe()} on {device_name(device)}, "
         f"{config.training.compute_dtype(device.type)} compute"
     )

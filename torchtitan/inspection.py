@@ -3,16 +3,15 @@
 from collections.abc import Iterator
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from torchtitan.checkpoint.changes import refusals
-from torchtitan.checkpoint.history import History
+from torchtitan.checkpoint.folder import CheckpointFolder
 from torchtitan.checkpoint.identity import describe_run
-from torchtitan.checkpoint.manifest import METRICS_FILE
+from torchtitan.checkpoint.manifest import METRICS_FILE, Manifest
 from torchtitan.checkpoint.restore import saved_position
-from torchtitan.checkpoint.saved_assets import SavedAssets, expected_start
 from torchtitan.checkpoint.state import SavedTensors
 from torchtitan.config.layout import Layout, fewest_ranks, resolve_layout
 from torchtitan.config.schema import Config, DataLoaderConfig, SourceConfig
@@ -25,21 +24,30 @@ from torchtitan.data.row import Row
 from torchtitan.data.sequences import Source
 from torchtitan.errors import UserError, refuse
 from torchtitan.metrics.comparison import read_run
-from torchtitan.plan import find_inputs, with_resolved_model
-from torchtitan.training.length import length_in_steps
+from torchtitan.run import Run
+from torchtitan.utils.files import user_path
 from torchtitan.utils.log import logger
+
+
+class _Checkpoint(NamedTuple):
+    folder: Path
+    manifest: Manifest
+
+    @staticmethod
+    def at(folder: Path) -> "_Checkpoint | None":
+        manifest = Manifest.find(folder)
+        return _Checkpoint(folder, manifest) if manifest else None
 
 
 class RunData:
     """A run's rows: by its history up to the save that it would start from, and by the configuration after that."""
 
     def __init__(self, config: Config, steps: range, world_size: int | None) -> None:
-        self.config = config = with_resolved_model(config).with_values({"validation.enable": False})
-        self.inputs = find_inputs(config)
-        self.sources = self.inputs.open_data(config, batch_size=1).sources
-        start = expected_start(config)
-        self.start = start if start and (start.step or start.gives_data_position) else None
-        self.done = self.start.step if self.start else 0
+        self.run = run = Run(config.with_values({"validation.enable": False}))
+        self.config = config = run.config
+        self.sources = run.open_data(global_batch_size=1).sources
+        self.done, is_continued = run.start.step, run.start.step or run.start.has_data_position
+        self.start = _Checkpoint.at(run.start.path) if run.start.path and is_continued else None
         if self._own_saves and not config.checkpoint.enable:
             logger.warning(f"{config.checkpoint_folder} holds checkpoints, but checkpoint.enable is off: not used.")
         is_format_1 = self.start and "history" not in self.start.manifest.run.data
@@ -62,22 +70,37 @@ class RunData:
 
     @cached_property
     def _passed_over(self) -> dict[int, float]:
-        metrics = self.start.folder / METRICS_FILE if self.start else None
-        has_lines = metrics and metrics.exists() and metrics.stat().st_size
-        return read_run(metrics).values["skipped_listed"] if metrics and has_lines else {}
+        """From the start's metrics, and from those of the runs that it branched from."""
+        skipped: dict[int, float] = {}
+        saved, seen = self.start, set()
+        while saved and saved.folder not in seen:
+            seen.add(saved.folder)
+            metrics, options = saved.folder / METRICS_FILE, saved.manifest.config["checkpoint"]
+            if metrics.exists() and metrics.stat().st_size:
+                skipped = read_run(metrics).values["skipped_listed"] | skipped
+            parent = options.get("initial_load_path")
+            keeps_its_steps = (
+                not options["initial_load_model_only"] and "train_state" not in options["exclude_from_loading"]
+            )
+            saved = _Checkpoint.at(user_path(parent)) if parent and keeps_its_steps else None
+            if parent and keeps_its_steps and saved is None:
+                logger.warning(
+                    f"The run branched from {parent}, which is gone. Steps skipped before that are not marked."
+                )
+        return skipped
 
     @cached_property
-    def _own_saves(self) -> list[SavedAssets]:
-        history = History(self.config.checkpoint_folder)
-        return list(filter(None, (SavedAssets.of(history.folder.of_step(step)) for step in history.steps())))
+    def _own_saves(self) -> list[_Checkpoint]:
+        folder = CheckpointFolder(self.config.checkpoint_folder)
+        return list(filter(None, (_Checkpoint.at(folder.of_step(step)) for step in self.run.start.saved_steps)))
 
     @property
-    def _saves(self) -> list[SavedAssets]:
+    def _saves(self) -> list[_Checkpoint]:
         """The start, and then the run's saves, the newest first."""
         return [self.start, *self._own_saves] if self.start else []
 
     @staticmethod
-    def _history_of(saved: SavedAssets) -> tuple[list[Phase], int]:
+    def _history_of(saved: _Checkpoint) -> tuple[list[Phase], int]:
         """A save's history, and the sequences taken. Only format 1 needs the tensors, which are slow to open."""
         manifest = saved.manifest
         if "history" not in manifest.run.data and not manifest.weights_only:
@@ -87,7 +110,7 @@ class RunData:
     def _history_to_come(self, steps: range, world_size: int | None) -> list[Phase]:
         config, start, (past, row), size = self.config, self.start, self._past, self._batch_size(world_size)
         layout = Layout(1, 1, 1, 1, 1, config.training.seq_len, size, size, size)
-        last_step = config.with_values(length_in_steps(config, layout, self.sources)).training.steps
+        last_step = self.run.with_length_in_steps(layout, self.sources).config.training.steps
         if steps[-1] > last_step:
             logger.warning(
                 f"The run ends at step {last_step:,}. Later steps are shown as a longer run would take them."
@@ -95,11 +118,11 @@ class RunData:
         mixture = Mixture([source.weight for source in config.training.sources] or [1])
         loader = Loader(self.sources, mixture, layout, 0, torch.device("cpu"), DataLoaderConfig())
         loader.start_afresh(past, self.done)
-        if not (start and row and (start.gives_data_position or start.manifest.weights_only)):
+        if not (start and row and (self.run.start.has_data_position or start.manifest.weights_only)):
             return loader.history
-        run = describe_run(config, self.inputs.shape, self.inputs.tokenizer, loader, has_text=True)
+        run = describe_run(config, self.run.shape, self.run.inputs.tokenizer, loader, has_text=True)
         options = config.checkpoint.model_copy(update={"exclude_from_loading": []})  # it may have been applied already
-        problems = refusals(start.manifest.run, run, options, weights_only=False, is_resume=start.is_own)
+        problems = refusals(start.manifest.run, run, options, weights_only=False, is_resume=self.run.start.is_own)
         refuse(f"{start.folder}: {problem}" for problem in problems)
         return continued(past, row, self.done, loader.history[-1])
 
@@ -127,7 +150,7 @@ class RunData:
         for config in self._configs_that_may_have(member):
             as_then = config.with_values({"training.seq_len": phase["seq_len"], **member["settings"]})
             try:
-                sources = self.sources if as_then == self.config else find_inputs(as_then).open_data(as_then, 1).sources
+                sources = self.sources if as_then == self.config else Run(as_then, self.run.start).open_data(1).sources
             except UserError as error:
                 cause = str(error).rstrip(".")
                 continue

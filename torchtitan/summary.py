@@ -17,20 +17,23 @@ from torchtitan.config.schema import Config, TrainingConfig
 from torchtitan.config.step_ranges import step_range
 from torchtitan.data.catalog import Data
 from torchtitan.distributed.device import device_name, has_grouped_gemm
+from torchtitan.models.decoder import Decoder
 from torchtitan.models.generation import Sampling, generate
 from torchtitan.models.portability import export_problems
 from torchtitan.models.registry import is_registered
 from torchtitan.optim.schedule import make_schedule
-from torchtitan.optim.spikes import LEAST_SAFE_SIGMA
-from torchtitan.plan import Inputs, Plan
+from torchtitan.optim.spikes import LEAST_SAFE_SIGMA, WARMUP
+from torchtitan.plan import Plan
+from torchtitan.run import Run
 from torchtitan.trainer import Trainer
 from torchtitan.utils.log import logger
 
 _PROMPT, _SAMPLE_TOKENS = "The", 120
 
 
-def log_start(config: Config, inputs: Inputs, plan: Plan, device: torch.device, parameters: int, data: Data) -> None:
-    shape, layout, training = inputs.shape, plan.layout, config.training
+def log_start(run: Run, plan: Plan, device: torch.device, model: Decoder, data: Data) -> None:
+    config, inputs, shape, layout = run.config, run.inputs, run.shape, plan.layout
+    training, parameters = config.training, model.parameter_count()
     dtype = training.compute_dtype(device.type)
     pipeline = f" ({plan.stages.describe()}; {layout.microbatches} microbatches)" if layout.pipeline > 1 else ""
     tokenizer = f"{inputs.tokenizer.name}, {inputs.tokenizer.vocab_size:,} tokens" if inputs.tokenizer else "none"
@@ -65,6 +68,7 @@ def log_start(config: Config, inputs: Inputs, plan: Plan, device: torch.device, 
         *shape.notices(config.model),
         *plan.stages.notices(),
         *plan.groups.notices(),
+        *plan.groups.frozen_notices(model),
         *schedule.notices(),
         *_skipping_notices(training),
         *idle_options(config, layout, device.type),
@@ -80,12 +84,16 @@ def _skipping_notices(training: TrainingConfig) -> Iterator[str]:
             f"With a training.spike_sigma under {LEAST_SAFE_SIGMA}, many ordinary steps are skipped, and after a "
             "lasting rise of the norm, all of them may be. The usual value is 6."
         )
+    if training.spike_sigma and training.steps <= WARMUP:
+        yield f"No effect in a run of {training.steps:,} steps: training.spike_sigma, which waits {WARMUP} steps."
     if late := [item for item in training.skip_steps if step_range(item).start > training.steps]:
         yield f"No effect in a run of {training.steps:,} steps: {', '.join(late)} in training.skip_steps."
 
 
 def log_end(trainer: Trainer, steps_taken: int, seconds: float) -> None:
     config, state = trainer.saver.config, trainer.state  # the configuration in which the flavor auto has its family
+    if config.checkpoint.create_seed_checkpoint:
+        return
     if not steps_taken:
         logger.info(f"Nothing to train: the run is at step {state.step}. Raise training.steps to go on.")
         last = trainer.saver.folder.of_step(state.step)

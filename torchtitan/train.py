@@ -52,10 +52,6 @@ def _train(config: Config) -> int:
     from torchtitan.summary import log_end
 
     with build_trainer(config) as trainer:
-        if config.checkpoint.create_seed_checkpoint:
-            trainer.saver.save(0)
-            trainer.world.host.on_first(trainer.outputs.write_config)
-            return 0
         started, first_step = time.monotonic(), trainer.state.step
         trainer.run()
         log_end(trainer, trainer.state.step - first_step, time.monotonic() - started)

@@ -51,6 +51,7 @@ class Trainer:
     was_stopped: bool = False
     save_is_overdue: bool = False
     loss_share: Tensor = field(init=False)  # this rank's, in the latest step
+    _first_step: int | None = field(default=None, init=False)  # of this start
 
     def __post_init__(self) -> None:
         self._listed = [step_range(item) for item in self.config.skip_steps]
@@ -61,18 +62,42 @@ class Trainer:
 
     def steps(self) -> Iterator[StepRecord]:
         """Train to the last step, or until a signal asks to stop, and yield each step's record."""
+        if self.saver.options.create_seed_checkpoint:
+            self._save(is_last=False)
+            self.world.host.on_first(self.outputs.write_config)
+            self.saver.wait()
+            return
+        if self._first_step is None:
+            self._start()
         with collecting_every(self.config.gc_freq, debug=self.config.gc_debug) as collect_garbage:
             while not (self.is_finished or self.was_stopped):
                 record = self._train_step()
                 self._stop_if_diverged()
                 self._save_if_due()
-                validation = self._validate_if_due()
+                validation = self._validate() if self._is_validation_due() else None
                 if not record.skipped_listed:  # or the first step that runs may have yet to compile
                     self.world.shorten_timeouts()
                 collect_garbage(record.step)
                 self.profile_step(record.step)
                 yield replace(record, validation=validation)
         self.saver.wait()
+        self._forget_request_once_saved()
+        if self.outputs.has_begun:
+            for callback in self.callbacks:
+                callback.after_run(self)
+
+    def _start(self) -> None:
+        self._first_step = self.state.step + 1
+        for callback in self.callbacks:
+            callback.before_run(self)
+        # Validation follows the checkpoint, so a job that was killed during it resumes with its result missing.
+        if self._is_validation_due() and self.outputs.lacks_resumed_validation():
+            self._validate()
+
+    def _open_outputs(self) -> None:
+        """At the first result to record, so that a start which produces none leaves the run's folder as it was."""
+        if not self.outputs.has_begun:
+            self.reporter.sinks += self.outputs.begin()
 
     @property
     def is_finished(self) -> bool:
@@ -110,6 +135,10 @@ class Trainer:
         self.state.count(record)
         self.was_stopped, self.save_is_overdue = stop_votes > 0 and not self.is_finished, save_votes > 0
         self.callbacks.after_step(self, record)
+        if step == self._first_step and self.saver.is_on:
+            self.callbacks.check_state(self.world.host)  # now, and not hundreds of steps later at the first checkpoint
+        self._open_outputs()
+        self.reporter.step(record, self.loss_share, is_last=self.is_finished or self.was_stopped)
         return record
 
     def _learn_from(self, batch: Batch, step: int) -> tuple[StepOutcome, dict[str, float]]:
@@ -152,12 +181,31 @@ class Trainer:
         if self.was_stopped:
             logger.warning(f"Stopping after step {step} on {self.stop_request.cause}.")
         if self.is_finished or self.was_stopped or self.save_is_overdue or self.saver.is_due(step):
-            self.saver.save(step, is_last=self.is_finished)
+            self._save(is_last=self.is_finished)
         self.saver.raise_if_failed()
+        self._forget_request_once_saved()
 
-    def _validate_if_due(self) -> ValidationRecord | None:
-        if self.validator is None or not (self.is_finished or self.validator.is_due(self.state.step)):
-            return None
+    def _forget_request_once_saved(self) -> None:
+        if self.saver.last_saved and self.world.rank == 0:
+            self.outputs.forget_one_time_request()
+
+    def _save(self, *, is_last: bool) -> None:
+        if self.saver.is_on:
+            for callback in self.callbacks:
+                callback.before_save(self)
+            self.callbacks.check_state(self.world.host)
+        self.saver.save(self.state.step, is_last=is_last)
+
+    def _is_validation_due(self) -> bool:
+        return self.validator is not None and (self.is_finished or self.validator.is_due(self.state.step))
+
+    def _validate(self) -> ValidationRecord:
+        assert self.validator is not None
+        for callback in self.callbacks:
+            callback.before_validation(self)
         validation = self.validator.run(self.state.step)
+        for callback in self.callbacks:
+            callback.after_validation(self, validation)
+        self._open_outputs()
         self.reporter.validation(validation)
         return validation

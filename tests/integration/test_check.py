@@ -12,6 +12,7 @@ import sys
 import time
 from contextlib import contextmanager
 from functools import partial
+from importlib import metadata
 
 import pytest
 import torch
@@ -20,9 +21,9 @@ from hypothesis import strategies as st
 
 from tests.support import probe
 from tests.support.jobs import ROOT, _fork, command
+from tests.support.manifests import write_manifest
 from torchtitan.check.findings import spell_ranks
 from torchtitan.check.storage import room_needed
-from torchtitan.checkpoint.manifest import MANIFEST_FILE
 
 pytestmark = pytest.mark.not_on_mock("it has neither NCCL nor a GPU's speed")
 SAVING = ["--checkpoint.enable", "--job.dump_folder", "run"]
@@ -167,13 +168,21 @@ def test_room_counts_the_saves_that_are_there_and_changes_none(work):
     assert f"{(keep + 1) * save_bytes / 2**30:,.1f} GiB" in result.stdout and "larger disk" in result.stdout
 
     for step in range(6):
-        (save := work / f"run/checkpoint/step-{step}").mkdir(parents=True)
-        (save / MANIFEST_FILE).touch()
+        save = write_manifest(work / "run/checkpoint", step)
         with (save / "tensors").open("wb") as sparse:
             sparse.truncate(save_bytes)
     before = sorted(work.rglob("*"))
     result = command("check", *flags, max(keep, 6), cwd=work)
     assert result.returncode == 0 and "beyond the 6 there" in result.stdout and sorted(work.rglob("*")) == before
+    # A rollback archives the later checkpoints, and nothing prunes those.
+    result = command("check", *flags, max(keep, 6), "--checkpoint.load_step", 1, cwd=work)
+    assert set(faults(result.stdout)) == {"Room"} and "beyond the 2 there" in result.stdout
+
+
+def test_our_own_version_is_compared(work):
+    if not any(metadata.distributions(name="torchtitan-toml")):
+        pytest.skip("the checkout is not installed")
+    assert f"torchtitan-toml {metadata.version('torchtitan-toml')}" in command("check", cwd=work).stdout
 
 
 @given(st.lists(st.integers(0, 30), max_size=8), st.integers(2, 6), st.integers(1, 20))

@@ -293,6 +293,17 @@ def test_each_rule_has_its_bytes_and_muon_its_time(estimate):
     assert muon["step_seconds_by_part"]["optimizer"] == pytest.approx(670e12 / (0.6 * 989e12), rel=0.1)
 
 
+def test_state_that_is_not_weight_shaped_is_whole_on_every_rank(estimate):
+    job = ["--experimental.custom_import", ROOT / "examples/shampoo.py", "--optimizer.name", "Shampoo"]
+    job += ["--model.dim", 64, "--model.n_layers", 1, "--model.n_heads", 4, "--model.ffn_hidden_dim", 64]
+    alone, sharded = (
+        json.loads(command("estimate", "--json", *job, "--world_size", ranks).stdout)["memory_gib"]["optimizer"] * 2**30
+        for ranks in (1, 4)
+    )
+    factors = 7 * 2 * 64 * 64 * 4
+    assert sharded == pytest.approx(factors + (alone - factors) / 4)
+
+
 def test_the_search_tries_what_saves_memory_and_marks_what_changes_the_numbers(estimate):
     job = ["--job.config_file", "llama3_8b", "--training.global_batch_size", 1]
     best, offloaded = estimate(*job, "--memory_gib", 80)["layouts"]

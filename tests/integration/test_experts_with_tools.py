@@ -17,7 +17,7 @@ from tests.support.probe import Spike
 from tests.support.scenarios import full, full_rows, run_scenario
 from torchtitan import load_config
 from torchtitan.optim import spikes
-from torchtitan.plan import find_shape
+from torchtitan.run import Run
 
 TINY = SPARSE | {"training.steps": 3}
 MIXTRAL = {"model.name": "mixtral", "model.n_layers": 2, "model.n_experts": 4, "model.expert_hidden_dim": 16}
@@ -30,7 +30,7 @@ def metric(job, name):
 @pytest.mark.parametrize("active", [1, 2])
 def test_a_router_that_cannot_learn_is_warned_of(active):
     config = load_config([], MIXTRAL | {"model.n_active_experts": active, "model.vocab_size": 259})
-    assert any("no gradient" in notice for notice in find_shape(config).notices(config.model)) == (active == 1)
+    assert any("no gradient" in notice for notice in Run(config).shape.notices(config.model)) == (active == 1)
 
 
 @pytest.mark.parametrize("scenario", ["pp=2 bf16", *full("pp=2 offload")])

@@ -1,4 +1,4 @@
-"""Random sequences of training, kills, restarts, going back, new mixes and idle starts, against a model of the run."""
+"""Random sequences of starts, kills, rollbacks, corruption and changed settings, against a model of the run."""
 
 import itertools
 import json
@@ -25,6 +25,7 @@ SETTINGS = {"checkpoint.enable": True, "checkpoint.interval": 2, "checkpoint.kee
 SETTINGS |= {"model.n_layers": 1, "training.seq_len": SEQ_LEN, "training.global_batch_size": 4}
 SETTINGS |= {"training.dataset_path": None, "lr_scheduler.total_steps": 1000}
 ACTIONS = ("train", "kill", "restart", "go back", "go back and kill", "change the mix", "idle")
+ACTIONS += ("corrupt the newest", "budget in tokens", "restart from config.toml")
 
 
 def observe(journal, fatal_event):
@@ -95,9 +96,12 @@ class Model:
             step = self.chance.choice(history[:-1] or history)[0]
             self.command |= {"checkpoint.load_step": step, "checkpoint.branch": f"try {next(self.numbers)}"}
             self.has_saved = False
-        elif action in ("train", "change the mix"):
+        elif action in ("train", "change the mix", "corrupt the newest", "restart from config.toml"):
             self.command = {"training.sources": self.command["training.sources"]}
             self.command |= self.draw_mix() if action == "change the mix" else {}
+        if action == "corrupt the newest" and len(history) > 1:
+            shard = self.checkpoints / f"step-{history.pop()[0]}/__0_0.distcp"
+            shard.write_bytes(bytes(shard.stat().st_size))
         goes_back = "checkpoint.load_step" in self.command and not self.has_saved
         start = next((s for s in history[::-1] if not goes_back or s[0] == self.command["checkpoint.load_step"]), None)
         first = start[0] if start else 0
@@ -105,14 +109,19 @@ class Model:
             before = contents(self.folder / "dump")
             self.run(start, first, None)
             assert contents(self.folder / "dump") == before
-        else:
-            self.run(start, first + self.chance.randint(3, 6), self.chance.randint(1, 5) if "kill" in action else None)
+            return
+        last_step, changes = first + self.chance.randint(3, 6), {}
+        if action in ("budget in tokens", "corrupt the newest"):
+            changes = {"training.steps": None, "training.max_tokens": last_step * 4 * SEQ_LEN}
+        elif action == "restart from config.toml":
+            changes = {"job.config_file": self.folder / "dump/config.toml"}
+        self.run(start, last_step, self.chance.randint(1, 5) if "kill" in action else None, changes)
 
-    def run(self, start, last_step, fatal_event):
+    def run(self, start, last_step, fatal_event, changes=()):
         name, ranks = f"job-{next(self.numbers)}", self.chance.randint(1, self.most_ranks)
         before, in_history = self.everything(), self.history()
         own = {"job.description": name, "job.dump_folder": self.folder / "dump", "training.steps": last_step}
-        settings = SETTINGS | self.command | own | {"training.local_batch_size": 4 // ranks}
+        settings = SETTINGS | self.command | own | {"training.local_batch_size": 4 // ranks} | dict(changes)
         job = self.jobs.start(settings, ranks, prepare=partial(observe, self.folder / name, fatal_event)).wait()
         assert job.statuses[0] in ((0, -signal.SIGKILL) if fatal_event else (0,)), job.output
 
@@ -123,6 +132,7 @@ class Model:
             assert step == len(lineage) + 1, "the job started from another save"
             lineage.append((loss, [token for entry in entries for token in entry[2]]))
             self.lineages[step, name] = list(lineage)
+        assert fatal_event or len(lineage) == last_step
         self.has_saved |= any(maker == name for _, maker in self.everything())
         for save in before - self.everything():
             newer = [step for step, _ in self.history() if step > save[0]]
@@ -141,7 +151,7 @@ class Model:
                 assert len(set(one_pass)) == len(one_pass), "a sequence came again before its pass had ended"
 
 
-@pytest.mark.parametrize(("seed", "rounds", "most_ranks"), [(0, 2, 1), *full_rows(*((n, 4, 2) for n in range(1, 5)))])
+@pytest.mark.parametrize(("seed", "rounds", "most_ranks"), [(0, 1, 1), *full_rows(*((n, 4, 2) for n in range(1, 5)))])
 def test_any_sequence_of_starts_leaves_one_history(jobs, tmp_path, seed, rounds, most_ranks):
     for name, tokens in SOURCES.items():
         np.save(tmp_path / f"{name}.npy", np.array(tokens, np.uint16))

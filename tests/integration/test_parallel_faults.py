@@ -157,9 +157,10 @@ from torchtitan.build import build_model, build_parts, materialize
 from torchtitan.config.manager import load_config
 from torchtitan.distributed.device import peak_memory_gib
 from torchtitan.distributed.world import World
-from torchtitan.plan import find_inputs, make_plan
+from torchtitan.plan import make_plan
+from torchtitan.run import Run
 config = load_config(sys.argv[1:])
-shape, cpu = find_inputs(config).shape, torch.device("cpu")
+shape, cpu = Run(config).shape, torch.device("cpu")
 plan = make_plan(config, shape, 512)
 start_fake_group(301, 512)
 world, model = World(plan.layout, cpu, config.comm), build_model(config, shape, cpu)

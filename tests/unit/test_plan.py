@@ -10,7 +10,8 @@ from torchtitan.errors import UserError
 from torchtitan.parallel.context import deal_positions
 from torchtitan.parallel.schedule_file import read_schedule
 from torchtitan.parallel.stages import balance
-from torchtitan.plan import find_inputs, make_plan
+from torchtitan.plan import make_plan
+from torchtitan.run import Run
 
 SHORTHAND = {
     "pp": "parallelism.pipeline_parallel_degree",
@@ -28,7 +29,7 @@ SHORTHAND = {
 def plan(ranks, settings):
     pairs = (word.split("=") for word in settings.split())
     config = load_config([f"--{SHORTHAND.get(name, name)}={value}" for name, value in pairs])
-    return make_plan(config, find_inputs(config).shape, ranks)
+    return make_plan(config, Run(config).shape, ranks)
 
 
 @pytest.mark.parametrize(
@@ -139,5 +140,5 @@ def test_a_schedule_that_cannot_run_is_refused(tmp_path, text, message):
 def test_resharding_keeps_backward_whole_only_under_fsdp(ranks, stays_whole):
     flags = ["--parallelism.pipeline_parallel_degree=2", "--parallelism.pipeline_parallel_schedule=ZBVZeroBubble"]
     config = load_config([*flags, "--parallelism.fsdp_reshard_after_forward=always"])
-    stages = make_plan(config, find_inputs(config).shape, ranks, "cpu").stages
+    stages = make_plan(config, Run(config).shape, ranks, "cpu").stages
     assert bool(stages.why_backward_stays_whole) == stays_whole

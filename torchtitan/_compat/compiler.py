@@ -113,5 +113,6 @@ def is_attention(operation: Any) -> bool:
     return operation.name().startswith(("aten::_scaled_dot_product_", "flex_attention"))
 
 
-def is_matrix_product(operation: Any) -> bool:
-    return operation is torch.ops.aten.mm.default
+def is_matmul(operation: Any) -> bool:
+    """Of a linear layer, with a bias or without. The weight is its last argument."""
+    return operation in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)

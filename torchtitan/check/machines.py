@@ -15,7 +15,7 @@ from torchtitan.config.schema import Config
 from torchtitan.distributed.device import claim_device, device_name
 from torchtitan.distributed.machine import descriptor_problem, descriptors_needed, raise_descriptor_limit
 
-_PACKAGES = ("torchtitan", "torchdata", "numpy")
+_PACKAGES = ("torchtitan-toml", "torchdata", "numpy")
 
 
 class Devices:

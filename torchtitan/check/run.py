@@ -15,9 +15,9 @@ from torchtitan.config.schema import Config
 from torchtitan.distributed.device import available_device_type
 from torchtitan.distributed.machine import raise_descriptor_limit
 from torchtitan.distributed.ranks import Ranks, use_loopback_only
-from torchtitan.errors import JobError, refuse
+from torchtitan.errors import JobError
 from torchtitan.estimate.weights import WeightCounts, meta_model
-from torchtitan.plan import find_shape, gpu_problems, make_plan, with_resolved_length, with_resolved_model
+from torchtitan.run import Run
 from torchtitan.utils.log import printable
 
 _LEVEL_WIDTH, _TOPIC_WIDTH = 9, 19
@@ -25,14 +25,12 @@ _LEVEL_WIDTH, _TOPIC_WIDTH = 9, 19
 
 def run_checks(config: Config, ranks: Ranks, timeout: float) -> None:
     """Raises on every rank if there is a fault."""
-    config, device_type = with_resolved_model(config), available_device_type()
-    shape = find_shape(config)
-    plan = make_plan(config, shape, ranks.world_size, device_type)
-    if device_type == "cuda":
-        refuse(gpu_problems(config, shape, plan.layout))
+    run, device_type = Run(config), available_device_type()
+    plan = run.plan(ranks.world_size, device_type)
     if config.checkpoint.saves and not config.checkpoint.keep_latest_k:  # the room then depends on the length
-        config = with_resolved_length(config, plan.layout)
-    weights = WeightCounts(meta_model(config, shape, device_type), plan)
+        run = run.with_length_in_steps(plan.layout)
+    config = run.config
+    weights = WeightCounts(meta_model(config, run.shape, device_type), plan)
     raise_descriptor_limit(ranks.world_size)
     if ranks.local_size == ranks.world_size:
         use_loopback_only()
@@ -56,7 +54,7 @@ def run_checks(config: Config, ranks: Ranks, timeout: float) -> None:
     report("Checkpoint folder", check_shared(meeting, config.checkpoint_folder, "checkpoint.folder"))
     exported = int(weights.whole.parameters) if config.checkpoint.last_save_in_hf else 0
     export_bytes = exported * getattr(torch, config.checkpoint.export_dtype).itemsize
-    report("Room", check_room(meeting, config, weights.checkpoint_bytes, export_bytes))
+    report("Room", check_room(meeting, config, run.start, weights.checkpoint_bytes, export_bytes))
     dtype = getattr(torch, config.training.compute_dtype(devices.common.type))
     report("Speed", check_speed(meeting, devices.common, dtype))
     report("Network", check_network(meeting, devices.common))  # last: a collective that hangs blocks the GPU

@@ -12,6 +12,7 @@ from torchtitan.check.findings import Finding
 from torchtitan.check.meeting import Meeting, within
 from torchtitan.checkpoint.folder import CheckpointFolder
 from torchtitan.checkpoint.manifest import MANIFEST_FILE
+from torchtitan.checkpoint.start import Start
 from torchtitan.config.schema import Config
 from torchtitan.utils.files import GIB
 
@@ -52,10 +53,10 @@ def check_shared(meeting: Meeting, folder: Path, key: str) -> Iterator[Finding]:
         yield Finding("ok", f"{folder} can be written, and is the same folder on all ranks.")
 
 
-def check_room(meeting: Meeting, config: Config, save_bytes: int, export_bytes: int) -> Iterator[Finding]:
+def check_room(meeting: Meeting, config: Config, start: Start, save_bytes: int, export_bytes: int) -> Iterator[Finding]:
     options, folder = config.checkpoint, config.checkpoint_folder
     fix = "Check the mount and its permissions, or choose another checkpoint.folder."
-    free, present = meeting.ask(lambda: _free_and_saved(folder) if meeting.ranks.rank == 0 else (0, []), fix)[0]
+    free, present = meeting.ask(lambda: _free_and_saved(folder, start) if meeting.ranks.rank == 0 else (0, []), fix)[0]
     sizes = f"A save takes {_gib(save_bytes)}, and {_gib(free)} are free"
     if not options.saves:
         yield Finding("ok", f"{sizes}. This run saves nothing (checkpoint.enable, checkpoint.load_only).")
@@ -93,10 +94,11 @@ def _nearest_existing(folder: Path) -> Path:
     return next(path for path in (folder, *folder.parents) if path.exists())
 
 
-def _free_and_saved(folder: Path) -> tuple[int, list[int]]:
-    """The free bytes, and the sizes of the saves that the run would prune, newest first."""
+def _free_and_saved(folder: Path, start: Start) -> tuple[int, list[int]]:
+    """The free bytes, and the sizes of the checkpoints that the run would prune, newest first. Archived ones stay."""
     checkpoints = CheckpointFolder(folder)
-    saves = [checkpoints.of_step(step) for step in checkpoints.steps()]
+    archived = start.steps_to_archive(checkpoints)
+    saves = [checkpoints.of_step(step) for step in start.saved_steps if step not in archived]
     sizes = [
         0 if save.is_symlink() else sum(path.lstat().st_size for path in save.rglob("*") if not path.is_dir())
         for save in saves

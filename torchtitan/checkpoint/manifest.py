@@ -16,6 +16,7 @@ from torchtitan.utils.files import write_atomically
 FORMAT_VERSION = 2
 MANIFEST_FILE, DCP_METADATA_FILE = "manifest.json", ".metadata"
 CONFIG_FILE, METRICS_FILE, TOKENIZER_FOLDER = "config.toml", "metrics.jsonl", "tokenizer"
+BASE_FOLDER = "base"  # the files of the Hugging Face model that the run started from
 
 
 class Damaged(UserError):
@@ -50,6 +51,18 @@ class Manifest:
             raise UserError(f"{folder} has format version {version}; this release reads up to {FORMAT_VERSION}.")
         return Manifest(**{**body, "run": RunIdentity(**body["run"])})
 
+    @staticmethod
+    def find(folder: Path) -> "Manifest | None":
+        """None where the folder has no intact manifest."""
+        try:
+            return Manifest.read(folder)
+        except Damaged:
+            return None
+
+    @property
+    def tokenizer_fingerprint(self) -> str | None:
+        return (self.run.tokenizer or {}).get("fingerprint")
+
     def verify(self, folder: Path, rank: int = 0, ranks: int = 1) -> None:
         """Check every file, or one rank's share of them.
 
@@ -57,12 +70,21 @@ class Manifest:
         """
         in_order = dict.fromkeys([*map(data_file, range(len(self.files))), *sorted(self.files)])
         for name in [name for name in in_order if name in self.files][rank::ranks]:
-            with reading(folder / name):
-                size, crc = size_and_crc(folder / name)
-            if size != self.files[name][0]:
-                raise Damaged(f"{folder / name} has {size:,} bytes, not {self.files[name][0]:,}.")
-            if crc != self.files[name][1]:
-                raise Damaged(f"{folder / name} does not match its checksum.")
+            self._verify_file(folder, name, reads_content=True)
+
+    def verify_without_tensors(self, folder: Path) -> None:
+        """Check every file's size, and the content of the tokenizer and of the base model's files."""
+        for name in self.files:
+            self._verify_file(folder, name, reads_content=name.startswith((f"{BASE_FOLDER}/", f"{TOKENIZER_FOLDER}/")))
+
+    def _verify_file(self, folder: Path, name: str, *, reads_content: bool) -> None:
+        path, (expected_size, expected_crc) = folder / name, self.files[name]
+        with reading(path):
+            size, crc = size_and_crc(path) if reads_content else (path.stat().st_size, expected_crc)
+        if size != expected_size:
+            raise Damaged(f"{path} has {size:,} bytes, not {expected_size:,}.")
+        if crc != expected_crc:
+            raise Damaged(f"{path} does not match its checksum.")
 
 
 @contextmanager

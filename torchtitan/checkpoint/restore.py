@@ -1,7 +1,6 @@
 """Loads what a run starts from into the live state, whatever layout it was saved in."""
 
 from collections.abc import Collection, Mapping
-from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 import torch
@@ -11,6 +10,7 @@ from torchtitan.checkpoint.hugging_face.importing import load_hf_weights
 from torchtitan.checkpoint.manifest import Manifest
 from torchtitan.checkpoint.start import Start
 from torchtitan.checkpoint.state import ModelState, SavedTensors, size_problems
+from torchtitan.config.checks import RESTARTABLE_STATE
 from torchtitan.data.loader import POSITION_KEY, Loader
 from torchtitan.data.mix_history import Phase, part_of
 from torchtitan.distributed.shards import local_shard
@@ -19,7 +19,8 @@ from torchtitan.models.decoder import EMBEDDING_WEIGHT, OUTPUT_WEIGHT
 from torchtitan.utils.log import logger
 
 CLIPPING_ENTRY = "clipping."  # and the route's name
-SPIKES_ENTRY = "spike_limit"
+SPIKES_ENTRY, CALLBACKS_ENTRY = "spike_limit", "callbacks"
+_OTHER_ENTRIES = (CLIPPING_ENTRY, *(f"{entry}." for entry in (*RESTARTABLE_STATE, SPIKES_ENTRY, CALLBACKS_ENTRY)))
 
 
 @runtime_checkable
@@ -33,28 +34,42 @@ class StateOfWeights(Protocol):
         """Start afresh. Fresh state may be made from the weights' values, so this follows their loading."""
 
 
-def restore(start: Start, model: ModelState, sizes: Mapping[str, torch.Size], states: Mapping[str, Stateful]) -> None:
-    """Load the weights, and then each other state. `sizes` are those of the whole model's weights."""
+def restore(
+    start: Start, model: ModelState, sizes: Mapping[str, torch.Size], states: Mapping[str, Stateful]
+) -> SavedTensors | None:
+    """Load the weights, and then each other state. `sizes` are those of the whole model's weights.
+
+    Returns the open checkpoint if the run takes more than weights from it.
+    """
     if start.path is None:
-        return
+        return None
+    saved = None
     if start.is_hugging_face:
         load_hf_weights(start.path, model, sizes)
     else:
-        _restore_step_folder(start.path, start, model, sizes, states)
+        saved = start.opened_tensors.pop() if start.opened_tensors else SavedTensors(start.path)
+        _restore_step_folder(saved, start, model, sizes, states)
+    if start.weights_only:
+        for part in model.parts:
+            part.reset_training_state()
     for entry, owner in states.items():
         if isinstance(owner, StateOfWeights) and (start.weights_only or entry in start.excluded):
             owner.reset_state()
+    return None if start.weights_only else saved
 
 
 def _restore_step_folder(
-    path: Path, start: Start, model: ModelState, sizes: Mapping[str, torch.Size], states: Mapping[str, Stateful]
+    saved: SavedTensors,
+    start: Start,
+    model: ModelState,
+    sizes: Mapping[str, torch.Size],
+    states: Mapping[str, Stateful],
 ) -> None:
-    saved = start.tensors or SavedTensors(path)
     _restore_weights(saved, model, sizes, is_foreign=start.manifest is None)
     if start.weights_only:
         if start.is_resume and start.manifest:  # a finished run, whose last save holds no counters
             states["train_state"].load_state_dict({"step": start.manifest.step})
-        logger.info(f"Loaded the weights of {path}")
+        logger.info(f"Loaded the weights of {saved.folder}")
         return
     for entry, owner in states.items():
         if ("optimizer" if entry.startswith((CLIPPING_ENTRY, SPIKES_ENTRY)) else entry) in start.excluded:
@@ -64,11 +79,11 @@ def _restore_step_folder(
     if isinstance(loader := states.get("dataloader"), Loader) and start.manifest:
         step = states["train_state"].state_dict()["step"]
         _restore_data(saved, start.manifest, loader, step, afresh="dataloader" in start.excluded)
-    logger.info(f"Resumed from {path}")
+    logger.info(f"Resumed from {saved.folder}")
 
 
 def _restore_entry(saved: SavedTensors, entry: str, owner: Stateful) -> None:
-    """Load one state. What the checkpoint lacks starts afresh, as with a thawed weight or a new route or callback."""
+    """Load one state. What the checkpoint lacks starts afresh, as with a thawed weight or a new route."""
     template, prefix = owner.state_dict(), f"{entry}."
     keys = saved.keys_under(prefix)
     found = {key: value for key, value in template.items() if key in keys}
@@ -110,9 +125,15 @@ def _weight_prefix(saved: SavedTensors) -> str:
 def _restore_weights(
     saved: SavedTensors, model: ModelState, sizes: Mapping[str, torch.Size], *, is_foreign: bool
 ) -> None:
+    def is_weight(name: str) -> bool:
+        if name.startswith(_OTHER_ENTRIES) or (name == OUTPUT_WEIGHT and model.shape.tie_embeddings):
+            return False
+        # Another trainer may keep entries of its own, such as a table for RoPE.
+        return not is_foreign or name.startswith("layers.") or name.endswith((".weight", ".bias"))
+
     prefix = _weight_prefix(saved)
     found = {name.removeprefix(prefix): entry.size for name, entry in saved.entries.items()}
-    found = {name: size for name, size in found.items() if name in sizes or name.startswith("layers.")}
+    found = {name: size for name, size in found.items() if name in sizes or is_weight(name)}
     if problem := next(size_problems(found, sizes), None):
         raise UserError(f"{saved.folder} does not fit the configured model: {problem}.")
     template = model.state_dict()

@@ -7,12 +7,12 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint.stateful import Stateful
 
+from torchtitan.checkpoint.candidates import without_one_time_keys
 from torchtitan.checkpoint.exchange import by_first, together
 from torchtitan.checkpoint.folder import CheckpointFolder
 from torchtitan.checkpoint.hugging_face.exporting import export_checkpoint
@@ -40,6 +40,10 @@ from torchtitan.utils.files import flush_to_disk
 from torchtitan.utils.log import logger
 
 
+class HasState(Protocol):
+    def state_dict(self) -> dict[str, Any]: ...
+
+
 class Saver:
     """Decides when a save is due, and writes the model and the other states as a step folder."""
 
@@ -50,7 +54,7 @@ class Saver:
         tokenizer: Tokenizer | None,
         folder: CheckpointFolder,
         model: ModelState,
-        states: Mapping[str, Stateful],
+        states: Mapping[str, HasState],
         world: World,
         carried: Mapping[str, bytes],
     ) -> None:
@@ -109,7 +113,7 @@ class Saver:
     def _lasting_files(self) -> dict[str, bytes]:
         tokenizer = self.tokenizer.files() if self.tokenizer else {}
         files = {f"{TOKENIZER_FOLDER}/{name}": content for name, content in tokenizer.items()}
-        return {**files, **self.carried, CONFIG_FILE: to_toml(self.config).encode()}
+        return {**files, **self.carried, CONFIG_FILE: to_toml(without_one_time_keys(self.config)).encode()}
 
     def _staged(self, snapshot: Snapshot) -> Snapshot:
         # A copy that does not block goes to pinned memory, which torch keeps for the next save.

@@ -48,7 +48,7 @@ class ModelState:
 
 def as_tensor(value: Any) -> Tensor:
     """A whole number as int64, and other JSON as its UTF-8 bytes, so that nothing is pickled."""
-    if isinstance(value, int):
+    if isinstance(value, int) and abs(value) < 2**63:
         return torch.tensor(value)
     return torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
 

@@ -31,9 +31,9 @@ def main(arguments: Sequence[str]) -> int:
         from torchtitan.data.batches import make_batch  # these import torch
         from torchtitan.inspection import RunData
 
-        run = RunData(config, steps, world_size)
+        data = RunData(config, steps, world_size)
         for step in steps:
-            (rows, seq_len), is_passed_over = run.rows(step), run.is_passed_over(step)
+            (rows, seq_len), is_passed_over = data.rows(step), data.is_passed_over(step)
             for place, (source, row) in enumerate(rows):
                 if options.json:
                     batch = make_batch([row], seq_len, None)
@@ -42,7 +42,7 @@ def main(arguments: Sequence[str]) -> int:
                     print(json.dumps(origin | {"skipped_listed": is_passed_over} | tokens), file=results)
                 else:
                     title = f"step {step}{' (passed over by training.skip_steps)' * is_passed_over}, row {place}"
-                    print(*_as_text(title, source, row, run.inputs.tokenizer), sep="\n", file=results)
+                    print(*_as_text(title, source, row, data.run.inputs.tokenizer), sep="\n", file=results)
     return 0
 
 

@@ -11,7 +11,8 @@ from torchtitan.estimate.job import Job
 from torchtitan.estimate.memory import fullest_rank
 from torchtitan.estimate.search import HEADROOM, Candidate, fitting_layouts, own_layout
 from torchtitan.estimate.speed import Hardware, can_replay, pipeline_bubble, seconds_at_peak, step_time, traffic
-from torchtitan.plan import find_shape, make_plan, with_resolved_length, with_resolved_model
+from torchtitan.plan import make_plan
+from torchtitan.run import Run
 from torchtitan.utils.files import GIB
 
 _LISTED_LAYOUTS = 5
@@ -28,10 +29,9 @@ def main(arguments: Sequence[str]) -> int:
     parser.option("json", action="store_true")
     options, flags = parser.parse_known_args(arguments)
     config = read_config("estimate", flags)
-    config = with_resolved_model(config)
-    shape, world_size = find_shape(config), options.world_size or fewest_ranks(config)
-    config = with_resolved_length(config, resolve_layout(config, world_size))
-    job = Job(config, shape, make_plan(config, shape, world_size), options.device)
+    world_size = options.world_size or fewest_ranks(config)
+    run = Run(config).with_length_in_steps(resolve_layout(config, world_size))
+    job = Job(run.config, run.shape, make_plan(run.config, run.shape, world_size), options.device)
     hardware = Hardware(options.peak_tflops, options.mfu)
     figures = estimate(job, hardware)
     if options.memory_gib:

@@ -10,7 +10,8 @@ from torchtitan.config.render import exit_on_help
 from torchtitan.distributed.launcher import launch
 from torchtitan.distributed.ranks import logging_ranks, whole_number_from
 from torchtitan.errors import UserError, refuse
-from torchtitan.plan import find_inputs, gpu_problems, make_plan, with_resolved_model
+from torchtitan.plan import gpu_problems, make_plan
+from torchtitan.run import Run
 from torchtitan.utils.log import log_to_console
 
 MAX_LOCAL_RANKS = 256
@@ -24,9 +25,9 @@ def main(arguments: Sequence[str]) -> int:
         return train.main(arguments)
     logging_ranks()
     log_to_console(shown=False)  # the ranks will say it all again
-    config = with_resolved_model(config)
-    shape = find_inputs(config).shape
-    problems = list(gpu_problems(config, shape, make_plan(config, shape, world_size).layout))
+    run = Run(config)
+    _ = run.inputs  # refuses missing data before any rank starts
+    problems = list(gpu_problems(run.config, run.shape, make_plan(run.config, run.shape, world_size).layout))
     if problems and _gpu_count():
         refuse(problems)
     return launch([sys.executable, "-m", "torchtitan.train", *arguments], world_size)

@@ -68,6 +68,12 @@ def _input_and_output_needs(config: Config) -> Iterator[_Need]:
     for section in ("training.dataloader", "validation.dataloader"):
         yield config.value_of(section).num_workers, "loader workers", section, "persistent_workers prefetch_factor"
     yield checkpoint.enable, "checkpoint.enable", "checkpoint", "interval* keep_* async_mode enable_* last_*"
+    yield (
+        checkpoint.saves,
+        "saving, which checkpoint.load_only turns off",
+        "checkpoint",
+        "interval* keep_* async_* last_*",
+    )
     goes_back = checkpoint.load_step >= 0 or checkpoint.exclude_from_loading
     yield goes_back, "checkpoint.load_step or exclude_from_loading", "checkpoint", "branch"
     saves_for_export = checkpoint.last_save_model_only or checkpoint.last_save_in_hf

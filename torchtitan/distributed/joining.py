@@ -1,5 +1,6 @@
 """How this process finds the job's other ranks."""
 
+import itertools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +18,9 @@ from torchtitan.distributed.ranks import LAUNCH_FOLDER, Ranks, use_loopback_only
 from torchtitan.distributed.roll_call import any_share_a_gpu, problems, roll_call
 from torchtitan.errors import refuse
 from torchtitan.utils.log import logger
+
+_job_store: list[dist.Store] = []  # kept until the process ends, as rank 0 may be its server
+_run_numbers = itertools.count()
 
 
 @contextmanager
@@ -63,9 +67,13 @@ def local_store(ranks: Ranks) -> dist.Store | None:
 
 
 def _store(ranks: Ranks, comm: CommConfig) -> dist.Store:
+    """Each run of a job has keys of its own in one store, so that none finds an earlier run's addresses."""
     if ranks.local_size == ranks.world_size:
         use_loopback_only()
-    if (local := local_store(ranks)) is not None:
-        return local
-    store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=comm.init_timeout_seconds)))
-    return store
+    if ranks.world_size == 1:
+        return dist.HashStore()
+    if not _job_store:
+        timeout = timedelta(seconds=comm.init_timeout_seconds)
+        store = local_store(ranks)
+        _job_store.append(next(dist.rendezvous("env://", timeout=timeout))[0] if store is None else store)
+    return dist.PrefixStore(f"run-{next(_run_numbers)}", _job_store[0])

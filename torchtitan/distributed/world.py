@@ -97,7 +97,7 @@ class World:
             self._set_timeouts(_TRAIN)
 
     @contextmanager
-    def patiently(self) -> Iterator[None]:
+    def with_init_timeout(self) -> Iterator[None]:
         """Allow the longer timeout, for work that may compile or connect anew."""
         before = self._timeout_key
         self._set_timeouts(max(before, _INIT, key=lambda key: getattr(self.comm, key)))

@@ -16,10 +16,10 @@ from torchtitan.batch import Batch
 from torchtitan.build import build_executor, build_model, build_parts, materialize
 from torchtitan.config.schema import Config
 from torchtitan.distributed.world import World
-from torchtitan.errors import UserError, refuse
+from torchtitan.errors import UserError
 from torchtitan.optim.container import OptimizerContainer
 from torchtitan.optim.groups import ParamGroups
-from torchtitan.plan import find_shape, gpu_problems, make_plan, with_resolved_model
+from torchtitan.run import Run
 from torchtitan.utils.files import GIB
 from torchtitan.utils.log import logger
 
@@ -56,10 +56,8 @@ def dry_run(config: Config, rank: int, world_size: int) -> None:
     training = config.training
     as_on_a_gpu = {"training.mixed_precision_param": training.compute_dtype("cuda")}
     config = config.with_values(as_on_a_gpu | {"training.loss_chunk_tokens": training.chunk_tokens("cuda")})
-    config = with_resolved_model(config)
-    shape = find_shape(config)
-    plan, device = make_plan(config, shape, world_size), torch.device("cpu")
-    refuse(gpu_problems(config, shape, plan.layout))
+    run = Run(config)
+    config, shape, plan, device = run.config, run.shape, run.plan(world_size, "cuda"), torch.device("cpu")
     logger.info(f"Dry run of rank {rank} of {world_size}: {plan.layout.describe()}. No data or checkpoint is opened.")
     logger.info(f"Clipping: {plan.clipping.description}")
     for notice in plan.stages.notices():

@@ -56,6 +56,11 @@ def rewind(path: Path, step: int, saved: bytes | None, *, keeps_the_rest: bool) 
     write_atomically(path, kept)
 
 
+def has_validation(path: Path, step: int) -> bool:
+    lines = path.read_bytes().splitlines() if path.exists() else []
+    return any(b'"validation_loss"' in line and _step_of(line) == step for line in lines)
+
+
 def _step_of(line: bytes) -> float:
     try:
         return int(json.loads(line)["step"])

@@ -88,6 +88,9 @@ class Decoder(nn.Module):
         """
         return {}
 
+    def reset_training_state(self) -> None:
+        """Called when a new run has loaded only weights. Resets what `end_step` keeps of the earlier run's steps."""
+
     def forward(
         self,
         x: Tensor,

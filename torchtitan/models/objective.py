@@ -12,6 +12,7 @@ from torchtitan.errors import UserError, did_you_mean
 
 # From three vectors over tokens (log-sum-exp of the logits, the label's logit, the label) to each token's loss.
 TokenLoss = Callable[..., Tensor]
+OBJECTIVE_TERMS = ("objective", "z_loss")  # the metrics that an Objective can log
 
 
 def cross_entropy(log_sum_exp: Tensor, label_logit: Tensor, labels: Tensor) -> Tensor:

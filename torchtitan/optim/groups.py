@@ -63,6 +63,17 @@ class ParamGroups:
             names = " and ".join(dict.fromkeys(group.options["name"] for group in self.all))
             yield f"No effect with {names}: {', '.join(self._unread)}."
 
+    def frozen_notices(self, model: Decoder) -> Iterator[str]:
+        """Takes the whole model. Names the groups and the rule whose weights are all frozen."""
+        groups = self.assign(model)
+        trained = [groups[name] for name, weight in model.named_weights() if weight.requires_grad]
+        for pattern in dict.fromkeys(group.pattern for group in self._by_pattern):
+            if not any(group.pattern == pattern for group in trained):
+                yield f"No effect, as its weights are all frozen: the pattern {pattern!r} in optimizer.param_groups."
+        default = self.all[0]
+        if default.rule.rule_for_the_rest and not any(group.rule is default.rule for group in trained):
+            yield f"No effect, as none of the blocks' matrices is trained with it: optimizer.name = {self.config.name}."
+
     def refuse_empty(self, model: Decoder) -> None:
         """Takes the whole model, since a stage may rightly hold none of a group."""
         groups = self.assign(model)

@@ -7,9 +7,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-from torchtitan._compat.compiler import is_attention, is_matrix_product, set_activation_budget
+from torchtitan._compat.compiler import is_attention, is_matmul, set_activation_budget
 from torchtitan.config.schema import ActivationCheckpointConfig
 from torchtitan.models.decoder import Decoder
+from torchtitan.models.experts import Router
 
 
 def apply_activation_checkpointing(part: Decoder, config: ActivationCheckpointConfig) -> None:
@@ -34,21 +35,23 @@ def _recomputed(forward: Callable[..., Tensor], options: dict[str, Any]) -> Call
     return recomputed_forward
 
 
-def _weight_shapes(block: nn.Module, patterns: list[str]) -> set[tuple[int, int]]:
+def _weight_shapes(block: nn.Module, patterns: list[str]) -> set[tuple[int, ...]]:
+    """[inputs, outputs] of the layers that the patterns name. A router also has upstream's name, router.gate."""
     return {
-        (module.in_features, module.out_features)
+        tuple(reversed(module.weight.shape))
         for name, module in block.named_modules()
-        if isinstance(module, nn.Linear) and any(pattern in name for pattern in patterns)
+        if isinstance(module, nn.Linear | Router)
+        and any(pattern in (f"{name}.gate" if isinstance(module, Router) else name) for pattern in patterns)
     }
 
 
-def _policy(forced: set[tuple[int, int]]) -> Callable[..., CheckpointPolicy]:
-    """Keep what is costly for its size: attention, and the products that are no wider than their input."""
+def _policy(forced: set[tuple[int, ...]]) -> Callable[..., CheckpointPolicy]:
+    """Keep what is costly for its size: attention, and the matmuls that are no wider than their input."""
 
     def decide(context: Any, operation: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
         keep = is_attention(operation)
-        if is_matrix_product(operation):
-            inner, outer = args[1].shape
+        if is_matmul(operation):
+            inner, outer = args[-1].shape
             keep = outer <= inner and (inner, outer) not in forced
         return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
 

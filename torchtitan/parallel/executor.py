@@ -69,13 +69,15 @@ class Executor(ABC):
 
         for part in self.parts:
             part.eval()
-        with torch.no_grad():
-            yield loss_share
-        for part in self.parts:
-            part.train()
-            for module in part.modules():
-                if isinstance(module, FSDPModule):
-                    module.reshard()  # there is no backward to do it
+        try:
+            with torch.no_grad():
+                yield loss_share
+        finally:
+            for part in self.parts:
+                part.train()
+                for module in part.modules():
+                    if isinstance(module, FSDPModule):
+                        module.reshard()  # there is no backward to do it
 
     @contextmanager
     def _skipping_untrained(self, batch: Batch) -> Iterator[None]:

@@ -36,7 +36,7 @@ class Validator:
         started, world = time.perf_counter(), self.world
         loss = torch.zeros((), dtype=torch.float64, device=world.device)
         tokens = text_bytes = unknown = 0
-        with world.patiently(), self.executor.evaluating() as loss_share:
+        with world.with_init_timeout(), self.executor.evaluating() as loss_share:
             for batch in self.batches:
                 loss += loss_share(to_device(batch, world.device))
                 labels = batch.labels[batch.labels != IGNORED_LABEL]

@@ -20,7 +20,8 @@ from torchtitan.build import build_executor, build_model, build_parts, materiali
 from torchtitan.distributed.world import World
 from torchtitan.optim.container import OptimizerContainer
 from torchtitan.optim.weight import undo_state, undo_weights
-from torchtitan.plan import find_shape, make_plan
+from torchtitan.plan import make_plan
+from torchtitan.run import Run
 
 GPU = torch.device("cuda", 0)
 LATER_STEP = 7  # what the host reads as a weight's step count: undoing the first step is a shortcut
@@ -76,7 +77,7 @@ def as_on_a_gpu(counter):
 
 class FakeRank:
     def __init__(self, config, world_size, stack, change_model):
-        shape = find_shape(config)
+        shape = Run(config).shape
         plan = make_plan(config, shape, world_size)
         start_fake_group(0, world_size)
         stack.callback(dist.destroy_process_group)

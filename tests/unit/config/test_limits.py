@@ -7,7 +7,8 @@ import pytest
 from torchtitan.commands.arguments import Parser
 from torchtitan.config.manager import load_config, resolve
 from torchtitan.errors import UserError
-from torchtitan.plan import find_shape, make_plan
+from torchtitan.plan import make_plan
+from torchtitan.run import Run
 
 LOCAL_PATHS = [
     *("job.dump_folder", "job.save_config_file", "job.config_file", "model.tokenizer_path", "model.hf_assets_path"),
@@ -62,7 +63,7 @@ def test_streams_take_urls_and_a_local_name_may_have_a_colon():
 def test_a_number_that_would_overflow_is_refused_by_its_key(flag):
     with pytest.raises(UserError, match=flag.partition("=")[0]):
         config = load_config([f"--{flag}"])
-        make_plan(config, find_shape(config), 1)
+        make_plan(config, Run(config).shape, 1)
 
 
 def test_a_timeout_of_centuries_is_cut_to_what_a_clock_holds():

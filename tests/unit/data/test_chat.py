@@ -28,7 +28,7 @@ from torchtitan.data.tokenizers.conversion import hugging_face_files
 from torchtitan.data.tokenizers.loading import find_tokenizer
 from torchtitan.data.tokenizers.tiktoken import byte_tokenizer
 from torchtitan.errors import UserError
-from torchtitan.plan import find_inputs
+from torchtitan.run import Run
 
 # For the tokenizer of plain bytes.
 PLAIN = (
@@ -55,7 +55,7 @@ def opened(training, model=None, validation=None):
     config = load_config(
         overrides={"training": {"seq_len": 400} | training, "model": model, "validation": validation or {}}
     )
-    return find_inputs(config).open_data(config, 4)
+    return Run(config).open_data(4)
 
 
 def examples_of(corpus):

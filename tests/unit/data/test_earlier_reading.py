@@ -6,7 +6,7 @@ from tests.support import tokenizers as made
 from tests.support.manifests import write_manifest
 from torchtitan.config.manager import load_config
 from torchtitan.data.tokenizers.loading import find_tokenizer
-from torchtitan.plan import find_inputs
+from torchtitan.run import Run
 
 TEXT = "a <formula>"
 
@@ -24,7 +24,7 @@ def tokens_of_run(tmp_path):
         flags = [flag.replace("STEP", str(tmp_path / "old/checkpoint/step-10")) for flag in flags]
         paths = ["--model.tokenizer_path", str(folder), "--job.dump_folder", str(tmp_path / dump)]
         config = load_config(["--checkpoint.enable", *paths, *flags])
-        return find_inputs(config).tokenizer.encode(TEXT)
+        return Run(config).inputs.tokenizer.encode(TEXT)
 
     return tokens
 

@@ -16,7 +16,7 @@ from torchtitan.data.loader import Loader
 from torchtitan.data.mixture import Mixture
 from torchtitan.data.streaming import hub_dataset, stream
 from torchtitan.errors import JobError, UserError
-from torchtitan.plan import find_inputs
+from torchtitan.run import Run
 
 SEQ_LEN = 16
 
@@ -36,7 +36,7 @@ def write_documents(folder, files, count=200, kind="jsonl", uneven=True):
 def loaders(settings, ranks=1, workers=0, batch=4, state=None):
     defaults = {"seq_len": SEQ_LEN, "stream_lanes": 4, "stream_shuffle_documents": 8}
     config = load_config(overrides={"training": defaults | settings | {"dataloader": {"num_workers": workers}}})
-    sources = find_inputs(config).open_data(config, batch).sources
+    sources = Run(config).open_data(batch).sources
     layout = Layout(1, 1, ranks, 1, 1, SEQ_LEN, batch, batch // ranks, batch // ranks)
     options = (torch.device("cpu"), config.training.dataloader)
     mixture = Mixture([source.weight for source in config.training.sources] or [1])
@@ -144,7 +144,7 @@ def test_a_streams_subset_split_and_field_are_chosen_for_training_and_validation
     assert b"b early text" in bytes(take(loaders(training), 1)[0, 1:].tolist())
     validation = training | {"enable": True, "dataset_subset": "a", "dataset_split": "late", "text_field": "body"}
     config = load_config(overrides={"training": training, "validation": validation})
-    (corpus,) = find_inputs(config).open_data(config, 4).validation
+    (corpus,) = Run(config).open_data(4).validation
     assert corpus.row(0, 99).tokens.tolist() == [256, *b"a late body", 257]
 
 

@@ -27,7 +27,7 @@ from torchtitan.data.readers.discovery import find_files
 from torchtitan.data.tokens.from_files import Tokenizing, open_files
 from torchtitan.data.validation import ValidationBatches
 from torchtitan.errors import UserError
-from torchtitan.plan import find_inputs
+from torchtitan.run import Run
 
 BOS, EOS = 256, 257
 DOCUMENTS = [[BOS, *range(length, 2 * length), EOS] for length in (3, 0, 17, 1, 9, 30, 5, 15)]  # 96 tokens
@@ -52,7 +52,7 @@ def documents_of(corpus):
 def data_of(training, validation=None):
     training = {"seq_len": 7, "data_cache_path": "cache", **training}
     config = load_config(overrides={"training": training, "validation": validation or {}})
-    return find_inputs(config).open_data(config, 4)
+    return Run(config).open_data(4)
 
 
 def batches(path, token_dtype, masks):
@@ -131,9 +131,9 @@ def test_masks_need_no_tokenizer_where_there_is_an_index():
     write.megatron("a.bin", [[1, 2, 3], [4, 5]])
     training = {"dataset_path": "a", "seq_len": 4, "mask_documents": True}
     config = load_config(overrides={"training": training, "model": {"vocab_size": 10}})
-    inputs = find_inputs(config)
-    assert inputs.tokenizer is None
-    assert documents_of(inputs.open_data(config, 1).sources[0].corpus) == [[1, 2, 3], [4, 5]]
+    run = Run(config)
+    assert run.inputs.tokenizer is None
+    assert documents_of(run.open_data(1).sources[0].corpus) == [[1, 2, 3], [4, 5]]
 
 
 def patch(name, start, content):

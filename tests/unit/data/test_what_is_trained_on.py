@@ -13,7 +13,7 @@ from tests.support.manifests import write_manifest
 from torchtitan.config.manager import load_config
 from torchtitan.data.readers.documents import DocumentReader
 from torchtitan.errors import UserError
-from torchtitan.plan import find_inputs
+from torchtitan.run import Run
 
 
 @pytest.fixture(autouse=True)
@@ -25,7 +25,7 @@ def in_a_folder_of_its_own(tmp_path, monkeypatch):
 def sources(training, **sections):
     training = {"dataset_path": training} if isinstance(training, str) else training
     config = load_config(overrides={"training": {"seq_len": 2, "data_cache_path": "cache", **training}, **sections})
-    return find_inputs(config).open_data(config, 4).sources
+    return Run(config).open_data(4).sources
 
 
 def words(source):

@@ -19,7 +19,8 @@ from torchtitan.distributed.ranks import Ranks
 from torchtitan.distributed.roll_call import RankInfo, any_share_a_gpu, problems
 from torchtitan.errors import UserError
 from torchtitan.metrics.peak_rate import known_rate
-from torchtitan.plan import find_shape, gpu_problems
+from torchtitan.plan import gpu_problems
+from torchtitan.run import Run
 
 TWO_RANKS = {"training.local_batch_size": 12, "training.steps": 1}
 
@@ -127,7 +128,7 @@ SMALL_HEADS, CONTEXT = "--model.dim 128", "--parallelism.context_parallel_degree
 )
 def test_sizes_that_only_a_gpu_refuses(flags, message):
     config = load_config(flags.split())
-    found = list(gpu_problems(config, find_shape(config), resolve_layout(config, 2)))
+    found = list(gpu_problems(config, Run(config).shape, resolve_layout(config, 2)))
     assert [message in problem for problem in found] == ([True] if message else [])
 
 

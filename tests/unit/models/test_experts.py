@@ -11,7 +11,8 @@ from torchtitan.errors import UserError
 from torchtitan.models.experts import Router
 from torchtitan.models.registry import architecture, read_folder
 from torchtitan.models.shape import complete_shape
-from torchtitan.plan import find_shape, make_plan
+from torchtitan.plan import make_plan
+from torchtitan.run import Run
 
 SMALL = {"model.name": "mixtral", "model.dim": 32, "model.n_layers": 2, "model.n_heads": 2, "model.vocab_size": 258}
 SMALL |= {"model.n_experts": 12, "model.n_active_experts": 2, "model.expert_hidden_dim": 8}
@@ -19,7 +20,7 @@ SMALL |= {"model.n_experts": 12, "model.n_active_experts": 2, "model.expert_hidd
 
 def plan_of(changes, ranks=1):
     config = load_config([], SMALL | changes)
-    return make_plan(config, find_shape(config), ranks)
+    return make_plan(config, Run(config).shape, ranks)
 
 
 def test_prompts_are_balanced_and_padding_is_not(tmp_path, jobs):
@@ -58,7 +59,7 @@ def test_the_operations_do_not_grow_with_the_experts_and_none_reads_a_value():
 
     seen = []
     for n_experts in (4, 64):
-        model = architecture("mixtral").build(find_shape(load_config([], SMALL | {"model.n_experts": n_experts})))
+        model = architecture("mixtral").build(Run(load_config([], SMALL | {"model.n_experts": n_experts})).shape)
         model.materialize(torch.device("cpu"), seed=0)
         seen.append([])
         with Counting():

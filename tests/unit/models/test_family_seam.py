@@ -20,7 +20,8 @@ from torchtitan.models.portability import hugging_face_format
 from torchtitan.models.registry import architecture, read_folder, saved_shape
 from torchtitan.models.shape import Shape
 from torchtitan.parallel.context import deal_positions
-from torchtitan.plan import find_shape, make_plan, with_resolved_model
+from torchtitan.plan import make_plan
+from torchtitan.run import Run
 
 SHAPE = Shape(32, 2, 2, 2, 48, 259)
 SIZES = {"hidden_size": 64, "num_hidden_layers": 30, "num_attention_heads": 32, "intermediate_size": 8, "vocab_size": 9}
@@ -42,7 +43,7 @@ def started(model_class):
     [("qwen3", "0.6B", 596_049_920), ("qwen3", "8B", 8_190_735_360), ("mistral", "7B", 7_241_732_096)],
 )
 def test_flavors_have_their_published_sizes_here_and_in_transformers(name, flavor, count):
-    shape = find_shape(configured(name=name, flavor=flavor))
+    shape = Run(configured(name=name, flavor=flavor)).shape
     with torch.device("meta"):
         ours = architecture(name).build(shape)
         theirs = AutoModelForCausalLM.from_config(
@@ -89,12 +90,12 @@ def test_a_config_means_what_it_means_to_transformers_before_and_after_an_export
 def test_the_flavor_auto_takes_the_family_from_the_folder(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(SIZES | {"model_type": "qwen3"}))
     auto = {"flavor": "auto", "hf_assets_path": str(tmp_path)}
-    assert to_table(with_resolved_model(configured(**auto)))["model"]["name"] == "qwen3"
+    assert to_table(Run(configured(**auto)).config)["model"]["name"] == "qwen3"
     assert "name" not in to_table(configured(**auto))["model"]
-    assert with_resolved_model(configured(**auto, name="biased")).model.name == "biased"
+    assert Run(configured(**auto, name="biased")).config.model.name == "biased"
     for name in ("llama3", "mistral"):
         with pytest.raises(UserError, match=f"model.name is {name}, but .* describes qwen3"):
-            with_resolved_model(configured(**auto, name=name))
+            Run(configured(**auto, name=name))
 
 
 def test_a_manifest_without_the_newer_sizes_stands_for_their_defaults():
@@ -164,6 +165,6 @@ def test_a_parameter_of_no_stage_is_refused_in_a_pipeline():
 )
 def test_a_last_save_that_could_not_be_exported_is_refused_in_the_plan(model, message):
     config = configured(**model)
-    make_plan(config, shape := find_shape(config), 1)
+    make_plan(config, shape := Run(config).shape, 1)
     with pytest.raises(UserError, match=f"last_save_in_hf.*{message}"):
         make_plan(config.with_values({"checkpoint.last_save_in_hf": True}), shape, 1)

@@ -14,7 +14,8 @@ from torchtitan.build import build_executor, build_model, build_parts, materiali
 from torchtitan.config.manager import load_config
 from torchtitan.distributed.world import World
 from torchtitan.optim.container import OptimizerContainer
-from torchtitan.plan import find_shape, make_plan
+from torchtitan.plan import make_plan
+from torchtitan.run import Run
 
 LAYERS = 2
 SETTINGS = SMALL | {"model.n_layers": LAYERS, "model.ffn_hidden_dim": 64, "model.vocab_size": 256}
@@ -45,7 +46,7 @@ class CalmWorld(World):
 
 def count_a_step(route, world_size):
     config = load_config(overrides=SETTINGS | {"optimizer.early_step_clipping": route})
-    shape, cpu = find_shape(config), torch.device("cpu")
+    shape, cpu = Run(config).shape, torch.device("cpu")
     plan = make_plan(config, shape, world_size, "cpu")
     start_fake_group(0, world_size)
     try:

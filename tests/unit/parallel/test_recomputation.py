@@ -8,8 +8,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import CheckpointError
 
 from tests.unit.models.test_llama import make
+from torchtitan.build import build_model
 from torchtitan.config.manager import load_config
 from torchtitan.parallel.compile import apply_checkpointing_and_compile
+from torchtitan.run import Run
 
 TOKENS = torch.arange(16)[None]
 
@@ -23,6 +25,10 @@ def prepared(options, change_input=None):
 
 
 def products_in_backward(**options):
+    return operations_in_backward(prepared(options))[torch.ops.aten.mm.default]
+
+
+def operations_in_backward(model):
     counts = Counter()
 
     class Count(TorchDispatchMode):
@@ -30,10 +36,10 @@ def products_in_backward(**options):
             counts[operation] += 1
             return operation(*args, **(kwargs or {}))
 
-    loss = prepared(options)(TOKENS, labels=TOKENS)
+    loss = model(TOKENS, labels=TOKENS)
     with Count():
         loss.backward()
-    return counts[torch.ops.aten.mm.default]
+    return counts
 
 
 @pytest.mark.parametrize(
@@ -84,3 +90,31 @@ def test_only_the_named_components_are_compiled(component):
         component == "model",
         component == "loss",
     )
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "recomputed"),
+    [
+        ("qwen2", {}, {"mm": 2}),  # the two wide projections of the feed-forward, and none of the biased ones
+        ("mixtral", {}, {"mm": 1}),  # the router, which the default pattern names
+        ("mixtral", {"activation_checkpoint.per_op_sac_force_recompute_mm_shapes_by_fqns": []}, {}),
+    ],
+)
+def test_checkpointing_by_operation_knows_biased_layers_and_routers(family, changes, recomputed):
+    def matmuls_in_backward(mode):
+        values = {
+            "model.name": family,
+            "model.dim": 32,
+            "model.n_layers": 1,
+            "model.n_heads": 2,
+            "model.vocab_size": 32,
+        }
+        values |= {"activation_checkpoint": {"mode": mode, "selective_ac_option": "op"}}
+        config = load_config(overrides=values | changes)
+        model = build_model(config, Run(config).shape, torch.device("cpu"))
+        model.materialize(torch.device("cpu"), seed=0)
+        apply_checkpointing_and_compile(model, config)
+        counts = operations_in_backward(model)
+        return Counter({name: counts[getattr(torch.ops.aten, name).default] for name in ("mm", "addmm")})
+
+    assert matmuls_in_backward("selective") - matmuls_in_backward("none") == recomputed

@@ -10,13 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from torchtitan.checkpoint.saved_assets import (
-    BASE_FOLDER,
-    SavedAssets,
-    model_with_saved_assets,
-    run_chat_template,
-    run_tokenizer,
-)
+from torchtitan.checkpoint.manifest import BASE_FOLDER, Manifest
+from torchtitan.checkpoint.start import Start
 from torchtitan.config.schema import Config, ModelConfig
 from torchtitan.data.chat.template import NAMED_TEMPLATES, TEMPLATE_FILE, ChatTemplate, templates_in
 from torchtitan.data.tokenizers.base import Tokenizer
@@ -44,11 +39,11 @@ BASE_FILES = [*MODEL_FILES, *TOKENIZER_FILES]
 _TOKEN_LISTS = ("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "force_words_ids", "sequence_bias")
 
 
-def carried_files(config: Config, start: Path | None, *, has_conversations: bool = False) -> dict[str, bytes]:
-    """By their paths within a step folder. `start` is the folder that the run's weights are loaded from."""
-    model = model_with_saved_assets(config, quiet=True)
-    tokenizer, base = run_tokenizer(config, model, quiet=True), _base_folder(config, model, start)
-    template = run_chat_template(config, tokenizer, quiet=True) if has_conversations or model.chat_template else None
+def carried_files(
+    config: Config, model: ModelConfig, start: Start, tokenizer: Tokenizer | None, template: ChatTemplate | None
+) -> dict[str, bytes]:
+    """By their paths within a step folder. `model` is config.model with paths that exist."""
+    base = _base_folder(config, model, start)
     if base is None and template is None and not isinstance(tokenizer, HuggingFaceTokenizer):
         return {}
     files = read_files(base, MODEL_FILES) if base else {}
@@ -85,7 +80,7 @@ def chat_template_in(folder: Path, tokenizer: Tokenizer) -> ChatTemplate:
 
 
 def _model_files_of(folder: Path) -> Path:
-    return folder / BASE_FOLDER if SavedAssets.of(folder) else folder
+    return folder / BASE_FOLDER if Manifest.find(folder) else folder
 
 
 def _stop_ids(files: Mapping[str, bytes]) -> list[int]:
@@ -101,9 +96,9 @@ def settings_in(files: Mapping[str, bytes], name: str) -> dict[str, Any]:
     return {}
 
 
-def _base_folder(config: Config, model: ModelConfig, start: Path | None) -> Path | None:
+def _base_folder(config: Config, model: ModelConfig, start: Start) -> Path | None:
     options = config.checkpoint
-    carried = start / BASE_FOLDER if start and SavedAssets.of(start) else None
+    carried = start.path / BASE_FOLDER if start.path and start.manifest else None
     if carried and (carried / MODEL_CONFIG_FILE).exists():
         return carried
     weights = options.initial_load_path if options.initial_load_in_hf else None
@@ -125,7 +120,7 @@ def _own_tokenizer(base: Path, in_use: Tokenizer | None) -> HuggingFaceTokenizer
 
 
 def _keeps_tokenizer(
-    config: Config, start: Path | None, base: Path, own: HuggingFaceTokenizer | None, in_use: Tokenizer
+    config: Config, start: Start, base: Path, own: HuggingFaceTokenizer | None, in_use: Tokenizer
 ) -> bool:
     """Whether the base's tokenizer files still describe the run's tokens."""
     model = config.model
@@ -135,8 +130,8 @@ def _keeps_tokenizer(
         return False
     if not isinstance(in_use, HuggingFaceTokenizer):
         return own.agrees_with(in_use)
-    saved = SavedAssets.of(start) if start else None
-    is_new_choice = model.tokenizer_path not in (None, saved and saved.model.get("tokenizer_path"))
+    saved_path = start.manifest.config["model"].get("tokenizer_path") if start.manifest else None
+    is_new_choice = model.tokenizer_path not in (None, saved_path)
     # The same tokens may come with another chat template.
     brings_settings = is_new_choice and in_use.path.parent != base and has_own_settings(in_use)
     return own.fingerprint == in_use.fingerprint and not brings_settings

@@ -12,8 +12,7 @@ from torchtitan.checkpoint.exchange import Alone
 from torchtitan.checkpoint.hugging_face.base_model import BASE_FILES, settings_in
 from torchtitan.checkpoint.hugging_face.export_draft import drafting, publish
 from torchtitan.checkpoint.hugging_face.importing import INDEX_FILE, SINGLE_FILE, their_sizes
-from torchtitan.checkpoint.manifest import TOKENIZER_FOLDER, Manifest
-from torchtitan.checkpoint.saved_assets import BASE_FOLDER
+from torchtitan.checkpoint.manifest import BASE_FOLDER, TOKENIZER_FOLDER, Manifest
 from torchtitan.checkpoint.state import SavedTensors
 from torchtitan.data.tokenizers.conversion import hugging_face_files, token_ids_by_role
 from torchtitan.data.tokenizers.hugging_face import HuggingFaceTokenizer
@@ -158,10 +157,13 @@ def _write_shard(
         for name in names
         for theirs, tensor in mapping.export_weight(name, tensors.pop(name)).items()
     }
+    path.touch()
+    usual_mode = path.stat().st_mode
     try:
         save_file(renamed, path, metadata={"format": "pt"})
     except SafetensorError as error:
         raise OSError(str(error)) from None
+    path.chmod(usual_mode)  # safetensors makes a file that only its owner can read, whatever the umask
 
 
 def _is_finite(tensor: torch.Tensor) -> bool:

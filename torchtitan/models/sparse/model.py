@@ -76,6 +76,10 @@ class SparseLlama(Llama):
         plan = {name: style for name, style in plan.items() if not name.startswith("feed_forward")}
         return plan | {"ffn_norm": SequenceParallel(use_local_output=True), "moe.router": _Replicated()}
 
+    def reset_training_state(self) -> None:
+        for router in (module for module in self.modules() if isinstance(module, Router)):
+            router.previous_counts.zero_()
+
     def end_step(self, counts: Tensor, *, applied: bool) -> dict[str, float]:
         if applied:
             for layer, block in self.layers.items():

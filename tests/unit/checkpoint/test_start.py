@@ -1,4 +1,4 @@
-"""What is read from a save before the start is chosen comes from the save that is then chosen."""
+"""The start that the predicting commands preview is the one that training chooses."""
 
 import errno
 import json
@@ -14,11 +14,11 @@ from torchtitan.checkpoint.exchange import Alone
 from torchtitan.checkpoint.folder import CheckpointFolder
 from torchtitan.checkpoint.history import Branch, History
 from torchtitan.checkpoint.manager import check_start
-from torchtitan.checkpoint.saved_assets import model_with_saved_assets, saved_sources
 from torchtitan.checkpoint.start import choose_start
 from torchtitan.config.manager import load_config
 from torchtitan.config.sections import REGISTERED, register_config
 from torchtitan.errors import JobError, UserError
+from torchtitan.run import Run
 
 SAVES = Path("outputs/checkpoint")
 
@@ -43,8 +43,9 @@ def started_from(*flags):
     """The step, and the sources that go on."""
     config = configured(*flags)
     start = choose_start(config, Alone())
-    assert Path(model_with_saved_assets(config).hf_assets_path) == start.path / "base"
-    return start.manifest.step, saved_sources(config)
+    previewed = Run(config)
+    assert previewed.start == start and Path(previewed.model.hf_assets_path) == start.path / "base"
+    return start.manifest.step, start.resumed_sources()
 
 
 def test_load_step_counts_until_it_is_applied():
@@ -135,3 +136,9 @@ def test_a_resume_names_the_changed_keys_of_a_plug_in(logged):
     start.manifest.run.shape.update(dim=8, n_layers=1, n_heads=2, n_kv_heads=2, ffn_hidden_dim=8, vocab_size=8)
     check_start(start, config, start.manifest.run, None)
     assert "Changed since the checkpoint: ema.decay: 0.9 → 0.5." in logged() and "ema.every" not in logged()
+
+
+def test_a_request_applies_once_where_config_json_gives_the_family():
+    flags = "--model.flavor=auto", "--checkpoint.load_step=4"
+    save(16, *flags, "--model.name=qwen2")
+    assert choose_start(configured(*flags), Alone()).step == 16
