@@ -1,18 +1,16 @@
 """A Shampoo-like optimizer: a rule that needs whole matrices, and has state that is not shaped like the weight.
 
-torchtitan train --experimental.custom_import examples/shampoo.py --optimizer.name Shampoo --optimizer.lr 3e-3 \
-    --optimizer.early_step_in_backward
+torchtitan train --experimental.custom_import examples/shampoo.py --optimizer.name Shampoo --optimizer.lr 3e-3
 """
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchtitan import UpdateRule, register_optimizer
 
-State, Group = Mapping[str, Tensor], Mapping[str, Any]
+State, Group = Mapping[str, Tensor], Mapping[str, float]
 DAMPING = 0.01  # a share of the mean eigenvalue, which keeps the inverse root well conditioned
 UPDATE_RMS = 0.2  # about that of AdamW's update, so that its learning rate carries over
 
@@ -33,11 +31,8 @@ class Shampoo(UpdateRule):
 
     def make_state(self, weight: Tensor, group: Group) -> dict[str, Tensor]:
         *experts, rows, columns = weight.shape
-        return {
-            "momentum": torch.zeros_like(weight),  # sharded, as the weight is
-            "left": torch.zeros(*experts, rows, rows, device=weight.device),  # whole on every rank
-            "right": torch.zeros(*experts, columns, columns, device=weight.device),
-        }
+        left, right = (torch.zeros(*experts, size, size, device=weight.device) for size in (rows, columns))
+        return {"momentum": torch.zeros_like(weight), "left": left, "right": right}  # only the momentum is sharded
 
     def averaged(self, gradient: Tensor) -> dict[str, Tensor]:
         return {"momentum": gradient, "left": gradient @ gradient.mT, "right": gradient.mT @ gradient}

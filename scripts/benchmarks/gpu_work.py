@@ -6,7 +6,7 @@ from collections import Counter
 
 from tests.support.mock_cuda import fake_step
 from torchtitan.config.manager import load_config
-from torchtitan.run import Run
+from torchtitan.models.registry import resolve_shape
 
 name, world_size, what = sys.argv[1], int(sys.argv[2]), sys.argv[3]
 flags = ["--job.config_file", name]
@@ -34,7 +34,7 @@ def extended(one_layer: int, two_layers: int) -> int:
     return a_layer if what == "expert_layer" else one_layer + (depth - 1) * a_layer
 
 
-depth = Run(load_config(flags)).shape.n_layers
+depth = resolve_shape(load_config(flags).model, None).n_layers
 (calls, amounts), (more_calls, more_amounts) = count(1), count(2)
 entries = [
     [*key, extended(calls[key], more_calls[key]), extended(amounts[key], more_amounts[key])]

@@ -29,7 +29,9 @@ SHORTHAND = {
 def plan(ranks, settings):
     pairs = (word.split("=") for word in settings.split())
     config = load_config([f"--{SHORTHAND.get(name, name)}={value}" for name, value in pairs])
-    return make_plan(config, Run(config).shape, ranks)
+    run = Run(config)
+    assert run.inputs.tokenizer
+    return make_plan(config, run.shape, ranks)
 
 
 @pytest.mark.parametrize(

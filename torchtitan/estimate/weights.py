@@ -110,13 +110,18 @@ def _groups_of_trained(model: Decoder, plan: Plan) -> dict[torch.nn.Parameter, P
     return {weight: groups[name] for name, weight in model.named_weights() if weight.requires_grad}
 
 
+class _Sharded(torch.Tensor):
+    """Stands for a DTensor: state made by `zeros_like` has its type. Shapes cannot tell, as a weight may be square."""
+
+
 def _count(weight: torch.Tensor, group: ParamGroup | None) -> Weights:
     if group is None:
         return Weights(weight.numel())
     count, rule = weight.numel(), group.rule
     state_bytes = rule.state_bytes(weight.detach(), group.options)
-    state = rule.make_state(weight.detach(), group.options).values() if rule.needs_whole_matrix else ()
-    replicated = sum(tensor.nbytes for tensor in state if tensor.ndim and tensor.shape != weight.shape)
+    sharded = weight.detach().as_subclass(_Sharded)
+    state = rule.make_state(sharded, group.options).values() if rule.needs_whole_matrix else ()
+    replicated = sum(tensor.nbytes for tensor in state if tensor.ndim and not isinstance(tensor, _Sharded))
     updated_whole = count if rule.needs_whole_matrix else 0
     return Weights(count, count, state_bytes, rule.flops(weight), updated_whole, replicated_state_bytes=replicated)
 

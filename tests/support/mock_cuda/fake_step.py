@@ -18,10 +18,10 @@ from torchtitan._compat.settings import restoring_settings
 from torchtitan.batch import Batch
 from torchtitan.build import build_executor, build_model, build_parts, materialize
 from torchtitan.distributed.world import World
+from torchtitan.models.registry import resolve_shape
 from torchtitan.optim.container import OptimizerContainer
 from torchtitan.optim.weight import undo_state, undo_weights
 from torchtitan.plan import make_plan
-from torchtitan.run import Run
 
 GPU = torch.device("cuda", 0)
 LATER_STEP = 7  # what the host reads as a weight's step count: undoing the first step is a shortcut
@@ -77,7 +77,7 @@ def as_on_a_gpu(counter):
 
 class FakeRank:
     def __init__(self, config, world_size, stack, change_model):
-        shape = Run(config).shape
+        shape = resolve_shape(config.model, None)
         plan = make_plan(config, shape, world_size)
         start_fake_group(0, world_size)
         stack.callback(dist.destroy_process_group)

@@ -22,7 +22,7 @@ def test_weight_backward_follows_each_output_of_a_node():
     torch.testing.assert_close(weight.grad, expected)
 
 
-def test_attention_and_products_are_recognized():
+def test_attention_and_matmuls_are_recognized():
     operations = []
 
     class Watch(TorchDispatchMode):
@@ -33,7 +33,7 @@ def test_attention_and_products_are_recognized():
     x = torch.randn(1, 2, 8, 8)
     with Watch():
         F.linear(F.scaled_dot_product_attention(x, x, x), x[0, 0])
-    assert sum(map(compiler.is_attention, operations)) == sum(map(compiler.is_matrix_product, operations)) == 1
+    assert sum(map(compiler.is_attention, operations)) == sum(map(compiler.is_matmul, operations)) == 1
 
 
 def test_backends_are_known_by_name():
