@@ -32,7 +32,8 @@ def test_a_shipped_config_compiles_once_and_trains(tmp_path, name, world_size):
 def test_the_default_job_trains(tmp_path):
     require_mock()
     line = [ROOT / "run_train.sh", "--job.dump_folder", tmp_path, "--training.steps", "20"]
-    output = subprocess.check_output(line, env=os.environ | mock_cuda.environment(), text=True)
+    environment = os.environ | mock_cuda.environment() | {"OMP_NUM_THREADS": "2"}
+    output = subprocess.check_output(line, env=environment, text=True)
     first, *_, last = read_metrics(tmp_path)
     assert "Mock H100; bfloat16 compute" in output and last["loss"] < first["loss"] - 1
 

@@ -74,6 +74,8 @@ def _install_torch_cuda():
         default_stream=_returning(streams.COMPUTE_STREAM),
     )
     torch.Tensor.record_stream = _returning(None)
+    # A kernel relabels its tensors while it runs, so threads cannot share one. The initializer's would.
+    torch.get_num_threads = _returning(1)
 
 
 def _install_storage_resize():
