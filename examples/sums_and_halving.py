@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from torchtitan import register_dataset, register_route
-from torchtitan.optim.early_step.one_pass import OnePass, scale_down
+from torchtitan.optim.clipping.one_pass import OnePass, scale_down
 from torchtitan.optim.weight import Weight
 
 

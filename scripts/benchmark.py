@@ -19,9 +19,9 @@ from benchmarks.harness import ROOT, Contender, judge, run_python, spread, stead
 
 from torchtitan.config.manager import load_config
 from torchtitan.distributed.ranks import usable_cores
-from torchtitan.estimate.job import Job
 from torchtitan.plan import make_plan
 from torchtitan.run import Run
+from torchtitan.tools.estimate.job import Job
 
 ON_GPU = torch.cuda.is_available()
 WORKLOAD = workloads.GPU if ON_GPU else workloads.CPU

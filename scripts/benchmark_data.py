@@ -19,10 +19,10 @@ from benchmarks.harness import ROOT, judge, train
 
 from torchtitan.config.layout import resolve_layout
 from torchtitan.config.manager import load_config
-from torchtitan.data.tokenizers.hugging_face import HuggingFaceTokenizer
-from torchtitan.data.tokenizers.loading import find_tokenizer
 from torchtitan.distributed.ranks import usable_cores
 from torchtitan.run import Run
+from torchtitan.tokenizers.hugging_face import HuggingFaceTokenizer
+from torchtitan.tokenizers.loading import find_tokenizer
 
 DOCUMENT_CHARACTERS = 4000
 

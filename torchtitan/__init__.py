@@ -3,8 +3,12 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from torchtitan import _moved
+
 if TYPE_CHECKING:
     from torchtitan.build import build_trainer as build_trainer
+    from torchtitan.callbacks.base import Callback as Callback
+    from torchtitan.callbacks.base import register_callback as register_callback
     from torchtitan.config.manager import load_config as load_config
     from torchtitan.config.schema import Config as Config
     from torchtitan.config.sections import register_config as register_config
@@ -13,17 +17,15 @@ if TYPE_CHECKING:
     from torchtitan.models.loss_terms import add_loss as add_loss
     from torchtitan.models.objective import register_loss as register_loss
     from torchtitan.models.registry import register_model as register_model
-    from torchtitan.optim.early_step.routes import register_route as register_route
+    from torchtitan.optim.clipping.routes import register_route as register_route
     from torchtitan.optim.rules.base import UpdateRule as UpdateRule
     from torchtitan.optim.rules.registry import register_optimizer as register_optimizer
     from torchtitan.optim.schedule import register_schedule as register_schedule
     from torchtitan.optim.weight import Weight as Weight
     from torchtitan.trainer import Trainer as Trainer
-    from torchtitan.training.callbacks import Callback as Callback
-    from torchtitan.training.callbacks import register_callback as register_callback
 
 _MODULES = {
-    "Callback": "training.callbacks",
+    "Callback": "callbacks.base",
     "Config": "config.schema",
     "StepRecord": "metrics.record",
     "Trainer": "trainer",
@@ -32,15 +34,17 @@ _MODULES = {
     "add_loss": "models.loss_terms",
     "build_trainer": "build",
     "load_config": "config.manager",
-    "register_callback": "training.callbacks",
+    "register_callback": "callbacks.base",
     "register_config": "config.sections",
     "register_dataset": "data.catalog",
     "register_loss": "models.objective",
     "register_model": "models.registry",
     "register_optimizer": "optim.rules.registry",
-    "register_route": "optim.early_step.routes",
+    "register_route": "optim.clipping.routes",
     "register_schedule": "optim.schedule",
 }
+
+_moved.install()
 
 
 def __getattr__(name: str) -> Any:

@@ -32,7 +32,7 @@ def main() -> None:
     try:
         if name not in COMMANDS:
             raise UserError(f"The commands are {', '.join(COMMANDS)}, not {name!r}.{did_you_mean(name, COMMANDS)}")
-        module = importlib.import_module("torchtitan.train" if name == "train" else f"torchtitan.commands.{name}")
+        module = importlib.import_module("torchtitan.train" if name == "train" else f"torchtitan.cli.{name}")
         sys.exit(module.main(arguments))
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

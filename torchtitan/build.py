@@ -7,7 +7,7 @@ import torch
 from torch.distributed.checkpoint.stateful import Stateful
 
 from torchtitan._compat.settings import restoring_settings
-from torchtitan.checkpoint.hugging_face.base_model import carried_files
+from torchtitan.callbacks.base import Callbacks
 from torchtitan.checkpoint.identity import describe_run
 from torchtitan.checkpoint.manager import CheckpointManager
 from torchtitan.checkpoint.restore import CALLBACKS_ENTRY, CLIPPING_ENTRY, SPIKES_ENTRY
@@ -28,6 +28,7 @@ from torchtitan.distributed.ranks import Ranks
 from torchtitan.distributed.signals import listening_for_stop
 from torchtitan.distributed.world import World
 from torchtitan.errors import refuse
+from torchtitan.hf.base_model import carried_files
 from torchtitan.metrics.profiling import profiling
 from torchtitan.metrics.record import BUILT_IN_FIELDS, TrainState
 from torchtitan.metrics.reporter import Reporter
@@ -38,6 +39,7 @@ from torchtitan.models.shape import Shape
 from torchtitan.optim.container import OptimizerContainer
 from torchtitan.optim.groups import freeze
 from torchtitan.optim.schedule import SchedulerContainer, make_schedule
+from torchtitan.outputs import Outputs, claim_outputs
 from torchtitan.parallel.compile import apply_checkpointing_and_compile
 from torchtitan.parallel.context import SequenceSplit
 from torchtitan.parallel.executor import Executor, LocalExecutor
@@ -50,11 +52,9 @@ from torchtitan.plan import Plan
 from torchtitan.run import Inputs, Run
 from torchtitan.summary import log_start
 from torchtitan.trainer import Trainer
-from torchtitan.training.callbacks import Callbacks
-from torchtitan.training.outputs import Outputs, claim_outputs
-from torchtitan.training.validator import Validator
 from torchtitan.utils.extensions import import_custom
 from torchtitan.utils.log import logger
+from torchtitan.validator import Validator
 
 
 @contextmanager

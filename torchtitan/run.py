@@ -18,7 +18,6 @@ from torchtitan.data.catalog import Data, Dataset, find_dataset, open_data
 from torchtitan.data.chat.template import ChatTemplate
 from torchtitan.data.mix_history import tokens_taken
 from torchtitan.data.sequences import ShuffledCorpus, Source
-from torchtitan.data.tokenizers.base import Tokenizer
 from torchtitan.data.tokens.cache import cache_folder
 from torchtitan.data.tokens.from_files import Tokenizing
 from torchtitan.data.unused import data_warnings
@@ -27,6 +26,7 @@ from torchtitan.errors import UserError, refuse
 from torchtitan.models.registry import architecture, resolve_family, resolve_shape
 from torchtitan.models.shape import Shape
 from torchtitan.plan import Plan, gpu_problems, make_plan
+from torchtitan.tokenizers.base import Tokenizer
 from torchtitan.utils.extensions import import_custom
 from torchtitan.utils.log import logger
 

@@ -10,13 +10,13 @@ from pathlib import Path
 
 import torch
 
-from torchtitan.checkpoint.hugging_face.base_model import stop_ids
 from torchtitan.config.idle import idle_options
 from torchtitan.config.render import to_toml
 from torchtitan.config.schema import Config, TrainingConfig
 from torchtitan.config.step_ranges import step_range
 from torchtitan.data.catalog import Data
 from torchtitan.distributed.device import device_name, has_grouped_gemm
+from torchtitan.hf.base_model import stop_ids
 from torchtitan.models.decoder import Decoder
 from torchtitan.models.generation import Sampling, generate
 from torchtitan.models.portability import export_problems

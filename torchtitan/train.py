@@ -9,8 +9,8 @@ from torchtitan.config.manager import resolve
 from torchtitan.config.render import exit_on_help
 from torchtitan.config.schema import Config
 from torchtitan.distributed.launcher import end_with_launcher, exit_now, report_failure
+from torchtitan.distributed.out_of_memory import explaining_out_of_memory, training_advice
 from torchtitan.distributed.ranks import Ranks, logging_ranks, simulated_place
-from torchtitan.training.out_of_memory import explaining_out_of_memory, training_advice
 from torchtitan.utils.log import allow_any_text, log_to_console, logger
 
 
@@ -27,7 +27,7 @@ def main(arguments: Sequence[str]) -> int:
         for notice in notices:
             logger.warning(notice)
         if config.comm.mode == "fake_backend":
-            from torchtitan.estimate.dry_run import dry_run
+            from torchtitan.tools.estimate.dry_run import dry_run
 
             dry_run(config, *simulated_place())
             return 0

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchtitan.batch import Batch
+from torchtitan.callbacks.base import Callbacks
 from torchtitan.checkpoint.saver import Saver
 from torchtitan.config.schema import TrainingConfig
 from torchtitan.config.step_ranges import step_range
@@ -23,11 +24,10 @@ from torchtitan.metrics.reporter import Reporter
 from torchtitan.optim.container import OptimizerContainer
 from torchtitan.optim.route import StepOutcome
 from torchtitan.optim.schedule import SchedulerContainer
+from torchtitan.outputs import Outputs
 from torchtitan.parallel.executor import Executor, OnFinal
-from torchtitan.training.callbacks import Callbacks
-from torchtitan.training.outputs import Outputs
-from torchtitan.training.validator import Validator
 from torchtitan.utils.log import logger
+from torchtitan.validator import Validator
 
 
 @dataclass

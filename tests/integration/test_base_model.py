@@ -16,11 +16,11 @@ from tests.integration.test_hugging_face import CPU, LLAMA_3_ROPE, start_from, t
 from tests.support import tokenizers as made
 from tests.support.tokenizers import added_token, write_folder
 from torchtitan import summary
-from torchtitan.checkpoint.hugging_face import export_draft
-from torchtitan.checkpoint.hugging_face import exporting as hf_export
 from torchtitan.checkpoint.standalone import load_model
-from torchtitan.commands import export, generate
+from torchtitan.cli import export, generate
 from torchtitan.errors import JobError, UserError
+from torchtitan.hf import export_draft
+from torchtitan.hf import exporting as hf_export
 from torchtitan.models.llama.family import FLAVORS, LlamaFormat
 from torchtitan.models.registry import read_folder
 from torchtitan.models.shape import Shape

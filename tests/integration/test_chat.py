@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.support import chat, reference
 from tests.support.jobs import as_flags, command
 from tests.support.scenarios import settings_of
-from torchtitan.commands import export
+from torchtitan.cli import export
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
 SMALL = {

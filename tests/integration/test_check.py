@@ -22,8 +22,8 @@ from hypothesis import strategies as st
 from tests.support import probe
 from tests.support.jobs import ROOT, _fork, command
 from tests.support.manifests import write_manifest
-from torchtitan.check.findings import spell_ranks
-from torchtitan.check.storage import room_needed
+from torchtitan.tools.check.findings import spell_ranks
+from torchtitan.tools.check.storage import room_needed
 
 pytestmark = pytest.mark.not_on_mock("it has neither NCCL nor a GPU's speed")
 SAVING = ["--checkpoint.enable", "--job.dump_folder", "run"]

@@ -3,8 +3,8 @@
 import numpy as np
 
 from tests.support.jobs import read_metrics
-from torchtitan.data.tokenizers.tiktoken import byte_tokenizer
 from torchtitan.data.tokens.from_files import Tokenizing, open_files
+from torchtitan.tokenizers.tiktoken import byte_tokenizer
 
 
 def test_ranks_and_workers_rebuild_a_zeroed_cache_and_foreign_tokens_get_no_bits_per_byte(jobs, tmp_path):

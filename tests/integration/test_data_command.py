@@ -11,7 +11,7 @@ import pytest
 
 from tests.support.jobs import as_flags
 from torchtitan import build_trainer, load_config
-from torchtitan.commands import data
+from torchtitan.cli import data
 from torchtitan.config.settings import flatten
 from torchtitan.errors import UserError
 from torchtitan.utils.log import logger

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from tests.support.jobs import ROOT, as_flags, command
 from tests.support.scenarios import full, full_rows, settings_of
-from torchtitan.commands import estimate as estimate_command
+from torchtitan.cli import estimate as estimate_command
 from torchtitan.trainer import Trainer
 
 SHIPPED = {"llama3_1b_1gpu": 1, "llama3_1b": 8, "llama3_8b": 8, "llama3_70b": 64, "llama3_405b": 512}

@@ -15,7 +15,7 @@ from transformers import Qwen2Config, Qwen2ForCausalLM
 from tests.support import probe, tokenizers
 from tests.support.jobs import Job, _fork, as_flags, command
 from torchtitan import build_trainer, load_config
-from torchtitan.commands import eval as eval_command
+from torchtitan.cli import eval as eval_command
 from torchtitan.errors import JobError, UserError
 from torchtitan.models.layers import Linear
 from torchtitan.utils.log import logger

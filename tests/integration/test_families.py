@@ -14,10 +14,10 @@ from tests.integration.test_hugging_face import CPU, start_from, their_loss
 from tests.support.jobs import END_TOKEN
 from tests.support.scenarios import full, run_scenario
 from torchtitan.checkpoint.standalone import load_model
-from torchtitan.commands import export
-from torchtitan.data.tokenizers.conversion import hugging_face_files
-from torchtitan.data.tokenizers.tiktoken import byte_tokenizer
+from torchtitan.cli import export
 from torchtitan.models.generation import Sampling, generate
+from torchtitan.tokenizers.conversion import hugging_face_files
+from torchtitan.tokenizers.tiktoken import byte_tokenizer
 
 SIZES = {"hidden_size": 48, "num_hidden_layers": 3, "num_attention_heads": 4, "num_key_value_heads": 2}
 SIZES |= {"intermediate_size": 67, "vocab_size": 259, "initializer_range": 0.1}

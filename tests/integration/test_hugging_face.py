@@ -13,11 +13,11 @@ from tests.support import tokenizers
 from tests.support.jobs import SMALL, command
 from tests.support.scenarios import run_scenario
 from torchtitan.checkpoint.standalone import load_model
-from torchtitan.commands import export, generate
-from torchtitan.data.tokenizers.loading import find_tokenizer
+from torchtitan.cli import export, generate
 from torchtitan.errors import UserError
 from torchtitan.models import generation
 from torchtitan.models.registry import read_folder
+from torchtitan.tokenizers.loading import find_tokenizer
 
 CPU = torch.device("cpu")
 LLAMA_3_ROPE = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from torchtitan import build_trainer, load_config
-from torchtitan.commands import estimate
+from torchtitan.cli import estimate
 from torchtitan.config.render import to_toml
 from torchtitan.errors import UserError
 

@@ -15,13 +15,13 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from torchtitan.checkpoint import writer
 from torchtitan.checkpoint.exchange import Alone
-from torchtitan.checkpoint.hugging_face import exporting as hf_export
 from torchtitan.checkpoint.manifest import Manifest, data_file
 from torchtitan.checkpoint.saver import Saver
 from torchtitan.checkpoint.write_plan import Shard, divide
-from torchtitan.commands import export
+from torchtitan.cli import export
 from torchtitan.data.loader import Loader
 from torchtitan.errors import JobError
+from torchtitan.hf import exporting as hf_export
 
 SETTINGS = {"checkpoint.enable": True, "checkpoint.interval": 1, "checkpoint.async_mode": "async", "model.n_layers": 1}
 SETTINGS |= {"training.local_batch_size": 12, "training.steps": 4, "lr_scheduler.total_steps": 10}

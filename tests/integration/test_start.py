@@ -16,7 +16,7 @@ from torchtitan import build_trainer, load_config
 from torchtitan.checkpoint.saver import Saver
 from torchtitan.checkpoint.start import preview_start
 from torchtitan.config.checks import RESTARTABLE_STATE
-from torchtitan.training.validator import Validator
+from torchtitan.validator import Validator
 
 SAVING = {"model.n_layers": 1, "training.global_batch_size": 4, "training.local_batch_size": 4}
 SAVING |= {"checkpoint.enable": True, "checkpoint.interval": 2, "training.steps": 4}

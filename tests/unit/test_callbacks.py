@@ -6,8 +6,8 @@ import torch
 
 from tests.unit.optim.test_container import trainer_for
 from torchtitan import Callback, register_callback
+from torchtitan.callbacks import base as callbacks
 from torchtitan.errors import UserError
-from torchtitan.training import callbacks
 
 REPLAYING = {"optimizer.early_step_in_backward": True, "training.max_norm": 0.01, "training.steps": 2}
 REPLAYING |= {"model.n_layers": 1, "checkpoint.enable": True}

@@ -6,10 +6,10 @@ from torchtitan.checkpoint.manifest import BASE_FOLDER, MANIFEST_FILE, TOKENIZER
 from torchtitan.checkpoint.start import Start
 from torchtitan.config.schema import CheckpointConfig, ModelConfig
 from torchtitan.data.chat.template import ChatTemplate, templates_in
-from torchtitan.data.tokenizers.base import Tokenizer
-from torchtitan.data.tokenizers.hugging_face import HuggingFaceTokenizer
-from torchtitan.data.tokenizers.loading import configured_tokenizer, is_missing
 from torchtitan.errors import UserError
+from torchtitan.tokenizers.base import Tokenizer
+from torchtitan.tokenizers.hugging_face import HuggingFaceTokenizer
+from torchtitan.tokenizers.loading import configured_tokenizer, is_missing
 from torchtitan.utils.files import read_text, user_path
 from torchtitan.utils.log import logger
 

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from torchtitan.config.schema import Config
 from torchtitan.data.mix_history import Phase, SourceInPhase
-from torchtitan.data.tokenizers.base import Tokenizer
 from torchtitan.models.shape import Shape
+from torchtitan.tokenizers.base import Tokenizer
 
 if TYPE_CHECKING:  # a manifest is read before torch is imported
     from torchtitan.data.loader import Loader

@@ -7,17 +7,17 @@ from torch.distributed.checkpoint.stateful import Stateful
 
 from torchtitan.checkpoint.changes import notes, refusals
 from torchtitan.checkpoint.history import Branch, History
-from torchtitan.checkpoint.hugging_face.importing import hf_refusals
 from torchtitan.checkpoint.identity import RunIdentity
 from torchtitan.checkpoint.restore import restore
 from torchtitan.checkpoint.start import Start
 from torchtitan.checkpoint.state import ModelState, SavedTensors
 from torchtitan.config.schema import Config
-from torchtitan.data.tokenizers.base import Tokenizer
 from torchtitan.distributed.world import World
 from torchtitan.errors import UserError, refuse
+from torchtitan.hf.importing import hf_refusals
 from torchtitan.models.decoder import Decoder
 from torchtitan.models.registry import saved_shape
+from torchtitan.tokenizers.base import Tokenizer
 from torchtitan.utils.log import logger
 
 

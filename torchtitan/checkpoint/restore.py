@@ -6,7 +6,6 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 from torch.distributed.checkpoint.stateful import Stateful
 
-from torchtitan.checkpoint.hugging_face.importing import load_hf_weights
 from torchtitan.checkpoint.manifest import Manifest
 from torchtitan.checkpoint.start import Start
 from torchtitan.checkpoint.state import ModelState, SavedTensors, size_problems
@@ -15,6 +14,7 @@ from torchtitan.data.loader import POSITION_KEY, Loader
 from torchtitan.data.mix_history import Phase, part_of
 from torchtitan.distributed.shards import local_shard
 from torchtitan.errors import UserError
+from torchtitan.hf.importing import load_hf_weights
 from torchtitan.models.decoder import EMBEDDING_WEIGHT, OUTPUT_WEIGHT
 from torchtitan.utils.log import logger
 

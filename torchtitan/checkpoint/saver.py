@@ -15,7 +15,6 @@ from torch import Tensor
 from torchtitan.checkpoint.candidates import without_one_time_keys
 from torchtitan.checkpoint.exchange import by_first, together
 from torchtitan.checkpoint.folder import CheckpointFolder
-from torchtitan.checkpoint.hugging_face.exporting import export_checkpoint
 from torchtitan.checkpoint.identity import RunIdentity
 from torchtitan.checkpoint.manifest import (
     CONFIG_FILE,
@@ -29,13 +28,14 @@ from torchtitan.checkpoint.state import ModelState
 from torchtitan.checkpoint.writer import Snapshot, Writer
 from torchtitan.config.render import to_table, to_toml
 from torchtitan.config.schema import Config
-from torchtitan.data.tokenizers.base import Tokenizer
 from torchtitan.distributed.device import mark_queued_work
 from torchtitan.distributed.host import HostGroup
 from torchtitan.distributed.lost_ranks import LostRank
 from torchtitan.distributed.shards import local_shard
 from torchtitan.distributed.world import World
 from torchtitan.errors import JobError
+from torchtitan.hf.exporting import export_checkpoint
+from torchtitan.tokenizers.base import Tokenizer
 from torchtitan.utils.files import flush_to_disk
 from torchtitan.utils.log import logger
 

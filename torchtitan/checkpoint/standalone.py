@@ -6,15 +6,15 @@ from pathlib import Path
 import torch
 
 from torchtitan.checkpoint.folder import CheckpointFolder
-from torchtitan.checkpoint.hugging_face.importing import HUB_FILES, has_own_head, load_hf_weights
 from torchtitan.checkpoint.manifest import DCP_METADATA_FILE, MANIFEST_FILE, TOKENIZER_FOLDER, Manifest
 from torchtitan.checkpoint.state import ModelState, SavedTensors
-from torchtitan.data.tokenizers.base import Tokenizer
-from torchtitan.data.tokenizers.loading import find_tokenizer
 from torchtitan.errors import UserError, refuse
+from torchtitan.hf.importing import HUB_FILES, has_own_head, load_hf_weights
 from torchtitan.models.decoder import Decoder
 from torchtitan.models.registry import architecture, formats, read_folder, saved_shape
 from torchtitan.models.shape import Shape
+from torchtitan.tokenizers.base import Tokenizer
+from torchtitan.tokenizers.loading import find_tokenizer
 from torchtitan.utils.hub import local_folder
 
 

@@ -148,7 +148,7 @@ def _without_checkpoint(config: Config, host: "HostGroup", steps: list[int]) -> 
         hint = f" A new run can start from {aside[-1]} with checkpoint.initial_load_path." if aside else ""
         raise UserError(f"checkpoint.load_step: {folder} has no checkpoint of step {step}. {held}.{hint}")
     if options.initial_load_in_hf:
-        from torchtitan.checkpoint.hugging_face.importing import HUB_FILES  # imports torch
+        from torchtitan.hf.importing import HUB_FILES  # imports torch
 
         key = "checkpoint.initial_load_path" if options.initial_load_path else "model.hf_assets_path"
         paths = host.on_all(lambda: local_folder(config.value_of(key), key, HUB_FILES))

@@ -8,8 +8,8 @@ import torch
 
 from torchtitan.batch import IGNORED_LABEL, PADDING, Batch
 from torchtitan.data.row import Row
-from torchtitan.data.tokenizers.base import Tokenizer
 from torchtitan.data.tokens.document_starts import document_ends
+from torchtitan.tokenizers.base import Tokenizer
 
 
 @dataclass(frozen=True)

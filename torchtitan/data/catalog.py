@@ -7,9 +7,9 @@ from pathlib import Path
 
 from torchtitan.config.schema import Config, DatasetConfig
 from torchtitan.data.chat.packing import Examples, PackedExamples
-from torchtitan.data.readers.discovery import DataFiles, FileId, find_files, format_of
-from torchtitan.data.readers.documents import Document, DocumentReader
-from torchtitan.data.readers.fields import Kind
+from torchtitan.data.files.discovery import DataFiles, FileId, find_files, format_of
+from torchtitan.data.files.documents import Document, DocumentReader
+from torchtitan.data.files.fields import Kind
 from torchtitan.data.sequences import ShuffledCorpus, Source
 from torchtitan.data.streaming.hub_dataset import StreamedDataset
 from torchtitan.data.streaming.stream import Stream

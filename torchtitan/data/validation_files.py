@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torchtitan.config.schema import Config
 from torchtitan.data.catalog import Dataset, find_dataset
-from torchtitan.data.readers.discovery import FileId, file_id, is_named_for_validation, listed
+from torchtitan.data.files.discovery import FileId, file_id, is_named_for_validation, listed
 from torchtitan.data.tokens.from_files import Tokenizing, is_tokenized
 from torchtitan.errors import UserError
 from torchtitan.utils.log import logger

@@ -13,7 +13,7 @@ from torchtitan.distributed.shards import local_shard
 from torchtitan.distributed.world import World
 from torchtitan.errors import JobError, UserError
 from torchtitan.models.decoder import EMBEDDING_WEIGHT, Decoder
-from torchtitan.optim.early_step.routes import ROUTES
+from torchtitan.optim.clipping.routes import ROUTES
 from torchtitan.optim.groups import ParamGroups
 from torchtitan.optim.guard import Clipping
 from torchtitan.optim.norm import GradientNorm

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from torchtitan.commands.arguments import Parser
+from torchtitan.cli.arguments import Parser
 from torchtitan.config.manager import load_config, resolve
 from torchtitan.errors import UserError
 from torchtitan.plan import make_plan

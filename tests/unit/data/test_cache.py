@@ -11,11 +11,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from torchtitan.data.readers.documents import DocumentReader
-from torchtitan.data.tokenizers.tiktoken import byte_tokenizer
+from torchtitan.data.files.documents import DocumentReader
 from torchtitan.data.tokens.cache import TextEntry
 from torchtitan.data.tokens.from_files import Tokenizing, join, open_files
 from torchtitan.errors import UserError
+from torchtitan.tokenizers.tiktoken import byte_tokenizer
 
 TEXT = " ".join(map(str, range(20_000)))
 TOKENS = [256, *TEXT.encode(), 257]

@@ -7,9 +7,9 @@ from contextlib import nullcontext
 
 import numpy as np
 
-from torchtitan.data.readers.documents import DocumentReader
-from torchtitan.data.tokenizers.tiktoken import byte_tokenizer
+from torchtitan.data.files.documents import DocumentReader
 from torchtitan.data.tokens import cache
+from torchtitan.tokenizers.tiktoken import byte_tokenizer
 
 TOKENS = np.full(20_000, 7, np.uint16)
 

@@ -24,11 +24,11 @@ from torchtitan.data.chat.packing import best_fit
 from torchtitan.data.chat.template import ChatTemplate
 from torchtitan.data.loader import Loader
 from torchtitan.data.mixture import Mixture
-from torchtitan.data.tokenizers.conversion import hugging_face_files
-from torchtitan.data.tokenizers.loading import find_tokenizer
-from torchtitan.data.tokenizers.tiktoken import byte_tokenizer
 from torchtitan.errors import UserError
 from torchtitan.run import Run
+from torchtitan.tokenizers.conversion import hugging_face_files
+from torchtitan.tokenizers.loading import find_tokenizer
+from torchtitan.tokenizers.tiktoken import byte_tokenizer
 
 # For the tokenizer of plain bytes.
 PLAIN = (

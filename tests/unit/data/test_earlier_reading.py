@@ -5,8 +5,8 @@ import pytest
 from tests.support import tokenizers as made
 from tests.support.manifests import write_manifest
 from torchtitan.config.manager import load_config
-from torchtitan.data.tokenizers.loading import find_tokenizer
 from torchtitan.run import Run
+from torchtitan.tokenizers.loading import find_tokenizer
 
 TEXT = "a <formula>"
 

@@ -12,11 +12,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torchtitan.data.readers import json_rows
-from torchtitan.data.readers.discovery import find_files
-from torchtitan.data.tokenizers.tiktoken import byte_tokenizer
+from torchtitan.data.files import json_rows
+from torchtitan.data.files.discovery import find_files
 from torchtitan.data.tokens.from_files import Tokenizing, open_files
 from torchtitan.errors import UserError
+from torchtitan.tokenizers.tiktoken import byte_tokenizer
 
 TEXTS = ['Ünïcode, "quoted"; text', "two\nlines", " <|end_of_text|> 007"]
 LINES = "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n" for text in TEXTS)

@@ -13,8 +13,8 @@ import pyarrow.parquet
 import pytest
 
 from torchtitan.config.schema import DatasetConfig
-from torchtitan.data.readers.discovery import find_files
-from torchtitan.data.readers.documents import DocumentReader
+from torchtitan.data.files.discovery import find_files
+from torchtitan.data.files.documents import DocumentReader
 from torchtitan.data.streaming.hub_dataset import BlockReader, StreamedDataset
 from torchtitan.errors import UserError
 

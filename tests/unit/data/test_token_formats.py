@@ -21,9 +21,9 @@ from torchtitan.config.layout import Layout
 from torchtitan.config.manager import load_config
 from torchtitan.config.schema import DataLoaderConfig
 from torchtitan.data.batches import Boundaries
+from torchtitan.data.files.discovery import find_files
 from torchtitan.data.loader import Loader
 from torchtitan.data.mixture import Mixture
-from torchtitan.data.readers.discovery import find_files
 from torchtitan.data.tokens.from_files import Tokenizing, open_files
 from torchtitan.data.validation import ValidationBatches
 from torchtitan.errors import UserError

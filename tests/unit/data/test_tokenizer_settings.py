@@ -8,9 +8,9 @@ from transformers import AutoTokenizer
 
 from tests.support import tokenizers as made
 from tests.support.tokenizers import added_token, write_folder
-from torchtitan.data.tokenizers.conversion import hugging_face_files
-from torchtitan.data.tokenizers.loading import find_tokenizer
 from torchtitan.errors import UserError
+from torchtitan.tokenizers.conversion import hugging_face_files
+from torchtitan.tokenizers.loading import find_tokenizer
 
 TEXTS = [made.TEXT[:1500], " led by a space", "a <formula> b<formula>c  <other> é  12345 e\u0301", made.AWKWARD]
 END, FORMULA = added_token("<|endoftext|>", special=True), added_token("<formula>")

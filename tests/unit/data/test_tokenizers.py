@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from tiktoken import registry
 
 from tests.support import tokenizers as made
-from torchtitan.data.tokenizers import base
-from torchtitan.data.tokenizers.loading import find_tokenizer
-from torchtitan.data.tokenizers.tiktoken import byte_tokenizer
 from torchtitan.data.tokens.tokenization import encode_documents
 from torchtitan.errors import UserError
+from torchtitan.tokenizers import base
+from torchtitan.tokenizers.loading import find_tokenizer
+from torchtitan.tokenizers.tiktoken import byte_tokenizer
 
 
 def load(path):

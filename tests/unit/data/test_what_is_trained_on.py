@@ -11,7 +11,7 @@ import pytest
 
 from tests.support.manifests import write_manifest
 from torchtitan.config.manager import load_config
-from torchtitan.data.readers.documents import DocumentReader
+from torchtitan.data.files.documents import DocumentReader
 from torchtitan.errors import UserError
 from torchtitan.run import Run
 

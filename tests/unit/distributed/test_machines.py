@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from torchtitan import build, train
-from torchtitan.commands import launch
+from torchtitan.cli import launch
 from torchtitan.config.layout import resolve_layout
 from torchtitan.config.manager import load_config
 from torchtitan.distributed import machine, roll_call

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from torchtitan.commands import compare
+from torchtitan.cli import compare
 from torchtitan.errors import UserError
-from torchtitan.metrics.comparison import places, read_run
+from torchtitan.tools.compare import places, read_run
 
 
 def write_run(folder, changes=(), steps=range(1, 201), end="\n"):

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from torchtitan.data.chat.template import ChatTemplate, Example
-from torchtitan.data.readers.conversations import BadConversation, Conversation
-from torchtitan.data.readers.documents import DocumentReader
-from torchtitan.data.readers.fields import Content, misplaced
-from torchtitan.data.readers.json_rows import BrokenRow
+from torchtitan.data.files.conversations import BadConversation, Conversation
+from torchtitan.data.files.documents import DocumentReader
+from torchtitan.data.files.fields import Content, misplaced
+from torchtitan.data.files.json_rows import BrokenRow
 from torchtitan.data.tokens.cache import CacheEntry, ReadSource
 from torchtitan.data.tokens.flagged import WORD, FlaggedShard, with_flags
 

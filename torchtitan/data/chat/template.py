@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchtitan.data.chat.rendering import ANSWER_END, ANSWER_START, compiled
-from torchtitan.data.readers.conversations import BadConversation, Conversation, Message
-from torchtitan.data.tokenizers.base import SPECIAL_MARK, Tokenizer
-from torchtitan.data.tokenizers.settings import TokenizerSettings, listed_ids, token_text
+from torchtitan.data.files.conversations import BadConversation, Conversation, Message
 from torchtitan.errors import UserError
+from torchtitan.tokenizers.base import SPECIAL_MARK, Tokenizer
+from torchtitan.tokenizers.settings import TokenizerSettings, listed_ids, token_text
 from torchtitan.utils.files import read_text
 
 TEMPLATE_FILE, NAMED_TEMPLATES = "chat_template.jinja", "additional_chat_templates"

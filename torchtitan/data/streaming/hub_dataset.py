@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from torchtitan.config.schema import DatasetConfig
-from torchtitan.data.readers.discovery import FileId, file_id, has_first_choice_format
-from torchtitan.data.readers.documents import Document, DocumentReader
-from torchtitan.data.readers.fields import Kind, columns_to_read, value_at
-from torchtitan.data.readers.json_rows import BrokenRow
+from torchtitan.data.files.discovery import FileId, file_id, has_first_choice_format
+from torchtitan.data.files.documents import Document, DocumentReader
+from torchtitan.data.files.fields import Kind, columns_to_read, value_at
+from torchtitan.data.files.json_rows import BrokenRow
 from torchtitan.errors import JobError, UserError
 from torchtitan.utils.files import user_path
 from torchtitan.utils.log import logger

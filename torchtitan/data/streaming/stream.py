@@ -14,16 +14,16 @@ from typing import Any
 import numpy as np
 
 from torchtitan.config.schema import TrainingConfig
+from torchtitan.data.files.documents import DocumentReader
+from torchtitan.data.files.fields import as_token_ids
 from torchtitan.data.order import shuffled
-from torchtitan.data.readers.documents import DocumentReader
-from torchtitan.data.readers.fields import as_token_ids
 from torchtitan.data.row import Row
 from torchtitan.data.sequences import RowPattern, Source, SourceRows
 from torchtitan.data.streaming.hub_dataset import BlockReader, StreamedDataset
 from torchtitan.data.streaming.lanes import Lanes
-from torchtitan.data.tokenizers.base import Tokenizer
 from torchtitan.data.tokens.tokenization import encode_document
 from torchtitan.errors import UserError
+from torchtitan.tokenizers.base import Tokenizer
 from torchtitan.utils.log import logger
 
 _FILES_FOR_EVEN_LANES = 8  # with this many files for each lane, one file more or less hardly matters

@@ -19,9 +19,9 @@ import datasets
 import pyarrow
 from datasets.utils.file_utils import xopen as open_url
 
-from torchtitan.data.readers.decompression import decompressed, text_stream
-from torchtitan.data.readers.fields import columns_to_read, content_of, value_at
-from torchtitan.data.readers.json_rows import BrokenRow, json_lines, json_values
+from torchtitan.data.files.decompression import decompressed, text_stream
+from torchtitan.data.files.fields import columns_to_read, content_of, value_at
+from torchtitan.data.files.json_rows import BrokenRow, json_lines, json_values
 from torchtitan.errors import UserError
 from torchtitan.utils.files import is_unicode
 

@@ -20,13 +20,13 @@ from typing import Any
 import numpy as np
 from filelock import FileLock, Timeout
 
-from torchtitan.data.readers.documents import Document, DocumentReader
-from torchtitan.data.readers.fields import Content, as_text
-from torchtitan.data.tokenizers.base import Tokenizer
+from torchtitan.data.files.documents import Document, DocumentReader
+from torchtitan.data.files.fields import Content, as_text
 from torchtitan.data.tokens import checksums
 from torchtitan.data.tokens.corpus import TokenShard
 from torchtitan.data.tokens.tokenization import encode_documents, token_dtype
 from torchtitan.errors import UserError
+from torchtitan.tokenizers.base import Tokenizer
 from torchtitan.utils.files import MEBIBYTE, draft_of, flush_to_disk, user_path, write_atomically
 from torchtitan.utils.log import logger
 from torchtitan.utils.once import once_each

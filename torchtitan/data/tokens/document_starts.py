@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from torchtitan.data.readers.discovery import listed
-from torchtitan.data.tokenizers.base import Tokenizer
+from torchtitan.data.files.discovery import listed
 from torchtitan.data.tokens.corpus import Corpus, FindStarts, TokenShard
 from torchtitan.data.tokens.flagged import FlaggedShard
 from torchtitan.data.tokens.formats import TokenFile
 from torchtitan.errors import UserError
+from torchtitan.tokenizers.base import Tokenizer
 from torchtitan.utils.log import logger
 
 

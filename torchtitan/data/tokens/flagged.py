@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from torchtitan.data.readers.documents import DocumentReader
-from torchtitan.data.readers.fields import as_token_ids
+from torchtitan.data.files.documents import DocumentReader
+from torchtitan.data.files.fields import as_token_ids
 from torchtitan.data.tokens.cache import CachedShard, CacheEntry, ReadSource
 
 WORD = np.dtype("<u4")

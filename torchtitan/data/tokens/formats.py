@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from torchtitan.data.readers.discovery import NUMPY_MAGIC, is_compressed
+from torchtitan.data.files.discovery import NUMPY_MAGIC, is_compressed
 from torchtitan.data.tokens.corpus import FileStamp, TokenShard
 from torchtitan.data.tokens.indexes import MEGATRON_HEADER, DatatroveIndex, DocumentIndex, MegatronIndex
 from torchtitan.errors import UserError

@@ -12,17 +12,17 @@ from rich.progress import DownloadColumn, Progress
 
 from torchtitan.data.chat.entry import ConversationsEntry
 from torchtitan.data.chat.template import ChatTemplate
-from torchtitan.data.readers.decompression import uncounted
-from torchtitan.data.readers.discovery import format_of
-from torchtitan.data.readers.documents import Document, DocumentReader
-from torchtitan.data.readers.fields import Kind
-from torchtitan.data.tokenizers.base import Tokenizer
+from torchtitan.data.files.decompression import uncounted
+from torchtitan.data.files.discovery import format_of
+from torchtitan.data.files.documents import Document, DocumentReader
+from torchtitan.data.files.fields import Kind
 from torchtitan.data.tokens.cache import CachedShard, CacheEntry, ReadSource, TextEntry, add_digests
 from torchtitan.data.tokens.corpus import Corpus, TokenShard
 from torchtitan.data.tokens.document_starts import mark_documents
 from torchtitan.data.tokens.flagged import TokenIdsEntry
 from torchtitan.data.tokens.formats import TokenFile, token_header
 from torchtitan.errors import UserError
+from torchtitan.tokenizers.base import Tokenizer
 from torchtitan.utils.log import logger, terminal
 
 # Files are cached in runs of about this size: an interrupt loses one run, and ranks can build several.

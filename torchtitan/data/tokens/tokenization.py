@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from torchtitan.data.readers.documents import Document
-from torchtitan.data.tokenizers.base import Tokenizer
+from torchtitan.data.files.documents import Document
 from torchtitan.distributed.ranks import usable_cores
+from torchtitan.tokenizers.base import Tokenizer
 
 _BATCH_CHARACTERS = 1 << 19
 _Batch = list[str | int]  # pieces of text, and the tokens that mark where documents start and end

@@ -1,0 +1,37 @@
+"""Keeps the import paths of earlier releases working after a module has moved.
+
+An old path is listed here if a release's docs named something in it, or its examples imported it.
+"""
+
+import importlib
+import sys
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+# Each old module, and the modules that hold its names now.
+MOVED: dict[str, tuple[str, ...]] = {
+    "torchtitan.data.datasets": ("torchtitan.data.catalog",),
+    "torchtitan.optim.early_step.one_pass": ("torchtitan.optim.clipping.one_pass",),
+    "torchtitan.optim.early_step.routes": ("torchtitan.optim.clipping.routes",),
+    "torchtitan.training.callbacks": ("torchtitan.callbacks.base",),
+}
+
+
+class _MovedModules(MetaPathFinder, Loader):
+    """Imports an old path as a module that forwards each name, and the old packages above it as empty ones."""
+
+    def find_spec(self, fullname: str, path: Any = None, target: ModuleType | None = None) -> ModuleSpec | None:
+        is_package = any(old.startswith(f"{fullname}.") for old in MOVED)
+        return ModuleSpec(fullname, self, is_package=is_package) if is_package or fullname in MOVED else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        for new in MOVED.get(module.__name__, ()):
+            names = vars(importlib.import_module(new))
+            vars(module).update({name: value for name, value in names.items() if not name.startswith("_")})
+
+
+def install() -> None:
+    # Last, so that it is asked only for modules that have no file.
+    sys.meta_path.append(_MovedModules())

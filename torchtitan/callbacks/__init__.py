@@ -1,0 +1,1 @@
+"""Callbacks: the protocol, and the built-in ones."""

@@ -1,0 +1,77 @@
+"""Score a checkpoint or a Hugging Face model on validation.dataset_path, alone, under NGPU or under torchrun."""
+
+import json
+import math
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+
+from torchtitan.cli.arguments import Parser
+from torchtitan.cli.launch import local_world_size
+from torchtitan.config.manager import resolve
+from torchtitan.config.schema import Config
+from torchtitan.config.settings import read_flags
+from torchtitan.distributed.launcher import end_with_launcher, exit_now, launch, report_failure
+from torchtitan.distributed.out_of_memory import explaining_out_of_memory
+from torchtitan.distributed.ranks import Ranks, logging_ranks
+from torchtitan.errors import UserError
+from torchtitan.metrics.record import ValidationRecord
+from torchtitan.train import configure_allocator
+from torchtitan.utils.log import log_to_console, logger
+
+_TO_SAVE_MEMORY = "Lower validation.local_batch_size or training.loss_chunk_tokens, or use more ranks."
+
+
+def main(arguments: Sequence[str]) -> int:
+    end_with_launcher()
+    configure_allocator()
+    parser = Parser("eval", f"{__doc__} Configuration flags come after FOLDER.")
+    parser.add_argument("folder", metavar="FOLDER", help="a step folder, a Hugging Face folder, or a hub name")
+    parser.option("json", action="store_true", help="print one object: loss, perplexity, bits_per_byte and tokens")
+    options, flags = parser.parse_known_args(arguments)
+    ranks = Ranks.from_environment()
+    with redirect_stdout(sys.stderr):  # which takes the log, and whatever a plug-in prints
+        config, notices = resolve(flags)
+        _check(config, flags)
+        if "WORLD_SIZE" not in os.environ and (world_size := local_world_size()) > 1:
+            return launch([sys.executable, "-m", "torchtitan", "eval", *arguments], world_size)
+        log_to_console(shown=ranks.rank in logging_ranks(), rank=ranks.rank)
+        for notice in notices:
+            logger.warning(notice)
+        record = _evaluate(options.folder, config, ranks)
+    if ranks.rank == 0:
+        print(_as_json(record) if options.json else _as_text(record))
+    return 0
+
+
+def _check(config: Config, flags: Sequence[str]) -> None:
+    if config.comm.mode == "fake_backend":
+        raise UserError('An evaluation needs real values, so it cannot run with comm.mode = "fake_backend".')
+    validation, has_flag = config.validation, any(flag.name == "validation.dataset" for flag in read_flags(flags))
+    if validation.dataset == "builtin" and not (validation.enable or validation.held_out_share or has_flag):
+        raise UserError("Name the data to score on with --validation.dataset_path, or with --validation.dataset.")
+
+
+def _evaluate(location: str, config: Config, ranks: Ranks) -> ValidationRecord:
+    from torchtitan.tools.evaluation import evaluate  # imports torch, which a fault in the flags should not wait for
+
+    try:
+        with explaining_out_of_memory(_TO_SAVE_MEMORY):
+            return evaluate(location, config)
+    except (Exception, KeyboardInterrupt) as error:
+        if ranks.world_size > 1:
+            exit_now(report_failure(error, ranks.rank))
+        raise
+
+
+def _as_json(record: ValidationRecord) -> str:
+    values = {name: getattr(record, name) for name in ("loss", "perplexity", "bits_per_byte", "tokens")}
+    return json.dumps(
+        {name: value if value is None or math.isfinite(value) else None for name, value in values.items()}
+    )
+
+
+def _as_text(record: ValidationRecord) -> str:
+    bits = "" if record.bits_per_byte is None else f", {record.bits_per_byte:.4f} bits per byte"
+    return f"loss {record.loss:.5f}, perplexity {record.perplexity:,.2f}{bits}, over {record.tokens:,} tokens"

@@ -1,0 +1,27 @@
+"""`torchtitan prepare`: tokenize the configured data into the cache, ahead of the run."""
+
+import time
+from collections.abc import Sequence
+
+from torchtitan.cli.arguments import read_config
+from torchtitan.config.layout import fewest_ranks, resolve_layout
+from torchtitan.distributed.ranks import whole_number_from
+from torchtitan.run import Run
+from torchtitan.utils.log import log_to_console, logger
+
+
+def main(arguments: Sequence[str]) -> int:
+    config = read_config("prepare", arguments)
+    log_to_console()
+    started, batch_size = time.perf_counter(), config.training.global_batch_size
+    if batch_size < 0 and config.validation.enable and config.validation.steps > 0:
+        world_size = whole_number_from("WORLD_SIZE", 0) or whole_number_from("NGPU", fewest_ranks(config))
+        batch_size = resolve_layout(config, world_size).global_batch_size
+        logger.info(f"validation.steps counts batches of {batch_size} sequences, as with NGPU = {world_size}.")
+    data = Run(config).open_data(batch_size)
+    for source in data.sources:
+        logger.info(f"Data: {source.name}, {source.describe()}")
+    for corpus in data.validation:
+        logger.info(f"Validation: {len(corpus):,} tokens")
+    logger.info(f"Ready after {time.perf_counter() - started:.2f} s")
+    return 0
