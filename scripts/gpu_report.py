@@ -6,7 +6,6 @@ Other arguments go to pytest.
 
 import argparse
 import importlib.util
-import json
 import os
 import signal
 import subprocess
@@ -53,8 +52,8 @@ def wait_or_interrupt(process: subprocess.Popen[str], seconds: float | None) -> 
 
 
 def parts(options: argparse.Namespace, pytest_arguments: list[str]) -> Iterator[Part]:
-    def measure(what: str) -> list[str]:
-        return [str(ROOT / "scripts/benchmarks/gpu_speed.py"), json.dumps({"what": what, "toy": options.toy})]
+    def measure(model: str) -> list[str]:
+        return [str(ROOT / "scripts/benchmark.py"), "gpu-speed", model, *(["--toy"] if options.toy else [])]
 
     pytest = ["-m", "pytest", "--tb=line", "--no-header", "-p", "no:cacheprovider"]
     # The project's options need pytest's plug-ins, which may not be installed.

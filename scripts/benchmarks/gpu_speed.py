@@ -1,14 +1,14 @@
-"""One measurement of gpu_report.py: tokens/s, MFU and peak memory on random tokens, with nothing downloaded."""
+"""Tokens/s, MFU and peak memory of one model on this machine's GPU, on random tokens. gpu_report.py runs each."""
 
-import json
+import argparse
 import statistics
 import sys
 import time
 from collections.abc import Iterator
 from typing import Any
 
-import workloads
-from harness import Contender, job_settings, steady, take_turns
+from benchmarks import workloads
+from benchmarks.harness import Contender, job_settings, steady, take_turns
 
 from torchtitan.train import configure_allocator
 
@@ -24,13 +24,14 @@ from torchtitan.run import Run  # noqa: E402
 
 GPU = torch.device("cuda", 0)
 WARMUP_STEPS, TIMED_STEPS = 2, 4
+PUBLISHED_8B = "6,667 (torchtitan, bfloat16, 500 W), 14,451 (Megatron-Bridge, FP8)"
+PUBLISHED_SPARSE = "12,040 (NeMo Automodel, forced balance)"
 # What the shipped configs would download or write.
 OFFLINE = {"training.dataset": "local", "model.tokenizer_path": "", "checkpoint.enable": False}
 OFFLINE |= {"metrics.enable_tensorboard": False, "training.dataloader.num_workers": 0}
 TOY = {"model.dim": 64, "model.n_layers": 2, "model.n_heads": 4, "model.n_kv_heads": 2, "model.head_dim": 16}
 TOY |= {"model.ffn_hidden_dim": 96, "model.vocab_size": 512, "training.seq_len": 32}
-options = json.loads(sys.argv[1])
-sizes = TOY if options["toy"] else {}
+TOY_EXPERTS = {"model.n_experts": 8, "model.n_active_experts": 2, "model.expert_hidden_dim": 96}
 
 
 def report(title: str, config: Config, tokens_per_second: float, memory_gib: float) -> None:
@@ -53,7 +54,7 @@ def median_speed(steps: Iterator[StepRecord], tokens: int, *, replayed: bool) ->
 
 
 def measure(title: str, shipped: str | None, values: dict[str, Any], *, with_replay: bool = False) -> None:
-    with job_settings(values | sizes | {"training.steps": 100}) as settings:
+    with job_settings(values | {"training.steps": 100}) as settings:
         config = load_config(["--job.config_file", shipped] if shipped else [], settings)
         with build_trainer(config) as trainer:
             steps, tokens = trainer.steps(), trainer.world.layout.tokens_per_step
@@ -64,18 +65,26 @@ def measure(title: str, shipped: str | None, values: dict[str, Any], *, with_rep
                 report("with a replay", config, median_speed(steps, tokens, replayed=True), peak_memory_gib(GPU))
 
 
-if options["what"] == "1b":
-    measure("untied, 2 × 4,096 tokens, compiled", None, workloads.GPU)
-elif options["what"] == "1b_peer":
-    workload = workloads.GPU | sizes
-    lines = take_turns({"peer": Contender("peer.py", workload, "eager")}, WARMUP_STEPS + TIMED_STEPS)["peer"]
-    report("the same model and batch", load_config(overrides=workload), *steady(lines, WARMUP_STEPS).values())
-elif options["what"] == "8b":
-    no_early_clipping = {"model.vocab_size": 128_256, "training.max_norm": 1000}
-    measure("without a replay", "llama3_8b_1gpu", OFFLINE | no_early_clipping, with_replay=True)
-    print("result: published, for each of 8 H100s: 6,667 (torchtitan, bfloat16, 500 W), 14,451 (Megatron-Bridge, FP8)")
-else:
-    on_one_gpu = {"model.n_layers": 3, "model.vocab_size": 151_936, "parallelism.expert_parallel_degree": 1}
-    toy_experts = {"model.n_experts": 8, "model.n_active_experts": 2, "model.expert_hidden_dim": 96}
-    measure("3 of 48 layers", "qwen3_30b_a3b", OFFLINE | on_one_gpu | (toy_experts if options["toy"] else {}))
-    print("result: published, all 48 layers, for each of 8 H100s: 12,040 (NeMo Automodel, forced balance)")
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", choices=["1b", "1b_peer", "8b", "sparse"])
+    parser.add_argument("--toy", action="store_true", help="tiny sizes, to try the benchmark itself")
+    options = parser.parse_args()
+    sizes = TOY if options.toy else {}
+    if options.toy:
+        print("result: TOY SIZES: the figures below say nothing about the model or the batch that they name")
+
+    if options.model == "1b":
+        measure("untied, 2 × 4,096 tokens, compiled", None, workloads.GPU | sizes)
+    elif options.model == "1b_peer":
+        workload = workloads.GPU | sizes
+        lines = take_turns({"peer": Contender("peer.py", workload, "eager")}, WARMUP_STEPS + TIMED_STEPS)["peer"]
+        report("the same model and batch", load_config(overrides=workload), *steady(lines, WARMUP_STEPS).values())
+    elif options.model == "8b":
+        no_early_clipping = {"model.vocab_size": 128_256, "training.max_norm": 1000}
+        measure("without a replay", "llama3_8b_1gpu", OFFLINE | no_early_clipping | sizes, with_replay=True)
+        print(f"result: published, for each of 8 H100s: {PUBLISHED_8B}")
+    else:
+        on_one_gpu = {"model.n_layers": 3, "model.vocab_size": 151_936, "parallelism.expert_parallel_degree": 1}
+        measure("3 of 48 layers", "qwen3_30b_a3b", OFFLINE | on_one_gpu | sizes | (TOY_EXPERTS if options.toy else {}))
+        print(f"result: published, all 48 layers, for each of 8 H100s: {PUBLISHED_SPARSE}")

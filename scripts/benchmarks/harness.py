@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 ROOT = Path(__file__).parents[2]
+WORKERS = Path(__file__).with_name("workers")  # the scripts that run in processes of their own
 Lines = list[dict[str, Any]]
 # What run_train.sh and the trainer's entry point set. The peers get it too.
 ALLOCATOR = (
@@ -72,7 +73,7 @@ def take_turns(contenders: Mapping[str, Contender], steps: int, **environment: s
         processes = []
         for script, values, variant, checkout in contenders.values():
             settings = stack.enter_context(job_settings({**values, "training.steps": steps}))
-            line = (Path(__file__).with_name(script), json.dumps(settings), variant)
+            line = (WORKERS / script, json.dumps(settings), variant)
             process = start_python(*line, stderr=STDOUT, PYTHONPATH=str(checkout), **environment)
             processes.append(stack.enter_context(process))
         turns = [[_one_step(process) for process in processes] for _ in range(steps)]

@@ -37,16 +37,12 @@ def main() -> int:
         times[mode] = [theirs["tokens_per_second"] / own["tokens_per_second"] for theirs, own in pairs]
         peak = lines[-1]["peak_memory_gib"]
         saved_bytes[mode] = (ordinary[-1]["peak_memory_gib"] - peak) * 2**30 / parameters()
-        print(f"{mode}: {peak:.2f} GiB, {saved_bytes[mode]:.2f} bytes a parameter saved, time {spread(times[mode])}")
+        print(f"{mode}: {peak:.2f} GiB, {saved_bytes[mode]:.2f} bytes per parameter saved, time {spread(times[mode])}")
     verdicts = [
         judge("share of the gradients saved", [saved_bytes["no replay"] / 4], at_least=0.7),
         judge("time of a step without replay", times["no replay"], at_most=1.05),
     ]
     for mode in list(MODES)[-2:]:
-        verdicts.append(judge(f"{mode}: bytes a parameter saved", [saved_bytes[mode]], at_least=7))
+        verdicts.append(judge(f"{mode}: bytes per parameter saved", [saved_bytes[mode]], at_least=7))
         verdicts.append(judge(f"{mode}: time of a step", times[mode], at_most=1.15))
     return 0 if all(verdicts) else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())

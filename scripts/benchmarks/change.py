@@ -1,10 +1,9 @@
 """This checkout beside another, on the CPU workload, taking single steps in turn. Exits with 1 if it has fallen behind.
 
-git worktree add /tmp/before main && python scripts/benchmark_change.py /tmp/before
+git worktree add /tmp/before main && python scripts/benchmark.py change /tmp/before
 """
 
 import argparse
-import sys
 from pathlib import Path
 
 from benchmarks import workloads
@@ -27,7 +26,3 @@ def main() -> int:
     )
     verdicts = [judge("speed, step by step", speed, at_least=0.98), judge("peak memory", memory[-1:], at_most=1.02)]
     return 0 if all(verdicts) else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import sys
 import tempfile
 from pathlib import Path
 
@@ -59,7 +58,3 @@ def main() -> int:
         judge("padding, in per cent", [100 * padding], at_most=5),
     ]
     return 0 if all(verdicts) else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -1,6 +1,6 @@
 """How soon Muon here reaches the held-out loss of transformers' Llama with AdamW in a plain loop.
 
-    python scripts/benchmark_time_to_loss.py tinyshakespeare.txt --plot time_to_loss.png
+    python scripts/benchmark.py time-to-loss tinyshakespeare.txt --plot time_to_loss.png
 
 Each contender gets the best of three learning rates. Ours then runs for other lengths, each with its schedule fitted to
 it. Those runs share the cores, so the time of a step is measured afterwards, with the two taking single steps in turn.
@@ -32,7 +32,8 @@ LARGER |= {"training.seq_len": 128, "training.local_batch_size": 32, "lr_schedul
 MODELS = {"small": {}, "larger": LARGER}
 PEER_RATES = {"small": (1e-3, 2e-3, 4e-3), "larger": (5e-4, 1e-3, 2e-3)}
 OUR_RATES = {"small": (2e-3, 4e-3, 8e-3), "larger": (3e-3, 6e-3, 1.2e-2)}
-# Of the peer's steps. The rate is chosen at the first. Then come shorter runs if that reached the loss, or else longer.
+# Run lengths as shares of the peer's steps. The learning rate is tuned at the first length. Shorter runs follow if
+# that one reached the peer's loss, and longer ones if it did not.
 FIRST_SHARE, SHORTER, LONGER = 0.4, (0.25, 0.33), (0.5, 0.7)
 BOS, EOS = 256, 257
 TIMED_STEPS = {"small": 60, "larger": 12}
@@ -186,7 +187,3 @@ def main() -> None:
         )
         draw(panels, model, runs, step_seconds)
     figure.savefig(options.plot, dpi=80)
-
-
-if __name__ == "__main__":
-    main()

@@ -92,7 +92,7 @@ class AngleGauge:
 
 
 def corrupt_some_batches(trainer: Trainer, seed: int) -> None:
-    """Now and then, a batch is one byte over and over, as in a damaged file."""
+    """Now and then, a batch is one byte over and over, as in a corrupt file."""
     next_batch, chance = trainer.loader.next_batch, random.Random(seed)
 
     def maybe_corrupt() -> Batch:
@@ -191,7 +191,3 @@ def main() -> None:
         options.save.write_text(json.dumps(runs))
     print_table(runs, {variant: peak_memory(variant) for variant in VARIANTS})
     plot(runs, options.plot)
-
-
-if __name__ == "__main__":
-    main()

@@ -135,7 +135,3 @@ def main() -> int:
             judge(f"{suffix}: millions of tokens/s from the loader", [large.served for _, large in rounds], at_least=5),
         ]
     return 0 if all(verdicts) else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())

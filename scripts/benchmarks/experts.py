@@ -1,7 +1,6 @@
 """A model with experts beside transformers' Qwen3-MoE in each of its modes, and what stepping in backward frees."""
 
 import argparse
-import sys
 
 from benchmarks import workloads
 from benchmarks.harness import Contender, judge, spread, take_turns
@@ -9,8 +8,8 @@ from benchmarks.harness import Contender, judge, spread, take_turns
 # batched_mm is left out: it copies an expert's weights for each of its tokens, 19 GB a layer here.
 PEERS = {
     "a loop over experts": ("eager", "eager"),
-    "grouped products": ("grouped_mm", "eager"),
-    "grouped products, compiled": ("grouped_mm", "compiled"),
+    "grouped GEMMs": ("grouped_mm", "eager"),
+    "grouped GEMMs, compiled": ("grouped_mm", "compiled"),
 }
 WARM_UP = 2
 
@@ -40,7 +39,3 @@ def main() -> int:
         judge(f"memory in backward against {peer}", [memory["ours, in backward"] / memory[peer]], at_most=0.7),
     ]
     return 0 if all(verdicts) else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())
