@@ -1,4 +1,4 @@
-"""Reading small text files as people save them, and writing files that survive a crash."""
+"""File helpers: reading small user-written text files, atomic and durable writes, and folder locks."""
 
 import errno
 import fcntl
@@ -8,7 +8,7 @@ import os
 import re
 import socket
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -21,17 +21,17 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def user_path(text: str | Path) -> Path:
-    """Expands ~. Unlike Path.expanduser, leaves a ~name that is no user's as it is."""
+    """Expand a leading ~. Unlike Path.expanduser, this does not raise for a ~name that is not a user."""
     return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
 def is_unicode(text: str) -> bool:
-    """Whether the text is free of lone surrogates, which stand for bytes that did not decode."""
+    """Whether the text has no lone surrogates, which Python uses for bytes that failed to decode."""
     return text.isascii() or not _SURROGATE.search(text)
 
 
 def read_text(path: Path, limit: int = MEBIBYTE) -> str:
-    """A whole file, whatever its byte-order mark and line ends."""
+    """Read a text file of at most `limit` bytes, detecting its UTF encoding and normalizing its line endings."""
     try:
         with path.open("rb") as file:
             raw = file.read(limit + 1)
@@ -58,7 +58,7 @@ def read_json_object(path: Path, limit: int = 64 * MEBIBYTE) -> dict[str, Any]:
 
 
 def flush_to_disk(path: Path) -> None:
-    """Make a file's content, or a folder's entries, durable."""
+    """Call fsync on a file or a folder."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -69,22 +69,50 @@ def flush_to_disk(path: Path) -> None:
         os.close(descriptor)
 
 
-def draft_of(path: Path) -> Path:
-    """Where this machine writes a file before it is whole. On some shared disks a lock keeps out no other machine."""
+def commit(renames: Mapping[Path, Path]) -> None:
+    """Publish finished files or folders, given as {staging path: final path}.
+
+    This is the one way in which the package commits to a local disk. All staged paths are synced, then renamed in
+    order, and then their new parent folders are synced. Each rename is atomic, and replaces an existing file. To publish
+    several files as a unit, put last the one that readers look for, such as a manifest. Syncing a staged folder does not
+    sync the files in it, so their writers must do that.
+    """
+    for staged in renames:
+        flush_to_disk(staged)
+    for staged, final in renames.items():
+        staged.replace(final)
+    for folder in {final.parent for final in renames.values()}:
+        flush_to_disk(folder)
+
+
+@contextmanager
+def staging(final: Path) -> Iterator[Path]:
+    """A hidden path next to `final`, to write a file to and then `commit`. If it is not committed, it is deleted."""
+    staged = draft_of(final)
+    try:
+        yield staged
+    finally:
+        staged.unlink(missing_ok=True)
+
+
+def draft_of(path: Path) -> Path:  # TRANSITIONAL: becomes part of `staging`
+    # The name depends on the host, because on some shared file systems a lock does not exclude other hosts.
     return path.with_name(f".{path.name}.{zlib.crc32(os.fsencode(socket.gethostname())):08x}.draft")
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """Replace a file so that readers see the old content or the new, never a part."""
-    draft = draft_of(path)
-    draft.write_bytes(content)
-    flush_to_disk(draft)
-    draft.replace(path)
+    """Replace a file so that readers see either the old content or the new, even after a crash."""
+    with staging(path) as staged:
+        staged.write_bytes(content)
+        commit({staged: path})
 
 
 @contextmanager
 def owning(folder: Path, key: str) -> Iterator[None]:
-    """Create a folder and keep other jobs out of it. The system drops the lock if the process dies."""
+    """Create a folder and lock it against other jobs. The OS releases the lock if the process dies.
+
+    `key` is the config key that names the folder, for error messages.
+    """
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock = (folder / ".lock").open("a")
@@ -92,7 +120,7 @@ def owning(folder: Path, key: str) -> Iterator[None]:
         raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another {key}.") from None
     with lock:
         try:
-            # A POSIX lock, unlike flock, is not inherited by loader workers that may outlive us.
+            # A POSIX lock, unlike flock, is not inherited by loader workers that may outlive this process.
             fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except (BlockingIOError, PermissionError):
             raise UserError(f"Another job is writing to {folder}. Stop it, or choose another {key}.") from None
@@ -108,6 +136,6 @@ def refuse_lfs_pointer(path: Path) -> None:
 
 
 def unused_name(path: Path) -> Path:
-    """The path with the first free number appended."""
+    """The first of PATH.1, PATH.2, ... that does not exist."""
     names = (path.with_name(f"{path.name}.{number}") for number in itertools.count(1))
     return next(name for name in names if not name.exists())
