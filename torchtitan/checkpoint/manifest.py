@@ -30,9 +30,10 @@ class Manifest:
     run: RunIdentity
     config: dict[str, Any]
     files: dict[str, list[int]]  # size and CRC-32, by relative path
+    format_version: int = FORMAT_VERSION
 
     def write(self, folder: Path) -> None:
-        body = {"format_version": FORMAT_VERSION, **asdict(self)}
+        body = {"format_version": self.format_version, **asdict(self)}
         write_atomically(folder / MANIFEST_FILE, json.dumps({**body, "crc32": _crc_of(body)}, indent=1).encode())
 
     @staticmethod
@@ -47,7 +48,7 @@ class Manifest:
             is_whole = False
         if not is_whole:
             raise Damaged(f"{path} is damaged.")
-        if (version := body.pop("format_version")) > FORMAT_VERSION:
+        if (version := body["format_version"]) > FORMAT_VERSION:
             raise UserError(f"{folder} has format version {version}; this release reads up to {FORMAT_VERSION}.")
         return Manifest(**{**body, "run": RunIdentity(**body["run"])})
 

@@ -73,9 +73,9 @@ def commit(renames: Mapping[Path, Path]) -> None:
     """Publish finished files or folders, given as {staging path: final path}.
 
     This is the one way in which the package commits to a local disk. All staged paths are synced, then renamed in
-    order, and then their new parent folders are synced. Each rename is atomic, and replaces an existing file. To publish
-    several files as a unit, put last the one that readers look for, such as a manifest. Syncing a staged folder does not
-    sync the files in it, so their writers must do that.
+    order, and then their new parent folders are synced. Each rename is atomic, and replaces an existing file. To
+    publish several files as a unit, put last the one that readers look for, such as a manifest. Syncing a staged
+    folder does not sync the files in it, so their writers must do that.
     """
     for staged in renames:
         flush_to_disk(staged)
