@@ -13,9 +13,8 @@ from torchtitan.distributed.shards import local_shard
 from torchtitan.distributed.world import World
 from torchtitan.errors import JobError, UserError
 from torchtitan.models.decoder import EMBEDDING_WEIGHT, Decoder
-from torchtitan.optim.clipping.routes import ROUTES
+from torchtitan.optim.clipping.routes import ROUTES, Clipping
 from torchtitan.optim.groups import ParamGroups
-from torchtitan.optim.guard import Clipping
 from torchtitan.optim.norm import GradientNorm
 from torchtitan.optim.part_optimizer import PartOptimizer, PartOptimizers, refuse_change
 from torchtitan.optim.route import OnGradient, RouteSetup, StepOutcome

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from torchtitan.config.routes import ROUTE_TRAITS, RouteTraits
 from torchtitan.config.schema import OptimizerConfig
 from torchtitan.optim.norm import GradientNorm, clip_factor
 from torchtitan.optim.spikes import SpikeLimit
@@ -54,6 +55,8 @@ class RouteSetup:
 
 
 class Route(ABC):
+    traits = RouteTraits()
+
     def __init__(self, setup: RouteSetup) -> None:
         self.setup, self.norm = setup, setup.norm
 
@@ -71,6 +74,8 @@ class Route(ABC):
 
 class Deferred(Route):
     """Ordinary clipping: keep every gradient, then fold the factor into one update."""
+
+    traits = ROUTE_TRAITS["deferred"]
 
     def step(self, backward: Backward) -> StepOutcome:
         gradients: dict[Weight, Tensor] = {}

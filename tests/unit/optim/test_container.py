@@ -11,9 +11,9 @@ from tests.support.jobs import as_flags
 from torchtitan.build import build_trainer
 from torchtitan.config.manager import load_config
 from torchtitan.errors import JobError, UserError
+from torchtitan.optim.clipping.routes import decide_clipping
 from torchtitan.optim.container import OptimizerContainer
 from torchtitan.optim.groups import ParamGroups
-from torchtitan.optim.guard import decide_clipping
 from torchtitan.optim.rules.adam import AdamW
 
 

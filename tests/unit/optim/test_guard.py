@@ -5,9 +5,8 @@ import pytest
 from torchtitan.config.layout import resolve_layout
 from torchtitan.config.manager import load_config
 from torchtitan.config.schema import CLIPPING_ROUTES, KEYS
-from torchtitan.optim.clipping.routes import ROUTES
+from torchtitan.optim.clipping.routes import ROUTES, decide_clipping
 from torchtitan.optim.groups import ParamGroups
-from torchtitan.optim.guard import decide_clipping
 from torchtitan.optim.rules.registry import BUILT_IN
 
 

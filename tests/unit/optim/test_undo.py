@@ -5,8 +5,8 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from torchtitan.config.schema import Config, OptimizerConfig
+from torchtitan.optim.clipping.routes import why_no_undo
 from torchtitan.optim.groups import ParamGroups
-from torchtitan.optim.guard import why_no_undo
 from torchtitan.optim.rules.adam import moment_bound
 from torchtitan.optim.weight import Weight, undo_state, undo_weights, update
 
