@@ -93,7 +93,8 @@ def test_without_a_gpu_each_feature_says_so(jobs):
     settings = {"profiling.enable_memory_snapshot": True, "parallelism.enable_async_tensor_parallel": True}
     output = run_scenario(jobs, "tp=2 compile", settings | {"training.steps": 1}).output
     assert "without a GPU: profiling.enable_memory_snapshot" in output
-    assert "needs GPUs, so the plain kind runs" in output and 'needs compile.backend = "inductor"' in output
+    assert "needs GPUs, so ordinary tensor parallelism is used" in output
+    assert 'needs compile.backend = "inductor"' in output
 
 
 def test_traces_are_written_for_each_rank_at_the_interval(jobs):

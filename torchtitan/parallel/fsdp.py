@@ -1,8 +1,8 @@
-"""FSDP2, which also serves for replication, HSDP and CPU offload."""
+"""FSDP2, which also provides replication, HSDP and CPU offload."""
 
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -13,73 +13,102 @@ from torch.distributed.tensor import Shard
 
 from torchtitan._compat import gloo
 from torchtitan._compat.fsdp import allow_two_reduce_scatters
-from torchtitan.config.layout import Layout
 from torchtitan.config.schema import TrainingConfig
 from torchtitan.distributed.world import World
 from torchtitan.models.decoder import Decoder
-from torchtitan.models.experts import Experts
 
 
-def apply_fsdp(part: Decoder, world: World, training: TrainingConfig, policy: str) -> None:
+class SeparateUnit(NamedTuple):
+    """A submodule of a block that FSDP shards over a mesh of its own."""
+
+    module: nn.Module
+    mesh: DeviceMesh
+    placement: Callable[[nn.Parameter], Shard]
+
+
+def apply_fsdp(
+    part: Decoder,
+    world: World,
+    training: TrainingConfig,
+    reshard_policy: str,
+    separate_units: Mapping[str, Sequence[SeparateUnit]] | None = None,
+) -> None:
+    """Makes the embedding, each block and the head an FSDP unit. `separate_units` is keyed like `part.layers`."""
+    if separate_units is None:  # TRANSITIONAL
+        separate_units = _transitional_expert_units(part, world)
     reduce_dtype = getattr(torch, training.mixed_precision_reduce)
-    # RoPE's table is an input of each block, and must stay float32.
+    # Inputs are not cast, because RoPE's table is an input of each block and must stay float32.
     options: dict[str, Any] = {
         "mp_policy": MixedPrecisionPolicy(part.compute_dtype, reduce_dtype, cast_forward_inputs=False)
     }
     if training.enable_cpu_offload:
         options["offload_policy"] = CPUOffloadPolicy(pin_memory=world.device.type == "cuda")
-    reshard = world.layout.reshards_after_forward(policy)
+    reshard = world.layout.reshards_after_forward(reshard_policy)
 
-    def shard(module: Any, mesh: DeviceMesh, reshard: bool, **more: Any) -> FSDPModule:
+    def shard(module: Any, mesh: DeviceMesh, reshard_after_forward: bool, **more: Any) -> FSDPModule:
         mesh = mesh["replicate", "shard"] if world.layout.replicate > 1 else mesh["shard"]
-        fully_shard(module, mesh=mesh, reshard_after_forward=reshard, **options, **more)
-        # The loss is already divided by the token count. Both calls are needed, on every module.
+        fully_shard(module, mesh=mesh, reshard_after_forward=reshard_after_forward, **options, **more)
+        # Sum gradients instead of averaging them, since the loss is already divided by the global token count.
+        # Both calls are needed, on every module.
         module.set_gradient_divide_factor(1.0)
         module.set_force_sum_reduction_for_comms(True)
         if dist.get_backend() == "gloo" and mesh.shape[-1] <= gloo.MOST_RANKS:
             gloo.exchange_directly(module)
         return module
 
-    # Making this mesh is collective, so a stage of only dense layers takes part too.
-    expert_mesh = world.expert_mesh if part.shape.experts_in_a_layer else world.mesh
-    # A weight that both ends use has to be in one group, the root's.
-    ends_share = part.shape.tie_embeddings and part.tok_embeddings is not None and part.output is not None
-    units: list[list[Any]] = []  # in the order that they run; those of one list are gathered together
-    if part.tok_embeddings is not None and not ends_share:
-        units.append([shard(part.tok_embeddings, world.mesh, reshard)])
-    for block in part.layers.values():
-        of_experts = []
-        for experts in (module for module in block.modules() if isinstance(module, Experts)):
-            _hook_around_block(experts, block)
-            placement = partial(_expert_placement, world.layout)
-            of_experts.append(shard(experts, expert_mesh, reshard, shard_placement_fn=placement))
-        units.append([shard(block, world.mesh, reshard), *of_experts])
-    if part.output is not None and not ends_share:
-        # Its backward comes next, so freeing it would only mean gathering it again.
-        units.append([shard(part.output, world.mesh, policy == "always")])
-    root = shard(part, world.mesh, policy == "always")
-    if part.experts() and dist.get_backend() != "gloo":  # a block and its experts finish backward together
-        allow_two_reduce_scatters(root)
+    # A weight that the embedding and the head share has to be in one unit, so it is left to the root.
+    holds_tied_pair = part.shape.tie_embeddings and part.tok_embeddings is not None and part.output is not None
+    # In forward order. The units of one inner list are all-gathered together.
+    prefetch_groups: list[list[FSDPModule]] = []
+    if part.tok_embeddings is not None and not holds_tied_pair:
+        prefetch_groups.append([shard(part.tok_embeddings, world.mesh, reshard)])
+    for layer, block in part.layers.items():
+        inner_units = []
+        for unit in separate_units.get(layer, ()):
+            _move_hooks_around_block(unit.module, block)
+            inner_units.append(shard(unit.module, unit.mesh, reshard, shard_placement_fn=unit.placement))
+        prefetch_groups.append([shard(block, world.mesh, reshard), *inner_units])
+    # Backward starts with the head and the root, so resharding them would only mean all-gathering them again at once.
+    reshard_last = reshard_policy == "always"
+    if part.output is not None and not holds_tied_pair:
+        prefetch_groups.append([shard(part.output, world.mesh, reshard_last)])
+    root = shard(part, world.mesh, reshard_last)
 
-    # Start each gather one module ahead, even where the host is not ahead of the device.
-    for unit, following in pairwise(units):
-        unit[-1].set_modules_to_forward_prefetch(following)
-        if len(unit) > 1 or len(following) > 1:  # by itself, backward would look only one of them ahead
-            for module in following:
-                module.set_modules_to_backward_prefetch(unit)
+    if any(separate_units.values()) and dist.get_backend() != "gloo":
+        allow_two_reduce_scatters(root)  # a block and its separate unit finish backward at the same time
+    _set_prefetching(prefetch_groups)
 
 
-def _hook_around_block(experts: Experts, block: nn.Module) -> None:
-    """Experts have a mesh of their own, and so hooks of their own. This puts those around the whole block.
+def _set_prefetching(groups: list[list[FSDPModule]]) -> None:
+    """Starts each all-gather one group ahead. FSDP's implicit prefetch needs the host to run ahead of the device."""
+    for group, next_group in pairwise(groups):
+        group[-1].set_modules_to_forward_prefetch(next_group)
+        if len(group) > 1 or len(next_group) > 1:  # by default, backward would prefetch only one unit of a group
+            for unit in next_group:
+                unit.set_modules_to_backward_prefetch(group)
 
-    Within it, they would be recomputed with it, and gather the weights a third time.
+
+def _move_hooks_around_block(inner: nn.Module, block: nn.Module) -> None:
+    """Makes the FSDP hooks of a block's submodule fire around the whole block, by calling the block through it.
+
+    Inside the block, activation checkpointing would rerun the hooks, and all-gather the weights a third time. The block
+    must therefore use the submodule through another method than `forward`.
     """
-    experts.forward = block.forward
-    block.forward = lambda *inputs: experts(*inputs)
+    inner.forward = block.forward
+    block.forward = lambda *inputs: inner(*inputs)
 
 
-def _expert_placement(layout: Layout, weight: nn.Parameter) -> Shard:
-    """Whole experts where they divide evenly. FSDP would pad 8 experts to 64 for 64 ranks, so then it cuts each."""
-    experts, rows, _ = weight.shape
-    is_even = experts // layout.expert % layout.expert_shards == 0
-    return Shard(0 if is_even or rows % layout.expert_shards else 1)
+def _transitional_expert_units(part: Decoder, world: World) -> dict[str, list[SeparateUnit]]:  # TRANSITIONAL
+    from torchtitan.models.experts import Experts
+
+    layout, mesh = world.layout, world.expert_mesh if part.shape.experts_in_a_layer else world.mesh
+
+    def placement(weight: nn.Parameter) -> Shard:
+        experts, rows, _ = weight.shape
+        is_even = experts // layout.expert % layout.expert_shards == 0
+        return Shard(0 if is_even or rows % layout.expert_shards else 1)
+
+    return {
+        layer: [SeparateUnit(module, mesh, placement) for module in block.modules() if isinstance(module, Experts)]
+        for layer, block in part.layers.items()
+    }

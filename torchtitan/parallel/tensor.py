@@ -1,12 +1,18 @@
-"""Tensor parallelism. Between blocks a rank holds a share of the positions; at the ends, of the vocabulary."""
+"""Tensor parallelism, with sequence parallelism between blocks and a vocabulary-parallel embedding and head.
 
+The model supplies the plan for its blocks. Between blocks, hidden states are plain tensors of [batch, seq / tp, dim].
+"""
+
+from contextlib import ExitStack, suppress
 from functools import partial
+from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
-from torch.distributed.tensor.parallel import SequenceParallel, parallelize_module
+from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, SequenceParallel, parallelize_module
 
 from torchtitan._compat.collectives import gather_stacked
 from torchtitan._compat.compiler import enable_async_tensor_parallel
@@ -15,42 +21,40 @@ from torchtitan.distributed.shards import local_ranges
 from torchtitan.errors import UserError
 from torchtitan.models.decoder import Decoder
 from torchtitan.models.loss import OutputHead, VocabularyShard
-from torchtitan.parallel.tensor_checks import refuse_left_out, refuse_ungathered_inputs
+from torchtitan.models.rope import rotations
 from torchtitan.utils.log import logger
+
+_TRIAL_LENGTH = 7  # of a rank's sequence shard when a plan is checked; unlikely to equal any other size
 
 
 def apply_tensor_parallel(part: Decoder, mesh: DeviceMesh, config: ParallelismConfig) -> None:
-    loss_parallel = not config.disable_loss_parallel
     if config.enable_async_tensor_parallel and _has_symmetric_memory(mesh):
         enable_async_tensor_parallel(mesh.get_group())
     elif config.enable_async_tensor_parallel:
-        logger.warning("Async tensor parallelism needs GPUs, so the plain kind runs.")
+        logger.warning("Async tensor parallelism needs GPUs, so ordinary tensor parallelism is used.")
     frozen = {name for name, weight in part.named_parameters() if not weight.requires_grad}
-    is_built_in = all(
-        method.__module__.startswith("torchtitan.") for method in (part.block_tensor_plan, part.layer_tensor_plan)
-    )
-    for layer, block in part.layers.items():
-        plan = part.layer_tensor_plan(int(layer))
-        parallelize_module(block, mesh, plan, src_data_rank=None)
-        refuse_left_out(block)
-        if not is_built_in:
-            refuse_ungathered_inputs(part, block, plan, mesh)
+
+    _parallelize_blocks(part, mesh)
     if part.norm is not None:
         parallelize_module(part.norm, mesh, SequenceParallel(use_local_output=True), src_data_rank=None)
     if part.tok_embeddings is not None:
-        rows = _split_vocabulary(part.tok_embeddings, mesh)
-        part.tok_embeddings.forward = partial(_embed, part.tok_embeddings, mesh, rows)  # type: ignore[method-assign]
+        local_ids = _shard_vocabulary(part.tok_embeddings, mesh)
+        embed = partial(_vocab_parallel_embedding, part.tok_embeddings, mesh, local_ids)
+        part.tok_embeddings.forward = embed  # type: ignore[method-assign]
     if part.output is not None:
-        rows = _split_vocabulary(part.output, mesh)
-        if loss_parallel:
-            part.output.vocabulary_shard = VocabularyShard(rows.start, partial(gather_stacked, group=mesh.get_group()))
-        head_loss = _loss_by_vocabulary if loss_parallel else _loss_by_position
+        local_ids = _shard_vocabulary(part.output, mesh)
+        head_loss = _sequence_parallel_loss
+        if not config.disable_loss_parallel:
+            head_loss = _vocab_parallel_loss
+            all_gather = partial(gather_stacked, group=mesh.get_group())
+            part.output.vocabulary_shard = VocabularyShard(local_ids.start, all_gather)
         part.output.forward = partial(head_loss, part.output, mesh)  # type: ignore[method-assign]
+
     part.tie_weights()
     for name, weight in part.named_parameters():
         if not isinstance(weight, DTensor):
-            raise UserError(f"The tensor-parallel plan leaves out {name}, whose copies would drift apart.")
-        weight.requires_grad_(name not in frozen)  # a style may make its new parameters trainable
+            raise UserError(f"The tensor-parallel plan leaves out {name}, whose replicas would drift apart.")
+        weight.requires_grad_(name not in frozen)  # a ParallelStyle may make the parameters that it creates trainable
 
 
 def _has_symmetric_memory(mesh: DeviceMesh) -> bool:
@@ -58,7 +62,55 @@ def _has_symmetric_memory(mesh: DeviceMesh) -> bool:
     return mesh.device_type == "cuda"
 
 
-def _split_vocabulary(module: nn.Embedding | OutputHead, mesh: DeviceMesh) -> range:
+def _parallelize_blocks(part: Decoder, mesh: DeviceMesh) -> None:
+    plan_methods = part.block_tensor_plan, part.layer_tensor_plan
+    is_built_in_plan = all(method.__module__.startswith("torchtitan.") for method in plan_methods)
+    for layer, block in part.layers.items():
+        plan = part.layer_tensor_plan(int(layer))
+        parallelize_module(block, mesh, plan, src_data_rank=None)
+        _check_plan_is_complete(block)
+        if not is_built_in_plan:
+            _check_inputs_are_gathered(part, block, plan, mesh)
+
+
+def _check_plan_is_complete(block: nn.Module) -> None:
+    if names := [name for name, weight in block.named_parameters() if not isinstance(weight, DTensor)]:
+        raise UserError(
+            f"The tensor-parallel plan leaves out {', '.join(names)}, whose replicas would drift apart. Give a module "
+            "that works on each token alone SequenceParallel(use_local_output=True), and move a bare parameter into "
+            "such a module."
+        )
+
+
+def _check_inputs_are_gathered(
+    part: Decoder, block: nn.Module, plan: dict[str, ParallelStyle], mesh: DeviceMesh
+) -> None:
+    """Runs a block on the meta device, to find a column-parallel layer that takes a sequence shard as replicated.
+
+    Such a plan raises no error in PyTorch, but the row-parallel layer after it would sum different tokens' outputs.
+    """
+
+    def check(name: str, module: nn.Module, inputs: tuple[Any, ...]) -> None:
+        if type(inputs[0]) is Tensor and inputs[0].shape[:-1] == (1, _TRIAL_LENGTH):
+            raise UserError(
+                f"The tensor-parallel plan gives {name} only this rank's positions, but treats its input as "
+                "replicated. Use ColwiseParallel(input_layouts=Shard(1)), and RowwiseParallel(output_layouts=Shard(1)) "
+                "after it."
+            )
+
+    hidden = torch.empty(1, _TRIAL_LENGTH, part.shape.dim, dtype=part.compute_dtype, device="meta")
+    rope = rotations(part.shape, torch.arange(_TRIAL_LENGTH * mesh.size(), device="meta"))
+    modules = dict(block.named_modules())
+    # A block that needs real values cannot run here, and any other error is raised again in the first step.
+    with ExitStack() as hooks, torch.no_grad(), suppress(RuntimeError):
+        for name, style in plan.items():
+            if isinstance(style, ColwiseParallel) and style.input_layouts[0].is_replicate() and name in modules:
+                hooks.callback(modules[name].register_forward_pre_hook(partial(check, name), prepend=True).remove)
+        block(hidden, rope, lambda queries, keys, values: queries)
+
+
+def _shard_vocabulary(module: nn.Embedding | OutputHead, mesh: DeviceMesh) -> range:
+    """Shards the [vocab, dim] weight by rows, and returns the token ids of this rank's rows."""
     if "forward" in vars(module) or type(module).forward not in (nn.Embedding.forward, OutputHead.forward):
         raise UserError(
             f"Tensor parallelism replaces the forward of the embedding and the head, so {type(module).__name__}'s own "
@@ -73,22 +125,22 @@ def _as_dtensor(weight: Tensor) -> DTensor:
     return weight
 
 
-def _embed(embedding: nn.Embedding, mesh: DeviceMesh, rows: range, tokens: Tensor) -> Tensor:
-    """Unlike DTensor's own rule for embeddings, this leaves the gradient split as the weight is."""
-    is_here = (tokens >= rows.start) & (tokens < rows.stop)
-    found = F.embedding((tokens - rows.start) * is_here, _as_dtensor(embedding.weight).to_local())
-    partial_sums = DTensor.from_local(found * is_here[..., None], mesh, [Partial()])
-    return partial_sums.redistribute(placements=[Shard(1)]).to_local().clone()  # FSDP warns of a view
+def _vocab_parallel_embedding(embedding: nn.Embedding, mesh: DeviceMesh, local_ids: range, tokens: Tensor) -> Tensor:
+    """[batch, seq] → [batch, seq / tp, dim]. Unlike DTensor's own embedding, it leaves the gradient sharded."""
+    is_local = (tokens >= local_ids.start) & (tokens < local_ids.stop)
+    vectors = F.embedding((tokens - local_ids.start) * is_local, _as_dtensor(embedding.weight).to_local())
+    partial_sums = DTensor.from_local(vectors * is_local[..., None], mesh, [Partial()])
+    return partial_sums.redistribute(placements=[Shard(1)]).to_local().clone()  # FSDP warns if an output is a view
 
 
-def _loss_by_vocabulary(head: OutputHead, mesh: DeviceMesh, hidden: Tensor, labels: Tensor) -> Tensor:
-    """This rank's share of the loss: the tokens whose label is among its rows."""
+def _vocab_parallel_loss(head: OutputHead, mesh: DeviceMesh, hidden: Tensor, labels: Tensor) -> Tensor:
+    """All-gathers the hidden states. This rank's share of the loss is that of the tokens whose label it holds."""
     hidden = DTensor.from_local(hidden, mesh, [Shard(1)]).full_tensor(grad_placements=[Partial()])
     return head.chunked_loss(hidden, _as_dtensor(head.weight).to_local(), labels)
 
 
-def _loss_by_position(head: OutputHead, mesh: DeviceMesh, hidden: Tensor, labels: Tensor) -> Tensor:
-    """This rank's share of the loss: the tokens at its positions."""
+def _sequence_parallel_loss(head: OutputHead, mesh: DeviceMesh, hidden: Tensor, labels: Tensor) -> Tensor:
+    """All-gathers the weight. This rank's share of the loss is that of the tokens at its positions."""
     gathered = _as_dtensor(head.weight).redistribute(placements=[Replicate()])
     weight = gathered.to_local(grad_placements=[Partial()])
     labels = labels.chunk(mesh.size(), dim=1)[mesh.get_local_rank()]
