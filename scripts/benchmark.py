@@ -9,6 +9,7 @@ import sys
 BENCHMARKS = {
     "speed": "tokens/s and memory against transformers, and on two ranks (the default)",
     "change": "speed and memory against another checkout",
+    "same-run": "whether another checkout trains the same, bit for bit",
     "chat": "packed conversations against transformers on padded batches",
     "experts": "a mixture of experts against transformers' Qwen3-MoE",
     "early-step": "the memory and time of stepping in backward",

@@ -20,6 +20,8 @@ jobs:
           - { python: "3.11", torch: "2.16.0" }
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0  # the tests run earlier releases from the history
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}

@@ -18,6 +18,8 @@ jobs:
     timeout-minutes: 240
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0  # the tests run earlier releases from the history
       - name: Check that the runner has several GPUs
         run: test "$(nvidia-smi --list-gpus | wc -l)" -ge 2
       - run: scripts/test.sh --full

@@ -13,7 +13,7 @@ RELEASED = {
     "data.catalog": ["register_dataset"],
     "data.datasets": ["register_dataset"],
     "data.loader": ["Loader"],
-    "data.mix_history": ["continued", "rows_of_step"],
+    "data.mix_history": ["rows_of_step"],
     "data.order": ["shuffled"],
     "errors": ["UserError"],
     "metrics.record": ["StepRecord"],
