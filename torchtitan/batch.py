@@ -1,4 +1,4 @@
-"""What the data hands to the model."""
+"""A batch: the tensors that the data loader gives to the model."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 IGNORED_LABEL = -100
-PADDING = -1  # the document of a position that holds no token
+PADDING = -1  # the document id of a position that holds no token
 
 
 @dataclass(frozen=True)
 class Batch:
     inputs: Tensor  # [rows, seq_len]
-    labels: Tensor  # [rows, seq_len]; IGNORED_LABEL where a token does not count
-    documents: Tensor | None = None  # [rows, seq_len]; attention stays among equal numbers
-    # Where labels count. It stays on the host, which can then size the head's work without waiting for the device.
+    labels: Tensor  # [rows, seq_len]; IGNORED_LABEL where a position is left out of the loss
+    documents: Tensor | None = None  # [rows, seq_len]; document ids: a token attends only within its own
+    # [rows, seq_len]; the loss mask. It stays on the CPU, so that the head can size its work without a host sync.
     is_trained: np.ndarray | None = None
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
@@ -31,7 +31,7 @@ class Batch:
         return [self.rows(start, rows) for start in range(0, len(self.inputs), rows)]
 
     def pin_memory(self) -> "Batch":
-        """The data loader looks for a method of this name."""
+        """torch's DataLoader calls this when pin_memory is on."""
         return self.map(Tensor.pin_memory)
 
     @staticmethod

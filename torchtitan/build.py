@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 
 import torch
 from torch.distributed.checkpoint.stateful import Stateful
 
 from torchtitan._compat.settings import restoring_settings
-from torchtitan.callbacks.base import Callbacks
+from torchtitan.callbacks.manager import CallbackManager
 from torchtitan.checkpoint.identity import describe_run
 from torchtitan.checkpoint.manager import CheckpointManager
 from torchtitan.checkpoint.restore import CALLBACKS_ENTRY, CLIPPING_ENTRY, SPIKES_ENTRY
@@ -106,7 +107,7 @@ def build_trainer(config: Config) -> Iterator[Trainer]:
         optimizers = hold(closing(OptimizerContainer(parts, plan.groups, config.training, plan.clipping, world)))
         schedulers = SchedulerContainer(optimizers.optimizers, make_schedule(config))
 
-        state, callbacks, weights = TrainState(), Callbacks(config), ModelState(parts)
+        state, callbacks, weights = TrainState(), CallbackManager(config), ModelState(parts)
         states: dict[str, Stateful] = {
             "optimizer": optimizers,
             CLIPPING_ENTRY + plan.clipping.route: optimizers.route,
@@ -139,7 +140,9 @@ def build_trainer(config: Config) -> Iterator[Trainer]:
             profile_step=hold(profiling(config.profiling, config.job.folder, world, state.step)),
             stop_request=hold(listening_for_stop()),
         )
-        callbacks.attach(trainer, saved)
+        callbacks.on_build(trainer)
+        if saved:
+            world.host.on_all(partial(callbacks.load_from, saved))
         del saved  # a large model's metadata takes gigabytes
         yield trainer
 

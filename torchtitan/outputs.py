@@ -36,11 +36,11 @@ def claim_outputs(config: Config) -> Iterator[None]:
 
 
 class Outputs:
-    """A run's output files. Nothing changes until `begin`, so a start that trains no step leaves them as they were."""
+    """A run's output files. Nothing changes until `open`, so a start that trains no step leaves them as they were."""
 
     def __init__(self, config: Config, checkpoints: CheckpointManager, world: World) -> None:
         self.config, self.checkpoints, self.world = config, checkpoints, world
-        self.saves, self.has_begun = config.checkpoint.saves, False
+        self.saves, self.is_open = config.checkpoint.saves, False
         self._holds_request = any(map(config.sets, ONE_TIME_KEYS))
         # The steps up to this one are in the folder's files already.
         self.continued_step = checkpoints.start.step if self.saves and checkpoints.start.is_resume else 0
@@ -70,9 +70,9 @@ class Outputs:
             return False
         return not self.world.host.on_first(lambda: has_validation(self.folder / METRICS_FILE, step))
 
-    def begin(self) -> list[Sink]:
+    def open(self) -> list[Sink]:
         """Make the folder this run's, and open the files that its records go to. Collective."""
-        options, world, self.has_begun = self.config.metrics, self.world, True
+        options, world, self.is_open = self.config.metrics, self.world, True
         has_archived = world.host.on_first(self._take_over)
         step = self.continued_step
         sinks: list[Sink] = []
@@ -109,7 +109,7 @@ class Outputs:
         self.write_config()
         return has_archived
 
-    def forget_one_time_request(self) -> None:
+    def forget_one_time_keys(self) -> None:
         """Takes load_step and the like out of config.toml, which other runs extend. For rank 0 to call.
 
         Until the run has written a checkpoint, a restart from that file still needs them.

@@ -90,11 +90,11 @@ def _skipping_notices(training: TrainingConfig) -> Iterator[str]:
         yield f"No effect in a run of {training.steps:,} steps: {', '.join(late)} in training.skip_steps."
 
 
-def log_end(trainer: Trainer, steps_taken: int, seconds: float) -> None:
+def log_end(trainer: Trainer, seconds: float) -> None:
     config, state = trainer.saver.config, trainer.state  # the configuration in which the flavor auto has its family
     if config.checkpoint.create_seed_checkpoint:
         return
-    if not steps_taken:
+    if not trainer.steps_trained:
         logger.info(f"Nothing to train: the run is at step {state.step}. Raise training.steps to go on.")
         last = trainer.saver.folder.of_step(state.step)
         if config.checkpoint.last_save_in_hf and not (last / "config.json").exists():
@@ -106,7 +106,7 @@ def log_end(trainer: Trainer, steps_taken: int, seconds: float) -> None:
     )
     if state.skipped_spike or state.skipped_listed:
         shares += f", of which {state.skipped_spike} as spikes and {state.skipped_listed} by training.skip_steps"
-    logger.info(f"Took {steps_taken:,} steps in {seconds:,.1f} s. Of all {state.step:,} steps: {shares}")
+    logger.info(f"Took {trainer.steps_trained:,} steps in {seconds:,.1f} s. Of all {state.step:,} steps: {shares}")
     for line in trainer.loader.progress(trainer.world.host):
         logger.info(f"Data used: {line}")
     if trainer.was_stopped:

@@ -47,14 +47,14 @@ def configure_allocator() -> None:
 
 
 def _train(config: Config) -> int:
-    # Imported late: torch takes seconds to load, and a fault in the flags should not wait for it.
+    # Imported late: torch takes seconds to load, and an error in the flags should not wait for it.
     from torchtitan.build import build_trainer
     from torchtitan.summary import log_end
 
     with build_trainer(config) as trainer:
-        started, first_step = time.monotonic(), trainer.state.step
+        started = time.monotonic()
         trainer.run()
-        log_end(trainer, trainer.state.step - first_step, time.monotonic() - started)
+        log_end(trainer, time.monotonic() - started)
         if trainer.was_stopped and not trainer.saver.last_saved:
             return 128 + max(trainer.world.host.gather(trainer.stop_request.signal_number))
     return 0

@@ -1,4 +1,4 @@
-"""The training loop."""
+"""The training loop. `build.py` assembles the parts that it calls."""
 
 import math
 import time
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchtitan.batch import Batch
-from torchtitan.callbacks.base import Callbacks
+from torchtitan.callbacks.manager import CallbackManager
 from torchtitan.checkpoint.saver import Saver
 from torchtitan.config.schema import TrainingConfig
 from torchtitan.config.step_ranges import step_range
@@ -32,6 +32,8 @@ from torchtitan.validator import Validator
 
 @dataclass
 class Trainer:
+    """One rank's training loop. Every rank has one, and all take the same decisions at the same steps."""
+
     config: TrainingConfig
     seed: int
     world: World
@@ -43,18 +45,23 @@ class Trainer:
     saver: Saver
     reporter: Reporter
     outputs: Outputs
-    callbacks: Callbacks
+    callbacks: CallbackManager
     validator: Validator | None
     profile_step: Callable[[int], None]
     stop_request: StopRequest
-    # All ranks agree on these two, so that they stop or save at the same step.
-    was_stopped: bool = False
-    save_is_overdue: bool = False
-    loss_share: Tensor = field(init=False)  # this rank's, in the latest step
-    _first_step: int | None = field(default=None, init=False)  # of this start
+
+    was_stopped: bool = field(default=False, init=False)  # some rank got a signal to stop
+    steps_trained: int = field(default=0, init=False)  # by this job, which may have resumed a longer run
+    loss_share: Tensor = field(init=False)  # this rank's share of the latest step's loss
+    _save_timer_expired: bool = field(default=False, init=False)  # on some rank, by checkpoint.interval_seconds
+    _has_started: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
-        self._listed = [step_range(item) for item in self.config.skip_steps]
+        self._skipped_ranges = [step_range(item) for item in self.config.skip_steps]
+
+    @property
+    def is_finished(self) -> bool:
+        return self.state.step >= self.config.steps
 
     def run(self) -> None:
         for _ in self.steps():
@@ -63,58 +70,53 @@ class Trainer:
     def steps(self) -> Iterator[StepRecord]:
         """Train to the last step, or until a signal asks to stop, and yield each step's record."""
         if self.saver.options.create_seed_checkpoint:
-            self._save(is_last=False)
-            self.world.host.on_first(self.outputs.write_config)
-            self.saver.wait()
+            self._save_seed_checkpoint()
             return
-        if self._first_step is None:
-            self._start()
+        if not self._has_started:
+            self._before_first_step()
         with collecting_every(self.config.gc_freq, debug=self.config.gc_debug) as collect_garbage:
             while not (self.is_finished or self.was_stopped):
                 record = self._train_step()
                 self._stop_if_diverged()
                 self._save_if_due()
-                validation = self._validate() if self._is_validation_due() else None
-                if not record.skipped_listed:  # or the first step that runs may have yet to compile
+                if self._is_validation_due():
+                    record = replace(record, validation=self._validate())
+                if not record.skipped_listed:  # until a step has really run, the next one may still have to compile
                     self.world.shorten_timeouts()
                 collect_garbage(record.step)
                 self.profile_step(record.step)
-                yield replace(record, validation=validation)
-        self.saver.wait()
-        self._forget_request_once_saved()
-        if self.outputs.has_begun:
-            for callback in self.callbacks:
-                callback.after_run(self)
+                yield record
+        self._after_last_step()
 
-    def _start(self) -> None:
-        self._first_step = self.state.step + 1
+    def _before_first_step(self) -> None:
+        self._has_started = True
         for callback in self.callbacks:
             callback.before_run(self)
         # Validation follows the checkpoint, so a job that was killed during it resumes with its result missing.
         if self._is_validation_due() and self.outputs.lacks_resumed_validation():
             self._validate()
 
-    def _open_outputs(self) -> None:
-        """At the first result to record, so that a start which produces none leaves the run's folder as it was."""
-        if not self.outputs.has_begun:
-            self.reporter.sinks += self.outputs.begin()
-
-    @property
-    def is_finished(self) -> bool:
-        return self.state.step >= self.config.steps
+    def _after_last_step(self) -> None:
+        self.saver.wait()
+        self._forget_one_time_keys_once_saved()
+        if self.outputs.is_open:
+            for callback in self.callbacks:
+                callback.after_run(self)
 
     def _train_step(self) -> StepRecord:
-        started, step = time.perf_counter(), self.state.step + 1
+        started = time.perf_counter()
+        step = self.state.step + 1
         for callback in self.callbacks:
             callback.before_step(self, step)
         batch = self.loader.next_batch()
         if self.config.has_stream:
-            # A read can wait minutes for the hub. In the step's collectives, that would pass for a hang.
+            # A read can wait minutes for the hub, which the step's collectives would report as a hang.
             self.world.host.barrier()
         data_seconds = time.perf_counter() - started
-        is_listed = any(step in steps for steps in self._listed)
-        outcome, metrics = (self._pass_over(), {}) if is_listed else self._learn_from(batch, step)
-        loss, stop_votes, save_votes = outcome.sums[:3]
+
+        is_in_skip_steps = any(step in steps for steps in self._skipped_ranges)
+        outcome, metrics = self._skip_batch() if is_in_skip_steps else self._train_on(batch, step)
+        loss, ranks_asking_to_stop, ranks_asking_to_save, *_ = outcome.sums
         record = StepRecord(
             step=step,
             loss=loss,
@@ -129,42 +131,49 @@ class Trainer:
             data_seconds=data_seconds,
             metrics=metrics,
             skipped_spike=outcome.is_spike,
-            skipped_listed=is_listed,
+            skipped_listed=is_in_skip_steps,
         )
         self.schedulers.step()
         self.state.count(record)
-        self.was_stopped, self.save_is_overdue = stop_votes > 0 and not self.is_finished, save_votes > 0
+        self.steps_trained += 1
+        self.was_stopped = ranks_asking_to_stop > 0 and not self.is_finished
+        self._save_timer_expired = ranks_asking_to_save > 0
+
         self.callbacks.after_step(self, record)
-        if step == self._first_step and self.saver.is_on:
+        if self.steps_trained == 1 and self.saver.is_on:
             self.callbacks.check_state(self.world.host)  # now, and not hundreds of steps later at the first checkpoint
         self._open_outputs()
         self.reporter.step(record, self.loss_share, is_last=self.is_finished or self.was_stopped)
         return record
 
-    def _learn_from(self, batch: Batch, step: int) -> tuple[StepOutcome, dict[str, float]]:
-        """The outcome, whose sums start with the loss and the two votes, and the step's further metrics."""
+    def _train_on(self, batch: Batch, step: int) -> tuple[StepOutcome, dict[str, float]]:
+        """Run forward, backward and the optimizer. Returns the outcome, and the step's additional metrics."""
 
         def forward_backward(on_final: OnFinal) -> Tensor:
-            # For models that draw, as with dropout: a replay and a resume then draw the same.
+            """Returns this rank's [loss, stop flag, save flag, *loss terms], which the container sums over ranks."""
+            # With dropout or other randomness, a replay and a resume must draw the same numbers.
             seed_generators(self.world.device, hash((self.seed, step, self.world.rank)))
-            self.loss_share = loss_share = self.executor.forward_backward(batch, on_final)
-            # The votes travel with the loss, so that agreeing on them takes no collective of its own.
-            shares = torch.stack([loss_share, *(torch.full_like(loss_share, vote) for vote in self._votes())])
-            return torch.cat([shares, self.executor.loss_terms.totals])
+            self.loss_share = self.executor.forward_backward(batch, on_final)
+            # The flags travel with the loss, so that agreeing on them needs no collective of its own.
+            flags = [torch.full_like(self.loss_share, flag) for flag in self._stop_and_save_flags()]
+            return torch.cat([torch.stack([self.loss_share, *flags]), self.executor.loss_terms.totals])
 
-        limit = self.optimizers.spike_limit.current()
+        spike_limit = self.optimizers.spike_limit.current()
         outcome = self.optimizers.step(forward_backward, self.callbacks.on_gradient)
-        metrics = self.executor.end_step(outcome.sums[3:], applied=not outcome.skipped)
-        return outcome, metrics | ({"spike_limit": limit} if limit < math.inf else {})
+        _loss, _stop, _save, *loss_terms = outcome.sums
+        metrics = self.executor.end_step(loss_terms, applied=not outcome.skipped)
+        if spike_limit < math.inf:
+            metrics["spike_limit"] = spike_limit
+        return outcome, metrics
 
-    def _pass_over(self) -> StepOutcome:
-        """A step that runs nothing, and so has no loss and no norm. The ranks still vote."""
-        shares = torch.tensor([math.nan, *self._votes()], device=self.world.device)
+    def _skip_batch(self) -> tuple[StepOutcome, dict[str, float]]:
+        """A step in training.skip_steps has no loss and no gradient norm, but the ranks still exchange their flags."""
+        shares = torch.tensor([math.nan, *self._stop_and_save_flags()], device=self.world.device)
         self.loss_share = shares[0]
-        return StepOutcome(math.nan, self.world.sum(shares).tolist())
+        return StepOutcome(math.nan, self.world.sum(shares).tolist()), {}
 
-    def _votes(self) -> tuple[bool, bool]:
-        """Whether this rank has had a signal to stop, and whether its clock asks for a save."""
+    def _stop_and_save_flags(self) -> tuple[bool, bool]:
+        """Whether this rank got a signal to stop, and whether its clock says that a checkpoint is due."""
         return self.stop_request.signal_number != 0, self.saver.is_overdue()
 
     def _stop_if_diverged(self) -> None:
@@ -176,18 +185,24 @@ class Trainer:
                 "check the data and the loaded weights. training.max_skipped_steps sets the limit."
             )
 
+    def _open_outputs(self) -> None:
+        """Called at the first result to record, so that a job which produces none leaves the dump folder unchanged."""
+        if not self.outputs.is_open:
+            self.reporter.sinks += self.outputs.open()
+
     def _save_if_due(self) -> None:
         step = self.state.step
         if self.was_stopped:
             logger.warning(f"Stopping after step {step} on {self.stop_request.cause}.")
-        if self.is_finished or self.was_stopped or self.save_is_overdue or self.saver.is_due(step):
+        if self.is_finished or self.was_stopped or self._save_timer_expired or self.saver.is_due(step):
             self._save(is_last=self.is_finished)
         self.saver.raise_if_failed()
-        self._forget_request_once_saved()
+        self._forget_one_time_keys_once_saved()
 
-    def _forget_request_once_saved(self) -> None:
-        if self.saver.last_saved and self.world.rank == 0:
-            self.outputs.forget_one_time_request()
+    def _save_seed_checkpoint(self) -> None:
+        self._save(is_last=False)
+        self.world.host.on_first(self.outputs.write_config)
+        self.saver.wait()
 
     def _save(self, *, is_last: bool) -> None:
         if self.saver.is_on:
@@ -195,6 +210,10 @@ class Trainer:
                 callback.before_save(self)
             self.callbacks.check_state(self.world.host)
         self.saver.save(self.state.step, is_last=is_last)
+
+    def _forget_one_time_keys_once_saved(self) -> None:
+        if self.saver.last_saved and self.world.rank == 0:
+            self.outputs.forget_one_time_keys()
 
     def _is_validation_due(self) -> bool:
         return self.validator is not None and (self.is_finished or self.validator.is_due(self.state.step))

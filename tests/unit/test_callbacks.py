@@ -1,4 +1,5 @@
 from collections import Counter
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -6,23 +7,23 @@ import torch
 
 from tests.unit.optim.test_container import trainer_for
 from torchtitan import Callback, register_callback
-from torchtitan.callbacks import base as callbacks
+from torchtitan.callbacks.base import CALLBACKS
 from torchtitan.errors import UserError
 
 REPLAYING = {"optimizer.early_step_in_backward": True, "training.max_norm": 0.01, "training.steps": 2}
 REPLAYING |= {"model.n_layers": 1, "checkpoint.enable": True}
 
 
-def run_with(jobs, monkeypatch, changes=None, **methods):
-    monkeypatch.setattr(callbacks, "_CALLBACKS", {})
-    register_callback("mine", type("Mine", (Callback,), methods))
-    with trainer_for(jobs, REPLAYING | (changes or {})) as trainer:
-        return list(trainer.steps())
+def run_with(jobs, changes=None, **methods):
+    with patch.dict(CALLBACKS, clear=True):
+        register_callback("mine", type("Mine", (Callback,), methods))
+        with trainer_for(jobs, REPLAYING | (changes or {})) as trainer:
+            return list(trainer.steps())
 
 
-def test_a_callback_sees_each_gradient_once_in_a_step_that_is_replayed(jobs, monkeypatch):
+def test_a_callback_sees_each_gradient_once_in_a_step_that_is_replayed(jobs):
     seen = Counter()
-    records = run_with(jobs, monkeypatch, on_gradient=lambda self, weight, gradient: seen.update([weight.name]))
+    records = run_with(jobs, on_gradient=lambda self, weight, gradient: seen.update([weight.name]))
     assert all(record.replayed for record in records) and list(seen.values()) == [2] * 12
 
 
@@ -58,9 +59,9 @@ def sum_over_ranks(callback, weight, gradient):
         ({"kept": None, "after_step": keep([np.ones(2)]), "state_dict": kept}, "mine.kept holds a ndarray"),
     ],
 )
-def test_what_would_go_wrong_in_silence_raises(jobs, monkeypatch, methods, message):
+def test_a_callback_that_would_silently_corrupt_the_run_is_refused(jobs, methods, message):
     with pytest.raises(UserError, match=message):
-        run_with(jobs, monkeypatch, **methods)
+        run_with(jobs, **methods)
 
 
 @pytest.mark.parametrize(
@@ -76,21 +77,21 @@ def test_what_would_go_wrong_in_silence_raises(jobs, monkeypatch, methods, messa
     ],
     ids=str,
 )
-def test_state_comes_back_whatever_its_type_was_at_the_start(jobs, monkeypatch, tmp_path, first, later):
+def test_state_comes_back_whatever_its_type_was_at_the_start(jobs, tmp_path, first, later):
     seen, folder = [], {"job.dump_folder": tmp_path}
     methods = {"kept": first, "after_step": keep(later), "state_dict": kept}
-    run_with(jobs, monkeypatch, folder, **methods)
-    run_with(jobs, monkeypatch, folder, **methods, before_run=lambda self, trainer: seen.append(self.kept))
+    run_with(jobs, folder, **methods)
+    run_with(jobs, folder, **methods, before_run=lambda self, trainer: seen.append(self.kept))
     expected = later.item() if isinstance(later, np.generic) else later
     assert repr(seen).replace(", device='cuda:0'", "") == repr([expected])
 
 
-def test_the_hooks_come_in_order(jobs, monkeypatch):
+def test_the_hooks_come_in_order(jobs):
     names = "on_build before_run before_step after_step before_save before_validation after_validation after_run"
     calls = []
     methods = {name: lambda *_, name=name: calls.append(name) for name in names.split()}
     validation = {"validation.enable": True, "validation.dataset_path": jobs.tokens, "validation.steps": 1}
-    run_with(jobs, monkeypatch, validation | {"training.steps": 1}, **methods)
+    run_with(jobs, validation | {"training.steps": 1}, **methods)
     assert calls == names.split()
 
 
