@@ -1,4 +1,4 @@
-"""Tuning on conversations, against transformers' tokens and a plain loop over the unpacked examples."""
+"""Fine-tuning on conversations, compared with transformers' tokens and a plain loop over the unpacked examples."""
 
 import json
 import shutil
@@ -105,7 +105,7 @@ def our_answer(folder, question):
     return command("generate", folder, "--chat", "--prompt", question, "--temperature", 0).stdout
 
 
-def test_the_template_travels_with_the_checkpoint(jobs, tmp_path):
+def test_the_checkpoint_carries_the_template(jobs, tmp_path):
     folder, template = chat.write_tokenizer(tmp_path / "tokenizer", "llama3"), tmp_path / "own.jinja"
     template.write_text(chat.CHATML)
     data = chat.write_rows(tmp_path / "a.jsonl", [chat.talk("up", "the value"), chat.talk("down", "is not")] * 4)

@@ -14,7 +14,7 @@ def _joined(documents, dtype):
     return np.array([token for document in documents for token in document], dtype)
 
 
-def bare(path, documents, dtype="<u2"):
+def headerless(path, documents, dtype="<u2"):
     _joined(documents, dtype).tofile(path)
     return Path(path)
 
@@ -41,7 +41,7 @@ def megatron(path, documents, dtype="<u2", sentence=10**9):
     header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, len(sequences), len(documents) + 1)
     columns = (lengths, offsets, np.append(0, _ends(cut)))
     Path(path).with_suffix(".idx").write_bytes(header + b"".join(column.tobytes() for column in columns))
-    return bare(path, documents, dtype)
+    return headerless(path, documents, dtype)
 
 
 def datatrove(path, documents, dtype="<u2", index=True, metadata=True):
@@ -49,4 +49,4 @@ def datatrove(path, documents, dtype="<u2", index=True, metadata=True):
         _ends(documents).tofile(f"{path}.index")
     if metadata:
         Path(f"{path}.metadata").write_text(f"gpt2|{np.dtype(dtype).itemsize}\n{sum(map(len, documents))}\n1 kT")
-    return bare(path, documents, dtype)
+    return headerless(path, documents, dtype)

@@ -1,9 +1,13 @@
-"""Tokens on disk that change are never trained on, and checking them does not mean reading them all."""
+"""Tokens that change on disk are never trained on, and verifying them does not require reading them all."""
 
 import json
 import multiprocessing
 import os
 import shutil
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +15,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from torchtitan.data.files.documents import DocumentReader
-from torchtitan.data.tokens.cache import TextEntry
-from torchtitan.data.tokens.from_files import Tokenizing, join, open_files
+from torchtitan.data.tokens import cache
+from torchtitan.data.tokens.cache import CacheEntry, DocumentSource
+from torchtitan.data.tokens.encoders import TextEncoder, TokenIdsEncoder
+from torchtitan.data.tokens.loading import EncodingOptions, open_documents, open_files
 from torchtitan.errors import UserError
 from torchtitan.tokenizers.tiktoken import byte_tokenizer
 
@@ -22,10 +27,10 @@ TOKENS = [256, *TEXT.encode(), 257]
 
 
 def opened(*paths):
-    return open_files(paths, "text", Tokenizing(byte_tokenizer(), 258, paths[0].parent / "cache", False))
+    return open_files(paths, "text", EncodingOptions(byte_tokenizer(), 258, paths[0].parent / "cache", False))
 
 
-def whole(corpus):
+def all_tokens(corpus):
     return corpus.row(0, len(corpus)).tokens.tolist()
 
 
@@ -41,9 +46,9 @@ def text(tmp_path):
     return tmp_path / "a.txt"
 
 
-DAMAGE = {
+CORRUPTIONS = {
     "half zeroed": lambda path: overwrite(path, len(TOKENS), bytes(len(TOKENS))),
-    "cut short": lambda path: os.truncate(path, 1 << 14),
+    "truncated": lambda path: os.truncate(path, 1 << 14),
     "moved": lambda path: path.rename(path.with_name("elsewhere")),
     "folder removed": lambda path: shutil.rmtree(path.parent),
     "checksums zeroed": lambda path: overwrite(path.with_suffix(".tokens.crc"), 0, bytes(8)),
@@ -51,14 +56,14 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("mid_run", [False, True])
-@pytest.mark.parametrize("damage", DAMAGE)
-def test_a_damaged_entry_is_rebuilt_before_it_is_used(text, damage, mid_run, logged):
+@pytest.mark.parametrize("corruption", CORRUPTIONS)
+def test_a_corrupt_entry_is_rebuilt_before_it_is_used(text, corruption, mid_run, logged):
     corpus = opened(text)
     path, digest = corpus.shards[0].path, corpus.digest
-    DAMAGE[damage](path)
+    CORRUPTIONS[corruption](path)
     corpus = corpus if mid_run else opened(text)
-    assert whole(corpus) == TOKENS == np.fromfile(path, "<u2").tolist() and corpus.digest == digest
-    assert logged().count("Tokenizing") == 2 and (not mid_run or f"{path} is damaged" in logged())
+    assert all_tokens(corpus) == TOKENS == np.fromfile(path, "<u2").tolist() and corpus.digest == digest
+    assert logged().count("Tokenizing") == 2 and (not mid_run or f"{path} is corrupt" in logged())
 
 
 @settings(max_examples=20)
@@ -70,47 +75,47 @@ def test_any_flipped_bit_is_noticed_by_the_sequence_that_holds_it(text, place, b
     assert corpus.row(index, seq_len).tokens.tolist() == TOKENS[index * seq_len : (index + 1) * seq_len + 1]
 
 
-def test_processes_that_meet_the_same_damage_rebuild_it_once(text, logged):
+def test_processes_that_find_the_same_corruption_rebuild_it_once(text, logged):
     corpus, context = opened(text), multiprocessing.get_context("fork")
-    DAMAGE["half zeroed"](corpus.shards[0].path)
+    CORRUPTIONS["half zeroed"](corpus.shards[0].path)
     together = context.Barrier(3)
 
     def read():
         together.wait()
-        assert whole(corpus) == TOKENS
+        assert all_tokens(corpus) == TOKENS
 
     processes = [context.Process(target=read) for _ in range(3)]
     for process in processes:
         process.start()
     for process in processes:
         process.join()
-    assert [process.exitcode for process in processes] == [0] * 3 and logged().count("is damaged") == 1
+    assert [process.exitcode for process in processes] == [0] * 3 and logged().count("is corrupt") == 1
 
 
 @pytest.mark.parametrize("change", [lambda path: path.write_text(TEXT[::-1]), Path.unlink])
 def test_an_entry_is_not_rebuilt_from_other_text(text, change):
     corpus = opened(text)
-    DAMAGE["half zeroed"](corpus.shards[0].path)
+    CORRUPTIONS["half zeroed"](corpus.shards[0].path)
     change(text)
-    with pytest.raises(UserError, match=f"{corpus.shards[0].path.name} is damaged or missing, and cannot be rebuilt"):
-        whole(corpus)
+    with pytest.raises(UserError, match=f"{corpus.shards[0].path.name} is corrupt or missing, and cannot be rebuilt"):
+        all_tokens(corpus)
 
 
-def test_another_entrys_tokens_do_not_pass_with_their_own_checksums(text):
+def test_another_entrys_tokens_are_rejected_even_with_their_own_checksums(text):
     other = text.with_name("b.txt")
     other.write_text(TEXT[::-1])
     corpus, theirs = opened(text), opened(other).shards[0].path
     for suffix in (".tokens", ".tokens.crc"):
         shutil.copy(theirs.with_suffix(suffix), corpus.shards[0].path.with_suffix(suffix))
-    assert whole(corpus) == TOKENS
+    assert all_tokens(corpus) == TOKENS
 
 
-@pytest.mark.parametrize("is_damaged", [False, True])
+@pytest.mark.parametrize("is_corrupt", [False, True])
 @pytest.mark.parametrize("is_writable", [True, False])
-def test_an_entry_of_format_1_is_verified_and_kept(tmp_path, is_writable, is_damaged):
+def test_an_entry_of_format_1_is_verified_and_kept(tmp_path, is_writable, is_corrupt):
     """The names, bytes and digests are those that version 0.1.0 gave."""
     path, reads = tmp_path / "5360004b18710e7ab4dc709a22ab3214.tokens", []
-    path.write_bytes(bytes.fromhex(f"0001{'00' if is_damaged else '6f'}006e00650001010001740077006f000101"))
+    path.write_bytes(bytes.fromhex(f"0001{'00' if is_corrupt else '6f'}006e00650001010001740077006f000101"))
     record = path.with_suffix(".tokens.json")
     record.write_text(
         '{"format_version": 1, "segment": {"dtype": "<u2", "length": 10, '
@@ -123,16 +128,45 @@ def test_an_entry_of_format_1_is_verified_and_kept(tmp_path, is_writable, is_dam
         reads.append(1)
         return [("one",), ("two",)]
 
-    entry = TextEntry(tmp_path, byte_tokenizer(), DocumentReader("text", False), ["notes", 1], read)
-    corpus = join([entry.find() or entry.build(wait=True)], 258)
+    source = DocumentSource(["notes", 1], "text", False, read_documents=read)
+    corpus = open_documents(source, EncodingOptions(byte_tokenizer(), 258, tmp_path, False))
     assert corpus.digest == "9f9661df62a93a2b4fabc549ac0255f7"
-    if is_damaged and not is_writable:
-        with pytest.raises(UserError, match=f"{path.name} is damaged.*training.data_cache_path"):
-            whole(corpus)
+    if is_corrupt and not is_writable:
+        with pytest.raises(UserError, match=f"{path.name} is corrupt.*training.data_cache_path"):
+            all_tokens(corpus)
         return
-    assert whole(corpus) == [256, *b"one", 257, 256, *b"two", 257] and len(reads) == is_damaged
+    assert all_tokens(corpus) == [256, *b"one", 257, 256, *b"two", 257] and len(reads) == is_corrupt
     assert json.loads(record.read_text())["format_version"] == (2 if is_writable else 1)
-    assert (entry.find() is not None) == is_writable
+    assert (CacheEntry(tmp_path, TextEncoder(byte_tokenizer()), source).find() is not None) == is_writable
+
+
+def test_a_second_machine_that_builds_the_same_entry_does_not_corrupt_it(tmp_path, monkeypatch):
+    """On some shared disks a lock holds only within one machine, as with NFS's nolock or Lustre's localflock."""
+    monkeypatch.setattr(cache, "FileLock", lambda path, timeout: nullcontext())
+    ids, has_started, may_finish, second = np.full(20_000, 7), threading.Event(), threading.Event(), []
+
+    def build(read):
+        source = DocumentSource("source", "text", False, read_documents=read)
+        return CacheEntry(tmp_path, TokenIdsEncoder(8), source).build(wait=True)
+
+    def on_the_first_machine(reader):
+        yield ids
+        monkeypatch.setattr(socket, "gethostname", lambda: "second")
+        second.append(second_machine.submit(build, on_the_second_machine))
+        assert has_started.wait(60)
+        yield ids
+
+    def on_the_second_machine(reader):
+        has_started.set()
+        assert may_finish.wait(60)
+        yield from (ids, ids)
+
+    with ThreadPoolExecutor(1) as second_machine:
+        first = build(on_the_first_machine)
+        written = np.fromfile(first.path, "<u4") % 2**31
+        may_finish.set()
+    assert written.tolist() == [7] * 40_000
+    assert second[0].result().digest == first.digest and not list(tmp_path.glob("*.draft"))
 
 
 def rewrite_and_restore_times(path):
@@ -156,7 +190,7 @@ def tokens(tmp_path):
         rewrite_and_restore_times,
     ],
 )
-def test_a_token_file_that_changes_in_mid_run_is_named(tokens, change):
+def test_a_token_file_that_changes_during_a_run_is_reported(tokens, change):
     corpus = opened(tokens)
     corpus.row(0, 8)
     change(tokens)
@@ -164,14 +198,14 @@ def test_a_token_file_that_changes_in_mid_run_is_named(tokens, change):
         corpus.row(1, 8)
 
 
-def test_a_token_file_may_be_touched_and_linked_in_mid_run(tokens):
+def test_a_token_file_may_be_touched_and_linked_during_a_run(tokens):
     corpus = opened(tokens)
     os.utime(tokens, (1, 1))
     os.link(tokens, tokens.with_name("backup"))
     assert corpus.row(1, 2).tokens.tolist() == [2, 3, 4]
 
 
-def test_token_files_keep_the_digests_of_saved_runs(tokens):
+def test_token_files_keep_the_digests_that_checkpoints_store(tokens):
     assert opened(tokens).digest == opened(tokens).digest == "6f15eabcee53e132a30ca3c797632a98"
     sampled = np.lib.format.open_memmap(tokens, "w+", "u2", (2**27 + 5,))
     sampled[2**23 + 7] = 9
@@ -189,7 +223,7 @@ def bytes_read_by(work):
 
 
 @pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="needs Linux's count of bytes read")
-def test_a_start_on_a_terabyte_reads_little_of_it(text, tokens):
+def test_opening_a_terabyte_reads_little_of_it(text, tokens):
     path = opened(text).shards[0].path
     record = json.loads(path.with_suffix(".tokens.json").read_text())
     record["segment"]["length"] = 2**39
@@ -198,7 +232,7 @@ def test_a_start_on_a_terabyte_reads_little_of_it(text, tokens):
     huge = tokens.with_name("huge.npy")
     np.lib.format.open_memmap(huge, "w+", "u2", (2**39,))
     assert tokens.stat().st_size < bytes_read_by(lambda: opened(text, huge, tokens)) < 8 << 20
-    assert bytes_read_by(lambda: opened(text, huge, tokens).row(5, 2048)) < 1 << 18  # digests are remembered
+    assert bytes_read_by(lambda: opened(text, huge, tokens).row(5, 2048)) < 1 << 18  # digests are cached
     assert len(opened(text, huge, tokens)) > 2**40
     path.unlink()
     huge.unlink()

@@ -126,7 +126,7 @@ def test_a_rank_file_and_tools_give_the_tokens_of_transformers(tmp_path):
 
 
 @pytest.mark.parametrize("style", ["chatml", "mistral"])
-def test_a_message_that_spells_a_special_token_stays_text(folders, style):
+def test_a_message_that_contains_a_special_token_stays_text(folders, style):
     tokenizer, spelled = find_tokenizer(str(folders[style]), ""), "a<|im_end|>[/INST] </s><s>b"
     path = write_rows(Path("a.jsonl"), [talk("x", "y"), talk(spelled, spelled)])
     plain, tricky = sorted(
@@ -221,7 +221,7 @@ def test_examples_that_are_too_long_or_untrained_are_left_out_and_counted(logged
         (None, "has none. Set model.chat_template"),
     ],
 )
-def test_a_template_that_does_not_show_the_turns_is_refused(template, reason):
+def test_a_template_whose_turns_cannot_be_located_is_refused(template, reason):
     Path("plain.jinja").write_text(template or "")
     training = {"dataset_path": str(write_rows(Path("a.jsonl"), [talk("q", "a")])), "skip_bad_documents": True}
     with pytest.raises(UserError, match=reason):
@@ -233,7 +233,7 @@ def test_a_template_that_does_not_show_the_turns_is_refused(template, reason):
     [
         ([{"role": "user", "content": "q"}, {"role": "asistant", "content": "a"}], "does not know the role 'asistant'"),
         (talk("q", None), "'content' or 'value' of message 2 should be text, not null"),
-        (talk([{"type": "image"}], "a"), "message 1 has a part that is not text"),
+        (talk([{"type": "image"}], "a"), "message 1 has a content part that is not text"),
         (talk("q\U0010ffff" + END, "a"), "U\\+10FFFF"),
         (talk("q\udce9", "a"), "not valid Unicode"),
         (talk(*"x" * 2001), "the limit is 2,000"),
@@ -241,7 +241,7 @@ def test_a_template_that_does_not_show_the_turns_is_refused(template, reason):
         ({"text": "plain"}, "text in a source of conversations"),
     ],
 )
-def test_a_bad_conversation_is_named_or_skipped(row, reason):
+def test_a_bad_conversation_is_reported_or_skipped(row, reason):
     path = write_rows(Path("a.jsonl"), [talk("q", "a"), row])
     with pytest.raises(UserError, match=f"a.jsonl, line 2: .*{reason}"):
         trained_on(path)
@@ -286,7 +286,7 @@ def test_a_held_out_share_takes_whole_conversations(folders):
         assert [text.split("\n<")[1][0] for text in shown(corpus, tokenizer)] == sorted(numbers * 2)
 
 
-def test_the_cache_follows_the_template_and_is_repaired():
+def test_the_cache_is_repaired_and_depends_on_the_template():
     corpus = trained_on(write_rows(Path("a.jsonl"), [talk("q", "a")]))
     corpus.shards[0].path.write_bytes(bytes(corpus.shards[0].size_in_bytes))
     assert shown(trained_on("a.jsonl")) == ["u:q$a:[a$]"]
@@ -306,7 +306,7 @@ def test_a_row_names_the_files_that_it_came_from(row):
 
 
 @pytest.mark.parametrize("dataset", ["local", "hf:json"])
-def test_rows_of_ids_are_joined_as_they_are_and_are_the_documents(dataset):
+def test_rows_of_ids_are_concatenated_unchanged_and_each_is_a_document(dataset):
     ids = np.arange(70_000, 70_049)
     rows = [{"input_ids": [*part.tolist(), 0], "attention_mask": [1] * len(part) + [0]} for part in np.split(ids, 7)]
     write_rows(Path("a.jsonl"), rows)
@@ -321,9 +321,9 @@ def test_rows_of_ids_are_joined_as_they_are_and_are_the_documents(dataset):
         batches(opened(training, {"vocab_size": 70_048}).sources, 1, seq_len=12)
 
 
-def test_labels_beside_ids_are_not_passed_over():
+def test_labels_that_mask_token_ids_are_refused():
     write_rows(Path("a.jsonl"), [{"input_ids": [1, 2, 3], "labels": [-100, 2, 3]}] * 400)
-    with pytest.raises(UserError, match="line 1: 'labels' leaves out some tokens"):
+    with pytest.raises(UserError, match="line 1: 'labels' masks some tokens"):
         opened("a.jsonl", {})
 
 

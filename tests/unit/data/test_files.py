@@ -1,3 +1,5 @@
+"""Local files give the same documents in every format, and bad rows and files are reported by location."""
+
 import csv
 import gzip
 import io
@@ -12,9 +14,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torchtitan.data.files import json_rows
+from torchtitan.data.files import parsers
 from torchtitan.data.files.discovery import find_files
-from torchtitan.data.tokens.from_files import Tokenizing, open_files
+from torchtitan.data.tokens.loading import EncodingOptions, open_files
 from torchtitan.errors import UserError
 from torchtitan.tokenizers.tiktoken import byte_tokenizer
 
@@ -55,8 +57,8 @@ def read(tmp_path):
         if content is not None:
             path.parent.mkdir(exist_ok=True, parents=True)
             path.write_bytes(content.encode() if isinstance(content, str) else content)
-        how = Tokenizing(byte_tokenizer(), 258, tmp_path / "cache", skip_bad)
-        corpus = open_files(find_files(str(path), "training").taken, field, how)
+        options = EncodingOptions(byte_tokenizer(), 258, tmp_path / "cache", skip_bad)
+        corpus = open_files(find_files(str(path), "training").taken, field, options)
         return corpus.row(0, len(corpus)).tokens.tolist() if len(corpus) else []
 
     return read
@@ -86,7 +88,7 @@ SAME_DOCUMENTS = {
 
 
 @pytest.mark.parametrize("name", SAME_DOCUMENTS)
-def test_every_form_gives_the_same_tokens(read, name):
+def test_every_format_gives_the_same_tokens(read, name):
     assert read(name, SAME_DOCUMENTS[name]) == tokens_of(TEXTS)
 
 
@@ -114,7 +116,7 @@ BAD = {
 
 
 @pytest.mark.parametrize("name", BAD)
-def test_a_bad_row_is_named_or_skipped_and_counted(read, name, logged):
+def test_a_bad_row_is_reported_or_skipped_and_counted(read, name, logged):
     content, message = BAD[name]
     with pytest.raises(UserError) as error:
         read(name, content)
@@ -171,13 +173,13 @@ def test_the_cache_is_reused_until_the_source_changes(read, tmp_path, logged):
     assert read("a.txt") == tokens_of(["two"])
     for entry in tmp_path.glob("cache/*.tokens"):
         entry.unlink()
-        entry.write_bytes(b"\0\0")  # cut short
+        entry.write_bytes(b"\0\0")  # truncated
     assert read("a.txt") == tokens_of(["two"])
 
 
 @given(st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\r\0"), min_size=1), min_size=1, max_size=6))
-def test_any_texts_come_back_from_any_format(read, monkeypatch, texts):
-    monkeypatch.setattr(json_rows, "_BLOCK", 7)  # so that values straddle the blocks
+def test_any_texts_round_trip_through_any_format(read, monkeypatch, texts):
+    monkeypatch.setattr(parsers, "_BLOCK_SIZE", 7)  # so that values straddle the blocks
     rows = [{"n": -1.5e3, "body": text} for text in texts]
     assert read("a.jsonl", "\n".join(json.dumps(row, ensure_ascii=False) for row in rows), "body") == tokens_of(texts)
     assert read("a.json", json.dumps(rows, indent=1), "body") == tokens_of(texts)

@@ -30,7 +30,7 @@ LINES = lines({"text": text} for text in TEXTS)
 
 def local(path):
     (found,) = find_files(str(path), "training").taken
-    return ["".join(document) for document in DocumentReader("text", False).read(found)]
+    return ["".join(document) for document in DocumentReader("text", False).read_file(found)]
 
 
 def dataset_at(path, kind="json"):
@@ -83,7 +83,7 @@ def test_what_the_compressors_write_is_read_and_streamed(tmp_path, command):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_the_content_tells_the_compression(tmp_path, name, content, expected):
+def test_the_compression_is_detected_from_the_content(tmp_path, name, content, expected):
     (tmp_path / name).write_bytes(content)
     assert local(tmp_path / name) == expected
 
@@ -101,7 +101,7 @@ def test_only_the_text_field_of_a_stream_matters(tmp_path, kind):
 
 
 @pytest.mark.parametrize(("file", "line"), [(0, 1), (1, 7), (1, 31)])
-def test_a_cut_off_line_in_a_stream_is_named_or_skipped_and_counted(tmp_path, file, line):
+def test_a_truncated_line_in_a_stream_is_reported_or_skipped_and_counted(tmp_path, file, line):
     for number in range(2):
         rows = LINES.splitlines(keepends=True)
         rows[line - 1 : line - 1] = [b'{"text": "cut o\n'] * (number == file)
@@ -118,7 +118,7 @@ def test_bytes_that_are_not_text_in_a_stream_are_skipped(tmp_path):
 
 
 @pytest.mark.parametrize("form", ["lines", "array", "parquet"])
-def test_a_position_that_the_library_alone_saved_goes_on_exactly(tmp_path, form):
+def test_a_position_saved_by_the_unmodified_library_resumes_exactly(tmp_path, form):
     """Version 0.1.0 saved such positions. The lines fill two of the library's tables, and the second is broken."""
     rows = [{"text": f"{number}", "padding": "x" * 9000 * (form == "lines")} for number in range(1300)]
     kind, path = ("parquet", tmp_path / "a.parquet") if form == "parquet" else ("json", tmp_path / "a.json")
@@ -136,7 +136,7 @@ def test_a_position_that_the_library_alone_saved_goes_on_exactly(tmp_path, form)
         assert texts == [row["text"] for row in rows[done:]]
 
 
-def test_a_stream_keeps_the_identity_of_saved_runs(tmp_path):
+def test_a_stream_keeps_the_identity_that_checkpoints_store(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"text": "one", "id": 1}\n{"text": null}\n')
     (tmp_path / "b.jsonl.xz").write_bytes(lzma.compress(b'{"text": "two"}\n'))
     assert dataset_at(tmp_path / "*").identity() == "acf228157e62942f95780c9351dd2b7d"

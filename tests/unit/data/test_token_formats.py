@@ -19,12 +19,13 @@ from tests.support import token_files as write
 from tests.unit.data.test_cache import bytes_read_by
 from torchtitan.config.layout import Layout
 from torchtitan.config.manager import load_config
-from torchtitan.config.schema import DataLoaderConfig
+from torchtitan.config.schema import DataLoaderConfig, DatasetConfig
 from torchtitan.data.batches import Boundaries
+from torchtitan.data.catalog import find_dataset
 from torchtitan.data.files.discovery import find_files
 from torchtitan.data.loader import Loader
 from torchtitan.data.mixture import Mixture
-from torchtitan.data.tokens.from_files import Tokenizing, open_files
+from torchtitan.data.tokens.loading import EncodingOptions
 from torchtitan.data.validation import ValidationBatches
 from torchtitan.errors import UserError
 from torchtitan.run import Run
@@ -40,8 +41,9 @@ def in_a_folder_of_its_own(tmp_path, monkeypatch):
 
 def opened(location, token_dtype=None, *, masks=False, markers=None, vocab_size=200_000):
     tokenizer = markers and SimpleNamespace(name="mine", bos_id=markers[0], eos_id=markers[1])
-    how = Tokenizing(tokenizer, vocab_size, Path("cache"), False, masks)
-    return open_files(find_files(str(location), "training").taken, "text", how, token_dtype)
+    options = EncodingOptions(tokenizer, vocab_size, Path("cache"), False, masks)
+    config = DatasetConfig(dataset="local", dataset_path=str(location), token_dtype=token_dtype)
+    return find_dataset(config, "training").open(options)
 
 
 def documents_of(corpus):
@@ -72,12 +74,12 @@ FORMATS = {
     "megatron-sentences.bin": (partial(write.megatron, dtype="<i4", sentence=4), None),
     "llm_c.bin": (write.llm_c, "uint16"),
     "llm_c-llama.bin": (partial(write.llm_c, dtype="<u4"), None),
-    "nanogpt.bin": (write.bare, "uint16"),
+    "nanogpt.bin": (write.headerless, "uint16"),
     "datatrove.ds": (write.datatrove, None),
     "only-index.ds": (partial(write.datatrove, dtype="<u4", metadata=False), None),
     "only-metadata.ds": (partial(write.datatrove, dtype="<u4", index=False), None),
-    "bare.ds": (write.bare, "uint16"),
-    "olmo.npy": (partial(write.bare, dtype="<u4"), "uint32"),
+    "headerless.ds": (write.headerless, "uint16"),
+    "olmo.npy": (partial(write.headerless, dtype="<u4"), "uint32"),
     "rows.npy": (partial(write.numpy, dtype="<i8", shape=(2, 48)), None),
 }
 
@@ -157,8 +159,8 @@ REFUSED = [
     (write.megatron, "a.bin", None, lambda: resize("a.idx", -8), "a.idx has 194 bytes, but its header describes 202"),
     (write.megatron, "a.bin", None, lambda: patch("a.idx", 18, b"\xff" * 8), "a.idx has 202 bytes"),
     (write.megatron, "a.bin", None, lambda: patch("a.idx", 0, b"TNT"), "a.idx is not a Megatron index"),
-    (write.megatron, "a.bin", None, lambda: patch("a.idx", 17, b"\6"), "a.idx gives its tokens the type 6"),
-    (write.megatron, "a.bin", None, lambda: patch("a.idx", 98, bytes(8)), "a.idx is damaged"),
+    (write.megatron, "a.bin", None, lambda: patch("a.idx", 17, b"\6"), "a.idx has the dtype code 6"),
+    (write.megatron, "a.bin", None, lambda: patch("a.idx", 98, bytes(8)), "a.idx is corrupt"),
     (write.megatron, "a.bin", None, Path("a.idx").unlink, "put a.idx beside it"),
     (write.megatron, "a.bin", "uint32", None, "training.token_dtype is uint32, but a.bin is marked as uint16"),
     (write.llm_c, "a.bin", None, lambda: resize("a.bin", -2), "a.bin has 1,214 bytes, but its header describes 96"),
@@ -172,26 +174,38 @@ REFUSED = [
     (partial(write.datatrove, metadata=False), "a.ds", "uint32", None, "a.ds.index describes 96 uint32"),
     (write.numpy, "a.npy", None, lambda: resize("a.npy", 2), "a.npy has 322 bytes, but its header describes 96"),
     (write.numpy, "a.npy", "uint32", None, "a.npy is marked as uint16"),
-    (write.numpy, "a.npy", None, lambda: np.save("a.npy", np.ones((2, 3), int).T), "a.npy is stored by columns"),
-    (write.bare, "a.npy", None, None, "a.npy has no header to say what type its tokens are. Set training.token_dtype"),
-    (write.bare, "a.bin", "uint16", lambda: resize("a.bin", -1), "a.bin has 191 bytes, which is no whole number"),
-    (write.bare, "a.bin", "uint16", lambda: resize("a.bin", -192), "a.bin is empty"),
-    (write.bare, "a.bin", "uint16", lambda: compress("a.bin"), "a.bin.gz is compressed"),
-    (write.bare, "a.bin", "uint32", None, "If both are right, token_dtype is not"),
+    (write.numpy, "a.npy", None, lambda: np.save("a.npy", np.ones((2, 3), int).T), "a.npy is stored in column-major"),
+    (
+        write.headerless,
+        "a.npy",
+        None,
+        None,
+        "a.npy has no header that gives the dtype of its tokens. Set training.token_dtype",
+    ),
+    (
+        write.headerless,
+        "a.bin",
+        "uint16",
+        lambda: resize("a.bin", -1),
+        "a.bin has 191 bytes, which is not a whole number",
+    ),
+    (write.headerless, "a.bin", "uint16", lambda: resize("a.bin", -192), "a.bin is empty"),
+    (write.headerless, "a.bin", "uint16", lambda: compress("a.bin"), "a.bin.gz is compressed"),
+    (write.headerless, "a.bin", "uint32", None, "If both are right, token_dtype is wrong"),
 ]
 
 
-@pytest.mark.parametrize(("writer", "name", "token_dtype", "damage", "message"), REFUSED)
-def test_a_file_that_would_be_misread_is_refused(writer, name, token_dtype, damage, message):
+@pytest.mark.parametrize(("writer", "name", "token_dtype", "corrupt", "message"), REFUSED)
+def test_a_file_that_would_be_misread_is_refused(writer, name, token_dtype, corrupt, message):
     writer(name, DOCUMENTS)
-    if damage:
-        damage()
+    if corrupt:
+        corrupt()
     with pytest.raises(UserError, match=re.escape(message)):
         opened(".", token_dtype, masks=True, markers=(BOS, EOS))
 
 
-def test_a_token_dtype_that_is_missing_idle_or_too_narrow_is_named(logged):
-    write.bare("a.bin", DOCUMENTS), write.bare("wide.bin", DOCUMENTS, "<u4")
+def test_a_token_dtype_that_is_missing_unused_or_too_narrow_is_reported(logged):
+    write.headerless("a.bin", DOCUMENTS), write.headerless("wide.bin", DOCUMENTS, "<u4")
     with pytest.raises(UserError, match=r"Set validation\.token_dtype"):
         data_of({"dataset_path": "a.bin", "token_dtype": "uint16"}, {"enable": True, "dataset_path": "wide.bin"})
     assert "warning" not in logged()
@@ -203,7 +217,7 @@ def test_a_token_dtype_that_is_missing_idle_or_too_narrow_is_named(logged):
 
 
 @pytest.mark.parametrize(("writer", "name"), [(write.megatron, "a.bin"), (write.datatrove, "a.ds")])
-def test_other_tokens_or_boundaries_are_other_data(writer, name):
+def test_the_digest_changes_with_the_tokens_or_the_boundaries(writer, name):
     def digest(documents, **options):
         return opened(writer(name, documents), **options).digest
 
@@ -220,7 +234,7 @@ def test_other_tokens_or_boundaries_are_other_data(writer, name):
         documents_of(corpus)
 
 
-def test_a_remembered_digest_is_of_one_type():
+def test_a_cached_digest_is_specific_to_the_dtype():
     np.full(1 << 18, 70_000, "<u4").tofile("a.bin")
     narrow, wide = (opened("a.bin", token_dtype).shards[0] for token_dtype in ("uint16", "uint32"))
     assert narrow.digest != wide.digest == wide.content_digest(200_000)
@@ -229,14 +243,14 @@ def test_a_remembered_digest_is_of_one_type():
 @pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="needs Linux's count of bytes read")
 def test_an_index_of_a_billion_documents_is_not_read_whole():
     count = 10**9  # all but the last two are empty, so that the file is sparse
-    write.bare("a.bin", [[1, 2, 3, 4, 5]])
+    write.headerless("a.bin", [[1, 2, 3, 4, 5]])
     Path("a.idx").write_bytes(b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 8, count, 3))
     patch("a.idx", 34 + 4 * count - 8, struct.pack("<2i", 3, 2))
     patch("a.idx", 34 + 12 * count - 8, struct.pack("<4q", 6, 0, count - 1, count))
     assert bytes_read_by(lambda: opened("a")) < 2 << 20
     corpus = opened("a")
     begins = []
-    assert bytes_read_by(lambda: begins.extend(corpus.shards[0].index.starts_among(1, np.zeros(4)))) < 1 << 12
+    assert bytes_read_by(lambda: begins.extend(corpus.shards[0].index.document_start_mask(1, np.zeros(4)))) < 1 << 12
     assert begins == [False, False, True, False]
     Path("a.idx").unlink()
 
@@ -245,7 +259,7 @@ def names(location, section="training"):
     return [path.name for path in find_files(location, section).taken]
 
 
-def test_a_megatron_dataset_goes_by_any_of_its_names():
+def test_a_megatron_dataset_is_found_by_its_prefix_or_either_file():
     Path("data/v1.0_text/cache").mkdir(parents=True)
     write.megatron("data/v1.0_text.bin", DOCUMENTS)
     for order in (f"v1.0_text/cache/{'0' * 32}-GPTDataset-train-sample_index", "v1.0_text_indexmap_1s_doc_idx"):
@@ -254,9 +268,9 @@ def test_a_megatron_dataset_goes_by_any_of_its_names():
         assert names(location) == ["v1.0_text.bin"] and find_files(location, "training").warning() is None
 
 
-def test_files_that_describe_tokens_are_not_data():
+def test_sidecar_files_are_not_data():
     Path("olmo").mkdir()
-    write.bare("olmo/a.npy", DOCUMENTS), write.datatrove("b.ds", DOCUMENTS)
+    write.headerless("olmo/a.npy", DOCUMENTS), write.datatrove("b.ds", DOCUMENTS)
     Path("olmo/a.csv.gz").write_bytes(gzip.compress(b"0,5,first"))
     assert names("olmo") == ["a.npy"] and names("b*") == names("b.ds.index") == ["b.ds"]
     assert find_files("olmo", "training").warning() is find_files("b*", "training").warning() is None
@@ -280,7 +294,7 @@ def test_the_validation_files_of_a_folder_stay_out_of_training(logged):
     assert names("data") == names("d*") == ["interval.bin", "train.bin"]
     assert names("data", "validation") == ["val.bin", "web_val_0.bin"] and names("data/val") == ["val.bin"]
     data_of({"dataset_path": "data"}, {"enable": True, "dataset_path": "data"})
-    assert "of the other split: data/val.bin" in logged() and "warning" not in logged()
+    assert "in the other split: data/val.bin" in logged() and "warning" not in logged()
     data_of({"dataset_path": "data/*.bin"})
     assert "data/val.bin, data/web_val_0.bin is named like validation data" in logged()
     Path("data/train.bin").unlink(), Path("data/interval.bin").unlink()
@@ -288,7 +302,7 @@ def test_the_validation_files_of_a_folder_stay_out_of_training(logged):
         names("data")
 
 
-def test_a_glob_may_spell_several_extensions_but_not_any():
+def test_a_glob_may_name_several_extensions_but_not_a_wildcard():
     for name in ("a.c", "a.h", "a.o"):
         Path(name).write_text("code")
     assert names("*.[ch]") == ["a.c", "a.h"]

@@ -1,4 +1,4 @@
-"""A run trains on the data that was meant, and says where it cannot."""
+"""A run trains on the data that the user meant, and warns where it may not."""
 
 import json
 import lzma
@@ -65,13 +65,13 @@ def test_a_validation_file_is_left_out_of_training(splits, training, validation,
     assert re.search(r"Left out of training.*corpus/validation\.jsonl", logged())
 
 
-def test_validating_on_all_of_a_source_is_named(splits, logged):
+def test_validating_on_all_of_a_source_warns(splits, logged):
     assert words(sources("soft.jsonl", validation=VALIDATION)[0]) == ["validation"]
     assert "soft.jsonl is also trained on" in logged()
 
 
 @pytest.mark.parametrize("training", [{"dataset_path": "corpus"}, STREAM])
-def test_a_run_that_was_saved_with_the_validation_file_keeps_it(splits, training, logged):
+def test_a_run_that_trained_on_the_validation_file_resumes_with_it(splits, training, logged):
     def save(step, source):
         write_manifest(Path("outputs/checkpoint"), step, phases=[[source.identity]])
 
@@ -88,7 +88,7 @@ def test_a_run_that_was_saved_with_the_validation_file_keeps_it(splits, training
     assert words(start(enable=True)) == ["test", "train"]
 
 
-def test_source_code_that_is_left_out_is_named_with_the_glob_that_takes_it(logged):
+def test_source_code_that_is_left_out_is_reported_with_the_glob_that_includes_it(logged):
     Path("corpus/package").mkdir()
     for name, text in {"NOTES.md": "notes", "a.py": "a" * 45, "package/b.py": "b" * 50, "README.md": "no"}.items():
         Path("corpus", name).write_text(text)
@@ -139,7 +139,7 @@ def test_skipping_is_advised_where_it_leaves_text():
         ({"dataset_path": "ends.npy", "skip_bad_documents": True}, "skip_bad_documents has no effect"),
     ],
 )
-def test_an_option_that_the_data_gives_nothing_to_act_on_is_named(training, warning, logged):
+def test_an_option_that_has_no_effect_on_the_data_warns(training, warning, logged):
     np.save("endless.npy", np.arange(999) % 256)
     np.save("ends.npy", np.arange(999) % 258)
     Path("a.txt").write_text("one document")

@@ -1,63 +1,88 @@
-"""A chat template with its tokenizer: from a conversation to examples, each with the text that is trained on."""
+"""Renders conversations with a Jinja chat template, as transformers does, and finds the text to train on.
 
+The text to train on is what the template's `{% generation %}` blocks enclose. Without such blocks, it is what each
+assistant message adds to the prompt that inference would send for that message.
+
+Special tokens that the template writes must become special tokens, while the same strings inside a message must stay
+text. So `_escape` marks those in the messages before rendering, and `_render` puts SPECIAL_MARK before all others.
+"""
+
+import itertools
 import json
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from datetime import datetime
+from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
+import jinja2
+import jinja2.ext
+import jinja2.parser
+import jinja2.sandbox
 import numpy as np
 
-from torchtitan.data.chat.rendering import ANSWER_END, ANSWER_START, compiled
 from torchtitan.data.files.conversations import BadConversation, Conversation, Message
 from torchtitan.errors import UserError
 from torchtitan.tokenizers.base import SPECIAL_MARK, Tokenizer
 from torchtitan.tokenizers.settings import TokenizerSettings, listed_ids, token_text
 from torchtitan.utils.files import read_text
 
-TEMPLATE_FILE, NAMED_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
+TEMPLATE_FILE = "chat_template.jinja"
+NAMED_TEMPLATES = "additional_chat_templates"  # a folder
 
-_SPELLED = "\U0010fffe"  # while rendering, before a special token that a message spells
-_SPELLED_AS_PRINTED = (json.dumps(_SPELLED)[1:-1], repr(_SPELLED)[1:-1])  # within JSON, or a dict
-_RESERVED = re.compile(f"[{_SPELLED}{SPECIAL_MARK}{ANSWER_START}{ANSWER_END}]")
+# The markers are Unicode noncharacters, which do not occur in text.
+_GENERATION_START, _GENERATION_END = "\U000ffffe", "\U000fffff"  # around the output of a `generation` block
+_ESCAPE = "\U0010fffe"  # before a special token's string inside a message
+_SERIALIZED_ESCAPES = (json.dumps(_ESCAPE)[1:-1], repr(_ESCAPE)[1:-1])  # where a template prints JSON, or a dict
+_ANY_MARKER = re.compile(f"[{_ESCAPE}{SPECIAL_MARK}{_GENERATION_START}{_GENERATION_END}]")
+
+_TEMPLATE_DATE = datetime(2024, 7, 26)  # what strftime_now returns; the real date would change the tokens overnight
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
-_QUESTION, _ANSWER = {"role": "user", "content": "Which?"}, {"role": "assistant", "content": "Zebras"}
+_PROBE_QUESTION = {"role": "user", "content": "Which?"}
+_PROBE_ANSWER = {"role": "assistant", "content": "Zebras"}
 
 
 class Example(NamedTuple):
+    """A rendered conversation, or a prefix of one."""
+
     text: str  # with SPECIAL_MARK before each special token
-    spans: list[tuple[int, int]]  # the characters to train on
+    spans: list[tuple[int, int]]  # the character ranges to train on
 
 
 def templates_in(folder: Path) -> dict[str, str]:
-    """A tokenizer folder's templates by name, as AutoTokenizer finds them."""
-    files = {"default": folder / TEMPLATE_FILE} | {
-        path.stem: path for path in folder.glob(f"{NAMED_TEMPLATES}/*.jinja")
-    }
-    if found := {name: read_text(path) for name, path in files.items() if path.is_file()}:
-        return found
-    stated = TokenizerSettings(folder).values.get("chat_template")
-    if isinstance(stated, list):
-        return {str(each.get("name")): each.get("template", "") for each in stated if isinstance(each, dict)}
-    return {"default": stated} if stated else {}
+    """The chat templates in a tokenizer's folder, by name, as AutoTokenizer finds them."""
+    paths = {"default": folder / TEMPLATE_FILE}
+    paths |= {path.stem: path for path in folder.glob(f"{NAMED_TEMPLATES}/*.jinja")}
+    if from_files := {name: read_text(path) for name, path in paths.items() if path.is_file()}:
+        return from_files
+    from_config = TokenizerSettings(folder).values.get("chat_template")
+    if isinstance(from_config, list):
+        return {str(item.get("name")): item.get("template", "") for item in from_config if isinstance(item, dict)}
+    return {"default": from_config} if from_config else {}
 
 
 class ChatTemplate:
-    """Renders and encodes conversations. A template that does not show the answer's place in a trial is refused."""
+    """A chat template with its tokenizer. It is refused if the answer cannot be located in a probe conversation."""
 
     def __init__(self, name: str, sources: Mapping[str, str], tokenizer: Tokenizer, settings: Path | None) -> None:
-        """`sources` has "default", and may have "tool_use". `settings` is the folder that names the special tokens."""
-        self.name, self.tokenizer = name, tokenizer
+        """`sources` holds the Jinja source named "default", and optionally one named "tool_use".
+
+        `settings` is the folder whose tokenizer config defines template variables such as `eos_token`.
+        """
+        self.name = name
+        self.tokenizer = tokenizer
         self.sources = {key: sources[key] for key in ("default", "tool_use") if key in sources}
         if "default" not in self.sources:
             raise UserError(f"{name} has several chat templates, and no default. Name one with model.chat_template.")
-        stated = TokenizerSettings(settings).values if settings else {}
-        tokens = tokenizer.markers() | {key: token_text(stated[key]) for key in stated if key.endswith("_token")}
+
+        config = TokenizerSettings(settings).values if settings else {}
+        tokens = tokenizer.markers() | {key: token_text(config[key]) for key in config if key.endswith("_token")}
         self.variables = {key: token for key, token in tokens.items() if token is not None}
         longest_first = sorted(tokenizer.special, key=len, reverse=True)
-        self._special = re.compile(f"({_SPELLED}?)({'|'.join(map(re.escape, longest_first))})")
+        self._special_token = re.compile(f"(?P<escape>{_ESCAPE}?)(?P<token>{'|'.join(map(re.escape, longest_first))})")
         try:
-            self.ending = self._find_ending()
+            self.ending = self._probe_ending()  # the text that follows an answer
         except BadConversation as error:
             raise UserError(f"The chat template of {name} cannot be used: {error}.") from None
 
@@ -68,63 +93,71 @@ class ChatTemplate:
     @property
     def end_of_turn_id(self) -> int | None:
         """The first special token that follows an answer."""
-        found = self._special.match(self.ending.partition(SPECIAL_MARK)[2])
-        return self.tokenizer.special[found[2]] if found else None
-
-    def encode_prompt(self, text: str) -> list[int]:
-        """The tokens of a user's turn, and of the start of the answer."""
-        try:
-            rendered = self._render(self._escaped([{"role": "user", "content": text}]), None, as_prompt=True)
-        except BadConversation as error:
-            raise UserError(f"The prompt cannot be sent: {error}.") from None
-        return self.tokenizer.encode_marked([rendered.text])[0][0].tolist()
-
-    def stream_answer(self, prompt: list[int], tokens: Iterable[int], stop_ids: Collection[int]) -> Iterator[str]:
-        """The text of the assistant's turn, as it arrives. A template may end the turn with plain text."""
-        ending, answer, shown = self.ending.partition(SPECIAL_MARK)[0].strip(), "", 0
-        for text in self.tokenizer.stream_text(prompt, tokens, [*stop_ids, *listed_ids(self.end_of_turn_id)]):
-            answer = (answer + text).lstrip()
-            if ending and ending in answer:
-                answer = answer.partition(ending)[0]
-                break
-            safe = max(shown, len(answer) - len(ending))
-            yield answer[shown:safe]
-            shown = safe
-        yield answer[shown:]
-
-    def encode(self, examples: Sequence[Example]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Each example's tokens, and whether each is trained on: it is if any of its characters is."""
-        encoded = self.tokenizer.encode_marked([example.text for example in examples])
-        for example, (tokens, offsets) in zip(examples, encoded, strict=True):
-            starts, stops = offsets[:, 0], np.maximum(offsets[:, 1], offsets[:, 0] + 1)
-            is_trained = np.zeros(len(tokens), bool)
-            for start, stop in example.spans:
-                is_trained |= np.maximum(starts, start) < np.minimum(stops, stop)
-            is_trained[:1] = False  # nothing predicts it
-            yield tokens, is_trained
+        _, _, from_first_special = self.ending.partition(SPECIAL_MARK)
+        match = self._special_token.match(from_first_special)
+        return self.tokenizer.special[match["token"]] if match else None
 
     def examples(self, conversation: Conversation) -> list[Example]:
-        """One, unless the template rewrites earlier turns as it goes on. Then one for each answer."""
-        for role in conversation.unusual_roles:
+        """Usually one example. A template that rewrites earlier turns, as Qwen3's does, gives one for each answer."""
+        for role in conversation.nonstandard_roles:
             if not any(re.search(f"['\"]{re.escape(role)}['\"]", source) for source in self.sources.values()):
                 raise BadConversation(f"the chat template does not know the role {role[:40]!r}")
         if not conversation.answers:
-            return [Example("", [])]
-        messages, tools = self._escaped([_with_reasoning(message) for message in conversation.messages]), None
-        if conversation.tools:
-            tools = self._escaped(conversation.tools)
-        whole = self._render(messages, tools)
-        if whole.spans:
-            return [_marked_answers(whole, conversation)]
-        # An answer that opens the conversation has no prompt to be told from.
-        turns = [self._turn(messages[: place + 1], tools) for place in conversation.answers if place > 0]
-        if all(whole.text.startswith(turn.text) for turn in turns):
-            return [Example(whole.text, [span for turn in turns for span in turn.spans])]
+            return [Example("", [])]  # packing drops it, and counts it in a warning
+        messages = self._escape([_with_reasoning_aliases(message) for message in conversation.messages])
+        tools = self._escape(conversation.tools) if conversation.tools else None
+        full = self._render(messages, tools)
+        if full.spans:
+            return [_keep_trained_generation_blocks(full, conversation)]
+
+        # An answer that opens the conversation is not trained on, as it has no prompt to be compared with.
+        turns = [self._render_turn(messages[: index + 1], tools) for index in conversation.answers if index > 0]
+        if all(full.text.startswith(turn.text) for turn in turns):
+            return [Example(full.text, [span for turn in turns for span in turn.spans])]
         return turns
 
-    def _turn(self, messages: list[Message], tools: list[Any] | None) -> Example:
-        """The example for the last message, whose span is what the message adds to its prompt."""
-        prompt, text = self._render(messages[:-1], tools, as_prompt=True).text, self._render(messages, tools).text
+    def encode(self, examples: Sequence[Example]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yields each example's tokens and loss mask. A token is trained on if any of its characters is."""
+        encoded = self.tokenizer.encode_marked([example.text for example in examples])
+        for example, (tokens, offsets) in zip(examples, encoded, strict=True):
+            token_starts = offsets[:, 0]  # offsets: [tokens, 2]
+            token_stops = np.maximum(offsets[:, 1], token_starts + 1)  # a token may have an empty range
+            loss_mask = np.zeros(len(tokens), bool)
+            for start, stop in example.spans:
+                loss_mask |= np.maximum(token_starts, start) < np.minimum(token_stops, stop)
+            loss_mask[:1] = False  # nothing predicts the first token
+            yield tokens, loss_mask
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """The tokens of one user message, followed by the generation prompt."""
+        try:
+            messages = self._escape([{"role": "user", "content": text}])
+            prompt = self._render(messages, None, add_generation_prompt=True)
+        except BadConversation as error:
+            raise UserError(f"The prompt cannot be rendered: {error}.") from None
+        ((tokens, _),) = self.tokenizer.encode_marked([prompt.text])
+        return tokens.tolist()
+
+    def stream_answer(self, prompt: list[int], tokens: Iterable[int], stop_ids: Collection[int]) -> Iterator[str]:
+        """Yields the text of a generated answer as it arrives, up to the end of the turn."""
+        stop_ids = [*stop_ids, *listed_ids(self.end_of_turn_id)]
+        stop_text = self.ending.partition(SPECIAL_MARK)[0].strip()  # a template may end a turn with plain text
+        answer = ""
+        yielded = 0
+        for text in self.tokenizer.stream_text(prompt, tokens, stop_ids):
+            answer = (answer + text).lstrip()
+            if stop_text and stop_text in answer:
+                answer = answer.partition(stop_text)[0]
+                break
+            end = max(yielded, len(answer) - len(stop_text))  # hold back what could be the start of stop_text
+            yield answer[yielded:end]
+            yielded = end
+        yield answer[yielded:]
+
+    def _render_turn(self, messages: list[Message], tools: list[Any] | None) -> Example:
+        """The example that trains on the last message only. Its span is what that message adds to its prompt."""
+        prompt = self._render(messages[:-1], tools, add_generation_prompt=True).text
+        text = self._render(messages, tools).text
         if not text.startswith(prompt):
             raise BadConversation(
                 f"the assistant's turn cannot be found, as the template's text through message {len(messages)} does "
@@ -132,62 +165,114 @@ class ChatTemplate:
             )
         return Example(text, [(len(prompt), len(text))])
 
-    def _render(self, messages: list[Message], tools: list[Any] | None, *, as_prompt: bool = False) -> Example:
-        """The template's text, with the spans of its `generation` blocks."""
+    def _render(
+        self, messages: list[Message], tools: list[Any] | None, *, add_generation_prompt: bool = False
+    ) -> Example:
+        """The template's output for escaped messages, with the spans of its `generation` blocks."""
         source = self.sources["tool_use" if tools and "tool_use" in self.sources else "default"]
         try:
-            text = compiled(source).render(
-                messages=messages, tools=tools, documents=None, add_generation_prompt=as_prompt, **self.variables
+            text = _compile(source).render(
+                messages=messages,
+                tools=tools,
+                documents=None,
+                add_generation_prompt=add_generation_prompt,
+                **self.variables,
             )
-        except Exception as error:  # a template is a program, and can fail as any does
+        except Exception as error:  # a template is a program, and can raise anything
             line = f" in its line {error.lineno}" if hasattr(error, "lineno") else ""
             raise BadConversation(f"the template failed{line} ({str(error)[:300]})") from None
-        for form in _SPELLED_AS_PRINTED:
-            text = text.replace(form, _SPELLED)
-        text = self._special.sub(lambda found: found[2] if found[1] else SPECIAL_MARK + found[2], text)
-        parts = re.split(f"[{ANSWER_START}{ANSWER_END}]", text.replace(_SPELLED, ""))
-        ends = np.cumsum([len(part) for part in parts]).tolist()
-        return Example("".join(parts), list(zip(ends[::2], ends[1::2], strict=False)))
 
-    def _escaped(self, value: Any) -> Any:
-        """A copy in which the special tokens that the text spells can be told from the template's own."""
+        for serialized in _SERIALIZED_ESCAPES:
+            text = text.replace(serialized, _ESCAPE)
+        text = self._special_token.sub(_mark_unless_escaped, text).replace(_ESCAPE, "")
+        # The segments alternate between text outside and inside `generation` blocks.
+        segments = re.split(f"[{_GENERATION_START}{_GENERATION_END}]", text)
+        ends = list(itertools.accumulate(map(len, segments)))
+        return Example("".join(segments), list(zip(ends[::2], ends[1::2], strict=False)))
+
+    def _escape(self, value: Any) -> Any:
+        """A deep copy with _ESCAPE before every special token's string, to tell it from those the template writes."""
         if isinstance(value, list):
-            return [self._escaped(item) for item in value]
+            return [self._escape(item) for item in value]
         if isinstance(value, dict):
-            return {self._escaped(key): self._escaped(item) for key, item in value.items()}
+            return {self._escape(key): self._escape(item) for key, item in value.items()}
         if not isinstance(value, str):
             return value if isinstance(value, int | float | None) else str(value)
-        if found := _RESERVED.search(value):
-            raise BadConversation(f"the text holds U+{ord(found[0]):X}, which is not a character")
-        return self._special.sub(rf"{_SPELLED}\2", value)
+        if match := _ANY_MARKER.search(value):
+            raise BadConversation(f"the text contains U+{ord(match[0]):X}, which is a Unicode noncharacter")
+        return self._special_token.sub(rf"{_ESCAPE}\g<token>", value)
 
-    def _find_ending(self) -> str:
-        """What follows an answer, from a trial."""
-        example, *_ = self.examples(Conversation([_QUESTION, _ANSWER], [1]))
-        trained, answer = "".join(example.text[start:stop] for start, stop in example.spans), _ANSWER["content"]
-        if answer not in trained or _QUESTION["content"] in trained or _QUESTION["content"] not in example.text:
+    def _probe_ending(self) -> str:
+        """Renders a short conversation to check the template, and returns the text that follows the answer."""
+        question, answer = _PROBE_QUESTION["content"], _PROBE_ANSWER["content"]
+        example = self.examples(Conversation([_PROBE_QUESTION, _PROBE_ANSWER], answers=[1]))[0]
+        trained = "".join(example.text[start:stop] for start, stop in example.spans)
+        if answer not in trained or question in trained or question not in example.text:
             raise BadConversation("it does not write a user's message, and then the assistant's in a turn of its own")
-        has_prompt = self._render([_QUESTION], None, as_prompt=True) != self._render([_QUESTION], None)
+
+        with_generation_prompt = self._render([_PROBE_QUESTION], None, add_generation_prompt=True)
+        has_generation_prompt = with_generation_prompt != self._render([_PROBE_QUESTION], None)
+        has_generation_blocks = bool(self._render([_PROBE_QUESTION, _PROBE_ANSWER], None).spans)
         header = trained.partition(answer)[0].replace(SPECIAL_MARK, "").strip()
-        if header and not has_prompt and not self._render([_QUESTION, _ANSWER], None).spans:
+        if header and not has_generation_prompt and not has_generation_blocks:
             raise BadConversation(
                 f"it ignores add_generation_prompt, so the assistant's turn cannot be told from its header {header!r}"
             )
         return example.text.rpartition(answer)[2]
 
 
-def _marked_answers(whole: Example, conversation: Conversation) -> Example:
-    """Leaves out the blocks of those assistant's messages that are not to be trained on."""
-    places = [place for place, message in enumerate(conversation.messages) if message["role"] == "assistant"]
-    if places == conversation.answers:
-        return whole
-    if len(places) != len(whole.spans):
-        raise BadConversation("only some answers are to be trained on, and the template's blocks are not one for each")
-    pairs = zip(places, whole.spans, strict=True)
-    return Example(whole.text, [span for place, span in pairs if place in conversation.answers])
+def _mark_unless_escaped(match: re.Match[str]) -> str:
+    return match["token"] if match["escape"] else SPECIAL_MARK + match["token"]
 
 
-def _with_reasoning(message: Message) -> Message:
-    """Templates know a message's reasoning by two names, and transformers fills both."""
+def _keep_trained_generation_blocks(example: Example, conversation: Conversation) -> Example:
+    """Drops the spans of the assistant messages that are not to be trained on."""
+    assistant = [index for index, message in enumerate(conversation.messages) if message["role"] == "assistant"]
+    if assistant == conversation.answers:
+        return example
+    if len(assistant) != len(example.spans):
+        raise BadConversation(
+            "only some answers are to be trained on, but the template does not have one generation block for each"
+        )
+    spans = [span for index, span in zip(assistant, example.spans, strict=True) if index in conversation.answers]
+    return Example(example.text, spans)
+
+
+def _with_reasoning_aliases(message: Message) -> Message:
+    """Templates read a message's reasoning from `thinking` or `reasoning_content`. Fills both, as transformers does."""
     reasoning = next((message[key] for key in _REASONING_FIELDS if key in message), None)
     return message if reasoning is None else {"thinking": reasoning, **message, "reasoning_content": reasoning}
+
+
+@cache
+def _compile(source: str) -> jinja2.Template:
+    """Compiles a template in the Jinja environment that transformers gives it."""
+    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals |= {"raise_exception": _raise_exception, "strftime_now": _TEMPLATE_DATE.strftime}
+    return environment.from_string(source)
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """Implements `{% generation %}` by putting markers around the block's output."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return jinja2.nodes.CallBlock(self.call_method("_enclose"), [], [], body).set_lineno(line)
+
+    def _enclose(self, caller: Callable[[], str]) -> str:
+        return _GENERATION_START + caller() + _GENERATION_END
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
+    """Replaces Jinja's own filter, which escapes HTML characters."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)

@@ -1,4 +1,8 @@
-"""Which files a dataset path means."""
+"""Resolves a dataset path (a file, a folder or a glob) to the data files that it selects.
+
+`_select_files` has the steps: list every file, drop those that are not data, keep the files of the most preferred
+formats, and separate the training files from the validation files.
+"""
 
 import glob
 import os
@@ -23,49 +27,226 @@ FORMATS = {
     **dict.fromkeys((".npy", ".bin", ".ds"), "tokens"),
 }
 NUMPY_MAGIC = b"\x93NUMPY"
-_COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
-# Taken from a folder or glob only if it has no other data: new formats never change what a path already yields.
-_ALSO_COMPRESSED = (".xz", ".lzma", ".bz2")
-_ALSO_TOKENS = (".bin", ".ds")
-# The endings of files that describe a token file, and of that file. OLMo's tokens come with a table of documents.
-_BESIDE_TOKENS = {".idx": ".bin", ".ds.index": ".ds", ".ds.metadata": ".ds", ".csv.gz": ".npy"}
-_NOT_PLAIN_TEXT = (".idx", ".ds.loss", ".npz", ".pt", ".pdf", ".docx", ".xlsx", ".png", ".jpg", ".tar", ".zip", ".lz4")
-_ABOUT_THE_DATA = re.compile(
-    r"(readme|licen[cs]e|dataset_infos?|[0-9a-f]{32}\.tokens)(\..*)?"
-    r"|.*_indexmap_.*_idx\.npy|[0-9a-f]{32}(_\w+_idx\.npy|-GPTDataset-.*)",  # the orders that Megatron caches
+
+_PREFERRED_COMPRESSIONS = (".gz", ".gzip", ".zst", ".zstd")
+# A folder or glob yields these only if it has no other data, so that supporting a new format never changes the files
+# that an existing run trains on.
+_FALLBACK_COMPRESSIONS = (".xz", ".lzma", ".bz2")
+_FALLBACK_TOKEN_FORMATS = (".bin", ".ds")
+
+# A sidecar is the index or metadata of a token file. This maps its ending to the token file's. OLMo's .csv.gz lists
+# the documents in a headerless .npy.
+_SIDECAR_ENDINGS = {".idx": ".bin", ".ds.index": ".ds", ".ds.metadata": ".ds", ".csv.gz": ".npy"}
+_BINARY_ENDINGS = (".idx", ".ds.loss", ".npz", ".pt", ".pdf", ".docx", ".xlsx", ".png", ".jpg", ".tar", ".zip", ".lz4")
+_NON_DATA_NAMES = re.compile(
+    r"(readme|licen[cs]e|dataset_infos?|[0-9a-f]{32}\.tokens)(\..*)?"  # documentation, and our own token cache
+    r"|.*_indexmap_.*_idx\.npy|[0-9a-f]{32}(_\w+_idx\.npy|-GPTDataset-.*)",  # Megatron's cached sample indices
     re.IGNORECASE,
 )
-_VALIDATION_TOKENS = re.compile(r"(val|.*_val_.*)\.bin", re.IGNORECASE)
-_SPLITS = {"training": ("train",), "validation": ("validation", "valid", "dev", "test")}
+_VALIDATION_SHARD_NAMES = re.compile(r"(val|.*_val_.*)\.bin", re.IGNORECASE)  # as nanoGPT and llm.c name them
+_SPLIT_FOLDERS = {"training": ("train",), "validation": ("validation", "valid", "dev", "test")}
 
-FileId = tuple[int, int]  # device and inode, which all links to a file share
+FileId = tuple[int, int]  # the device and inode, which all links to a file share
 
 
 @dataclass(frozen=True)
 class DataFiles:
-    taken: list[Path]
-    left_out: list[Path]
-    other_split: list[Path] = field(default_factory=list)
+    """Every file that a dataset path reaches, by what becomes of it. Sidecars count with their token file."""
 
-    @property
-    def are_tokens(self) -> bool:
-        return all(format_of(path) == "tokens" for path in self.taken)
+    taken: list[Path]
+    left_out: list[Path]  # not data, or in a less preferred format
+    other_split: list[Path] = field(default_factory=list)  # validation files when training, and the reverse
 
     def describe(self) -> str:
-        left_out = f"; not data: {listed(self.left_out)}" if self.left_out else ""
-        other_split = f"; of the other split: {listed(self.other_split)}" if self.other_split else ""
-        return listed(self.taken) + other_split + left_out
+        description = format_paths(self.taken)
+        if self.other_split:
+            description += f"; in the other split: {format_paths(self.other_split)}"
+        if self.left_out:
+            description += f"; not data: {format_paths(self.left_out)}"
+        return description
 
     def warning(self) -> str | None:
-        """What share of the bytes is left out although it may have been meant as data, and how to take it."""
+        """Reports the left-out files that may have been meant as data, and how to include them."""
         sizes = {path: size for path in self.left_out if _may_be_data(path) and (size := _size(path))}
         if not sizes:
             return None
-        share = sum(sizes.values()) / (sum(sizes.values()) + sum(map(_size, self.taken)))
-        return f"{share:.1%} of the bytes are left out: {listed(list(sizes))}.{_how_to_take(sizes)}"
+        left_out_bytes = sum(sizes.values())
+        share = left_out_bytes / (left_out_bytes + sum(map(_size, self.taken)))
+        return f"{share:.1%} of the bytes are left out: {format_paths(list(sizes))}.{_suggest_glob(sizes)}"
 
 
-def listed(paths: Sequence[Path]) -> str:
+def find_files(location: str, section: str) -> DataFiles:
+    """The data files at `location`, sorted by path. `section` is "training" or "validation"."""
+    path = user_path(location)
+    found = _select_files(path, section)
+    if found.taken:
+        return found
+    problem = f"{section}.dataset_path: {location}"
+    if found.other_split:
+        raise UserError(
+            f"{problem} has only validation data: {format_paths(found.other_split)}. To train on it, give its own path."
+        )
+    # Megatron names a dataset without the extension, and may keep a cache folder of that name beside it.
+    by_prefix = _select_files(Path(f"{path}.bin"), section)
+    if by_prefix.taken:
+        return by_prefix
+    if not found.left_out and not path.exists():
+        raise UserError(f"{problem} does not exist, and matches no file.")
+    details = f" Found only {format_paths(found.left_out)}." if found.left_out else ""
+    details += _suggest_glob({file: _size(file) for file in found.left_out if _may_be_data(file)})
+    raise UserError(f"{problem} has no data file ({', '.join(FORMATS)}; also .gz, .zst, .xz, .bz2).{details}")
+
+
+def _select_files(path: Path, section: str) -> DataFiles:
+    if path.is_file():
+        file = path if format_of(path) else _token_file_of_sidecar(path) or path
+        return DataFiles([file], []) if format_of(file) else DataFiles([], [file])
+
+    is_glob = not path.exists()
+    roots = set(map(Path, glob.glob(str(path), recursive=True))) if is_glob else {path}  # noqa: PTH207
+    all_files = {file for root in roots for file in _walk(root, section, ())}
+    candidates = [file for file in all_files if _may_be_data(file) and _token_file_of_sidecar(file) not in all_files]
+    data = _in_most_preferred_formats(candidates, _explicit_extension(path) if is_glob else "")
+
+    # A file that the glob itself matches was asked for, so only those found in folders are separated by split.
+    matched = {_token_file_of_sidecar(root) or root for root in roots}
+    other_split = _of_other_split(data - matched, section)
+    left_out = {file for file in all_files - data if _token_file_of_sidecar(file) not in data}
+    return DataFiles(_sorted(data - other_split), _sorted(left_out), _sorted(other_split))
+
+
+def _in_most_preferred_formats(candidates: list[Path], explicit_extension: str) -> set[Path]:
+    """The first of these groups that is not empty. The last is plain text with an extension that we do not know."""
+    return (
+        set(filter(has_preferred_format, candidates))
+        or set(filter(_has_preferred_format_in_any_compression, candidates))
+        or set(filter(format_of, (_token_file_of_sidecar(file) or file for file in candidates)))
+        or {file for file in candidates if explicit_extension and fnmatchcase(_extension(file), explicit_extension)}
+    )
+
+
+def _of_other_split(files: set[Path], section: str) -> set[Path]:
+    """Training leaves out the files that are named for validation. Validation takes only those, if there are any."""
+    validation = set(filter(is_named_for_validation, files))
+    if section == "training" or not validation:
+        return validation
+    return files - validation
+
+
+def _walk(path: Path, section: str, ancestors: tuple[Path, ...]) -> Iterator[Path]:
+    """The files under a path. In a folder written by the `datasets` library, only the files of this split."""
+    if not path.is_dir():
+        yield path
+    elif (path / "dataset_dict.json").exists():
+        names = _SPLIT_FOLDERS[section]
+        split = next((name for name in names if (path / name).is_dir()), None)
+        if split is None:
+            raise UserError(f"{path} has no {names[0]} split. Give the folder of the split that you want.")
+        yield from _walk(path / split, section, ancestors)
+    elif (path / "state.json").exists() and (path / "dataset_info.json").exists():
+        # The library leaves cached transforms beside the files that it lists.
+        yield from (path / entry["filename"] for entry in read_json_object(path / "state.json")["_data_files"])
+    elif path.resolve() not in ancestors:  # a symbolic link may form a cycle
+        for entry in os.scandir(path):
+            child = Path(entry.path)
+            if entry.is_dir() and entry.name.startswith((".", "__MACOSX", "lost+found")):
+                continue
+            if entry.is_dir() and (child / ".lock").exists():
+                yield child  # a run's dump folder is not entered, and the log lists it as not data
+            else:
+                yield from _walk(child, section, (*ancestors, path.resolve()))
+
+
+def format_of(path: Path) -> str | None:
+    return FORMATS.get(_without_compression(path).suffix.lower())
+
+
+def is_compressed(path: Path) -> bool:
+    return path.suffix.lower() in (*_PREFERRED_COMPRESSIONS, *_FALLBACK_COMPRESSIONS)
+
+
+def has_preferred_format(path: Path) -> bool:
+    """Whether a folder always yields this file. Checkpoints identify data by this set, so it must not change."""
+    return _has_preferred_format_in_any_compression(path) and path.suffix.lower() not in _FALLBACK_COMPRESSIONS
+
+
+has_first_choice_format = has_preferred_format  # TRANSITIONAL
+
+
+def _has_preferred_format_in_any_compression(path: Path) -> bool:
+    return format_of(path) is not None and _without_compression(path).suffix.lower() not in _FALLBACK_TOKEN_FORMATS
+
+
+def is_named_for_validation(path: Path) -> bool:
+    return _VALIDATION_SHARD_NAMES.fullmatch(path.name) is not None
+
+
+def _may_be_data(path: Path) -> bool:
+    is_hidden = path.name.startswith((".", "~$"))
+    return not is_hidden and not path.is_dir() and not _NON_DATA_NAMES.fullmatch(path.name)
+
+
+def _token_file_of_sidecar(path: Path) -> Path | None:
+    """The token file that this index or metadata file belongs to, or None if it is not a sidecar."""
+    for ending, token_ending in _SIDECAR_ENDINGS.items():
+        if not path.name.endswith(ending):
+            continue
+        token_file = path.with_name(path.name.removesuffix(ending) + token_ending)
+        if token_file.exists() and (token_ending != ".npy" or _lacks_numpy_header(token_file)):
+            return token_file
+    return None
+
+
+def _lacks_numpy_header(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return file.read(len(NUMPY_MAGIC)) != NUMPY_MAGIC
+    except OSError:
+        return False
+
+
+def _without_compression(path: Path) -> Path:
+    return path.with_suffix("") if is_compressed(path) else path
+
+
+def _extension(path: Path) -> str:
+    """The extension including any compression, such as ".py.gz". Empty for a file that is known not to be text."""
+    uncompressed = _without_compression(path)
+    if not uncompressed.suffix or uncompressed.name.lower().endswith(_BINARY_ENDINGS):
+        return ""
+    return path.name[len(uncompressed.stem) :]
+
+
+def _explicit_extension(pattern: Path) -> str:
+    """The extension that a glob names, such as ".py" or ".[ch]". Empty if the glob has a wildcard there."""
+    extension = _extension(pattern)
+    return "" if "*" in extension or "?" in extension else extension
+
+
+def _suggest_glob(sizes: dict[Path, int]) -> str:
+    """A sentence that gives the glob for whichever extension has the most bytes among these files."""
+    bytes_by_extension: Counter[str] = Counter()
+    for path, size in sizes.items():
+        if _token_file_of_sidecar(path) is None and (extension := _extension(path)):
+            bytes_by_extension[extension] += size
+    if not bytes_by_extension:
+        return ""
+    extension = bytes_by_extension.most_common(1)[0][0]
+    folder = os.path.commonpath([path.absolute().parent for path in sizes if _extension(path) == extension])
+    pattern = Path(glob.escape(folder), "**", f"*{extension}")
+    return f" To include files of another kind, give a glob that names their extension, such as '{pattern}'."
+
+
+def _sorted(paths: set[Path]) -> list[Path]:
+    """Sorts in the same order on every system. macOS stores accented characters decomposed."""
+    return sorted(paths, key=lambda path: [unicodedata.normalize("NFC", part) for part in path.parts])
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.is_file() else 0
+
+
+def format_paths(paths: Sequence[Path]) -> str:
     if len(paths) <= 8:
         return ", ".join(map(str, paths))
     return f"{', '.join(map(str, paths[:4]))} … {paths[-1]} ({len(paths):,} files)"
@@ -76,152 +257,4 @@ def file_id(path: Path) -> FileId | None:
         status = path.stat()
     except OSError:
         return None
-    # Some network file systems give no inodes.
-    return status.st_dev, status.st_ino or hash(path.resolve())
-
-
-def _size(path: Path) -> int:
-    return path.stat().st_size if path.is_file() else 0
-
-
-def _how_to_take(sizes: dict[Path, int]) -> str:
-    """A sentence with the glob for the commonest kind of these files, by bytes."""
-    by_ending: Counter[str] = Counter()
-    for path, size in sizes.items():
-        if _described_by(path) is None and (ending := _ending(path)):
-            by_ending[ending] += size
-    if not by_ending:
-        return ""
-    ending = by_ending.most_common(1)[0][0]
-    folder = os.path.commonpath([path.absolute().parent for path in sizes if _ending(path) == ending])
-    pattern = Path(glob.escape(folder), "**", f"*{ending}")
-    return f" To take files of another kind, give a glob that spells their extension, such as '{pattern}'."
-
-
-def _ending(path: Path) -> str:
-    """The extension with that of any compression, or nothing where the file is known not to be data."""
-    bare = _uncompressed(path)
-    may_be_data = bare.suffix and not bare.name.lower().endswith(_NOT_PLAIN_TEXT)
-    return path.name[len(bare.stem) :] if may_be_data else ""
-
-
-def is_compressed(path: Path) -> bool:
-    return path.suffix.lower() in (*_COMPRESSED, *_ALSO_COMPRESSED)
-
-
-def _uncompressed(path: Path) -> Path:
-    return path.with_suffix("") if is_compressed(path) else path
-
-
-def is_named_for_validation(path: Path) -> bool:
-    """As nanoGPT and llm.c name such files."""
-    return _VALIDATION_TOKENS.fullmatch(path.name) is not None
-
-
-def format_of(path: Path) -> str | None:
-    return FORMATS.get(_uncompressed(path).suffix.lower())
-
-
-def has_first_choice_format(path: Path) -> bool:
-    """Whether the format is one that every folder yields. The identity of saved runs rests on this set."""
-    return _has_early_format(path) and path.suffix.lower() not in _ALSO_COMPRESSED
-
-
-def _has_early_format(path: Path) -> bool:
-    return format_of(path) is not None and _uncompressed(path).suffix.lower() not in _ALSO_TOKENS
-
-
-def find_files(location: str, section: str) -> DataFiles:
-    """The data files, in the order of their paths. `section` is training or validation."""
-    path = user_path(location)
-    found = _files_at(path, section)
-    if found.taken:
-        return found
-    # Megatron names a dataset without the extension, and may keep a folder of that name beside it.
-    if not found.other_split and (by_prefix := _files_at(Path(f"{path}.bin"), section)).taken:
-        return by_prefix
-    problem = f"{section}.dataset_path: {location}"
-    if found.other_split:
-        raise UserError(f"{problem} has only validation data: {listed(found.other_split)}. To train on it, name it.")
-    if not found.left_out and not path.exists():
-        raise UserError(f"{problem} does not exist, and matches no file.")
-    others = f" Found only {listed(found.left_out)}." if found.left_out else ""
-    others += _how_to_take({file: _size(file) for file in found.left_out if _may_be_data(file)})
-    raise UserError(f"{problem} has no data file ({', '.join(FORMATS)}; also .gz, .zst, .xz, .bz2).{others}")
-
-
-def _files_at(path: Path, section: str) -> DataFiles:
-    if path.is_file():
-        file = path if format_of(path) else _described_by(path) or path
-        return DataFiles([file], []) if format_of(file) else DataFiles([], [file])
-    roots = {path} if path.exists() else set(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
-    files = sorted({file for root in roots for file in _walk(root, section, ())}, key=_portable_order)
-    present = {*files}
-    candidates = [file for file in files if _may_be_data(file) and _described_by(file) not in present]
-    spelled = "" if path.exists() or {*"*?"} & {*_ending(path)} else _ending(path)
-    data = (
-        [file for file in candidates if has_first_choice_format(file)]
-        or [file for file in candidates if _has_early_format(file)]
-        or sorted(filter(format_of, {_described_by(file) or file for file in candidates}), key=_portable_order)
-        or [file for file in candidates if spelled and fnmatchcase(_ending(file), spelled)]
-    )
-    matched = {_described_by(root) or root for root in roots}
-    other_split = _other_split([file for file in data if file not in matched], section)
-    known = {*data}
-    left_out = [file for file in files if file not in known and _described_by(file) not in known]
-    return DataFiles(sorted(known - {*other_split}, key=_portable_order), left_out, other_split)
-
-
-def _other_split(in_folders: list[Path], section: str) -> list[Path]:
-    """Training leaves out a folder's validation files. Validation takes only those, if there are any."""
-    validation = [file for file in in_folders if is_named_for_validation(file)]
-    if section == "training" or not validation:
-        return validation
-    return [file for file in in_folders if not is_named_for_validation(file)]
-
-
-def _described_by(path: Path) -> Path | None:
-    """The token file whose index or metadata this is."""
-    for ending, of_tokens in _BESIDE_TOKENS.items():
-        if path.name.endswith(ending) and (file := path.with_name(path.name.removesuffix(ending) + of_tokens)).exists():
-            return None if of_tokens == ".npy" and not _is_bare(file) else file
-    return None
-
-
-def _is_bare(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:
-            return file.read(len(NUMPY_MAGIC)) != NUMPY_MAGIC
-    except OSError:
-        return False
-
-
-def _portable_order(path: Path) -> list[str]:
-    return [unicodedata.normalize("NFC", part) for part in path.parts]  # macOS stores accents decomposed
-
-
-def _may_be_data(path: Path) -> bool:
-    hidden = path.name.startswith((".", "~$"))
-    return not hidden and not path.is_dir() and not _ABOUT_THE_DATA.fullmatch(path.name)
-
-
-def _walk(path: Path, section: str, above: tuple[Path, ...]) -> Iterator[Path]:
-    if not path.is_dir():
-        yield path
-    elif (path / "dataset_dict.json").exists():
-        split = next((name for name in _SPLITS[section] if (path / name).is_dir()), None)
-        if split is None:
-            raise UserError(f"{path} has no {_SPLITS[section][0]} split. Point at the folder of the one you want.")
-        yield from _walk(path / split, section, above)
-    elif (path / "state.json").exists() and (path / "dataset_info.json").exists():
-        # The `datasets` library leaves cached transforms beside the files that it lists.
-        yield from (path / entry["filename"] for entry in read_json_object(path / "state.json")["_data_files"])
-    elif path.resolve() not in above:  # a link may lead back up
-        for entry in os.scandir(path):
-            child = Path(entry.path)
-            if entry.is_dir() and entry.name.startswith((".", "__MACOSX", "lost+found")):
-                continue
-            if entry.is_dir() and (child / ".lock").exists():
-                yield child  # a run's dump folder, which the log lists as not data
-            else:
-                yield from _walk(child, section, (*above, path.resolve()))
+    return status.st_dev, status.st_ino or hash(path.resolve())  # some network file systems have no inode numbers

@@ -1,150 +1,143 @@
-"""Reads documents from files. A bad one is an error that names its place, unless skipping is asked for."""
+"""Reads documents from files or rows. A bad row is an error that gives its location, unless skipping is enabled."""
 
 import itertools
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from torchtitan.data.files.csv_rows import csv_rows
-from torchtitan.data.files.decompression import OnRead, open_bytes, open_text, uncounted
+from torchtitan.data.files.decompression import ProgressCallback, open_text
 from torchtitan.data.files.discovery import format_of
-from torchtitan.data.files.fields import UNDECODABLE, Content, Kind, as_text, columns_to_read, content_of, kind_of
-from torchtitan.data.files.json_rows import BrokenRow, json_lines, json_values
+from torchtitan.data.files.parsers import TABLE_FORMATS, NumberedRow, parse_file
+from torchtitan.data.files.rows import UNDECODABLE, BadRow, Content, RowKind, kind_of_rows, parse_row, wrong_kind
 from torchtitan.errors import UserError
 from torchtitan.utils.files import is_unicode
 
-Document = Iterable[str]  # its text in blocks, as a text file may not fit in memory
+TextDocument = Iterable[str]  # the text in blocks, because a text file may not fit in memory
 
-_BLOCK = 1 << 20
-_ROWS_TRIED = 1000  # for a good one, before skipping is advised
-_FILES_TRIED = 32  # to tell what kind of rows a source has
-_TABLES = ("parquet", "arrow")
+_BLOCK_CHARACTERS = 1 << 20
+_ROWS_TO_SEARCH = 1000  # how far to look for a usable row
+_FILES_TO_CLASSIFY = 32
+
+
+def as_text(content: Content) -> tuple[str] | BadRow:
+    return (content,) if isinstance(content, str) else wrong_kind(content, "text")
+
+
+def kind_of_files(paths: Sequence[Path], text_field: str) -> RowKind:
+    """The kind of the first usable row in each of the first files. It is text unless they all agree on another."""
+    if any(format_of(path) in ("text", "tokens", None) for path in paths):
+        return "text"
+    kinds: set[RowKind] = set()
+    for path in paths[:_FILES_TO_CLASSIFY]:
+        # An unreadable file is reported later, when it is tokenized.
+        with suppress(UserError), closing(parse_file(path, text_field)) as numbered_rows:
+            first_rows = (row for _, row in itertools.islice(numbered_rows, _ROWS_TO_SEARCH))
+            if kind := kind_of_rows(first_rows, text_field):
+                kinds.add(kind)
+        if "text" in kinds:
+            return "text"
+    return kinds.pop() if len(kinds) == 1 else "text"
 
 
 class DocumentReader:
-    def __init__(self, text_field: str, skip_bad: bool, on_read: OnRead = uncounted) -> None:
-        self.text_field, self.skip_bad, self.on_read = text_field, skip_bad, on_read
-        self.accept: Callable[[Content], Any] = as_text  # gives a row's document, or a BrokenRow
+    """Makes one pass over a source, and counts the rows that it skips."""
+
+    def __init__(
+        self,
+        text_field: str,
+        skip_bad: bool,
+        convert: Callable[[Content], Any] = as_text,
+        on_progress: ProgressCallback | None = None,
+    ) -> None:
+        """`convert` turns a row's content into the document to yield, or rejects it by returning a `BadRow`."""
+        self.text_field = text_field
+        self.skip_bad = skip_bad
+        self.convert = convert
+        self.on_progress = on_progress
         self.skipped = 0
-        self.first_skipped = ""  # the place and the reason
-        self._has_read_text = False
+        self.first_skipped = ""  # the location of the first skipped row, and the reason
+        self._has_read_a_document = False
 
-    def read(self, path: Path) -> Iterator[Any]:
-        if format_of(path) in ("text", None):  # a glob spelled its extension
-            with open_text(path, self.on_read) as file:
-                yield self._blocks(path, file)
+    def read_file(self, path: Path) -> Iterator[Any]:
+        """One document for each row. A plain text file is a single document, to be consumed before the next."""
+        file_format = format_of(path)
+        if file_format in ("text", None):  # an unknown extension gets here only if the user's glob named it
+            with open_text(path, self.on_progress) as file:
+                yield self._text_blocks(path, file)
         else:
-            unit = "row" if format_of(path) in _TABLES else "line"
-            yield from self.documents(self._rows(path), f"{path}, {unit}")
+            unit = "row" if file_format in TABLE_FORMATS else "line"
+            yield from self.read_rows(parse_file(path, self.text_field, self.on_progress), f"{path}, {unit}")
 
-    def kind_of_files(self, paths: Sequence[Path]) -> Kind:
-        """What the first usable rows of the first files hold. It is text unless they agree on something else."""
-        if {format_of(path) for path in paths} & {"text", "tokens", None}:
-            return "text"
-        kinds: set[Kind | None] = set()
-        for path in paths[:_FILES_TRIED]:
-            with suppress(UserError), closing(self._rows(path)) as rows:  # reading the file reports the fault
-                kinds.add(self.kind_of_rows(row for _, row in itertools.islice(rows, _ROWS_TRIED)))
-            if "text" in kinds:
-                return "text"
-        found = [each for each in kinds if each]
-        return found[0] if len(found) == 1 else "text"
-
-    def kind_of_rows(self, rows: Iterable[Any]) -> Kind | None:
-        contents = (content_of(row, self.text_field) for row in rows)
-        return next((kind_of(content) for content in contents if not isinstance(content, BrokenRow)), None)
-
-    def _rows(self, path: Path) -> Generator[tuple[int, Any], None, None]:
-        form = str(format_of(path))
-        if form in _TABLES:
-            with open_bytes(path, self.on_read, seekable=True) as stream:
-                yield from self._table_rows(path, stream, form)
-            return
-        with open_text(path, self.on_read) as file:
-            if form == "csv":
-                yield from csv_rows(file, self.text_field, "\t" if ".tsv" in path.name.lower() else ",")
-            else:
-                yield from json_lines(file) if form == "json_lines" else json_values(file)
-
-    def documents(self, rows: Iterable[tuple[int, Any]], place: str) -> Iterator[Any]:
-        """What `accept` makes of each row."""
+    def read_rows(self, rows: Iterable[NumberedRow], location: str) -> Iterator[Any]:
+        """One document for each usable row. In messages, a row's number is appended to `location`."""
         rows = iter(rows)
         for number, row in rows:
-            document = self._document(row)
-            if isinstance(document, BrokenRow):
-                later = (self._document(row) for _, row in itertools.islice(rows, _ROWS_TRIED))
-                self._reject(document, f"{place} {number}", later)
+            document = self._to_document(row)
+            if isinstance(document, BadRow):
+                following = (self._to_document(row) for _, row in itertools.islice(rows, _ROWS_TO_SEARCH))
+                self._skip_or_raise(document, f"{location} {number}", following)
             else:
-                self._has_read_text = True
+                self._has_read_a_document = True
                 yield document
 
-    def _document(self, row: Any) -> Any:
-        content = content_of(row, self.text_field)
-        return content if isinstance(content, BrokenRow) else self.accept(content)
+    def _to_document(self, row: Any) -> Any:
+        content = parse_row(row, self.text_field)
+        return content if isinstance(content, BadRow) else self.convert(content)
 
-    def _reject(self, broken: BrokenRow, place: str, others: Iterable[Any] = ()) -> None:
-        """Counts a bad row, or stops at it. `others` are then read, to tell whether skipping would leave any text."""
-        problem = f"{place}: {broken.reason}"
-        if broken.ends_file:
+    def _skip_or_raise(self, bad_row: BadRow, location: str, other_documents: Iterable[Any]) -> None:
+        """`other_documents` is consumed only before raising, to tell whether skipping would leave any data."""
+        problem = f"{location}: {bad_row.reason}"
+        if bad_row.is_fatal:
             raise UserError(f"{problem}.")
         if self.skip_bad:
-            self.skipped, self.first_skipped = self.skipped + 1, self.first_skipped or problem
-        elif self._has_read_text or any(map(_is_usable, others)):
+            self.skipped += 1
+            self.first_skipped = self.first_skipped or problem
+        elif self._has_read_a_document or any(map(_is_usable, other_documents)):
             raise UserError(f"{problem}. To skip such rows, add --training.skip_bad_documents.")
         else:
             raise UserError(f"{problem}. No usable row was found after it either.")
 
-    def _blocks(self, path: Path, file: IO[str]) -> Iterator[str]:
+    def _text_blocks(self, path: Path, file: IO[str]) -> Iterator[str]:
         line = 1
         try:
-            while block := file.read(_BLOCK) + file.readline(_BLOCK):
+            while block := file.read(_BLOCK_CHARACTERS) + file.readline(_BLOCK_CHARACTERS):
                 if "\0" in block and format_of(path) is None:
-                    raise UserError(f"{path} is not plain text: it holds NUL bytes. Narrow the glob to leave it out.")
+                    raise UserError(f"{path} is not plain text: it has NUL bytes. Narrow the glob to leave it out.")
                 if is_unicode(block):
-                    self._has_read_text = True
+                    self._has_read_a_document = True
                     yield block
                 else:
-                    yield from self._valid_lines(path, block, line)
+                    yield from self._decodable_lines(path, block, line)
                 line += block.count("\n")
-        except OSError as error:  # raised in our consumer, where open_text cannot catch it
+        except OSError as error:  # this generator runs in its consumer's frame, where open_text cannot catch errors
             raise UserError(f"Cannot read {path}: {error}.") from None
 
-    def _valid_lines(self, path: Path, block: str, first_line: int) -> Iterator[str]:
+    def _decodable_lines(self, path: Path, block: str, first_line: int) -> Iterator[str]:
         lines = block.split("\n")
         for index, text in enumerate(lines):
             if is_unicode(text):
-                yield text + "\n" * (index < len(lines) - 1)
+                yield text if index == len(lines) - 1 else text + "\n"
             else:
-                others = ((other,) for other in lines if is_unicode(other))
-                self._reject(UNDECODABLE, f"{path}, line {first_line + index}", others)
+                other_lines = ((other,) for other in lines if is_unicode(other))
+                self._skip_or_raise(UNDECODABLE, f"{path}, line {first_line + index}", other_lines)
 
-    def _table_rows(self, path: Path, stream: IO[bytes], form: str) -> Iterator[tuple[int, Any]]:
-        import pyarrow
-        import pyarrow.parquet
+    # TRANSITIONAL
+    def documents(self, rows: Iterable[NumberedRow], location: str) -> Iterator[Any]:
+        self.convert = getattr(self, "accept", self.convert)
+        return self.read_rows(rows, location)
 
-        try:
-            if form == "parquet":
-                table = pyarrow.parquet.ParquetFile(stream, buffer_size=_BLOCK, pre_buffer=False)
-                names = table.schema_arrow.names
-                batches = table.iter_batches(256, columns=columns_to_read(names, self.text_field))
-            elif stream.read(6) == b"ARROW1":
-                table = pyarrow.ipc.open_file(stream)
-                names, batches = table.schema.names, map(table.get_batch, range(table.num_record_batches))
-            else:
-                stream.seek(0)
-                batches = pyarrow.ipc.open_stream(stream)
-                names = batches.schema.names
-            if not (columns := columns_to_read(names, self.text_field)):
-                raise UserError(
-                    f"{path} has no column {self.text_field!r}, only {', '.join(names)}. Name one with text_field."
-                )
-            is_alone = columns == [self.text_field]
-            parts = (batch.column(self.text_field) if is_alone else batch.select(columns) for batch in batches)
-            yield from enumerate((row for part in parts for row in part.to_pylist()), 1)
-        except (pyarrow.ArrowException, UnicodeDecodeError) as error:
-            raise UserError(f"{path} is not a valid {form.capitalize()} file: {error}") from None
+    # TRANSITIONAL
+    def kind_of_rows(self, rows: Iterable[Any]) -> RowKind | None:
+        return kind_of_rows(rows, self.text_field)
+
+    accept: Any  # TRANSITIONAL
+
+
+Document = TextDocument  # TRANSITIONAL
 
 
 def _is_usable(document: Any) -> bool:
-    return bool(document[0].strip()) if isinstance(document, tuple) else not isinstance(document, BrokenRow)
+    if isinstance(document, tuple):  # text
+        return bool(document[0].strip())
+    return not isinstance(document, BadRow)

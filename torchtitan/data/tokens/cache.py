@@ -1,44 +1,42 @@
-"""The token cache: text is tokenized once, into files whose every block is checked as it is read.
+"""The token cache. A source is tokenized once, and each block of tokens is verified whenever it is read.
 
-An entry is KEY.tokens, the raw little-endian tokens; KEY.tokens.crc, their checksums; and KEY.tokens.json, which is
-written last and so marks the entry as whole. KEY is a hash of the tokenizer and the source. Format 1 has no checksums.
+An entry consists of three files, where KEY is a hash of the encoder and the source:
+
+    KEY.tokens       the raw little-endian tokens
+    KEY.tokens.crc   a checksum for each block (checksums.py)
+    KEY.tokens.json  the `CacheRecord`; it is written last, so it marks the entry as complete
+
+A corrupt entry is rebuilt from its source, even in the middle of a run.
 """
 
 import bisect
 import hashlib
+import itertools
 import json
 import os
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
-from itertools import chain
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from filelock import FileLock, Timeout
 
-from torchtitan.data.files.documents import Document, DocumentReader
-from torchtitan.data.files.fields import Content, as_text
+from torchtitan.data.files.decompression import ProgressCallback
+from torchtitan.data.files.documents import DocumentReader
 from torchtitan.data.tokens import checksums
 from torchtitan.data.tokens.corpus import TokenShard
-from torchtitan.data.tokens.tokenization import encode_documents, token_dtype
+from torchtitan.data.tokens.encoders import FLAG_BIT, Encoder
 from torchtitan.errors import UserError
-from torchtitan.tokenizers.base import Tokenizer
-from torchtitan.utils.files import MEBIBYTE, draft_of, flush_to_disk, user_path, write_atomically
+from torchtitan.utils.files import draft_of, flush_to_disk, user_path, write_atomically
 from torchtitan.utils.log import logger
-from torchtitan.utils.once import once_each
 
 FORMAT_VERSION = 2
 _KEY_VERSION = 1  # changes only if the same source would give other tokens
-_MOST_BATCHES = 128  # each costs every rank a few calls to the store
-_RECORDED = ("dtype", "length", "digest", "has_text", "skipped")
-_MOST_FILES_NAMED = 16  # for an entry that does not record where each starts
-
-# Yields documents and, where they come from files, each file's path before its own.
-ReadSource = Callable[[DocumentReader], Iterable[Document | Path]]
+_SEGMENT_FIELDS = ("dtype", "length", "digest", "has_text", "skipped")
+_MAX_FILES_LISTED = 16  # for an entry that does not record where each file starts
 
 
 def cache_folder(configured: str | None) -> Path:
@@ -46,110 +44,130 @@ def cache_folder(configured: str | None) -> Path:
     return user_path(configured or default)
 
 
-def _key(inputs: list[Any]) -> str:
-    return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:32]
+def cache_key(*inputs: Any) -> str:
+    return hashlib.sha256(json.dumps([_KEY_VERSION, *inputs]).encode()).hexdigest()[:32]
 
 
-def add_digests(files: Sequence[TokenShard], vocab_size: int, folder: Path) -> None:
-    """Gives token files their digests. Ranks that see the same files divide the hashing."""
+@dataclass(frozen=True)
+class DocumentSource:
+    """Where a cache entry's documents come from: either local files, or a function."""
 
-    def digests(batch: Sequence[TokenShard]) -> list[str]:
-        return [_remembered_digest(file, vocab_size, folder) for file in batch]
+    identity: Any  # a JSON value that changes whenever the documents could
+    text_field: str
+    skip_bad: bool
+    paths: Sequence[Path] = ()
+    read_documents: Callable[[DocumentReader], Iterable[Any]] | None = None
 
-    size = max(1, -(-len(files) // _MOST_BATCHES))
-    batches = [files[start : start + size] for start in range(0, len(files), size)]
-    found = once_each({repr((index, batch)): partial(digests, batch) for index, batch in enumerate(batches)})
-    for file, digest in zip(files, chain(*found), strict=True):
-        file.digest = digest
-
-
-def _remembered_digest(file: TokenShard, vocab_size: int, folder: Path) -> str:
-    """It is kept in the cache as KEY.tokens.digest, so that only one start reads the file."""
-    if file.size_in_bytes < MEBIBYTE:
-        return file.content_digest(vocab_size)
-    inputs = [_KEY_VERSION, str(file.path.resolve()), file.stamp, vocab_size]
-    if not file.offset:  # with no header of its own, the same file can be read as another type
-        inputs.append(file.dtype)
-    record = folder / f"{_key(inputs)}.tokens.digest"
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        return json.loads(record.read_bytes())["digest"]
-    digest = file.content_digest(vocab_size)
-    with suppress(OSError):  # token files need no writable cache
-        folder.mkdir(parents=True, exist_ok=True)
-        write_atomically(record, json.dumps({"format_version": FORMAT_VERSION, "digest": digest}).encode())
-    return digest
+    def documents_by_file(self, reader: DocumentReader) -> Iterable[Iterable[Any]]:
+        """A function's documents count as one file."""
+        return [self.read_documents(reader)] if self.read_documents else map(reader.read_file, self.paths)
 
 
-class CacheEntry(ABC):
-    """Finds, builds and repairs the cached tokens of one source. Each kind of row has a subclass."""
+@dataclass(frozen=True)
+class CacheRecord:
+    """What an entry holds, and what happened while its source was read."""
 
-    dtype: np.dtype
-    shard_type: "type[CachedShard]"
-    accept: Callable[[Content], Any]  # for the reader: a row's document, or a BrokenRow
-    markers: Sequence[int] = ()  # the tokens that an empty document gives
-    paths: Sequence[Path] = ()  # of the user's files that it holds
+    dtype: str
+    length: int
+    digest: str  # of the tokens
+    has_text: bool  # False if the source had only empty documents
+    skipped: int  # bad rows
+    first_skipped: str  # the location of the first, and the reason
+    file_starts: list[int]  # the index of each file's first token; empty if unknown
+    has_checksums: bool = True
 
-    def __init__(
-        self, folder: Path, encoding: Any, reader: DocumentReader, source: Any, read: ReadSource, max_tokens: int | None
-    ) -> None:
-        """`source` is JSON that changes whenever what `read` yields could, and `encoding` whenever its tokens could."""
-        self.reader, self.read, self.max_tokens = reader, read, max_tokens
-        inputs = [_KEY_VERSION, encoding, reader.text_field, reader.skip_bad, source, max_tokens]
-        self.path = folder / f"{_key(inputs)}.tokens"
-        self.record_path = self.path.with_suffix(".tokens.json")
-        self.checksums_path = self.path.with_suffix(".tokens.crc")
+    def to_json(self) -> bytes:
+        record = {
+            "format_version": FORMAT_VERSION,
+            "segment": {name: getattr(self, name) for name in _SEGMENT_FIELDS},
+            "first_skipped": self.first_skipped,
+            "file_starts": self.file_starts,
+        }
+        return json.dumps(record).encode()
 
-    def find(self) -> TokenShard | None:
-        """The entry, if it is ready to be read. No token is read yet."""
-        shard = self.recorded()
-        return shard if shard and shard.has_checksums else None
+    @staticmethod
+    def from_json(content: bytes) -> "CacheRecord":
+        """Reads every format. Format 1 has only the segment, and no checksums until `CacheEntry.build` adds them."""
+        record = json.loads(content)
+        return CacheRecord(
+            **{name: record["segment"][name] for name in _SEGMENT_FIELDS},
+            first_skipped=record.get("first_skipped", ""),
+            file_starts=record.get("file_starts", []),
+            has_checksums=record["format_version"] >= 2,
+        )
 
-    def recorded(self) -> "CachedShard | None":
-        """The entry in any format."""
+
+class CacheEntry:
+    """Finds, builds and repairs the cached tokens of one source."""
+
+    def __init__(self, folder: Path, encoder: Encoder, source: DocumentSource, max_tokens: int | None = None) -> None:
+        """With `max_tokens`, the source is read only until the entry has at least that many tokens."""
+        self.encoder = encoder
+        self.source = source
+        self.max_tokens = max_tokens
+        key = cache_key(encoder.fingerprint, source.text_field, source.skip_bad, source.identity, max_tokens)
+        self.path = folder / f"{key}.tokens"
+        self.record_path = folder / f"{key}.tokens.json"
+        self.checksums_path = folder / f"{key}.tokens.crc"
+
+    def load(self) -> "CachedShard | None":
+        """The entry if it is complete, with or without checksums. No token is read yet."""
         try:
-            record = json.loads(self.record_path.read_bytes())
-            shard = self.shard_type(
+            record = CacheRecord.from_json(self.record_path.read_bytes())
+            shard_type = FlaggedShard if self.encoder.stores_flags else CachedShard
+            shard = shard_type(
                 self.path,
-                **{name: record["segment"][name] for name in _RECORDED},
-                first_skipped=record.get("first_skipped", ""),
-                file_starts=record.get("file_starts", []),
+                record.dtype,
+                record.length,
+                record.digest,
                 entry=self,
-                has_checksums=record["format_version"] >= 2 and self.checksums_path.exists(),
+                record=record,
+                has_checksums=record.has_checksums and self.checksums_path.exists(),
             )
-            is_whole = self.path.stat().st_size == shard.size_in_bytes and isinstance(shard.digest, str)
+            is_complete = self.path.stat().st_size == shard.size_in_bytes and isinstance(record.digest, str)
         except (OSError, ValueError, KeyError, TypeError):
             return None
-        return shard if is_whole else None
+        return shard if is_complete else None
 
-    def build(self, *, wait: bool) -> TokenShard | None:
-        """Tokenize the source, in one process only. Others wait on its lock, which trips no collective's timeout."""
+    def find(self) -> "CachedShard | None":
+        """The entry if it is complete and has checksums, so that `build` has nothing to do."""
+        shard = self.load()
+        return shard if shard and shard.has_checksums else None
+
+    def build(self, *, wait: bool, on_progress: ProgressCallback | None = None) -> "CachedShard | None":
+        """Tokenizes the source unless it is cached. Without `wait`, returns None if another process is doing so.
+
+        The other processes wait on a file lock instead of a collective, so a long build cannot cause a timeout.
+        """
+        if shard := self.find():
+            return shard
         try:
             with self._locked(wait=wait):
-                return self.find() or self._upgrade() or self._write()
+                return self.find() or self._add_checksums() or self._write(on_progress=on_progress)
         except Timeout:
             return None
         except OSError as error:
-            if shard := self.recorded():
-                return shard  # of format 1, in a cache that is not ours to write
-            raise UserError(self._unwritable(error)) from None
+            if shard := self.load():
+                return shard  # it lacks checksums, and the cache is read-only
+            raise UserError(self._cannot_write(error)) from None
 
-    def repair(self, shard: "CachedShard", read: Callable[[], bytes | None]) -> bytes:
-        """What `read` gives once the damaged entry holds the shard's tokens again."""
-        damaged = f"The token cache's {self.path} is damaged or missing"
+    def repair(self, shard: "CachedShard", read_verified: Callable[[], bytes | None]) -> bytes:
+        """Rebuilds the corrupt entry with the same tokens that `shard` had, and returns `read_verified()`."""
+        corrupt = f"The token cache entry {self.path} is corrupt or missing"
         try:
             with self._locked(wait=True):
-                content = read()  # another rank or worker may have been here first
+                content = read_verified()  # another rank or worker may have repaired it while we waited
                 if content is None:
-                    logger.warning(f"{damaged}. Tokenizing its text again.")
-                    self._write(shard.digest)
+                    logger.warning(f"{corrupt}. Tokenizing its source again.")
+                    self._write(expected_digest=shard.digest)
                     shard.has_checksums = True
-                    content = read()
+                    content = read_verified()
         except OSError as error:
-            raise UserError(f"{damaged}. {self._unwritable(error)}") from None
+            raise UserError(f"{corrupt}. {self._cannot_write(error)}") from None
         except UserError as error:
-            raise UserError(f"{damaged}, and cannot be rebuilt. {error}") from None
+            raise UserError(f"{corrupt}, and cannot be rebuilt. {error}") from None
         if content is None:
-            raise UserError(f"{damaged} even after it was rebuilt. Check that disk, or set training.data_cache_path.")
+            raise UserError(f"{corrupt} even after it was rebuilt. Check that disk, or set training.data_cache_path.")
         return content
 
     @contextmanager
@@ -158,119 +176,134 @@ class CacheEntry(ABC):
         with FileLock(self.path.with_suffix(".lock"), timeout=-1 if wait else 0):
             yield
 
-    def _unwritable(self, error: OSError) -> str:
+    def _cannot_write(self, error: OSError) -> str:
         return (
             f"Cannot write the token cache in {self.path.parent}: {error.strerror}. "
-            "Choose another place with training.data_cache_path."
+            "Choose another folder with training.data_cache_path."
         )
 
-    def _upgrade(self) -> TokenShard | None:
-        """Gives checksums to an entry that has none, if it still matches its digest."""
-        shard = self.recorded()
+    def _add_checksums(self) -> "CachedShard | None":
+        """Adds checksums to an entry that has none, provided that its tokens still match its digest."""
+        shard = self.load()
         if shard is None:
             return None
-        table = checksums.of_file(self.path, shard.digest)
+        table = checksums.table_for_file(self.path, shard.digest)
         if table is None:
-            logger.warning(f"The token cache's {self.path} is damaged. Tokenizing its text again.")
+            logger.warning(f"The token cache entry {self.path} is corrupt. Tokenizing its source again.")
             return None
-        return self._record(shard, table, shard.file_starts)
+        return self._commit(shard.record, table)
 
-    @abstractmethod
-    def _encode(self, documents: Iterable[Any]) -> Iterator[np.ndarray | Path]:
-        """The words to store. A path among the documents comes out at the same place."""
-
-    def _write(self, expected_digest: str | None = None) -> TokenShard | None:
-        draft, sums, reader = draft_of(self.path), checksums.Checksummer(), self.reader
-        length, has_text, file_starts = 0, False, []
-        reader.accept, reader.skipped, reader.first_skipped = self.accept, 0, ""
+    def _write(
+        self, *, expected_digest: str | None = None, on_progress: ProgressCallback | None = None
+    ) -> "CachedShard | None":
+        temporary = draft_of(self.path)
         try:
-            with draft.open("wb") as file:
-                for tokens in self._encode(self.read(reader)):
-                    if isinstance(tokens, Path):
-                        file_starts.append(length)
-                        continue
-                    file.write(tokens.data)
-                    sums.add(tokens.tobytes())
-                    length += len(tokens)
-                    has_text = has_text or not np.isin(tokens, self.markers).all()
-                    if self.max_tokens is not None and length >= self.max_tokens:
-                        break
-            flush_to_disk(draft)
-            recorded = self.recorded()
-            if recorded is None or recorded.digest != sums.digest:  # or another machine may be using it already
+            record, table = self._encode_to(temporary, on_progress)
+            flush_to_disk(temporary)
+            # A record of the same tokens is kept, because another machine may already be using it.
+            existing = self.load()
+            if existing is None or existing.digest != record.digest:
                 self.record_path.unlink(missing_ok=True)
-            if expected_digest not in (None, sums.digest):
-                raise UserError("Its source now gives other tokens than the run started with.")
-            draft.replace(self.path)
+            if expected_digest not in (None, record.digest):
+                raise UserError("Its source no longer gives the tokens that the run started with.")
+            temporary.replace(self.path)
         finally:
-            draft.unlink(missing_ok=True)
-        shard = TokenShard(self.path, self.dtype.str, length, sums.digest, has_text=has_text)
-        shard = replace(shard, skipped=reader.skipped, first_skipped=reader.first_skipped)
-        return self._record(shard, sums.table(), file_starts)
+            temporary.unlink(missing_ok=True)
+        return self._commit(record, table)
 
-    def _record(self, shard: TokenShard, table: bytes, file_starts: list[int]) -> TokenShard | None:
-        record = {
-            "format_version": FORMAT_VERSION,
-            "segment": {name: getattr(shard, name) for name in _RECORDED},
-            "first_skipped": shard.first_skipped,
-            "file_starts": file_starts,
-        }
-        write_atomically(self.checksums_path, table)
-        write_atomically(self.record_path, json.dumps(record).encode())
+    def _encode_to(self, path: Path, on_progress: ProgressCallback | None) -> tuple[CacheRecord, bytes]:
+        """Writes the source's tokens to `path`, and returns their record and checksum table."""
+        source, encoder = self.source, self.encoder
+        reader = DocumentReader(source.text_field, source.skip_bad, encoder.convert, on_progress)
+        checksummer = checksums.Checksummer()
+        tokens_by_file = [0] * max(1, len(source.paths))
+        length = 0
+        has_text = False
+        with path.open("wb") as file:
+            for file_index, tokens in encoder.encode(source.documents_by_file(reader)):
+                file.write(tokens.data)
+                checksummer.update(tokens.tobytes())
+                tokens_by_file[file_index] += len(tokens)
+                length += len(tokens)
+                has_text = has_text or encoder.has_content(tokens)
+                if self.max_tokens is not None and length >= self.max_tokens:
+                    break
+        file_starts = list(itertools.accumulate(tokens_by_file[:-1], initial=0)) if source.paths else []
+        record = CacheRecord(
+            encoder.dtype.str, length, checksummer.digest, has_text, reader.skipped, reader.first_skipped, file_starts
+        )
+        return record, checksummer.table()
+
+    def _commit(self, record: CacheRecord, checksum_table: bytes) -> "CachedShard | None":
+        write_atomically(self.checksums_path, checksum_table)
+        write_atomically(self.record_path, record.to_json())
         return self.find()
 
 
 @dataclass(kw_only=True)
 class CachedShard(TokenShard):
-    """An entry's tokens. None is served before its block has matched its checksum."""
+    """The tokens of a cache entry. No token is returned before its block has matched its checksum."""
 
     entry: CacheEntry
-    has_checksums: bool
-    file_starts: list[int]  # the first token of each of the entry's files; older entries have none
-    _table: bytes | None = field(default=None, repr=False)  # in memory, for an entry that has none on disk
+    record: CacheRecord
+    has_checksums: bool  # on disk; otherwise each process computes them when it first reads
+    _computed_table: bytes | None = field(default=None, repr=False)
 
     def files(self, start: int, stop: int) -> list[Path]:
-        paths, starts = self.entry.paths, self.file_starts
-        if len(starts) != len(paths):
-            return list(paths) if len(paths) <= _MOST_FILES_NAMED else [self._common_folder]
-        places = range(max(0, bisect.bisect_right(starts, start) - 1), bisect.bisect_left(starts, stop))
-        return [paths[place] for place in places if starts[place : place + 1] != starts[place + 1 : place + 2]]
+        paths, file_starts = self.entry.source.paths, self.record.file_starts
+        if len(file_starts) != len(paths):
+            return list(paths) if len(paths) <= _MAX_FILES_LISTED else [self._common_folder]
+
+        def is_empty(index: int) -> bool:
+            return index + 1 < len(file_starts) and file_starts[index] == file_starts[index + 1]
+
+        first = max(0, bisect.bisect_right(file_starts, start) - 1)
+        end = bisect.bisect_left(file_starts, stop)
+        return [paths[index] for index in range(first, end) if not is_empty(index)]
 
     @cached_property
     def _common_folder(self) -> Path:
-        return Path(os.path.commonpath(self.entry.paths))
+        return Path(os.path.commonpath(self.entry.source.paths))
 
-    def _checked_bytes(self, start: int, stop: int, vocab_size: int) -> bytes:
-        content = self._intact_bytes(start, stop)
-        return self.entry.repair(self, lambda: self._intact_bytes(start, stop)) if content is None else content
+    def _read_bytes(self, start: int, stop: int, vocab_size: int) -> bytes:
+        content = self._read_verified(start, stop)
+        if content is None:
+            return self.entry.repair(self, lambda: self._read_verified(start, stop))
+        return content
 
-    def _intact_bytes(self, start: int, stop: int) -> bytes | None:
+    def _read_verified(self, start: int, stop: int) -> bytes | None:
+        """These bytes of the entry, or None if it is corrupt or missing."""
         try:
-            if not self.has_checksums and self._table is None:
-                self._table = checksums.of_file(self.path, self.digest)
-            table = self.entry.checksums_path if self.has_checksums else self._table
-            return None if table is None else checksums.read_checked(self.path, table, self.digest, start, stop)
+            if not self.has_checksums and self._computed_table is None:
+                self._computed_table = checksums.table_for_file(self.path, self.digest)
+            table = self.entry.checksums_path if self.has_checksums else self._computed_table
+            return None if table is None else checksums.read_verified(self.path, table, self.digest, start, stop)
         except OSError:
             return None
 
 
-class TextEntry(CacheEntry):
-    """Documents of text, each between BOS and EOS."""
+@dataclass(kw_only=True)
+class FlaggedShard(CachedShard):
+    """An entry of token ids or conversations, in which each token has a flag. Its encoder says what the flag means."""
 
-    shard_type = CachedShard
+    def read(self, start: int, stop: int, vocab_size: int) -> np.ndarray:
+        tokens, _ = self.read_flagged(start, stop)  # they were checked against the vocabulary when they were written
+        return tokens
 
-    def __init__(
-        self,
-        folder: Path,
-        tokenizer: Tokenizer,
-        reader: DocumentReader,
-        source: Any,
-        read: ReadSource,
-        max_tokens: int | None = None,
-    ) -> None:
-        super().__init__(folder, tokenizer.fingerprint, reader, source, read, max_tokens)
-        self.tokenizer, self.dtype, self.accept = tokenizer, token_dtype(tokenizer), as_text
-        self.markers = [token for token in (tokenizer.bos_id, tokenizer.eos_id) if token is not None]
+    def read_flagged(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens and their flags."""
+        words = self._read_words(start, stop)
+        return words % FLAG_BIT, words >= FLAG_BIT
 
-    def _encode(self, documents: Iterable[Any]) -> Iterator[np.ndarray | Path]:
-        return encode_documents(documents, self.tokenizer)
+    def flags_of(self, start: int, tokens: np.ndarray) -> np.ndarray:
+        _, flags = self.read_flagged(start, start + len(tokens))
+        return flags
+
+    def example_index(self) -> np.ndarray:
+        """The index that `ConversationEncoder` wrote, as [examples, 3]: length, trained tokens, is_first."""
+        end = self.length - 1
+        count = int(self._read_words(end, end + 1)[0])
+        return self._read_words(end - 3 * count, end).reshape(-1, 3).astype(np.int64)
+
+    def _read_words(self, start: int, stop: int) -> np.ndarray:
+        return super().read(start, stop, vocab_size=2 * FLAG_BIT)

@@ -1,159 +1,259 @@
-"""Reads the headers of token files: NumPy's, Megatron's, llm.c's and datatrove's. Other files are bare tokens."""
+"""The token file formats of NumPy, Megatron, llm.c and datatrove. Any other token file is headerless.
 
+Megatron and datatrove store document boundaries in an index file, which is searched on disk and never loaded whole.
+"""
+
+import bisect
 import os
 import re
 import struct
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from torchtitan.data.files.discovery import NUMPY_MAGIC, is_compressed
-from torchtitan.data.tokens.corpus import FileStamp, TokenShard
-from torchtitan.data.tokens.indexes import MEGATRON_HEADER, DatatroveIndex, DocumentIndex, MegatronIndex
+from torchtitan.data.tokens.corpus import FileStamp, ReadBytes, TokenShard
 from torchtitan.errors import UserError
 from torchtitan.utils.files import refuse_lfs_pointer
 
-_MEGATRON_TYPES = {1: "|u1", 2: "|i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequences, documents + 1
+_MEGATRON_DTYPES = {1: "|u1", 2: "|i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _LLM_C_HEADER_BYTES = 1024
-# By magic number: the version, the type, and the token before each document in GPT-2's and Llama 3's vocabularies.
-_LLM_C = {20240520: (1, "<u2", 50256), 20240801: (7, "<u4", 128000)}
+# For each magic number: the version, the dtype, and the token that starts a document (GPT-2's EOS or Llama 3's BOS).
+_LLM_C_VARIANTS = {20240520: (1, "<u2", 50256), 20240801: (7, "<u4", 128000)}
+_BYTE_VALUES = 256
 
 
 @dataclass
 class TokenFile(TokenShard):
-    """A token file of the user's, with what its format says about documents."""
+    """A user's token file, with whatever its format says about document boundaries."""
 
-    index: DocumentIndex | None = None
-    width: int = 0  # of the rows of a two-dimensional array
-    usual_first_token: int | None = None  # of a document, where the format puts the marker first
+    index: "DocumentIndex | None" = None
+    row_length: int = 0  # of a two-dimensional array
+    default_start_token: int | None = None  # for a format that puts a marker before each document
 
     @property
     def identity(self) -> tuple[Any, ...]:
-        return (*super().identity, *filter(None, [self.width, self.index and self.index.digest]))
+        identity = super().identity
+        if self.row_length:
+            identity += (self.row_length,)
+        if self.index:
+            identity += (self.index.digest,)
+        return identity
 
 
-def token_header(path: Path, token_dtype: str | None = None, section: str = "training") -> TokenFile:
-    """The file with no digest yet. `token_dtype` is the key of that `section`."""
+def read_token_file(path: Path, token_dtype: str | None = None, section: str = "training") -> TokenFile:
+    """Reads and checks the header. The digest is left empty. `token_dtype` is the value of that key in `section`."""
     if is_compressed(path):
-        raise UserError(f"{path} is compressed, and token files are read in place. Unpack it.")
+        raise UserError(f"{path} is compressed, but token files are read in place. Decompress it.")
     key = f"{section}.token_dtype"
     try:
         refuse_lfs_pointer(path)
         stamp = FileStamp.of(path.stat())
-        file = _described(path, stamp.size, token_dtype) or _bare(path, stamp.size, token_dtype, key)
+        file = _read_header(path, stamp.size, token_dtype) or _headerless_file(path, stamp.size, token_dtype, key)
     except OSError as error:
         raise UserError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
-    stored, file.stamp = np.dtype(file.dtype).name, stamp
-    if token_dtype not in (None, stored):
-        raise UserError(f"{key} is {token_dtype}, but {path} is marked as {stored}. Correct the key, or unset it.")
+    file.stamp = stamp
+    dtype = np.dtype(file.dtype).name
+    if token_dtype not in (None, dtype):
+        raise UserError(f"{key} is {token_dtype}, but {path} is marked as {dtype}. Correct the key, or unset it.")
     if file.size_in_bytes != stamp.size:
         raise UserError(
             f"{path} has {stamp.size:,} bytes, but {file.index.path.name if file.index else 'its header'} describes "
-            f"{file.length:,} {stored} tokens, which makes {file.size_in_bytes:,}. Copy it, or make it, again."
+            f"{file.length:,} {dtype} tokens, which need {file.size_in_bytes:,}. Copy or generate it again."
         )
     return file
 
 
-def _described(path: Path, size: int, token_dtype: str | None) -> TokenFile | None:
-    """The file as a header or a file beside it describes it."""
-    suffix, head = path.suffix.lower(), _bytes_of(path, 0, 12)
+token_header = read_token_file  # TRANSITIONAL
+
+
+def _read_header(path: Path, size: int, token_dtype: str | None) -> TokenFile | None:
+    """The file as its header or its sidecar files describe it, or None if it has neither."""
+    suffix = path.suffix.lower()
+    head = _read_bytes(path, 0, 12)
     if head.startswith(NUMPY_MAGIC):
-        return _numpy(path)
-    if suffix == ".bin" and os.path.lexists(index := path.with_suffix(".idx")):
-        return _megatron(path, index)
+        return _numpy_file(path)
+    if suffix == ".bin" and os.path.lexists(index_path := path.with_suffix(".idx")):
+        return _megatron_file(path, index_path)
     magic, version, length = struct.unpack("<3I", head.ljust(12, b"\0"))
-    if magic in _LLM_C:
-        known, dtype, first_token = _LLM_C[magic]
-        if version != known:
-            raise UserError(f"{path} has an llm.c header of version {version}, and only version {known} is known.")
-        return TokenFile(path, dtype, length, offset=_LLM_C_HEADER_BYTES, usual_first_token=first_token)
-    return _datatrove(path, size, token_dtype) if suffix == ".ds" else None
+    if magic in _LLM_C_VARIANTS:
+        supported, dtype, start_token = _LLM_C_VARIANTS[magic]
+        if version != supported:
+            raise UserError(f"{path} has an llm.c header of version {version}, but only {supported} is supported.")
+        return TokenFile(path, dtype, length, offset=_LLM_C_HEADER_BYTES, default_start_token=start_token)
+    return _datatrove_file(path, size, token_dtype) if suffix == ".ds" else None
 
 
-def _bytes_of(path: Path, start: int, count: int) -> bytes:
+def _headerless_file(path: Path, size: int, token_dtype: str | None, key: str) -> TokenFile:
+    if size == 0:
+        raise UserError(f"{path} is empty.")
+    if token_dtype is None:
+        hint = f" If Megatron made it, put {path.stem}.idx beside it." if path.suffix == ".bin" else ""
+        raise UserError(
+            f"{path} has no header that gives the dtype of its tokens. Set {key} to uint16 or uint32 (in a mix, in the "
+            f"source's table). nanoGPT writes uint16, and a vocabulary over 65,536 needs uint32.{hint}"
+        )
+    file = _file_of_unsigned_tokens(path, size, np.dtype(token_dtype).itemsize)
+    file.is_headerless = True
+    return file
+
+
+def _file_of_unsigned_tokens(path: Path, size: int, token_bytes: int) -> TokenFile:
+    if size % token_bytes:
+        raise UserError(f"{path} has {size:,} bytes, which is not a whole number of {token_bytes}-byte tokens.")
+    return TokenFile(path, f"<u{token_bytes}", size // token_bytes)
+
+
+def _numpy_file(path: Path) -> TokenFile:
+    try:
+        array = np.lib.format.open_memmap(path, mode="r")
+    except (ValueError, EOFError) as error:
+        raise UserError(f"{path} cannot be mapped as a plain, complete .npy file: {error}") from None
+    if array.ndim not in (1, 2) or array.dtype.kind not in "iu":
+        raise UserError(f"{path} must hold integers in one or two dimensions, not {array.dtype} of {array.shape}.")
+    if not array.flags.c_contiguous:
+        raise UserError(f"{path} is stored in column-major order. Save it again as numpy.ascontiguousarray(tokens).")
+    row_length = array.shape[1] if array.ndim == 2 and min(array.shape) > 1 else 0
+    return TokenFile(path, array.dtype.str, array.size, offset=array.offset, row_length=row_length)
+
+
+def _megatron_file(path: Path, index_path: Path) -> TokenFile:
+    refuse_lfs_pointer(index_path)
+    stamp = FileStamp.of(index_path.stat())
+    header = _read_bytes(index_path, 0, _MEGATRON_HEADER.size).ljust(_MEGATRON_HEADER.size, b"\0")
+    magic, version, dtype_code, sequences, documents = _MEGATRON_HEADER.unpack(header)
+    if (magic, version) != (b"MMIDIDX\0\0", 1):
+        raise UserError(f"{index_path} is not a Megatron index in the mmap format (MMIDIDX), version 1.")
+    if dtype_code not in _MEGATRON_DTYPES:
+        raise UserError(f"{index_path} has the dtype code {dtype_code}, which is not one of Megatron's integer types.")
+    expected_size = _MEGATRON_HEADER.size + 12 * sequences + 8 * documents
+    if expected_size != stamp.size:
+        raise UserError(
+            f"{index_path} has {stamp.size:,} bytes, but its header describes {expected_size:,}. Copy it again."
+        )
+
+    dtype = np.dtype(_MEGATRON_DTYPES[dtype_code])
+    length = 0
+    if sequences:
+        offsets_start = _MEGATRON_HEADER.size + 4 * sequences
+        last_offset = _read_integer(index_path, offsets_start + 8 * (sequences - 1), 8)
+        last_length = _read_integer(index_path, offsets_start - 4, 4)
+        length = last_offset // dtype.itemsize + last_length
+    index = MegatronIndex(
+        index_path, "|u1", stamp.size, stamp=stamp, sequences=sequences, documents=documents, token_bytes=dtype.itemsize
+    )
+    return TokenFile(path, dtype.str, length, index=index)
+
+
+def _datatrove_file(path: Path, size: int, token_dtype: str | None) -> TokenFile | None:
+    index_path = Path(f"{path}.index")
+    token_bytes = _datatrove_token_bytes(Path(f"{path}.metadata"))
+    if not os.path.lexists(index_path):
+        return _file_of_unsigned_tokens(path, size, token_bytes) if token_bytes else None
+    refuse_lfs_pointer(index_path)
+    stamp = FileStamp.of(index_path.stat())
+    if stamp.size % 8:
+        raise UserError(f"{index_path} has {stamp.size:,} bytes, which is not a whole number of 8-byte entries.")
+    length = _read_integer(index_path, max(0, stamp.size - 8), 8)
+    if token_bytes is None and token_dtype:
+        token_bytes = np.dtype(token_dtype).itemsize
+    elif token_bytes is None:
+        token_bytes = 4 if size > 2 * length else 2  # if neither fits exactly, the caller's size check fails
+    index = DatatroveIndex(index_path, "|u1", stamp.size, stamp=stamp)
+    return TokenFile(path, f"<u{token_bytes}", length, index=index)
+
+
+def _datatrove_token_bytes(metadata_path: Path) -> int | None:
+    """The metadata's first line is TOKENIZER|BYTES."""
+    if not metadata_path.exists():
+        return None
+    match = re.match(rb"[^\r\n]*\|(\d{1,9})[ \t]*(\r|\n|$)", _read_bytes(metadata_path, 0, 8192))
+    if match is None:
+        return None
+    token_bytes = int(match[1])
+    if token_bytes not in (2, 4):
+        raise UserError(f"{metadata_path} says that a token has {token_bytes} bytes, but datatrove writes 2 or 4.")
+    return token_bytes
+
+
+def _read_bytes(path: Path, start: int, count: int) -> bytes:
     with path.open("rb", buffering=0) as file:
         file.seek(start)
         return file.read(count)
 
 
-def _integer_of(path: Path, start: int, count: int) -> int:
-    return int.from_bytes(_bytes_of(path, start, count), "little")
+def _read_integer(path: Path, start: int, num_bytes: int) -> int:
+    return int.from_bytes(_read_bytes(path, start, num_bytes), "little")
 
 
-def _bare(path: Path, size: int, token_dtype: str | None, key: str) -> TokenFile:
-    if size == 0:
-        raise UserError(f"{path} is empty.")
-    if token_dtype is None:
-        megatron = f" If Megatron made it, put {path.stem}.idx beside it." * (path.suffix == ".bin")
-        raise UserError(
-            f"{path} has no header to say what type its tokens are. Set {key} to uint16 or uint32 (in a mix, in the "
-            f"source's table). nanoGPT writes uint16, and a vocabulary over 65,536 needs uint32.{megatron}"
-        )
-    file = _whole(path, size, np.dtype(token_dtype).itemsize)
-    file.is_bare = True
-    return file
+class _SortedArray(NamedTuple):
+    """The location of an ascending int64 array in an index file."""
+
+    byte_offset: int
+    size: int
 
 
-def _whole(path: Path, size: int, token_bytes: int) -> TokenFile:
-    if size % token_bytes:
-        raise UserError(f"{path} has {size:,} bytes, which is no whole number of {token_bytes}-byte tokens.")
-    return TokenFile(path, f"<u{token_bytes}", size // token_bytes)
+@dataclass
+class DocumentIndex(TokenShard, ABC):
+    """An index file. It is treated as a shard of bytes so that it is hashed and watched for changes as tokens are."""
+
+    def read(self, start: int, stop: int, vocab_size: int) -> np.ndarray:
+        return super().read(start, stop, _BYTE_VALUES)
+
+    def document_start_mask(self, start: int, tokens: np.ndarray) -> np.ndarray:
+        """Whether each of these tokens, read from position `start` of the token file, starts a document."""
+        with self._open_unchanged(_BYTE_VALUES) as read:
+            positions = self._document_starts(read, start, start + len(tokens))
+        is_start = np.zeros(len(tokens), bool)
+        is_start[positions - start] = True
+        return is_start
+
+    @abstractmethod
+    def _document_starts(self, read: ReadBytes, start: int, stop: int) -> np.ndarray:
+        """The token positions in [start, stop) at which a document starts."""
+
+    def _search(self, read: ReadBytes, array: _SortedArray, low: int, high: int) -> tuple[int, np.ndarray]:
+        """Binary search for the values in [low, high). Returns the index of the first, and the values."""
+        seen: dict[int, int] = {}
+
+        def value_at(index: int) -> int:
+            if index not in seen:
+                offset = array.byte_offset + 8 * index
+                seen[index] = int.from_bytes(read(offset, offset + 8), "little", signed=True)
+            return seen[index]
+
+        first = bisect.bisect_left(range(array.size), low, key=value_at)
+        end = bisect.bisect_left(range(array.size), high, key=value_at)
+        values = np.frombuffer(read(array.byte_offset + 8 * first, array.byte_offset + 8 * end), "<i8")
+        seen.update(enumerate(values.tolist(), first))
+        if (np.diff([seen[index] for index in sorted(seen)]) < 0).any():
+            raise UserError(f"{self.path} is corrupt: its entries are not sorted. Copy or generate it again.")
+        return first, values
 
 
-def _numpy(path: Path) -> TokenFile:
-    try:
-        array = np.lib.format.open_memmap(path, mode="r")
-    except (ValueError, EOFError) as error:
-        raise UserError(f"{path} cannot be mapped as a plain, whole .npy file: {error}") from None
-    if array.ndim not in (1, 2) or array.dtype.kind not in "iu":
-        raise UserError(f"{path} must hold integers in one or two dimensions, not {array.dtype} of {array.shape}.")
-    if not array.flags.c_contiguous:
-        raise UserError(f"{path} is stored by columns. Save it again as numpy.ascontiguousarray(tokens).")
-    width = array.shape[1] if array.ndim == 2 and min(array.shape) > 1 else 0
-    return TokenFile(path, array.dtype.str, array.size, offset=array.offset, width=width)
+@dataclass(kw_only=True)
+class MegatronIndex(DocumentIndex):
+    """Three arrays: each sequence's length (int32), each sequence's byte offset, and each document's first sequence."""
+
+    sequences: int
+    documents: int
+    token_bytes: int
+
+    def _document_starts(self, read: ReadBytes, start: int, stop: int) -> np.ndarray:
+        sequence_offsets = _SortedArray(_MEGATRON_HEADER.size + 4 * self.sequences, self.sequences)
+        first_sequences = _SortedArray(_MEGATRON_HEADER.size + 12 * self.sequences, self.documents)
+        first, offsets = self._search(read, sequence_offsets, start * self.token_bytes, stop * self.token_bytes)
+        _, sequences = self._search(read, first_sequences, first, first + len(offsets))
+        return offsets[sequences - first] // self.token_bytes
 
 
-def _megatron(path: Path, index: Path) -> TokenFile:
-    refuse_lfs_pointer(index)
-    stamp, head = FileStamp.of(index.stat()), _bytes_of(index, 0, MEGATRON_HEADER.size)
-    magic, version, code, sequences, documents = MEGATRON_HEADER.unpack(head.ljust(MEGATRON_HEADER.size, b"\0"))
-    if (magic, version) != (b"MMIDIDX\0\0", 1):
-        raise UserError(f"{index} is not a Megatron index of the mmap kind (MMIDIDX), version 1.")
-    if code not in _MEGATRON_TYPES:
-        raise UserError(f"{index} gives its tokens the type {code}, which is not one of Megatron's integer types.")
-    offsets = len(head) + 4 * sequences
-    if (expected := MEGATRON_HEADER.size + 12 * sequences + 8 * documents) != stamp.size:
-        raise UserError(f"{index} has {stamp.size:,} bytes, but its header describes {expected:,}. Copy it again.")
-    dtype, length = np.dtype(_MEGATRON_TYPES[code]), 0
-    if sequences:  # the last one's offset and length
-        length = _integer_of(index, offsets + 8 * (sequences - 1), 8) // dtype.itemsize
-        length += _integer_of(index, offsets - 4, 4)
-    found = MegatronIndex(
-        index, "|u1", stamp.size, stamp=stamp, sequences=sequences, documents=documents, token_bytes=dtype.itemsize
-    )
-    return TokenFile(path, dtype.str, length, index=found)
+class DatatroveIndex(DocumentIndex):
+    """One array: the token position at which each document ends."""
 
-
-def _datatrove(path: Path, size: int, token_dtype: str | None) -> TokenFile | None:
-    index, token_bytes = Path(f"{path}.index"), _datatrove_token_bytes(Path(f"{path}.metadata"))
-    if not os.path.lexists(index):
-        return _whole(path, size, token_bytes) if token_bytes else None
-    refuse_lfs_pointer(index)
-    stamp = FileStamp.of(index.stat())
-    if stamp.size % 8:
-        raise UserError(f"{index} has {stamp.size:,} bytes, which is no whole number of 8-byte entries.")
-    length = _integer_of(index, max(0, stamp.size - 8), 8)
-    # The count of tokens and the file's size give the type. If neither type fits, the size is refused.
-    token_bytes = token_bytes or (np.dtype(token_dtype).itemsize if token_dtype else 4 if size > 2 * length else 2)
-    return TokenFile(path, f"<u{token_bytes}", length, index=DatatroveIndex(index, "|u1", stamp.size, stamp=stamp))
-
-
-def _datatrove_token_bytes(metadata: Path) -> int | None:
-    found = (
-        re.match(rb"[^\r\n]*\|(\d{1,9})[ \t]*(\r|\n|$)", _bytes_of(metadata, 0, 8192)) if metadata.exists() else None
-    )
-    if found and int(found[1]) not in (2, 4):
-        raise UserError(f"{metadata} says that a token has {int(found[1])} bytes, where datatrove writes 2 or 4.")
-    return int(found[1]) if found else None
+    def _document_starts(self, read: ReadBytes, start: int, stop: int) -> np.ndarray:
+        _, ends = self._search(read, _SortedArray(0, self.length // 8), start, stop)
+        return np.append(ends, 0) if start == 0 else ends

@@ -1,16 +1,16 @@
-"""Data that is not what a run takes it for, on real ranks."""
+"""A corrupt token cache and tokens from another tokenizer, on real ranks."""
 
 import numpy as np
 
 from tests.support.jobs import read_metrics
-from torchtitan.data.tokens.from_files import Tokenizing, open_files
+from torchtitan.data.tokens.loading import EncodingOptions, open_files
 from torchtitan.tokenizers.tiktoken import byte_tokenizer
 
 
 def test_ranks_and_workers_rebuild_a_zeroed_cache_and_foreign_tokens_get_no_bits_per_byte(jobs, tmp_path):
     text, cache = tmp_path / "a.txt", tmp_path / "cache"
     text.write_text(" ".join(map(str, range(9000))))
-    path = open_files([text], "text", Tokenizing(byte_tokenizer(), 259, cache, False)).shards[0].path
+    path = open_files([text], "text", EncodingOptions(byte_tokenizer(), 259, cache, False)).shards[0].path
     intact = path.read_bytes()
     path.write_bytes(intact[: len(intact) // 2].ljust(len(intact), b"\0"))
     np.save(tmp_path / "foreign.npy", np.arange(200, 259))

@@ -1,0 +1,216 @@
+"""Opens a source as a `Corpus`. Token files are read in place, and everything else goes through the token cache."""
+
+import itertools
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from rich.progress import DownloadColumn, Progress
+
+from torchtitan.data.chat.template import ChatTemplate
+from torchtitan.data.files.discovery import format_of
+from torchtitan.data.files.rows import RowKind
+from torchtitan.data.tokens.cache import FORMAT_VERSION, CachedShard, CacheEntry, DocumentSource, cache_key
+from torchtitan.data.tokens.corpus import Corpus, FileStamp, TokenShard
+from torchtitan.data.tokens.encoders import ConversationEncoder, Encoder, TextEncoder, TokenIdsEncoder
+from torchtitan.data.tokens.formats import TokenFile, read_token_file
+from torchtitan.errors import UserError
+from torchtitan.tokenizers.base import Tokenizer
+from torchtitan.utils.files import MEBIBYTE, write_atomically
+from torchtitan.utils.log import logger, terminal
+from torchtitan.utils.once import once_each
+
+# Files are grouped into cache entries of about this size, so that an interruption loses only one entry and several
+# ranks can tokenize at once.
+_ENTRY_BYTES = 256 << 20
+_MAX_DIGEST_BATCHES = 128  # each batch costs every rank a few calls to the store
+
+
+@dataclass(frozen=True)
+class EncodingOptions:
+    """The run's settings that determine how its sources become tokens."""
+
+    tokenizer: Tokenizer | None
+    vocab_size: int
+    cache_folder: Path
+    skip_bad: bool
+    mask_documents: bool = False
+    get_chat_template: Callable[[], ChatTemplate | None] = lambda: None  # called only if there are conversations
+
+    def encoder_for(self, kind: RowKind) -> Encoder:
+        if kind == "text":
+            return TextEncoder(self.require_tokenizer())
+        if kind == "token ids":
+            return TokenIdsEncoder(self.vocab_size)
+        template = self.get_chat_template()
+        if template is None:
+            raise UserError(
+                f"Conversations need a chat template, and the tokenizer ({self.require_tokenizer().name}) has none. "
+                "Set model.chat_template to a Jinja file, or model.tokenizer_path to an instruct model's tokenizer."
+            )
+        return ConversationEncoder(template)
+
+    def require_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise UserError("Text needs a tokenizer, and model.hf_assets_path holds none. Set model.tokenizer_path.")
+        return self.tokenizer
+
+
+def open_files(
+    paths: Sequence[Path],
+    text_field: str,
+    options: EncodingOptions,
+    kind: RowKind = "text",
+    token_dtype: str | None = None,
+    section: str = "training",
+) -> Corpus:
+    """The tokens of local files, in order. `section` names the config section in messages."""
+    plan = list(_plan_shards(paths, text_field, options, kind))
+    token_files = [read_token_file(item, token_dtype, section) for item in plan if isinstance(item, Path)]
+    indexes = [file.index for file in token_files if file.index]
+    add_digests([*token_files, *indexes], options.vocab_size, options.cache_folder)
+    _warn_if_dtype_is_too_narrow(token_files, options.vocab_size, section)
+
+    shards: dict[Path | CacheEntry, TokenShard | None] = {file.path: file for file in token_files}
+    entries = [item for item in plan if isinstance(item, CacheEntry)]
+    shards.update(_build_entries(entries, options.cache_folder).items())
+    return _to_corpus([shards[item] for item in plan], options.vocab_size)
+
+
+def open_documents(
+    source: DocumentSource, options: EncodingOptions, kind: RowKind = "text", max_tokens: int | None = None
+) -> Corpus:
+    """The tokens of a source that is not local files, from a single cache entry."""
+    entry = CacheEntry(options.cache_folder, options.encoder_for(kind), source, max_tokens)
+    return _to_corpus([entry.build(wait=True)], options.vocab_size)
+
+
+def are_files_cached(paths: Sequence[Path], text_field: str, options: EncodingOptions, kind: RowKind) -> bool:
+    """Whether `open_files` would have nothing to tokenize."""
+    return all(isinstance(item, Path) or item.load() for item in _plan_shards(paths, text_field, options, kind))
+
+
+def identify_files(paths: Sequence[Path]) -> list[tuple[str, str, int, int, int]]:
+    """The files' part of a cache key. The ctime catches an edit that kept the size and restored the mtime."""
+    return [(str(path.resolve()), path.name, *FileStamp.of(path.stat())) for path in paths]
+
+
+def _plan_shards(
+    paths: Sequence[Path], text_field: str, options: EncodingOptions, kind: RowKind
+) -> Iterator[Path | CacheEntry]:
+    """What each shard of the corpus will be: the path of a token file, or the cache entry for a group of files."""
+    for are_token_files, consecutive in itertools.groupby(paths, lambda path: format_of(path) == "tokens"):
+        if are_token_files:
+            yield from consecutive
+            continue
+        for group in _group_by_size(list(consecutive)):
+            source = DocumentSource(identify_files(group), text_field, options.skip_bad, paths=group)
+            yield CacheEntry(options.cache_folder, options.encoder_for(kind), source)
+
+
+def _group_by_size(paths: list[Path]) -> Iterator[list[Path]]:
+    group: list[Path] = []
+    size = 0
+    for path in paths:
+        group.append(path)
+        try:
+            size += path.stat().st_size
+        except OSError as error:
+            raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+        if size >= _ENTRY_BYTES:
+            yield group
+            group = []
+            size = 0
+    if group:
+        yield group
+
+
+def _build_entries(entries: list[CacheEntry], cache_folder: Path) -> dict[CacheEntry, CachedShard | None]:
+    """Every rank calls this. Each builds the entries that no other has locked, and then waits for the rest."""
+    shards = {entry: entry.load() for entry in entries}
+    missing = [entry for entry, shard in shards.items() if shard is None]
+    unverified = [entry for entry, shard in shards.items() if shard and not shard.has_checksums]
+    size = sum(path.stat().st_size for entry in missing for path in entry.source.paths)
+    if missing:
+        logger.info(f"Tokenizing {size / 1e6:,.1f} MB into {cache_folder}")
+    if unverified:
+        logger.info(f"Verifying the entries in {cache_folder} that have no checksums yet")
+
+    console = terminal() if missing else None
+    columns = (*Progress.get_default_columns(), DownloadColumn())
+    with Progress(*columns, console=console, transient=True, disable=console is None) as progress:
+        on_progress = partial(progress.advance, progress.add_task("Tokenizing", total=size))
+        for entry in (*missing, *unverified):
+            shards[entry] = entry.build(wait=False, on_progress=on_progress)
+    return {entry: shard or entry.build(wait=True) for entry, shard in shards.items()}
+
+
+def _to_corpus(built: Sequence[TokenShard | None], vocab_size: int) -> Corpus:
+    """Concatenates a source's shards, and reports skipped rows. The result is empty if every document is."""
+    shards = [shard for shard in built if shard is not None]
+    if len(shards) < len(built):
+        raise UserError("The token cache changed while it was being built. Run the command again.")
+    cached = [shard for shard in shards if isinstance(shard, CachedShard)]
+    if unverified := [shard for shard in cached if not shard.has_checksums]:
+        logger.warning(
+            f"Cannot add checksums to the token cache in {unverified[0].path.parent}, so each process will read a "
+            "whole entry before it first uses it. To avoid that, run `torchtitan prepare` once as a user who can "
+            "write there."
+        )
+
+    records = [shard.record for shard in cached]
+    has_token_files = len(cached) < len(shards)
+    has_text = has_token_files or any(record.has_text for record in records)
+    if skipped := sum(record.skipped for record in records):
+        first = next((f" The first: {record.first_skipped}." for record in records if record.first_skipped), "")
+        if not has_text:
+            cause = first or " Run without it to see why."
+            raise UserError(f"training.skip_bad_documents skipped {skipped:,} rows or lines, and left no text.{cause}")
+        logger.warning(f"Skipped {skipped:,} bad rows or lines, as training.skip_bad_documents allows.{first}")
+    return Corpus(shards if has_text else [], vocab_size)
+
+
+def add_digests(files: Sequence[TokenShard], vocab_size: int, cache_folder: Path) -> None:
+    """Sets the digest of each token file. Ranks that see the same files share the hashing."""
+
+    def digests_of(batch: Sequence[TokenShard]) -> list[str]:
+        return [_cached_digest(file, vocab_size, cache_folder) for file in batch]
+
+    batch_size = max(1, -(-len(files) // _MAX_DIGEST_BATCHES))
+    batches = [files[start : start + batch_size] for start in range(0, len(files), batch_size)]
+    results = once_each({repr((index, batch)): partial(digests_of, batch) for index, batch in enumerate(batches)})
+    for file, digest in zip(files, itertools.chain(*results), strict=True):
+        file.digest = digest
+
+
+def _cached_digest(file: TokenShard, vocab_size: int, cache_folder: Path) -> str:
+    """The digest of a large file is cached as KEY.tokens.digest, so that only the first run has to read the file."""
+    if file.size_in_bytes < MEBIBYTE:
+        return file.content_digest(vocab_size)
+    key_inputs = [str(file.path.resolve()), file.stamp, vocab_size]
+    if not file.offset:  # without a header of its own, the same file can be read as another dtype
+        key_inputs.append(file.dtype)
+    path = cache_folder / f"{cache_key(*key_inputs)}.tokens.digest"
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return json.loads(path.read_bytes())["digest"]
+    digest = file.content_digest(vocab_size)
+    with suppress(OSError):  # token files must work without a writable cache
+        cache_folder.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, json.dumps({"format_version": FORMAT_VERSION, "digest": digest}).encode())
+    return digest
+
+
+def _warn_if_dtype_is_too_narrow(files: Sequence[TokenFile], vocab_size: int, section: str) -> None:
+    """uint32 tokens read as uint16 look valid, but their high halves are at most 3 in a vocabulary of up to 2**18."""
+    for file in files:
+        if not (file.is_headerless and file.dtype == "<u2" and file.length >= 64):
+            continue
+        tokens = file.read(0, 2048, vocab_size)
+        if tokens[1::2].max() <= 3 < tokens[::2].max():
+            logger.warning(
+                f"{section}.token_dtype is uint16, but {file.path} looks like uint32: every second token is near 0."
+            )
+            return
