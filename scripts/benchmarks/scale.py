@@ -1,13 +1,11 @@
-"""What saving and resuming Llama 405B cost rank 0 of 512, under FSDP with a fake process group.
+"""What saving and resuming Llama 405B cost on rank 0 of 512, under FSDP with a fake process group.
 
-A few layers are saved at their real size, and times are scaled to all 126 by the number of tensors. What the other 511
-ranks would send is derived from what rank 0 sends; receiving it is timed, and deriving it is not. To measure another
-checkout, such as a release that saves through dcp.save, put it on PYTHONPATH.
+A few layers are saved at their real size, and the times are scaled to all 126 by the number of tensors. The messages of
+the other 511 ranks are derived from rank 0's. Receiving them is timed, and deriving them is not.
 """
 
 import argparse
 import gc
-import inspect
 import json
 import os
 import pickle
@@ -18,6 +16,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -31,36 +30,33 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
 from torchtitan._compat.process_groups import start_fake_group
-from torchtitan.checkpoint.folder import CheckpointFolder
-from torchtitan.checkpoint.identity import RunIdentity
+from torchtitan.checkpoint.manifest import RunIdentity, tensor_file_name
 from torchtitan.checkpoint.saver import Saver
-from torchtitan.checkpoint.state import SavedTensors
+from torchtitan.checkpoint.state import SavedTensors, encode_value
+from torchtitan.checkpoint.storage import open_storage
+from torchtitan.checkpoint.writer import pickle_storage_data
 from torchtitan.config.manager import load_config
+from torchtitan.distributed.host import HostGroup
 from torchtitan.models.registry import architecture
 from torchtitan.run import Run
 
 RANKS, LAYERS, EXPORT_SHARDS = 512, 126, 506
-VOCABULARY = 128_512  # the next multiple of the ranks, so that all pieces of a tensor are alike
+VOCABULARY = 128_512  # rounded up to a multiple of RANKS, so that all shards of a tensor have the same shape
 
 
 class Peers:
-    """Answers the collectives of a save for ranks 1 to 511."""
+    """Replaces torch.distributed's collectives, and plays ranks 1 to 511 in them."""
 
     def __init__(self, saver: Any) -> None:
-        self.saver, self.deriving_seconds = saver, 0.0
-        self.messages: dict[Any, list[bytes]] = {}
-        self.sent: list[Any] = []  # what rank 0 last scattered
+        self.deriving_seconds = 0.0
+        self.messages: dict[Any, list[bytes]] = {}  # the peers' messages, by kind
+        self.scattered: list[Any] = []  # what rank 0 last scattered
+        self.incoming: list[bytes] = []  # the peers' contents in the current gather_bytes
+        for name in ("gather_object", "scatter_object_list", "broadcast_object_list", "all_reduce", "gather"):
+            setattr(dist, name, getattr(self, name))
+        self.real_gather_bytes = saver._host.gather_bytes
+        saver._host.gather_bytes = self.gather_bytes
         saver._host.size = RANKS
-        dist.all_gather_object, dist.gather_object = self.all_gather_object, self.gather_object
-        dist.scatter_object_list, dist.broadcast_object_list = self.scatter_object_list, self.broadcast_object_list
-        dist.all_reduce, dist.gather = self.all_reduce, self.gather
-        self.incoming: list[bytes] = []
-        if writer := sys.modules.get("torchtitan.checkpoint.writer"):
-            self.real_collect, writer.collect = writer.collect, self.collect
-
-    def collect(self, host: Any, content: bytes) -> list[bytes]:
-        self.incoming = self.contents_like(content)
-        return self.real_collect(host, content)
 
     def derived(self, kind: Any, message_of: Callable[[int], bytes]) -> list[bytes]:
         if kind not in self.messages:
@@ -69,63 +65,71 @@ class Peers:
             self.deriving_seconds += time.thread_time() - started
         return self.messages[kind]
 
-    def all_gather_object(self, results: list[Any], own: Any, group: Any = None) -> None:
-        message = pickle.dumps(own)
-        results[:] = [pickle.loads(message) for _ in results]
-
     def broadcast_object_list(self, object_list: list[Any], *_: Any, **__: Any) -> None:
         pickle.dumps(object_list)
 
     def scatter_object_list(
         self, scatter_object_output_list: list[Any], scatter_object_input_list: Any, **_: Any
     ) -> None:
-        self.sent = scatter_object_input_list
-        scatter_object_output_list[0] = pickle.loads([pickle.dumps(item) for item in self.sent][0])  # noqa: RUF015
+        self.scattered = scatter_object_input_list
+        messages = [pickle.dumps(item) for item in self.scattered]
+        scatter_object_output_list[0] = pickle.loads(messages[0])
 
     def gather_object(self, obj: Any, object_gather_list: list[Any], **_: Any) -> None:
-        messages = self.derived(type(obj), lambda rank: pickle.dumps(self.object_of(rank, obj)))
+        if isinstance(obj, dcp.SavePlan) and dcp.SavePlan in self.messages:  # a cached plan is not sent again
+            messages = [pickle.dumps(dcp.SavePlan([], usable=False))] * (RANKS - 1)
+        else:
+            messages = self.derived(type(obj), lambda rank: pickle.dumps(self.object_of(rank, obj)))
         object_gather_list[:] = [obj, *map(pickle.loads, messages)]
 
     def object_of(self, rank: int, own: Any) -> Any:
-        if isinstance(own, dict):  # our pieces
-            moved = {piece: moved_piece(piece, rank) for piece in own.values()}
-            return {key: moved[piece] for key, piece in own.items()}
+        """What `rank` would send to a gather in which rank 0 sends `own`."""
+        if isinstance(own, dict):  # our writer's shards
+            shifted = {shard: shifted_shard(shard, rank) for shard in own.values()}
+            return {key: shifted[shard] for key, shard in own.items()}
         if isinstance(own, dcp.SavePlan):
-            return replace(own, items=[moved_item(item, rank) for item in own.items])
-        first, file = own[0], f"__{rank}_0.distcp"  # DCP's results of writing
+            return replace(own, items=[shifted_write_item(item, rank) for item in own.items])
+        result, file_name = own[0], tensor_file_name(rank)  # DCP's WriteResults
         return [
-            replace(first, index=item.index, storage_data=replace(first.storage_data, relative_path=file))
-            for item in self.sent[rank].items
+            replace(result, index=item.index, storage_data=replace(result.storage_data, relative_path=file_name))
+            for item in self.scattered[rank].items
         ]
 
+    def gather_bytes(self, content: bytes) -> list[bytes]:
+        self.incoming = self.contents_like(content)
+        return self.real_gather_bytes(content)
+
     def all_reduce(self, values: torch.Tensor, group: Any = None) -> None:
-        if len(values) == RANKS:  # the lengths of the messages that are gathered next
+        if len(values) == RANKS:  # the lengths of the contents that are gathered next
             values[1:] = torch.tensor([len(content) for content in self.incoming])
 
     def gather(self, own: torch.Tensor, rows: list[torch.Tensor], **_: Any) -> None:
-        received = rows[0]._base.numpy()
+        received = rows[0]._base.numpy()  # [RANKS, padded length]
         for row, content in zip(received, [own.numpy().tobytes(), *self.incoming], strict=True):
             row.data[: len(content)] = content
 
     def contents_like(self, own: bytes) -> list[bytes]:
-        if own.startswith(b"{"):  # checksums; the other ranks' files are not written here, so rank 0's stands in
-            return [json.dumps({"__0_0.distcp": json.loads(own)["__0_0.distcp"]}).encode()] * (RANKS - 1)
-        if b"tok_embeddings" not in own:  # counters and the loader's state
+        """What the peers would send to a gather_bytes in which rank 0 sends `own`."""
+        if own.startswith(b"{"):  # checksums; the peers' files are not written here, so rank 0's stands in
+            name = tensor_file_name(0)
+            return [json.dumps({name: json.loads(own)[name]}).encode()] * (RANKS - 1)
+        if b"tok_embeddings" not in own:  # metadata of the counters and the loader's state
             return [own] * (RANKS - 1)
-        held = self.messages[dict]
 
-        def places_of(rank: int) -> bytes:
-            writer, pieces = type(self.saver._writer)(SimpleNamespace(rank=rank)), pickle.loads(held[rank - 1])
-            return writer._placed({key: pieces[key] for key in self.sent[rank]}, 0)
+        def storage_data_of(rank: int) -> bytes:
+            shards = pickle.loads(self.messages[dict][rank - 1])
+            return pickle_storage_data({key: shards[key] for key in self.scattered[rank]}, rank, offset=0)
 
-        return self.derived("places", places_of)
-
-
-def moved_piece(piece: Any, rank: int) -> Any:
-    return piece._replace(offsets=(rank * piece.sizes[0], *piece.offsets[1:])) if piece.sizes != piece.whole else piece
+        return self.derived("storage_data", storage_data_of)
 
 
-def moved_item(item: Any, rank: int) -> Any:
+def shifted_shard(shard: Any, rank: int) -> Any:
+    if shard.sizes == shard.global_shape:
+        return shard
+    return shard._replace(offsets=(rank * shard.sizes[0], *shard.offsets[1:]))
+
+
+def shifted_write_item(item: Any, rank: int) -> Any:
     chunk = item.tensor_data.chunk
     if chunk.sizes == item.tensor_data.size:
         return item
@@ -150,23 +154,16 @@ def build_saver(layers: int, folder: Path) -> Any:
     entries = {
         "optimizer": moments | {f"state.{name}.step": torch.ones(()) for name in sizes},
         "lr_scheduler": {"last_epoch": 1},
-        "dataloader": {"windows": 1, "source.0.lane": []},
+        "dataloader": {"windows": 1, "history": [], "source.0.lane": []},
         "train_state": {"step": 1},
     }
-    host = SimpleNamespace(size=1, gather=lambda value: [value])
-    offered = {
-        "config": config,
-        "run": RunIdentity("llama3", asdict(shape), None, {}, "", RANKS),
-        "tokenizer": None,
-        "folder": CheckpointFolder(folder),
-        "model": SimpleNamespace(state_dict=weights.copy, shape=shape),
-        "states": {name: SimpleNamespace(state_dict=entry.copy) for name, entry in entries.items()},
-        "world": SimpleNamespace(host=host, device=torch.device("cpu")),
-        "carried": {},
-        "device": torch.device("cpu"),
-        "damaged_steps": set(),
-    }
-    return Saver(**{name: offered[name] for name in inspect.signature(Saver).parameters})
+    fake: Any = SimpleNamespace(
+        model=SimpleNamespace(state_dict=weights.copy),
+        states={name: SimpleNamespace(state_dict=entry.copy) for name, entry in entries.items()},
+        world=SimpleNamespace(host=HostGroup.single_process(), device=torch.device("cpu")),
+    )
+    identity = RunIdentity("llama3", asdict(shape), None, {}, "", RANKS)
+    return Saver(config, identity, None, open_storage(folder), fake.model, fake.states, fake.world, {})
 
 
 def start_save(saver: Any, step: int) -> float:
@@ -178,11 +175,45 @@ def start_save(saver: Any, step: int) -> float:
 
 
 def cpu_seconds_of_save(saver: Any, peers: Peers, step: int) -> tuple[float, float]:
-    """In the training thread, and in the background."""
+    """The CPU time of one save in the training thread, and in the background thread."""
     before = saver._thread.submit(time.thread_time).result() - peers.deriving_seconds
-    in_front = start_save(saver, step)
+    foreground = start_save(saver, step)
     saver.wait()
-    return in_front, saver._thread.submit(time.thread_time).result() - peers.deriving_seconds - before
+    return foreground, saver._thread.submit(time.thread_time).result() - peers.deriving_seconds - before
+
+
+def report_dcp(saver: Any, peers: Peers, folder: Path, scale: float) -> None:
+    """Time the stages of a process-based dcp.async_save with plan caching.
+
+    They run one after another in this process, because the peers cannot be played in DCP's child process.
+    """
+
+    def timed(work: Callable[..., Any], *args: Any) -> tuple[Any, float]:
+        started = time.process_time() - peers.deriving_seconds
+        result = work(*args)
+        return result, (time.process_time() - peers.deriving_seconds - started) * scale
+
+    def save_in_child(staged: dict[str, Any], writer: dcp.FileSystemWriter) -> bytes:
+        planner = dcp.DefaultSavePlanner(enable_plan_caching=True)
+        return pickle.dumps(dcp.save(staged, storage_writer=writer, planner=planner))
+
+    cases = {"the first save": [1], "a later save": [1], "a later save in which a stream's state grew": [1, 2]}
+    for name, stream_state in cases.items():
+        saver.states["dataloader"].state_dict()["source.0.lane"][:] = stream_state
+        state = saver.model.state_dict()
+        for entry, owner in saver.states.items():
+            values = owner.state_dict().items()
+            state[entry] = {key: value if torch.is_tensor(value) else encode_value(value) for key, value in values}
+        with tempfile.TemporaryDirectory(dir=folder) as target:
+            writer = dcp.FileSystemWriter(target)
+            staged, staging = timed(writer.stage, state)
+            _, sending = timed(ForkingPickler.dumps, staged)  # moves the tensors to shared memory
+            reply, in_child = timed(save_in_child, staged, writer)
+            _, receiving = timed(pickle.loads, reply)
+        print(
+            f"dcp.async_save, {name}: {in_child:,.1f} s of CPU in its process; in the training process, "
+            f"{staging:,.1f} s for the copy, {sending:,.1f} s to send it, {receiving:,.1f} s to unpickle the reply"
+        )
 
 
 def only_python() -> None:
@@ -190,13 +221,13 @@ def only_python() -> None:
 
 
 def small_operations(tensor: torch.Tensor = torch.zeros(8)) -> None:  # noqa: B008
-    """Each one gives up the GIL and must win it back, as a launch of a GPU kernel does."""
+    """Each operation releases and reacquires the GIL, as a GPU kernel launch does."""
     for _ in range(20):
         tensor.add_(1)
 
 
 def rate(work: Callable[[], None], is_over: Callable[[], bool]) -> tuple[float, float]:
-    """Calls a second, and seconds."""
+    """Call `work` until `is_over`. Returns the calls per second, and the seconds that passed."""
     started, calls = time.perf_counter(), 0
     while not calls or not is_over():
         work()
@@ -206,7 +237,7 @@ def rate(work: Callable[[], None], is_over: Callable[[], bool]) -> tuple[float, 
 
 
 def rate_during_save(saver: Any, step: int, work: Callable[[], None], limit: float) -> tuple[float, float]:
-    """Against the rate just before and after, from the end of the copy to the commit or `limit`; and how long."""
+    """The rate of `work` during a background write, relative to just before and after, and the seconds measured."""
 
     def undisturbed() -> float:
         end = time.perf_counter() + 0.3
@@ -237,7 +268,7 @@ def timing_unpickling() -> Iterator[list[float]]:
 
 
 def report_reading(saver: Any, scale: float) -> None:
-    """The loads that a resume and an export make, without the tensors' bytes, which other ranks would have written."""
+    """Time the loads of a resume and of an export, without reading tensor data, as the peers wrote none."""
     nothing: Any = torch.futures.Future()
     nothing.set_result(None)
     dcp.FileSystemReader.read_data = lambda *_: nothing
@@ -262,6 +293,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=2)
     parser.add_argument("--seconds", type=float, default=6, help="how long to measure each rate (default: 6)")
+    parser.add_argument("--dcp", action="store_true", help="also time dcp.async_save, for comparison")
     options = parser.parse_args()
     torch.set_num_threads(1)
     start_fake_group(0, RANKS)
@@ -269,15 +301,15 @@ def main() -> int:
         saver = build_saver(options.layers, Path(folder))
         peers, tensors = Peers(saver), len(saver.model.state_dict())
         scale = ((tensors - 3) / options.layers * LAYERS + 3) / tensors
-        print(f"{Path(inspect.getfile(Saver)).parents[2]}: {options.layers} layers, times × {scale:.1f}")
+        print(f"{options.layers} layers, times × {scale:.1f}")
         print(f"load on the machine's {os.cpu_count()} cores: {os.getloadavg()[0]:.1f}")
         gc.freeze()
         gc.disable()  # as while training
         for step, name in enumerate(("the first save", "a later save"), 1):
-            in_front, behind = (seconds * scale for seconds in cpu_seconds_of_save(saver, peers, step))
-            print(
-                f"{name}: {behind:,.1f} s of CPU in the background, after {in_front:,.1f} s for the check and the copy"
-            )
+            foreground, background = (seconds * scale for seconds in cpu_seconds_of_save(saver, peers, step))
+            print(f"{name}: {background:,.1f} s of CPU in the background, after {foreground:,.1f} s to check and copy")
+        if options.dcp:
+            report_dcp(saver, peers, Path(folder), scale)
         steps, met = iter(range(3, 1000)), []
         for work in (only_python, small_operations):
             ratios, end = [], time.perf_counter() + options.seconds

@@ -1,4 +1,4 @@
-"""Damage, kills, signals, full disks and second jobs lose nothing."""
+"""Corruption, kills, signals, full disks and second jobs lose nothing."""
 
 import os
 import random
@@ -17,7 +17,7 @@ import torch
 
 from tests.support.jobs import ROOT, as_flags, read_metrics
 from tests.support.scenarios import full, full_rows, run_scenario, settings_of
-from torchtitan.checkpoint.folder import CheckpointFolder
+from torchtitan.checkpoint.storage import LocalStorage
 from torchtitan.checkpoint.writer import Writer
 
 SAVING = {"checkpoint.enable": True, "lr_scheduler.total_steps": 20, "checkpoint.interval": 2}
@@ -41,7 +41,7 @@ def logged_steps(dump):
 
 
 @pytest.fixture(scope="module")
-def unbroken(jobs):
+def uninterrupted(jobs):
     return jobs.run(SAVING | {"training.steps": 4})
 
 
@@ -51,7 +51,7 @@ def flip_a_byte(path):
     path.write_bytes(content)
 
 
-DAMAGE = {
+CORRUPTIONS = {
     "missing": Path.unlink,
     "truncated": lambda path: os.truncate(path, path.stat().st_size - 9),
     "flipped": flip_a_byte,
@@ -59,35 +59,37 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize(
-    ("file", "damage"),
+    ("file", "corruption"),
     [
-        pytest.param(file, damage, marks=() if row == column else pytest.mark.full)
+        pytest.param(file, corruption, marks=() if row == column else pytest.mark.full)
         for row, file in enumerate([".metadata", "manifest.json", "__0_0.distcp"])
-        for column, damage in enumerate(DAMAGE)
+        for column, corruption in enumerate(CORRUPTIONS)
     ],
 )
-def test_a_damaged_save_is_passed_over_loudly_and_fails_when_asked_for(jobs, unbroken, tmp_path, file, damage):
-    dump = Path(shutil.copytree(unbroken.dump, tmp_path / "dump"))
-    DAMAGE[damage](dump / "checkpoint/step-4" / file)
+def test_a_corrupt_checkpoint_is_skipped_loudly_and_fails_when_asked_for(
+    jobs, uninterrupted, tmp_path, file, corruption
+):
+    dump = Path(shutil.copytree(uninterrupted.dump, tmp_path / "dump"))
+    CORRUPTIONS[corruption](dump / "checkpoint/step-4" / file)
     settings = SAVING | {"training.steps": 4, "job.dump_folder": dump}
     assert file in jobs.run(settings | {"checkpoint.load_step": 4}, status=2).output
     job = jobs.run(settings)
-    assert "step-4 IS DAMAGED" in job.output and job.column("step") == [3, 4]
-    torch.testing.assert_close(job.whole("weights"), unbroken.whole("weights"), rtol=0, atol=0)
+    assert "step-4 IS CORRUPT" in job.output and job.column("step") == [3, 4]
+    torch.testing.assert_close(job.whole("weights"), uninterrupted.whole("weights"), rtol=0, atol=0)
     assert [line["step"] for line in read_metrics(dump)] == [1, 2, 3, 4]
     assert (dump / "checkpoint/set-aside/branch-1/step-4").exists()
 
 
-def test_with_every_save_damaged_training_does_not_start(jobs, unbroken, tmp_path):
-    dump = Path(shutil.copytree(unbroken.dump, tmp_path / "dump"))
+def test_with_every_checkpoint_corrupt_training_does_not_start(jobs, uninterrupted, tmp_path):
+    dump = Path(shutil.copytree(uninterrupted.dump, tmp_path / "dump"))
     for path in dump.glob("checkpoint/*/*.distcp"):
         flip_a_byte(path)
     assert "Every checkpoint" in run_scenario(jobs, "fsdp=2", SAVING | {"job.dump_folder": dump}, status=2).output
 
 
 def slow_down_rank_0():
-    new_draft = CheckpointFolder.new_draft
-    CheckpointFolder.new_draft = lambda *arguments: time.sleep(0.4) or new_draft(*arguments)
+    new_attempt = LocalStorage.new_attempt
+    LocalStorage.new_attempt = lambda *arguments: time.sleep(0.4) or new_attempt(*arguments)
 
 
 @pytest.mark.parametrize("mode", ["async", *full("disabled", "async_with_pinned_mem")])
@@ -101,8 +103,8 @@ def test_slow_saves_hold_their_own_step_are_pruned_and_end_before_exit(jobs, mod
         torch.testing.assert_close(resumed.whole("weights"), job.whole("weights"), rtol=0, atol=0)
 
 
-def test_nothing_that_we_did_not_write_is_deleted(jobs, unbroken, tmp_path):
-    dump = Path(shutil.copytree(unbroken.dump, tmp_path / "dump"))
+def test_nothing_that_we_did_not_write_is_deleted(jobs, uninterrupted, tmp_path):
+    dump = Path(shutil.copytree(uninterrupted.dump, tmp_path / "dump"))
     names = ["notes.txt", "step-2/notes.txt", "step-2-best/a", "step-1/a", "step-6/a", "step-4/tokenizer/a"]
     for name in names:
         (dump / "checkpoint" / name).parent.mkdir(exist_ok=True)
@@ -123,7 +125,7 @@ def fill_the_disk_of(rank):
 
 
 @pytest.mark.parametrize(("mode", "steps"), [("disabled", 20), ("async", 4), ("async", 20)])
-def test_a_failed_write_fails_the_job_and_leaves_earlier_saves(jobs, mode, steps):
+def test_a_failed_write_fails_the_job_and_leaves_earlier_checkpoints(jobs, mode, steps):
     changes, ranks = settings_of("fsdp=2")
     settings = SAVING | changes | {"checkpoint.async_mode": mode, "training.steps": steps}
     job = jobs.run(settings, ranks, prepare=partial(fill_the_disk_of, "1"), status=1)
@@ -133,7 +135,7 @@ def test_a_failed_write_fails_the_job_and_leaves_earlier_saves(jobs, mode, steps
 
 
 @pytest.mark.parametrize("kills", [3, *full(30)])
-def test_kills_at_random_moments_end_in_the_unbroken_run(jobs, kills):
+def test_kills_at_random_moments_end_in_the_uninterrupted_run(jobs, kills):
     chance, (changes, ranks) = random.Random(kills), settings_of("fsdp=2 early")
     settings = changes | {"checkpoint.enable": True, "checkpoint.interval": 1, "checkpoint.keep_latest_k": 2}
     settings |= {"training.steps": 10**6, "lr_scheduler.total_steps": 50, "lr_scheduler.min_lr_factor": 0.1}
@@ -147,7 +149,7 @@ def test_kills_at_random_moments_end_in_the_unbroken_run(jobs, kills):
             wait_until(lambda: any(dump.glob("checkpoint/.step-*")))
             time.sleep(chance.uniform(0, 0.05))
         job.kill()
-        assert -signal.SIGKILL in job.statuses and "DAMAGED" not in job.output, job.output
+        assert -signal.SIGKILL in job.statuses and "CORRUPT" not in job.output, job.output
         during_saves += any(dump.glob("checkpoint/.step-*"))
     settings |= {"training.steps": logged_steps(dump) + 2, "checkpoint.interval": 10**6}
     resumed, whole = jobs.run(settings | {"job.dump_folder": dump}, ranks), jobs.run(settings, ranks)

@@ -1,4 +1,4 @@
-"""Checkpoints of format 1 resume, and go on as the release that wrote them did. fixtures/format_1/make.py made them."""
+"""Format 1 checkpoints resume as they did in the release that wrote them. fixtures/format_1/make.py made them."""
 
 import json
 import tarfile
@@ -56,7 +56,7 @@ def test_the_rows_and_losses_are_those_of_the_release_that_saved(jobs, tmp_path,
         ]
 
 
-def test_a_stream_that_was_read_unevenly_goes_on_evenly_from_where_each_lane_stood(jobs, tmp_path):
+def test_a_stream_that_was_read_unevenly_resumes_evenly_from_each_lanes_position(jobs, tmp_path):
     job, rows = resume(jobs, tmp_path, "uneven_mix")
     assert "they now take even turns" in job.output
     old = RUNS["uneven_mix"]["rows"][SAVED_STEP:]

@@ -1,4 +1,4 @@
-"""A run has one history: its saves and metrics agree, and only training changes them."""
+"""A run has one history: its checkpoints and metrics agree, and only training changes them."""
 
 import errno
 import json
@@ -57,7 +57,7 @@ def run_until_killed(jobs, settings, step):
     return jobs.run(settings, prepare=partial(die_after, step), status=-signal.SIGKILL)
 
 
-def test_going_back_happens_once_and_sets_what_followed_aside_whole(jobs, finished, dump):
+def test_a_rollback_happens_once_and_archives_all_later_checkpoints_intact(jobs, finished, dump):
     back = SAVING | {"job.dump_folder": dump, "checkpoint.load_step": 4, "optimizer.lr": 1e-4}
     back |= {"checkpoint.exclude_from_loading": ["optimizer"], "checkpoint.keep_latest_k": 2, "training.steps": 20}
     run_until_killed(jobs, back, 17)
@@ -70,30 +70,30 @@ def test_going_back_happens_once_and_sets_what_followed_aside_whole(jobs, finish
 
     restarted = jobs.run(back)
     assert restarted.column("step") == [17, 18, 19, 20] and "--checkpoint.branch" in restarted.output
-    assert set(map(int, restarted.whole("step").values())) == {16}, "the optimizer started afresh only at step 4"
+    assert set(map(int, restarted.whole("step").values())) == {16}, "the optimizer was reset only at step 4"
     assert steps_in(dump) == list(range(1, 21)) and read_metrics(dump)[:4] == read_metrics(finished)[:4]
 
 
-def test_another_rate_or_branch_name_goes_back_again(jobs, dump):
+def test_another_learning_rate_or_branch_name_rolls_back_again(jobs, dump):
     back = SAVING | {"job.dump_folder": dump, "checkpoint.load_step": 8, "training.steps": 9}
     for changes in ({}, {"optimizer.lr": 1e-4}, {"optimizer.lr": 1e-4, "checkpoint.branch": "again"}):
         assert jobs.run(back | changes).column("step") == [9]
     assert len(list(dump.glob("checkpoint/set-aside/branch-*/step-*/manifest.json"))) == 3
 
 
-def test_a_branch_that_died_before_its_first_save_is_still_the_history(jobs, dump):
+def test_a_branch_that_died_before_its_first_checkpoint_is_still_the_history(jobs, dump):
     settings = SAVING | {"job.dump_folder": dump}
     run_until_killed(jobs, settings | {"checkpoint.load_step": 4}, 6)
     assert jobs.run(settings | {"training.steps": 7}).column("step") == [5, 6, 7]
     assert steps_in(dump) == list(range(1, 8))
 
 
-def test_a_step_count_that_begins_anew_keeps_its_weights_through_a_kill(jobs, dump):
-    anew = SAVING | {"job.dump_folder": dump, "checkpoint.exclude_from_loading": ["train_state"], "training.steps": 3}
-    run_until_killed(jobs, anew, 2)
+def test_a_run_whose_step_count_was_reset_keeps_its_weights_through_a_kill(jobs, dump):
+    reset = SAVING | {"job.dump_folder": dump, "checkpoint.exclude_from_loading": ["train_state"], "training.steps": 3}
+    run_until_killed(jobs, reset, 2)
     before = read_metrics(dump)
     assert saves(dump) == ["set-aside"] and [line["step"] for line in before] == [1, 2]
-    assert jobs.run(anew).column("loss")[:2] == [line["loss"] for line in before]
+    assert jobs.run(reset).column("loss")[:2] == [line["loss"] for line in before]
 
 
 def test_a_start_that_trains_nothing_changes_nothing(jobs, finished, dump):
@@ -111,7 +111,7 @@ def test_runs_that_save_nothing_keep_their_records_apart(jobs, finished, dump):
         assert contents(finished).items() < contents(dump).items()
 
 
-def test_metrics_that_wait_under_their_format_1_name_are_taken_up(jobs, finished, dump):
+def test_metrics_under_their_format_1_name_are_restored(jobs, finished, dump):
     (dump / "metrics.jsonl").rename(dump / "metrics.checkpointed.jsonl")
     (dump / "metrics.jsonl").write_text('{"step": 1, "loss": 0}\n')
     jobs.run(SAVING | {"job.dump_folder": dump, "training.steps": 13})
@@ -136,31 +136,33 @@ def fail_to_open(name):
 
 
 @pytest.mark.parametrize("name", ["manifest.json", "*.distcp"])
-def test_a_save_that_cannot_be_read_just_now_is_not_passed_over(jobs, finished, dump, name):
+def test_a_checkpoint_with_an_io_error_is_not_skipped(jobs, finished, dump, name):
     settings = SAVING | {"job.dump_folder": dump, "training.steps": 13}
     output = jobs.run(settings, prepare=partial(fail_to_open, name), status=1).output
-    assert "Input/output error" in output and "DAMAGED" not in output
+    assert "Input/output error" in output and "CORRUPT" not in output
     assert contents(dump) == contents(finished)
 
 
-def spoil_a_weight_in_step(step):
+def put_nan_in_a_weight_at_step(step):
     steps_taken = 0
 
-    def spoiling_step(container, *arguments, real=OptimizerContainer.step):
+    def step_with_nan(container, *arguments, real=OptimizerContainer.step):
         nonlocal steps_taken
         outcome, steps_taken = real(container, *arguments), steps_taken + 1
         if steps_taken == step and container.world.rank == container.world.size - 1:
             next(iter(container.weights.values())).values.detach().view(-1)[-1] = math.nan
         return outcome
 
-    OptimizerContainer.step = spoiling_step
+    OptimizerContainer.step = step_with_nan
 
 
 @pytest.mark.parametrize(("scenario", "saving"), [("fsdp=2", True), ("single", False)])
 def test_weights_that_are_not_finite_are_never_saved_and_fail_the_job(jobs, scenario, saving):
     changes, ranks = settings_of(scenario)
     settings = SAVING | changes | {"training.local_batch_size": 1, "training.steps": 8, "checkpoint.enable": saving}
-    job = jobs.run(settings | {"checkpoint.interval": 2}, ranks, prepare=partial(spoil_a_weight_in_step, 7), status=1)
+    job = jobs.run(
+        settings | {"checkpoint.interval": 2}, ranks, prepare=partial(put_nan_in_a_weight_at_step, 7), status=1
+    )
     assert "tok_embeddings.weight holds values that are not finite" in job.output
     assert sorted(path.name for path in job.dump.glob("checkpoint/*step*")) == ["step-2", "step-4", "step-6"] * saving
 
@@ -223,7 +225,7 @@ def test_a_hang_up_stops_the_run_except_under_nohup():
 
 
 @pytest.mark.full
-def test_a_restart_goes_on_in_the_same_weights_and_biases_run_and_a_branch_gets_its_own(jobs):
+def test_a_restart_continues_the_same_weights_and_biases_run_and_a_branch_gets_its_own(jobs):
     values, ids = jobs.values(SAVING | {"metrics.enable_wandb": True}), []
     environment = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
     for changes in ({"training.steps": 4}, {"training.steps": 5}, {"training.steps": 5, "checkpoint.load_step": 4}):

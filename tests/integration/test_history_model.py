@@ -24,12 +24,12 @@ SOURCES = {"a": range(0, 93), "b": range(100, 161), "c": range(170, 199)}
 SETTINGS = {"checkpoint.enable": True, "checkpoint.interval": 2, "checkpoint.keep_latest_k": KEEP}
 SETTINGS |= {"model.n_layers": 1, "training.seq_len": SEQ_LEN, "training.global_batch_size": 4}
 SETTINGS |= {"training.dataset_path": None, "lr_scheduler.total_steps": 1000}
-ACTIONS = ("train", "kill", "restart", "go back", "go back and kill", "change the mix", "idle")
+ACTIONS = ("train", "kill", "restart", "roll back", "roll back and kill", "change the mix", "idle")
 ACTIONS += ("corrupt the newest", "budget in tokens", "restart from config.toml")
 
 
 def observe(journal, fatal_event):
-    """Notes each step's sequences and loss. Rank 0 dies at one of its events: a step's end, or a rename."""
+    """Records each step's sequences and loss. Rank 0 dies at one of its events: a step's end, or a folder's rename."""
     events, rank, rows = itertools.count(1), os.environ["RANK"], []
 
     def event():
@@ -47,15 +47,20 @@ def observe(journal, fatal_event):
         real(reporter, record, *args, **options)
         event()
 
-    def rename(path, target, real=Path.rename):
-        event()
-        return real(path, target)
+    def counting(real):
+        def rename(path, target):
+            if path.is_dir():
+                event()
+            return real(path, target)
 
-    Loader.next_batch, Reporter.step, Path.rename = next_batch, report, rename
+        return rename
+
+    Loader.next_batch, Reporter.step = next_batch, report
+    Path.rename, Path.replace = counting(Path.rename), counting(Path.replace)
 
 
-def find_saves(folder, pattern):
-    """Each save's step and maker, which is the description of the job that wrote it."""
+def find_checkpoints(folder, pattern):
+    """Each checkpoint's step, and the description of the job that wrote it."""
     manifests = (json.loads(path.read_text()) for path in folder.glob(f"{pattern}/manifest.json"))
     return {(manifest["step"], manifest["config"]["job"]["description"]) for manifest in manifests}
 
@@ -67,8 +72,8 @@ class Model:
     chance: random.Random
     most_ranks: int
     command: dict = field(default_factory=dict)
-    has_saved: bool = False  # since the command last asked to go back
-    lineages: dict = field(default_factory=lambda: {None: []})  # for each save, its steps' losses and sequences
+    has_saved: bool = False  # since the command last asked to roll back
+    lineages: dict = field(default_factory=lambda: {None: []})  # for each checkpoint, its steps' losses and sequences
     numbers: itertools.count = field(default_factory=itertools.count)
 
     @property
@@ -76,13 +81,13 @@ class Model:
         return self.folder / "dump/checkpoint"
 
     def history(self):
-        """Oldest first. A save that a dead job was setting aside has left it."""
+        """Oldest first. It excludes the checkpoints that a killed job was archiving."""
         record = self.checkpoints / "set-aside/.branch.draft/branch.json"
         leaving = json.loads(record.read_text())["saves"] if record.exists() else []
-        return sorted(save for save in find_saves(self.checkpoints, "step-*") if save[0] not in leaving)
+        return sorted(save for save in find_checkpoints(self.checkpoints, "step-*") if save[0] not in leaving)
 
     def everything(self):
-        return find_saves(self.checkpoints, "**/step-*")
+        return find_checkpoints(self.checkpoints, "**/step-*")
 
     def draw_mix(self):
         names = ["a", *self.chance.sample(["b", "c"], self.chance.randint(0, 2))]
@@ -92,7 +97,7 @@ class Model:
 
     def act(self, action):
         history = self.history()
-        if action.startswith("go back") and history:
+        if action.startswith("roll back") and history:
             step = self.chance.choice(history[:-1] or history)[0]
             self.command |= {"checkpoint.load_step": step, "checkpoint.branch": f"try {next(self.numbers)}"}
             self.has_saved = False
@@ -102,8 +107,8 @@ class Model:
         if action == "corrupt the newest" and len(history) > 1:
             shard = self.checkpoints / f"step-{history.pop()[0]}/__0_0.distcp"
             shard.write_bytes(bytes(shard.stat().st_size))
-        goes_back = "checkpoint.load_step" in self.command and not self.has_saved
-        start = next((s for s in history[::-1] if not goes_back or s[0] == self.command["checkpoint.load_step"]), None)
+        rolls_back = "checkpoint.load_step" in self.command and not self.has_saved
+        start = next((s for s in history[::-1] if not rolls_back or s[0] == self.command["checkpoint.load_step"]), None)
         first = start[0] if start else 0
         if action == "idle" and start:
             before = contents(self.folder / "dump")
@@ -129,7 +134,7 @@ class Model:
         lineage = list(self.lineages[start])
         for entries in zip(*journals, strict=False):
             step, loss, _ = entries[0]
-            assert step == len(lineage) + 1, "the job started from another save"
+            assert step == len(lineage) + 1, "the job started from another checkpoint"
             lineage.append((loss, [token for entry in entries for token in entry[2]]))
             self.lineages[step, name] = list(lineage)
         assert fatal_event or len(lineage) == last_step
@@ -148,7 +153,7 @@ class Model:
         for tokens in SOURCES.values():
             taken, count = [first for _, rows in lineage for first in rows if first in tokens], len(tokens) // SEQ_LEN
             for one_pass in (taken[start : start + count] for start in range(0, len(taken), count)):
-                assert len(set(one_pass)) == len(one_pass), "a sequence came again before its pass had ended"
+                assert len(set(one_pass)) == len(one_pass), "a sequence came again before its epoch had ended"
 
 
 @pytest.mark.parametrize(("seed", "rounds", "most_ranks"), [(0, 1, 1), *full_rows(*((n, 4, 2) for n in range(1, 5)))])

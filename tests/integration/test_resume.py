@@ -1,4 +1,4 @@
-"""A run goes on from a checkpoint in any layout, and says or refuses what has changed."""
+"""A run resumes from a checkpoint in any layout, and logs or refuses what has changed."""
 
 import json
 
@@ -46,7 +46,7 @@ def test_a_chain_of_resumes_through_layouts_follows_the_reference(jobs, chain):
     assert set(map(int, job.whole("step").values())) == {20}
 
 
-def test_shards_that_do_not_divide_are_saved_and_loaded_where_they_lie(jobs):
+def test_shards_that_do_not_divide_are_saved_and_loaded_at_the_right_offsets(jobs):
     settings, earlier = SAVING | {"job.dump_folder": jobs.new_folder("dump"), "model.ffn_hidden_dim": 7}, None
     for steps, scenario in enumerate(("fsdp=3 tp=2", "single", "fsdp=3 tp=2"), 1):
         job = run_scenario(jobs, scenario, settings | {"training.steps": steps})
@@ -67,11 +67,13 @@ def test_a_checkpoint_has_upstreams_names_and_no_pickled_state(jobs):
     assert (folder / "config.toml").exists() and (folder / "tokenizer/tokenizer.model").exists()
 
 
-def test_replicas_take_up_the_rate_of_the_later_save_in_warm_up(jobs):
+def test_replicas_resume_the_learning_rate_during_warm_up(jobs):
     settings = SAVING | {"lr_scheduler.warmup_steps": 8, "checkpoint.interval": 2, "training.steps": 6}
-    unbroken = run_scenario(jobs, "ddp=2 groups", settings)
-    again = {"job.dump_folder": unbroken.dump, "checkpoint.load_step": 4}
-    assert_identical(run_scenario(jobs, "ddp=2 groups", settings | again).whole("weights"), unbroken.whole("weights"))
+    uninterrupted = run_scenario(jobs, "ddp=2 groups", settings)
+    again = {"job.dump_folder": uninterrupted.dump, "checkpoint.load_step": 4}
+    assert_identical(
+        run_scenario(jobs, "ddp=2 groups", settings | again).whole("weights"), uninterrupted.whole("weights")
+    )
 
 
 def test_a_seed_checkpoint_changes_nothing_and_wins_over_the_seed(jobs):
@@ -88,17 +90,17 @@ def saved(jobs):
     return jobs.run(SAVING | {"training.steps": 4, "checkpoint.interval": 2})
 
 
-def go_on(jobs, saved, changes, **options):
-    """From the shared run's last save, without adding to its folder."""
+def resume(jobs, saved, changes, **options):
+    """From the shared run's last checkpoint, without adding to its folder."""
     folder = {"checkpoint.folder": saved.dump / "checkpoint", "checkpoint.load_only": True}
     return jobs.run(SAVING | folder | {"training.steps": 6} | changes, **options)
 
 
-def test_rate_length_and_batch_can_change_and_the_log_lists_them(jobs, saved):
+def test_learning_rate_length_and_batch_can_change_and_the_log_lists_them(jobs, saved):
     changes = {"optimizer.lr": 1e-4, "training.global_batch_size": 12, "training.local_batch_size": 12}
-    job = go_on(jobs, saved, changes | {"lr_scheduler.total_steps": None})
+    job = resume(jobs, saved, changes | {"lr_scheduler.total_steps": None})
     assert job.column("lr") == pytest.approx([1e-4 * 2 / 3, 1e-4 / 3])
-    assert_identical(torch.cat([inputs for inputs, _ in job.batches]), go_on(jobs, saved, {}).batches[0][0])
+    assert_identical(torch.cat([inputs for inputs, _ in job.batches]), resume(jobs, saved, {}).batches[0][0])
     for change in ("optimizer.lr: 0.002 → 0.0001; applies", "training.steps: 4 → 6; the run", "global batch: 24 → 12"):
         assert change in job.output
 
@@ -117,29 +119,29 @@ def test_another_shape_tokenizer_or_dataset_is_refused_by_name(jobs, saved, tmp_
         (other_data, "--checkpoint.exclude_from_loading dataloader"),
         (other_tokenizer, "--checkpoint.allow_tokenizer_change"),
     ]:
-        assert message in go_on(jobs, saved, changes, status=2).output
+        assert message in resume(jobs, saved, changes, status=2).output
     ahead = {"checkpoint.exclude_from_loading": ["dataloader"], "checkpoint.allow_tokenizer_change": True}
-    job = go_on(jobs, saved, other_data | other_tokenizer | ahead)
+    job = resume(jobs, saved, other_data | other_tokenizer | ahead)
     assert job.column("step") == [5, 6]
     assert_identical(job.batches, jobs.run(other_data | {"training.steps": 2}).batches)
 
 
 def test_moved_data_is_the_same_data(jobs, saved, tmp_path):
     (tmp_path / "moved.npy").write_bytes(jobs.tokens.read_bytes())
-    moved = go_on(jobs, saved, {"training.dataset_path": tmp_path / "moved.npy"})
-    assert_identical(moved.whole("weights"), go_on(jobs, saved, {}).whole("weights"))
+    moved = resume(jobs, saved, {"training.dataset_path": tmp_path / "moved.npy"})
+    assert_identical(moved.whole("weights"), resume(jobs, saved, {}).whole("weights"))
 
 
-def test_excluded_state_starts_afresh_in_another_layout(jobs, saved):
+def test_excluded_state_is_reset_in_another_layout(jobs, saved):
     changes = {
         "checkpoint.exclude_from_loading": ["lr_scheduler", "optimizer"],
         "parallelism.tensor_parallel_degree": 2,
     }
-    job = go_on(jobs, saved, changes, ranks=2)
+    job = resume(jobs, saved, changes, ranks=2)
     assert job.column("lr") == saved.column("lr")[:2] and set(map(int, job.whole("step").values())) == {2}
 
 
-def test_an_initial_load_applies_only_until_the_run_has_a_save(jobs, saved):
+def test_an_initial_load_applies_only_until_the_run_has_a_checkpoint(jobs, saved):
     settings = SAVING | {"checkpoint.initial_load_path": saved.dump / "checkpoint/step-4", "training.steps": 1}
     dump = jobs.new_folder("dump")
     (dump / "checkpoint/step-1").mkdir(parents=True)  # a save that never ended
@@ -148,11 +150,11 @@ def test_an_initial_load_applies_only_until_the_run_has_a_save(jobs, saved):
     second = jobs.run(settings | {"job.dump_folder": dump, "training.steps": 2})
     assert_identical(second.whole("initial"), first.whole("weights"))
     whole_state = jobs.run(settings | {"checkpoint.initial_load_model_only": False, "training.steps": 6})
-    assert_identical(whole_state.whole("weights"), go_on(jobs, saved, {}).whole("weights"))
+    assert_identical(whole_state.whole("weights"), resume(jobs, saved, {}).whole("weights"))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_last_save_of_weights_alone_loads_but_does_not_resume(jobs, dtype):
+def test_a_last_checkpoint_with_only_weights_loads_but_does_not_resume(jobs, dtype):
     settings = SAVING | {"checkpoint.last_save_model_only": True, "checkpoint.export_dtype": dtype, "training.steps": 2}
     job = run_scenario(jobs, "fsdp=2", settings)
     same_folder = settings | {"job.dump_folder": job.dump}

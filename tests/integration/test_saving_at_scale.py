@@ -14,12 +14,12 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from torchtitan.checkpoint import writer
-from torchtitan.checkpoint.exchange import Alone
-from torchtitan.checkpoint.manifest import Manifest, data_file
+from torchtitan.checkpoint.manifest import Manifest, tensor_file_name
 from torchtitan.checkpoint.saver import Saver
-from torchtitan.checkpoint.write_plan import Shard, divide
+from torchtitan.checkpoint.writer import Shard, assign_writers
 from torchtitan.cli import export
 from torchtitan.data.loader import Loader
+from torchtitan.distributed.host import HostGroup
 from torchtitan.errors import JobError
 from torchtitan.hf import exporting as hf_export
 
@@ -34,7 +34,7 @@ def lanes_of(rank, step):
 
 
 def keep_a_journal(folder):
-    """Notes under the step of the latest save: files read and written, plans, and all pickling."""
+    """Records file reads and writes, planning and pickling, each under the step of the latest save."""
     rank, step = int(os.environ["RANK"]), 0
 
     def note(*event):
@@ -63,7 +63,7 @@ def keep_a_journal(folder):
     watch(Path, "open", opening)
     watch(hf_export, "save_file", lambda tensors, path, **options: ("write", path.name))
     watch(pickle, "load", lambda file: ("unpickle", Path(file.name).name))
-    watch(writer, "divide", lambda held: ("plan", len(held)))
+    watch(writer, "assign_writers", lambda held: ("plan", len(held)))
     watch(writer, "pickled_items", lambda items: ("pickle", len(items)))
     for name in ("all_gather_object", "gather_object", "scatter_object_list", "broadcast_object_list"):
         watch(dist, name, lambda *args, name=name, **options: ("objects", name))
@@ -99,7 +99,8 @@ def test_later_saves_plan_nothing_and_each_rank_pickles_only_its_own_values(save
     values = ("dataloader", "train_state", "lr_scheduler", "spike_limit")
     shared = sum(len(state[entry]) for entry in values) - len(lanes_of(1, 3))
     for rank in (0, 1):
-        assert events(rank, "objects", 1) and not events(rank, "objects", 2, 3) + events(rank, "unpickle", 2, 3)
+        assert "gather_object" in events(rank, "objects", 1) and not events(rank, "unpickle", 2, 3)
+        assert events(rank, "objects", 2, 3) == ["broadcast_object_list"] * 2, "only each attempt's location"
         assert events(rank, "pickle", 3) == [shared + len(lanes_of(rank, 3))] * 3
 
 
@@ -117,7 +118,7 @@ def test_a_reused_plan_holds_new_values_and_the_last_save_its_own_entries(saved,
 def test_a_save_reads_nothing_back(saved):
     job, events = saved
     for rank in (0, 1):
-        assert data_file(rank) in events(rank, "write", 3) and not events(rank, "read", 1, 2, 3)
+        assert tensor_file_name(rank) in events(rank, "write", 3) and not events(rank, "read", 1, 2, 3)
     for folder in job.dump.glob("checkpoint/step-*"):
         manifest = Manifest.read(folder)
         manifest.verify(folder)
@@ -145,7 +146,7 @@ def test_a_resume_unpickles_once_and_each_rank_checks_the_file_that_it_wrote(job
     torch.testing.assert_close(job.whole("weights"), saved[0].whole("weights"), rtol=0, atol=0)
     for rank in (0, 1):
         assert events(rank, "unpickle", 0) == [".metadata"]
-        assert next(name for name in events(rank, "read", 0) if name.endswith(".distcp")) == data_file(rank)
+        assert next(name for name in events(rank, "read", 0) if name.endswith(".distcp")) == tensor_file_name(rank)
 
 
 @pytest.mark.filterwarnings("ignore:.*assuming the intent")
@@ -157,7 +158,7 @@ def test_a_start_from_another_programs_folder_unpickles_once(jobs, saved, tmp_pa
 
 
 def test_tensors_that_change_in_any_way_get_a_new_plan(tmp_path):
-    square, one_writer = torch.arange(36.0).view(6, 6), writer.Writer(Alone())
+    square, one_writer = torch.arange(36.0).view(6, 6), writer.Writer(HostGroup.single_process())
     states = [
         {"a": square, "b": square[0]},
         {"b": square[1], "a": square.t()},
@@ -177,11 +178,11 @@ def rows(start, count, dtype=torch.float32):
 
 
 def test_replicas_share_the_writing():
-    shares, entries = divide([{("a",): rows(start, 4), ("b",): rows(start, 4)} for start in (0, 4, 0, 4)])
+    shares, entries = assign_writers([{("a",): rows(start, 4), ("b",): rows(start, 4)} for start in (0, 4, 0, 4)])
     assert shares == [[("a",)], [("a",)], [("b",)], [("b",)]] and len(entries["a",].chunks) == 2
 
 
 @pytest.mark.parametrize("other", [rows(4, 3), rows(3, 4), rows(4, 4, torch.int32)])
 def test_shards_with_a_gap_an_overlap_or_two_types_are_not_saved(other):
     with pytest.raises(JobError, match="shards of a do not"):
-        divide([{("a",): rows(0, 4)}, {("a",): other}])
+        assign_writers([{("a",): rows(0, 4)}, {("a",): other}])

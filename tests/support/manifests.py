@@ -1,18 +1,17 @@
 """Step folders without tensors, for tests of what is decided from a manifest."""
 
-from torchtitan.checkpoint.identity import RunIdentity
-from torchtitan.checkpoint.manifest import Manifest, write_with_checksum
+from torchtitan.checkpoint.manifest import Manifest, RunIdentity, write_with_checksum
+from torchtitan.checkpoint.storage import open_checkpoint
 from torchtitan.config.manager import load_config
 from torchtitan.config.render import to_table
 
 
 def write_manifest(checkpoints, step, *, config=None, fingerprint=None, phases=(("tokens",),), files=None):
-    """`phases` has the sources' identities for each time that the data started afresh."""
+    """`phases` has the sources' identities for each time that the data position was reset."""
     folder, records = checkpoints / f"step-{step}", {}
     folder.mkdir(parents=True)
     for name, content in (files or {}).items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        records[name] = write_with_checksum(folder / name, [content])
+        records[name] = write_with_checksum(open_checkpoint(folder), name, [content])
     member = {"name": "source", "key": "0/0", "settings": {}, "weight": 1, "taken": 0}
     phase = {"first_step": 1, "first_row": 0, "pattern_row": 0, "global_batch_size": 4, "seq_len": 2}
     history = [

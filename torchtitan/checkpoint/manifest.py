@@ -1,26 +1,85 @@
-"""A checkpoint's manifest: what run it belongs to, and the size and checksum of each of its files."""
+"""A checkpoint's manifest.json: the run that wrote it, and the size and checksum of every file. Imports no torch.
+
+`Manifest.read` upgrades older formats, so other code sees only the current one.
+"""
 
 import json
-import os
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from torchtitan.checkpoint.identity import RunIdentity
+from torchtitan.checkpoint.storage import DCP_METADATA_FILE, MANIFEST_FILE, CheckpointFiles, open_checkpoint
+from torchtitan.config.schema import Config
 from torchtitan.errors import JobError, UserError
-from torchtitan.utils.files import write_atomically
+from torchtitan.models.shape import Shape
+from torchtitan.tokenizers.base import Tokenizer
+from torchtitan.utils.files import MEBIBYTE
+
+if TYPE_CHECKING:
+    from torchtitan.data.loader import Loader
 
 FORMAT_VERSION = 2
-MANIFEST_FILE, DCP_METADATA_FILE = "manifest.json", ".metadata"
-CONFIG_FILE, METRICS_FILE, TOKENIZER_FOLDER = "config.toml", "metrics.jsonl", "tokenizer"
-BASE_FOLDER = "base"  # the files of the Hugging Face model that the run started from
+
+# What a checkpoint holds besides its manifest and its tensors.
+CONFIG_FILE = "config.toml"
+METRICS_FILE = "metrics.jsonl"
+TOKENIZER_FOLDER = "tokenizer"
+BASE_FOLDER = "base"  # the files, other than weights, of the Hugging Face model that the run started from
+
+FileRecord = list[int]  # [size in bytes, CRC-32]
+_TRANSITIONAL = DCP_METADATA_FILE  # TRANSITIONAL: importers take it from storage.py
 
 
-class Damaged(UserError):
-    """A checkpoint is not as it was written."""
+class CorruptCheckpoint(UserError):
+    """A file of a checkpoint is missing, or differs from what was written."""
+
+
+@dataclass(frozen=True)
+class RunIdentity:
+    """The properties of a run that a resume compares, to decide whether the saved state is still valid."""
+
+    architecture: str
+    shape: dict[str, Any]
+    tokenizer: dict[str, str] | None  # its name and fingerprint
+    data: dict[str, Any]  # see describe_run
+    # These two may change at a resume, which is logged.
+    layout: str
+    global_batch_size: int
+
+    @property
+    def history(self) -> list[Any]:
+        """The phases of the data mix, as JSON."""
+        return self.data["history"]
+
+    def with_history(self, history: list[Any]) -> "RunIdentity":
+        return replace(self, data=self.data | {"history": history})
+
+
+def describe_tokenizer(tokenizer: Tokenizer | None) -> dict[str, str] | None:
+    return {"name": tokenizer.name, "fingerprint": tokenizer.fingerprint} if tokenizer else None
+
+
+def describe_run(
+    config: Config, shape: Shape, tokenizer: Tokenizer | None, loader: "Loader", *, has_text: bool
+) -> RunIdentity:
+    """The history in the result is the loader's at this moment. The saver updates it for each checkpoint."""
+    return RunIdentity(
+        architecture=config.model.name,
+        shape=asdict(shape),
+        tokenizer=describe_tokenizer(tokenizer),
+        data={
+            "has_text": has_text,
+            "has_conversations": loader.has_conversations,
+            "training.seq_len": config.training.seq_len,
+            "debug.seed": config.debug.seed,
+            "history": loader.state_dict()["history"],
+        },
+        layout=loader.layout.describe(),
+        global_batch_size=loader.layout.global_batch_size,
+    )
 
 
 @dataclass(frozen=True)
@@ -29,35 +88,40 @@ class Manifest:
     weights_only: bool
     run: RunIdentity
     config: dict[str, Any]
-    files: dict[str, list[int]]  # size and CRC-32, by relative path
-    format_version: int = FORMAT_VERSION
+    files: dict[str, FileRecord]  # by relative path
+    format_version: int = FORMAT_VERSION  # as stored, before any upgrade
+
+    def to_bytes(self) -> bytes:
+        body = {"format_version": self.format_version, **asdict(self)}
+        return json.dumps({**body, "crc32": _crc_of_json(body)}, indent=1).encode()
 
     def write(self, folder: Path) -> None:
-        body = {"format_version": self.format_version, **asdict(self)}
-        write_atomically(folder / MANIFEST_FILE, json.dumps({**body, "crc32": _crc_of(body)}, indent=1).encode())
+        open_checkpoint(folder).write_manifest(self.to_bytes())
 
     @staticmethod
     def read(folder: Path) -> "Manifest":
         path = folder / MANIFEST_FILE
-        with reading(path):
-            content = path.read_bytes()
+        with explaining_read_errors(path):
+            content = open_checkpoint(folder).read(MANIFEST_FILE)
         try:
             body = json.loads(content)
-            is_whole = body.pop("crc32") == _crc_of(body)
+            is_intact = body.pop("crc32") == _crc_of_json(body)
         except (ValueError, KeyError, AttributeError, TypeError, RecursionError):
-            is_whole = False
-        if not is_whole:
-            raise Damaged(f"{path} is damaged.")
-        if (version := body["format_version"]) > FORMAT_VERSION:
+            is_intact = False
+        if not is_intact:
+            raise CorruptCheckpoint(f"{path} is corrupt.")
+        version = body["format_version"]
+        if version > FORMAT_VERSION:
             raise UserError(f"{folder} has format version {version}; this release reads up to {FORMAT_VERSION}.")
-        return Manifest(**{**body, "run": RunIdentity(**body["run"])})
+        run = RunIdentity(**body.pop("run"))
+        return Manifest(run=_upgrade_format_1(run) if version == 1 else run, **body)
 
     @staticmethod
     def find(folder: Path) -> "Manifest | None":
-        """None where the folder has no intact manifest."""
+        """Like `read`, but returns None if the manifest is missing or corrupt."""
         try:
             return Manifest.read(folder)
-        except Damaged:
+        except CorruptCheckpoint:
             return None
 
     @property
@@ -65,65 +129,106 @@ class Manifest:
         return (self.run.tokenizer or {}).get("fingerprint")
 
     def verify(self, folder: Path, rank: int = 0, ranks: int = 1) -> None:
-        """Check every file, or one rank's share of them.
+        """Check the size and checksum of every file, or of one rank's share of the files.
 
-        That has the file which the rank wrote. In the same layout it loads the same one, then from the page cache.
+        Rank N's share includes the tensor file that rank N wrote. If the layout is unchanged it loads that file next,
+        and finds it in the page cache.
         """
-        in_order = dict.fromkeys([*map(data_file, range(len(self.files))), *sorted(self.files)])
-        for name in [name for name in in_order if name in self.files][rank::ranks]:
-            self._verify_file(folder, name, reads_content=True)
+        tensor_files = [name for name in map(tensor_file_name, range(len(self.files))) if name in self.files]
+        other_files = sorted(self.files.keys() - set(tensor_files))
+        for name in (tensor_files + other_files)[rank::ranks]:
+            self._verify_file(folder, name, check_content=True)
 
     def verify_without_tensors(self, folder: Path) -> None:
-        """Check every file's size, and the content of the tokenizer and of the base model's files."""
+        """Check every file's size, but the checksums of only the tokenizer's and the base model's files."""
         for name in self.files:
-            self._verify_file(folder, name, reads_content=name.startswith((f"{BASE_FOLDER}/", f"{TOKENIZER_FOLDER}/")))
+            self._verify_file(folder, name, check_content=name.startswith((f"{BASE_FOLDER}/", f"{TOKENIZER_FOLDER}/")))
 
-    def _verify_file(self, folder: Path, name: str, *, reads_content: bool) -> None:
-        path, (expected_size, expected_crc) = folder / name, self.files[name]
-        with reading(path):
-            size, crc = size_and_crc(path) if reads_content else (path.stat().st_size, expected_crc)
+    def _verify_file(self, folder: Path, name: str, *, check_content: bool) -> None:
+        checkpoint, path = open_checkpoint(folder), folder / name
+        expected_size, expected_crc = self.files[name]
+        with explaining_read_errors(path):
+            size, crc = size_and_crc(checkpoint, name) if check_content else (checkpoint.size(name), expected_crc)
         if size != expected_size:
-            raise Damaged(f"{path} has {size:,} bytes, not {expected_size:,}.")
+            raise CorruptCheckpoint(f"{path} has {size:,} bytes, not {expected_size:,}.")
         if crc != expected_crc:
-            raise Damaged(f"{path} does not match its checksum.")
+            raise CorruptCheckpoint(f"{path} does not match its checksum.")
+
+
+def _upgrade_format_1(run: RunIdentity) -> RunIdentity:
+    """Format 1 has no history of the data mix: only one mix, and the latest batch size. It becomes a single phase.
+
+    That is wrong for early steps if the batch size ever changed. Only the checkpoint's tensors reveal this, so
+    `restore.read_data_position` makes the correction.
+    """
+    data = run.data
+    stream_settings = {name: value for name, value in data.items() if name.startswith("training.stream_")}
+    columns = zip(data["names"], data["content"], data["training.sources' shares"], strict=True)
+    sources = [
+        {
+            "number": number,
+            "name": name,
+            "identity": identity,
+            "key": f"{data['debug.seed']}/{number}",
+            "settings": stream_settings,
+            "weight": weight,
+            "taken": 0,
+        }
+        for number, (name, identity, weight) in enumerate(columns)
+    ]
+    phase = {
+        "first_step": 1,
+        "first_row": 0,
+        "pattern_row": 0,
+        "global_batch_size": run.global_batch_size,
+        "seq_len": data["training.seq_len"],
+        "sources": sources,
+    }
+    return replace(run, data=data | {"history": [phase], "has_conversations": False})
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Explains a failed read. A file that is gone is damage. Any other may be whole, so the job stops."""
+def explaining_read_errors(path: Path) -> Iterator[None]:
+    """A missing file means that the checkpoint is corrupt. Any other error may be temporary, so it stops the job."""
     try:
         yield
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-        raise Damaged(f"{path} is missing.") from None
+        raise CorruptCheckpoint(f"{path} is missing.") from None
     except OSError as error:
         raise JobError(
-            f"Cannot read {path}: {error.strerror}. The checkpoint may be whole, so it is not passed over. Try again, "
-            "or move its step folder away to go on from an earlier one."
+            f"Cannot read {path}: {error.strerror}. The checkpoint may be intact, so it is not skipped. Try again, "
+            "or move its step folder away to resume from an earlier one."
         ) from None
 
 
-def _crc_of(body: dict[str, Any]) -> int:
-    return zlib.crc32(json.dumps(body, sort_keys=True).encode())
-
-
-def data_file(rank: int) -> str:
+def tensor_file_name(rank: int) -> str:
+    """DCP's name for the file that holds the shards which this rank wrote."""
     return f"__{rank}_0.distcp"
 
 
-def write_with_checksum(path: Path, blocks: Iterable[bytes | memoryview]) -> list[int]:
-    """Write a file through to the disk, and return its size and CRC-32."""
+def write_with_checksum(checkpoint: CheckpointFiles, name: str, blocks: Iterable[bytes | memoryview]) -> FileRecord:
+    """Write a file, computing its checksum on the way so that it need not be read back."""
     size = crc = 0
-    with path.open("wb") as file:
+
+    def counted_blocks() -> Iterator[bytes | memoryview]:
+        nonlocal size, crc
         for block in blocks:
-            size, crc = size + file.write(block), zlib.crc32(block, crc)
-        file.flush()
-        os.fsync(file.fileno())
+            size += len(block)
+            crc = zlib.crc32(block, crc)
+            yield block
+
+    checkpoint.write(name, counted_blocks())
     return [size, crc]
 
 
-def size_and_crc(path: Path) -> list[int]:
+def size_and_crc(checkpoint: CheckpointFiles, name: str) -> FileRecord:
     size = crc = 0
-    with path.open("rb") as file:
-        while block := file.read(1 << 22):
-            size, crc = size + len(block), zlib.crc32(block, crc)
+    with checkpoint.open(name) as file:
+        while block := file.read(4 * MEBIBYTE):
+            size += len(block)
+            crc = zlib.crc32(block, crc)
     return [size, crc]
+
+
+def _crc_of_json(body: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(body, sort_keys=True).encode())

@@ -1,6 +1,7 @@
-"""Loads what a run starts from into the live state, whatever layout it was saved in."""
+"""Loads a `Start` into the model and the other training state, resharding from whatever layout it was saved in."""
 
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 import torch
@@ -11,135 +12,159 @@ from torchtitan.checkpoint.start import Start
 from torchtitan.checkpoint.state import ModelState, SavedTensors, size_problems
 from torchtitan.config.checks import RESTARTABLE_STATE
 from torchtitan.data.loader import POSITION_KEY, Loader
-from torchtitan.data.mix_history import Phase, part_of
+from torchtitan.data.mix_history import part_of, place_of_step
+from torchtitan.distributed.host import HostGroup
 from torchtitan.distributed.shards import local_shard
 from torchtitan.errors import UserError
 from torchtitan.hf.importing import load_hf_weights
 from torchtitan.models.decoder import EMBEDDING_WEIGHT, OUTPUT_WEIGHT
 from torchtitan.utils.log import logger
 
-CLIPPING_ENTRY = "clipping."  # and the route's name
-SPIKES_ENTRY, CALLBACKS_ENTRY = "spike_limit", "callbacks"
-_OTHER_ENTRIES = (CLIPPING_ENTRY, *(f"{entry}." for entry in (*RESTARTABLE_STATE, SPIKES_ENTRY, CALLBACKS_ENTRY)))
+# An entry is a top-level key of a checkpoint. These exist besides the weights and those in RESTARTABLE_STATE.
+CLIPPING_ENTRY = "clipping."  # followed by the route's name
+SPIKES_ENTRY = "spike_limit"
+CALLBACKS_ENTRY = "callbacks"
+_NON_WEIGHT_PREFIXES = (CLIPPING_ENTRY, *(f"{entry}." for entry in (*RESTARTABLE_STATE, SPIKES_ENTRY, CALLBACKS_ENTRY)))
+_LOADER_PREFIX = "dataloader."
 
 
 @runtime_checkable
-class StateOfWeights(Protocol):
-    """State that is kept for each weight, as the optimizer's is. It is given only the keys that a checkpoint has."""
+class PerWeightState(Protocol):
+    """State that is kept per weight, like the optimizer's. Its load_state_dict gets only the keys that were saved."""
 
     def check_saved(self, saved: Collection[str]) -> None:
-        """Refuse a checkpoint with these keys, if it cannot be loaded."""
+        """Raise UserError if a checkpoint with these keys cannot be loaded."""
 
     def reset_state(self) -> None:
-        """Start afresh. Fresh state may be made from the weights' values, so this follows their loading."""
+        """Initialize the state. It may depend on the weights' values, so this is called after they are loaded."""
+
+
+def restore_on_all_ranks(
+    start: Start, model: ModelState, sizes: Mapping[str, torch.Size], states: Mapping[str, Stateful], host: HostGroup
+) -> SavedTensors | None:
+    """Like `restore`, but collective: an error on one rank is raised on all."""
+    readers: list[SavedTensors | None] = []  # not returned from the lambda, which would send it to every rank
+    host.on_all(lambda: readers.append(restore(start, model, sizes, states)))
+    return readers[0]
 
 
 def restore(
     start: Start, model: ModelState, sizes: Mapping[str, torch.Size], states: Mapping[str, Stateful]
 ) -> SavedTensors | None:
-    """Load the weights, and then each other state. `sizes` are those of the whole model's weights.
+    """Load this rank's weights, and then each of `states`. `sizes` has the whole model's shapes, over all stages.
 
-    Returns the open checkpoint if the run takes more than weights from it.
+    If more than weights were loaded, returns the open checkpoint, from which the callbacks load their state.
     """
     if start.path is None:
         return None
-    saved = None
+    reader = None
     if start.is_hugging_face:
         load_hf_weights(start.path, model, sizes)
     else:
-        saved = start.opened_tensors.pop() if start.opened_tensors else SavedTensors(start.path)
-        _restore_step_folder(saved, start, model, sizes, states)
+        reader = start.open_readers.pop() if start.open_readers else SavedTensors(start.path)
+        _load_weights(reader, model, sizes, is_foreign=start.manifest is None)
+        if start.weights_only:
+            logger.info(f"Loaded the weights of {start.path}")
+        else:
+            _load_states(reader, start, states)
+            logger.info(f"Resumed from {start.path}")
+
     if start.weights_only:
-        for part in model.parts:
-            part.reset_training_state()
+        if start.is_resume:  # a finished run whose last checkpoint holds only weights, and so no counters
+            states["train_state"].load_state_dict({"step": start.step})
+        for stage_module in model.parts:
+            stage_module.reset_training_state()
     for entry, owner in states.items():
-        if isinstance(owner, StateOfWeights) and (start.weights_only or entry in start.excluded):
+        if isinstance(owner, PerWeightState) and (start.weights_only or entry in start.excluded):
             owner.reset_state()
-    return None if start.weights_only else saved
+    return None if start.weights_only else reader
 
 
-def _restore_step_folder(
-    saved: SavedTensors,
-    start: Start,
-    model: ModelState,
-    sizes: Mapping[str, torch.Size],
-    states: Mapping[str, Stateful],
+def _load_weights(
+    reader: SavedTensors, model: ModelState, sizes: Mapping[str, torch.Size], *, is_foreign: bool
 ) -> None:
-    _restore_weights(saved, model, sizes, is_foreign=start.manifest is None)
-    if start.weights_only:
-        if start.is_resume and start.manifest:  # a finished run, whose last save holds no counters
-            states["train_state"].load_state_dict({"step": start.manifest.step})
-        logger.info(f"Loaded the weights of {saved.folder}")
-        return
+    """`is_foreign` means that another trainer wrote the checkpoint."""
+
+    def is_weight(name: str) -> bool:
+        if name.startswith(_NON_WEIGHT_PREFIXES) or (name == OUTPUT_WEIGHT and model.shape.tie_embeddings):
+            return False
+        # Another trainer may save other tensors, such as a RoPE table.
+        return not is_foreign or name.startswith("layers.") or name.endswith((".weight", ".bias"))
+
+    # Before v0.2, upstream torchtitan's full checkpoints nest the weights under "model".
+    prefix = "model." if f"model.{EMBEDDING_WEIGHT}" in reader.entries else ""
+    saved_sizes = {name.removeprefix(prefix): entry.size for name, entry in reader.entries.items()}
+    saved_sizes = {name: size for name, size in saved_sizes.items() if name in sizes or is_weight(name)}
+    if problem := next(size_problems(saved_sizes, sizes), None):
+        raise UserError(f"{reader.folder} does not fit the configured model: {problem}.")
+
+    template = model.state_dict()
+    tied_output = template.pop(OUTPUT_WEIGHT, None) if model.shape.tie_embeddings else None
+    model.load_state_dict(reader.read(template, prefix))
+    if is_foreign and tied_output is not None and prefix + OUTPUT_WEIGHT in reader.entries:
+        saved_output = reader.read({OUTPUT_WEIGHT: torch.empty_like(tied_output)}, prefix)[OUTPUT_WEIGHT]
+        if not torch.equal(local_shard(saved_output), local_shard(tied_output)):
+            raise UserError(f"{reader.folder} has an output weight of its own. Add --model.no-tie_embeddings.")
+
+
+def _load_states(reader: SavedTensors, start: Start, states: Mapping[str, Stateful]) -> None:
     for entry, owner in states.items():
-        if ("optimizer" if entry.startswith((CLIPPING_ENTRY, SPIKES_ENTRY)) else entry) in start.excluded:
-            logger.info(f"Starting {entry} afresh, as checkpoint.exclude_from_loading asks")
+        # Statistics of the gradient norm are reset together with the optimizer.
+        excluded_by = "optimizer" if entry.startswith((CLIPPING_ENTRY, SPIKES_ENTRY)) else entry
+        if excluded_by in start.excluded:
+            logger.info(f"Resetting {entry}, as checkpoint.exclude_from_loading asks")
         elif not isinstance(owner, Loader):
-            _restore_entry(saved, entry, owner)
-    if isinstance(loader := states.get("dataloader"), Loader) and start.manifest:
+            _load_entry(reader, entry, owner)
+    # The loader comes last, because it needs the step count.
+    loader = states.get("dataloader")
+    if isinstance(loader, Loader) and start.manifest:
         step = states["train_state"].state_dict()["step"]
-        _restore_data(saved, start.manifest, loader, step, afresh="dataloader" in start.excluded)
-    logger.info(f"Resumed from {saved.folder}")
+        _load_data_position(reader, start.manifest, loader, step, reset="dataloader" in start.excluded)
 
 
-def _restore_entry(saved: SavedTensors, entry: str, owner: Stateful) -> None:
-    """Load one state. What the checkpoint lacks starts afresh, as with a thawed weight or a new route."""
+def _load_entry(reader: SavedTensors, entry: str, owner: Stateful) -> None:
+    """Keys that the checkpoint lacks, as for a newly unfrozen weight or another route, keep their initial values."""
     template, prefix = owner.state_dict(), f"{entry}."
-    keys = saved.keys_under(prefix)
-    found = {key: value for key, value in template.items() if key in keys}
-    if isinstance(owner, StateOfWeights):
-        owner.check_saved(keys)
-        owner.load_state_dict(saved.read(found, prefix) if found else {})
-    elif template and keys:
-        owner.load_state_dict(template | saved.read(found, prefix))
+    saved_keys = reader.keys_under(prefix)
+    to_load = {key: value for key, value in template.items() if key in saved_keys}
+    if isinstance(owner, PerWeightState):
+        owner.check_saved(saved_keys)
+        owner.load_state_dict(reader.read(to_load, prefix))
+    elif template and saved_keys:
+        owner.load_state_dict(template | reader.read(to_load, prefix))
     elif template:
         logger.info(f"The checkpoint has no history for {entry}, so it starts without one")
 
 
-def saved_position(saved: SavedTensors, manifest: Manifest) -> tuple[list[Phase], int]:
-    """The history of the mix, and the count of sequences taken."""
-    history, position = manifest.run.history, saved.read({POSITION_KEY: None}, "dataloader.")[POSITION_KEY]
-    if "history" not in manifest.run.data and position != manifest.step * manifest.run.global_batch_size:
-        history = [part_of(history[0], position, manifest.step)]  # format 1 does not say what changed when
-    return history, position
-
-
-def _restore_data(saved: SavedTensors, manifest: Manifest, loader: Loader, step: int, *, afresh: bool) -> None:
-    """Load the data position. Its keys depend on the saved mix, so the loader has no template as the others do."""
-    prefix, (history, position) = "dataloader.", saved_position(saved, manifest)
+def _load_data_position(reader: SavedTensors, manifest: Manifest, loader: Loader, step: int, *, reset: bool) -> None:
+    """The loader's keys depend on the saved data mix, so its current state dict cannot serve as a template."""
+    history, consumed_samples = read_data_position(reader.folder, manifest, reader)
 
     def read(names: list[str]) -> dict[str, Any]:
-        return saved.read(dict.fromkeys(names), prefix) if names else {}
+        return reader.read(dict.fromkeys(names), _LOADER_PREFIX)
 
-    if afresh:
+    if reset:
         loader.start_afresh(history, step)
     else:
-        loader.resume(history, position, step, saved.keys_under(prefix), read)
+        loader.resume(history, consumed_samples, step, reader.keys_under(_LOADER_PREFIX), read)
 
 
-def _weight_prefix(saved: SavedTensors) -> str:
-    """Upstream's full checkpoints, before v0.2, keep their weights under one entry."""
-    return "model." if f"model.{EMBEDDING_WEIGHT}" in saved.entries else ""
+def read_data_position(path: Path, manifest: Manifest, reader: SavedTensors | None = None) -> tuple[list[Any], int]:
+    """The history of a checkpoint's data mix, as JSON, and the number of samples that had been consumed.
+
+    Opening a large checkpoint is slow, so without a `reader` the count comes from the manifest if it can.
+    """
+    history = manifest.run.history
+    is_history_exact = manifest.format_version > 1  # see manifest._upgrade_format_1
+    if manifest.weights_only or (is_history_exact and reader is None):
+        return history, place_of_step(history, manifest.step + 1)[1]
+    reader = reader or SavedTensors(path)
+    consumed_samples = reader.read({POSITION_KEY: None}, _LOADER_PREFIX)[POSITION_KEY]
+    if not is_history_exact and consumed_samples != manifest.step * manifest.run.global_batch_size:
+        # The batch size changed at an unknown step, so the history can only begin at this checkpoint.
+        history = [part_of(history[0], consumed_samples, manifest.step)]
+    return history, consumed_samples
 
 
-def _restore_weights(
-    saved: SavedTensors, model: ModelState, sizes: Mapping[str, torch.Size], *, is_foreign: bool
-) -> None:
-    def is_weight(name: str) -> bool:
-        if name.startswith(_OTHER_ENTRIES) or (name == OUTPUT_WEIGHT and model.shape.tie_embeddings):
-            return False
-        # Another trainer may keep entries of its own, such as a table for RoPE.
-        return not is_foreign or name.startswith("layers.") or name.endswith((".weight", ".bias"))
-
-    prefix = _weight_prefix(saved)
-    found = {name.removeprefix(prefix): entry.size for name, entry in saved.entries.items()}
-    found = {name: size for name, size in found.items() if name in sizes or is_weight(name)}
-    if problem := next(size_problems(found, sizes), None):
-        raise UserError(f"{saved.folder} does not fit the configured model: {problem}.")
-    template = model.state_dict()
-    output = template.pop(OUTPUT_WEIGHT, None) if model.shape.tie_embeddings else None
-    model.load_state_dict(saved.read(template, prefix))
-    if is_foreign and output is not None and prefix + OUTPUT_WEIGHT in saved.entries:
-        other = saved.read({OUTPUT_WEIGHT: torch.empty_like(output)}, prefix)[OUTPUT_WEIGHT]
-        if not torch.equal(local_shard(other), local_shard(output)):
-            raise UserError(f"{saved.folder} has an output weight of its own. Add --model.no-tie_embeddings.")
+def saved_position(saved: SavedTensors, manifest: Manifest) -> tuple[list[Any], int]:  # TRANSITIONAL
+    return read_data_position(saved.folder, manifest, saved)

@@ -1,6 +1,9 @@
-"""Writes checkpoints, at once or in the background."""
+"""Saves checkpoints, either synchronously or in a background thread.
 
-import shutil
+`Saver.save` checks the state for NaNs and takes a snapshot of it. For an asynchronous save, it copies the snapshot to
+host memory and returns. `Saver._write` then follows the commit protocol of `storage.py`, and prunes old checkpoints.
+"""
+
 import time
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -12,20 +15,19 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from torchtitan.checkpoint.candidates import without_one_time_keys
-from torchtitan.checkpoint.exchange import by_first, together
-from torchtitan.checkpoint.folder import CheckpointFolder
-from torchtitan.checkpoint.identity import RunIdentity
 from torchtitan.checkpoint.manifest import (
     CONFIG_FILE,
     METRICS_FILE,
     TOKENIZER_FOLDER,
     Manifest,
+    RunIdentity,
     size_and_crc,
     write_with_checksum,
 )
+from torchtitan.checkpoint.start import without_one_time_keys
 from torchtitan.checkpoint.state import ModelState
-from torchtitan.checkpoint.writer import Snapshot, Writer
+from torchtitan.checkpoint.storage import MANIFEST_FILE, CheckpointStorage, open_checkpoint
+from torchtitan.checkpoint.writer import Key, Snapshot, Writer
 from torchtitan.config.render import to_table, to_toml
 from torchtitan.config.schema import Config
 from torchtitan.distributed.device import mark_queued_work
@@ -36,7 +38,6 @@ from torchtitan.distributed.world import World
 from torchtitan.errors import JobError
 from torchtitan.hf.exporting import export_checkpoint
 from torchtitan.tokenizers.base import Tokenizer
-from torchtitan.utils.files import flush_to_disk
 from torchtitan.utils.log import logger
 
 
@@ -45,26 +46,37 @@ class HasState(Protocol):
 
 
 class Saver:
-    """Decides when a save is due, and writes the model and the other states as a step folder."""
+    """Decides when a checkpoint is due, and writes it. Use it as a context manager, which waits for the last write.
+
+    `states` maps each top-level key of the checkpoint, such as "optimizer" or "dataloader", to the object that owns
+    that state. `carried` holds the base model's files, which every checkpoint includes, by their relative paths.
+    """
 
     def __init__(
         self,
         config: Config,
         run: RunIdentity,
         tokenizer: Tokenizer | None,
-        folder: CheckpointFolder,
+        storage: CheckpointStorage,
         model: ModelState,
         states: Mapping[str, HasState],
         world: World,
         carried: Mapping[str, bytes],
     ) -> None:
-        self.config, self.options, self.run, self.tokenizer = config, config.checkpoint, run, tokenizer
-        self.folder, self.model, self.states, self.world = folder, model, states, world
+        self.config = config
+        self.options = config.checkpoint
+        self.run = run
+        self.tokenizer = tokenizer
+        self.storage = storage
+        self.folder: Any = storage  # TRANSITIONAL
+        self.model = model
+        self.states = states
+        self.world = world
         self.carried = carried
         self.is_on = self.options.saves
         self.last_saved: Path | None = None
-        self._saved_at = time.monotonic()
-        # A save in the background must not share a group with the training that goes on.
+        self._last_save_time = time.monotonic()
+        # The background thread needs a process group of its own, because training continues to run collectives.
         self._host = HostGroup(config.comm.file_timeout_seconds)
         self._writer = Writer(self._host)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
@@ -74,15 +86,15 @@ class Saver:
         return step % self.options.interval == 0 or (step == 1 and self.options.enable_first_step_checkpoint)
 
     def is_overdue(self) -> bool:
-        """Whether interval_seconds has passed by this rank's clock; ranks must agree before they act on it."""
+        """Whether interval_seconds has passed on this rank's clock. The ranks must agree before they act on it."""
         seconds = self.options.interval_seconds
-        return seconds is not None and time.monotonic() - self._saved_at >= seconds
+        return seconds is not None and time.monotonic() - self._last_save_time >= seconds
 
     def save(self, step: int, *, is_last: bool = False) -> None:
-        """Save this step. On return the weights may change again, though a background write may still go on."""
+        """Save this step. Collective. When it returns, training may change the state, even if the write is not done."""
         if not self.is_on:
-            if is_last:
-                together(self.world.host, lambda: _refuse_non_finite(self.model.state_dict(), step))
+            if is_last:  # a run that ends with NaNs in its weights has failed, whether it saves them or not
+                self.world.host.on_all(lambda: _require_finite(self.model.state_dict(), step))
             return
         self.wait()
         weights_only = step == 0 or (is_last and self.options.last_save_model_only)
@@ -90,97 +102,122 @@ class Saver:
         if weights_only and is_last:
             dtype, buffers = getattr(torch, self.options.export_dtype), self.model.buffers()
             weights = {name: weight if name in buffers else weight.to(dtype) for name, weight in weights.items()}
-        others = {} if weights_only else {entry: owner.state_dict() for entry, owner in self.states.items()}
-        together(self.world.host, lambda: _refuse_non_finite(weights | others.get("optimizer", {}), step))
-        snapshot = Snapshot.of(
-            {(name,): weight for name, weight in weights.items()}
-            | {(entry, key): item for entry, items in others.items() for key, item in items.items()}
-        )
-        descriptions = self._descriptions(step) if self._host.rank == 0 else {}
+        states = {} if weights_only else {entry: owner.state_dict() for entry, owner in self.states.items()}
+        self.world.host.on_all(lambda: _require_finite(weights | states.get("optimizer", {}), step))
+
+        flat_state: dict[Key, Any] = {(name,): weight for name, weight in weights.items()}
+        flat_state |= {(entry, key): value for entry, state in states.items() for key, value in state.items()}
+        snapshot = Snapshot.of(flat_state)
+        run = self.run.with_history(self.states["dataloader"].state_dict()["history"])
+        manifest = Manifest(step, weights_only, run, to_table(self.config), files={})
+        extra_files = self._extra_files(step) if self._host.rank == 0 else {}
         if self.options.async_mode == "disabled":
-            self._write(snapshot, descriptions, step, weights_only, is_last)
+            self._write(snapshot, manifest, extra_files, is_last)
         else:
-            staged = self._staged(snapshot)
-            self._pending = self._thread.submit(self._write, staged, descriptions, step, weights_only, is_last)
-        self._saved_at = time.monotonic()
-
-    def _descriptions(self, step: int) -> dict[str, bytes]:
-        """The files beside the tensors. With the metrics so far, a save carries its own history."""
-        metrics = self.config.job.folder / METRICS_FILE
-        return self._lasting_files | ({METRICS_FILE: metrics.read_bytes()} if step and metrics.exists() else {})
-
-    @cached_property
-    def _lasting_files(self) -> dict[str, bytes]:
-        tokenizer = self.tokenizer.files() if self.tokenizer else {}
-        files = {f"{TOKENIZER_FOLDER}/{name}": content for name, content in tokenizer.items()}
-        return {**files, **self.carried, CONFIG_FILE: to_toml(without_one_time_keys(self.config)).encode()}
-
-    def _staged(self, snapshot: Snapshot) -> Snapshot:
-        # A copy that does not block goes to pinned memory, which torch keeps for the next save.
-        pinned = self.options.async_mode == "async_with_pinned_mem"
-        staged = snapshot.copied(lambda tensor: tensor.contiguous().to("cpu", non_blocking=pinned, copy=True))
-        mark_queued_work(self.world.device)()
-        return staged
-
-    def _write(
-        self, snapshot: Snapshot, descriptions: dict[str, bytes], step: int, weights_only: bool, is_last: bool
-    ) -> None:
-        host, started, draft = self._host, time.monotonic(), self.folder.draft_of(step)
-        try:
-            by_first(host, lambda: self.folder.new_draft(step))
-            files = self._writer.write(snapshot, draft)
-            manifest = Manifest(step, weights_only, self.run, to_table(self.config), files)
-            by_first(host, lambda: self._commit(draft, manifest, descriptions))
-        except LostRank as error:
-            raise LostRank(f"Could not save step {step}; earlier checkpoints are intact. {error}") from None
-        except (JobError, OSError) as error:
-            if host.rank == 0:
-                shutil.rmtree(draft, ignore_errors=True)
-            host.gather(None)  # no rank exits before the space is given back
-            raise JobError(
-                f"Could not save step {step} in {self.folder.path}: {error}. Is the disk full, or the folder "
-                "not shared by all ranks? Earlier checkpoints are intact."
-            ) from None
-        self.last_saved = self.folder.of_step(step)
-        logger.info(f"Saved {self.last_saved} in {time.monotonic() - started:.1f} s")
-        if is_last and self.options.last_save_in_hf:
-            _add_export(self.folder.of_step(step), host)
-
-    def _commit(self, draft: Path, manifest: Manifest, descriptions: Mapping[str, bytes]) -> None:
-        for name in manifest.files:
-            (draft / name).stat()  # a rank may have written to a folder of this name on a disk of its own
-        replace(manifest, files=manifest.files | _add_files(draft, descriptions)).write(draft)
-        self.folder.commit(draft, manifest.step)
-        self.folder.prune(self.options.keep_latest_k)
-
-    def raise_if_failed(self) -> None:
-        if self._pending and self._pending.done():
-            self.wait()
+            self._pending = self._thread.submit(self._write, self._stage(snapshot), manifest, extra_files, is_last)
+        self._last_save_time = time.monotonic()
 
     def wait(self) -> None:
+        """Block until the background write has finished, and raise its error if it failed."""
         pending, self._pending = self._pending, None
         if pending:
             pending.result()
 
+    def raise_if_failed(self) -> None:
+        """Like `wait`, but returns at once if the background write is still running."""
+        if self._pending and self._pending.done():
+            self.wait()
+
     def __enter__(self) -> "Saver":
         return self
 
-    def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
-        if failure is None:
+    def __exit__(self, error_type: type[BaseException] | None, *details: object) -> None:
+        if error_type is None:
             self.wait()
         elif self._pending:
-            # The save is still worth having, but a peer that it needs may be what failed.
+            # The checkpoint is still worth finishing, but a rank that it needs may have died, so limit the wait.
             wait([self._pending], timeout=self.config.comm.train_timeout_seconds)
         self._thread.shutdown(wait=False)
 
+    def _extra_files(self, step: int) -> dict[str, bytes]:
+        """The files besides the tensors. They include the metrics so far, which a resume or a rollback restores."""
+        metrics = self.config.job.folder / METRICS_FILE
+        return self._constant_files | ({METRICS_FILE: metrics.read_bytes()} if step and metrics.exists() else {})
 
-def _refuse_non_finite(tensors: Mapping[str, Any], step: int) -> None:
-    """Fail the job on a NaN or an infinity, as saves of such weights would push the good ones out."""
-    shards = {name: local_shard(tensor) for name, tensor in tensors.items() if isinstance(tensor, Tensor)}
-    # The two extremes show any NaN or infinity, and need no temporary of the tensor's size.
-    ends = {name: torch.stack(shard.aminmax()) for name, shard in shards.items() if shard.numel()}
-    for name, pair in ends.items():
-        if not pair.isfinite().all():
+    @cached_property
+    def _constant_files(self) -> dict[str, bytes]:
+        tokenizer_files = self.tokenizer.files() if self.tokenizer else {}
+        files = {f"{TOKENIZER_FOLDER}/{name}": content for name, content in tokenizer_files.items()}
+        return {**files, **self.carried, CONFIG_FILE: to_toml(without_one_time_keys(self.config)).encode()}
+
+    def _stage(self, snapshot: Snapshot) -> Snapshot:
+        """Copy the snapshot to host memory."""
+        # A non-blocking copy allocates pinned memory, which torch caches for the next save.
+        pinned = self.options.async_mode == "async_with_pinned_mem"
+        staged = snapshot.copied(lambda tensor: tensor.contiguous().to("cpu", non_blocking=pinned, copy=True))
+        wait_for_copies = mark_queued_work(self.world.device)
+        wait_for_copies()
+        return staged
+
+    def _write(self, snapshot: Snapshot, manifest: Manifest, extra_files: dict[str, bytes], is_last: bool) -> None:
+        host, step = self._host, manifest.step
+        started = time.monotonic()
+        attempt = None
+        try:
+            attempt = host.on_first(lambda: self.storage.new_attempt(step))
+            tensor_files = self._writer.write(snapshot, attempt)
+            host.on_first(lambda: self._commit(attempt, replace(manifest, files=tensor_files), extra_files))
+        except LostRank as error:
+            raise LostRank(f"Could not save step {step}; earlier checkpoints are intact. {error}") from None
+        except (JobError, OSError) as error:
+            if attempt and host.rank == 0:
+                self.storage.discard(attempt)
+            host.barrier()  # a rank that exits ends the job, so none may exit before the disk space is freed
+            raise JobError(
+                f"Could not save step {step} in {self.storage.path}: {error}. Is the disk full, or the folder "
+                "not shared by all ranks? Earlier checkpoints are intact."
+            ) from None
+        self.last_saved = self.storage.checkpoint(step).path
+        logger.info(f"Saved {self.last_saved} in {time.monotonic() - started:.1f} s")
+        if is_last and self.options.last_save_in_hf:
+            _add_hugging_face_export(self.last_saved, host)
+
+    def _commit(self, attempt: Path, manifest: Manifest, extra_files: Mapping[str, bytes]) -> None:
+        checkpoint = open_checkpoint(attempt)
+        for name in manifest.files:
+            checkpoint.size(name)  # raises if a rank wrote to a folder of the same name on a disk of its own
+        records = {name: write_with_checksum(checkpoint, name, [content]) for name, content in extra_files.items()}
+        self.storage.commit(attempt, manifest.step, replace(manifest, files=manifest.files | records).to_bytes())
+        prune(self.storage, self.options.keep_latest_k, manifest.step)
+
+
+def prune(storage: CheckpointStorage, keep: int, newest_step: int) -> None:
+    """Delete all but the latest `keep` checkpoints up to `newest_step`. If `keep` is 0, delete nothing.
+
+    Later checkpoints, which a rollback has yet to archive, do not count. Nor do other trainers' checkpoints.
+    """
+    if keep == 0:
+        return
+    steps = [step for step in storage.steps() if step <= newest_step and storage.checkpoint(step).exists(MANIFEST_FILE)]
+    for step in steps[keep:]:
+        path = storage.checkpoint(step).path
+        try:
+            manifest = Manifest.read(path)
+        except JobError:
+            continue  # only the manifest can tell our files from the user's
+        try:
+            storage.delete(step, manifest.files)
+        except OSError as error:
+            logger.warning(f"Could not remove the old checkpoint {path}: {error}")
+
+
+def _require_finite(state: Mapping[str, Any], step: int) -> None:
+    """Fail the job on a NaN or an infinity. If such state were saved, pruning would delete the good checkpoints."""
+    shards = {name: local_shard(value) for name, value in state.items() if isinstance(value, Tensor)}
+    # Any NaN or infinity shows in the minimum or the maximum, and computing those needs no full-size temporary.
+    extremes = {name: torch.stack(shard.aminmax()) for name, shard in shards.items() if shard.numel()}
+    for name, min_and_max in extremes.items():
+        if not min_and_max.isfinite().all():
             raise JobError(
                 f"After step {step}, {name} holds values that are not finite, so nothing was saved and the run "
                 "has stopped. Any earlier checkpoints are intact. Lower optimizer.lr, or check the data and the "
@@ -188,32 +225,22 @@ def _refuse_non_finite(tensors: Mapping[str, Any], step: int) -> None:
             )
 
 
-def _add_files(draft: Path, files: Mapping[str, bytes]) -> dict[str, list[int]]:
-    """Write the files, and return their sizes and checksums."""
-    folders = {(draft / name).parent for name in files}
-    for folder in folders:
-        folder.mkdir(parents=True, exist_ok=True)
-    records = {name: write_with_checksum(draft / name, [content]) for name, content in files.items()}
-    for folder in folders:
-        flush_to_disk(folder)
-    return records
-
-
-def _add_export(folder: Path, host: HostGroup) -> None:
-    """Add the Hugging Face files after the commit, so that a failed export costs no training."""
+def _add_hugging_face_export(path: Path, host: HostGroup) -> None:
+    """Export into a checkpoint that is already committed, so that a failed export loses no training."""
+    checkpoint = open_checkpoint(path)
     try:
-        own = export_checkpoint(folder, folder, host=host)
-        shares = host.on_all(lambda: {name: size_and_crc(folder / name) for name in own})
+        own_names = export_checkpoint(path, path, host=host)
+        records_by_rank = host.on_all(lambda: {name: size_and_crc(checkpoint, name) for name in own_names})
 
-        def list_in_manifest() -> None:
-            manifest = Manifest.read(folder)
-            added = {name: record for share in shares for name, record in share.items()}
-            replace(manifest, files=manifest.files | added).write(folder)
+        def add_to_manifest() -> None:
+            manifest = Manifest.read(path)
+            added = {name: record for records in records_by_rank for name, record in records.items()}
+            replace(manifest, files=manifest.files | added).write(path)
 
-        by_first(host, list_in_manifest)
+        host.on_first(add_to_manifest)
     except (JobError, OSError) as error:
         if not isinstance(error, LostRank):
-            host.gather(None)  # no rank exits before the export's draft is removed
+            host.barrier()  # no rank may exit before the export's staging folder is removed
         raise JobError(
-            f"{folder} is saved, but checkpoint.last_save_in_hf failed: {error} Try again with `torchtitan export`."
+            f"{path} is saved, but checkpoint.last_save_in_hf failed: {error} Try again with `torchtitan export`."
         ) from None

@@ -1,20 +1,29 @@
-"""Decides what a run starts from. It never falls back to random weights where some were meant to load.
+"""Chooses what a run starts from, and archives the checkpoints that this choice abandons. Imports no torch.
 
-Imports no torch, so that the commands which only predict a run can use it.
+In order of preference, a run starts from one of its own checkpoints, checkpoint.initial_load_path, Hugging Face
+weights, or the seed. It never falls back to random weights when other weights were meant to be loaded.
 """
 
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
-from torchtitan.checkpoint.candidates import Candidate, candidates
-from torchtitan.checkpoint.folder import SET_ASIDE_FOLDER, CheckpointFolder, was_finished
-from torchtitan.checkpoint.history import History
-from torchtitan.checkpoint.manifest import CONFIG_FILE, DCP_METADATA_FILE, MANIFEST_FILE, Damaged, Manifest, reading
-from torchtitan.config.schema import CheckpointConfig, Config
+from torchtitan.checkpoint.manifest import CONFIG_FILE, CorruptCheckpoint, Manifest, explaining_read_errors
+from torchtitan.checkpoint.storage import (
+    DCP_METADATA_FILE,
+    MANIFEST_FILE,
+    Branch,
+    CheckpointStorage,
+    open_checkpoint,
+    open_storage,
+)
+from torchtitan.config.render import changed_keys
+from torchtitan.config.schema import KEYS, Config
 from torchtitan.data.mix_history import known_sources
 from torchtitan.errors import UserError
+from torchtitan.utils.files import user_path
 from torchtitan.utils.hub import local_folder
 from torchtitan.utils.log import logger
 
@@ -22,201 +31,346 @@ if TYPE_CHECKING:
     from torchtitan.checkpoint.state import SavedTensors
     from torchtitan.distributed.host import HostGroup
 
+# These keys request a rollback or a reset of some state. A request applies only once, so that it can stay in a command
+# that a scheduler restarts: once that command has written a checkpoint, it resumes as usual.
+ONE_TIME_KEYS = ("checkpoint.load_step", "checkpoint.exclude_from_loading", "checkpoint.branch")
+# Changing a key with one of these prefixes makes the request a new one, which applies again...
+_TRAINING_KEYS = ("model.", "optimizer.", "lr_scheduler.", "training.", "debug.seed")
+# ...except for these, which only set how long or how efficiently the same training runs.
+_EXECUTION_KEYS = (
+    "model.print_after_conversion",
+    "optimizer.implementation",
+    "optimizer.early_step_in_backward",
+    "training.steps",
+    "training.max_tokens",
+    "training.epochs",
+    "training.local_batch_size",
+    "training.max_skipped_steps",
+    "training.loss_chunk_tokens",
+    "training.enable_cpu_offload",
+    "training.data_cache_path",
+    "training.dataloader.",
+    "training.gc_",
+)
+
+Reason = Literal[
+    "initial",  # not one of the run's checkpoints: initial_load_path, Hugging Face weights or the seed
+    "resume",  # the newest checkpoint
+    "request_applied",  # the newest checkpoint, written by this same command after it applied its one-time request
+    "rollback",  # a step that was asked for
+    "archived_origin",  # the checkpoint at which the step count was reset, until the run has written a new one
+]
+
 
 @dataclass(frozen=True)
 class Start:
-    """The folder that a run loads, and what it takes from there."""
+    """What a run loads before its first step, and which state it takes from there."""
 
-    path: Path | None = None  # None: from the seed
-    manifest: Manifest | None = None  # None: weights that another program wrote
+    path: Path | None = None  # None: the weights are initialized from the seed
+    manifest: Manifest | None = None  # None: another program wrote the weights
     weights_only: bool = True
-    is_own: bool = False  # from the run's own checkpoint folder
     is_hugging_face: bool = False
-    excluded: list[str] = field(default_factory=list)  # the state that is reset
-    rolls_back: bool = False  # checkpoint.load_step applies
-    saved_steps: list[int] = field(default_factory=list)  # of the checkpoints in the run's history, newest first
-    # Where they had to be opened to check them. Loading takes them out, as a large model's metadata takes gigabytes.
-    opened_tensors: "list[SavedTensors]" = field(default_factory=list)
+    excluded: list[str] = field(default_factory=list)  # the state that is reset instead of loaded
+    reason: Reason = "initial"
+    stored_step: int | None = None  # the step under which the run's own storage holds this checkpoint
+    saved_steps: list[int] = field(default_factory=list)  # of all the run's checkpoints, newest first
+    # Verifying another program's checkpoint opens it. Loading pops the reader, as its metadata can take gigabytes.
+    open_readers: "list[SavedTensors]" = field(default_factory=list)
+
+    @property
+    def is_own(self) -> bool:
+        return self.reason != "initial"
 
     @property
     def is_resume(self) -> bool:
-        """A seed checkpoint is the run's own too, but training starts with it."""
-        return self.is_own and self.path is not None and self.path.name != "step-0"
+        """A seed checkpoint (step 0) is the run's own too, but it begins training rather than resuming it."""
+        return self.is_own and self.stored_step != 0
+
+    @property
+    def rolls_back(self) -> bool:
+        return self.reason == "rollback"
 
     @property
     def step(self) -> int:
-        """The steps that the run has behind it."""
-        keeps_the_count = self.is_own if self.weights_only else "train_state" not in self.excluded
-        return self.manifest.step if self.manifest and keeps_the_count else 0
+        """The number of steps that count as done."""
+        keeps_step_count = self.is_own if self.weights_only else "train_state" not in self.excluded
+        return self.manifest.step if self.manifest and keeps_step_count else 0
 
     @property
     def has_data_position(self) -> bool:
         return self.manifest is not None and not self.weights_only and "dataloader" not in self.excluded
 
     def resumed_sources(self) -> set[str]:
-        """The identities of the data sources whose positions the run takes from the checkpoint."""
-        history = self.manifest.run.history if self.manifest and self.has_data_position else None
-        return {source["identity"] for source in known_sources(history)} if history else set()
+        """The identities of the data sources whose positions are loaded from the checkpoint."""
+        if not (self.manifest and self.has_data_position):
+            return set()
+        return {source["identity"] for source in known_sources(self.manifest.run.history)}
 
-    def steps_to_archive(self, folder: CheckpointFolder) -> list[int]:
-        """The checkpoints that leave the run's history once it trains: all but those that it continues."""
-        continues = self.path == folder.of_step(self.step)
-        return [step for step in self.saved_steps if step > self.step or not continues]
+    def steps_to_archive(self, _folder: object = None) -> list[int]:  # TRANSITIONAL: the argument
+        """The checkpoints that this start abandons: the later ones, or all if it does not continue their step count."""
+        continues_history = self.stored_step == self.step
+        return [step for step in self.saved_steps if step > self.step or not continues_history]
 
 
 def choose_start(config: Config, host: "HostGroup") -> Start:
     """The first candidate that matches its checksums, or else Hugging Face weights or the seed. Collective."""
-    steps = _finished_steps(History(config.checkpoint_folder), config.checkpoint, host)
-    for candidate in host.on_first(lambda: list(candidates(config))):
-        try:
-            start = _own(candidate, host) if candidate.is_own else _initial(candidate, config.checkpoint, host)
-        except Damaged as error:
-            if not candidate.may_be_skipped:
-                raise
-            logger.warning(f"CHECKPOINT {candidate.path.name} IS DAMAGED and is passed over: {error}")
-        else:
-            _explain(candidate, config, steps)
-            return _as_candidate(start, candidate, config.checkpoint, steps)
-    return replace(_without_checkpoint(config, host, steps), saved_steps=steps)
+    storage = open_storage(config.checkpoint_folder)
+    steps, uncommitted = host.on_first(lambda: (storage.steps(), storage.uncommitted_steps()))
+    if steps and not config.checkpoint.enable:
+        logger.warning(f"{storage.path} holds checkpoints, but checkpoint.enable is off: not resuming.")
+    if uncommitted and config.checkpoint.enable:
+        names = ", ".join(f"step-{step}" for step in sorted(uncommitted))
+        logger.warning(
+            f"Skipping folders in {storage.path} that have neither {MANIFEST_FILE} nor {DCP_METADATA_FILE}: {names}. "
+            "If they are copies of checkpoints, copy them again, including hidden files."
+        )
+    for candidate in host.on_first(lambda: list(_candidates(config, storage, steps))):
+        can_skip = candidate.reason in ("resume", "request_applied")  # the user did not ask for this very checkpoint
+        if start := _verify_or_skip(candidate, host) if can_skip else _verify(candidate, host):
+            _explain_one_time_request(start, config)
+            return start
+    return _start_without_checkpoint(config, storage, steps, host)
 
 
 def preview_start(config: Config) -> Start:
-    """What `choose_start` will choose, unless a tensor file has the right size and the wrong checksum.
+    """What `choose_start` will return, unless a tensor file has the right size but the wrong checksum.
 
-    It reads no tensor, downloads nothing and refuses nothing, so it suits the commands that do not train. It
-    leaves out weights that another program wrote, which tell nothing about the run.
+    This is for commands that do not train: it reads no tensors, downloads nothing and refuses nothing. It ignores
+    weights that another program wrote, because they say nothing about the run.
     """
-    history = History(config.checkpoint_folder)
-    steps = [step for step in history.steps() if was_finished(history.folder.of_step(step))]
-    for candidate in candidates(config):
-        with suppress(Damaged):
+    storage = open_storage(config.checkpoint_folder)
+    steps = storage.steps()
+    for candidate in _candidates(config, storage, steps):
+        assert candidate.path is not None
+        with suppress(CorruptCheckpoint):
             manifest = Manifest.read(candidate.path)
             manifest.verify_without_tensors(candidate.path)
-            start = Start(candidate.path, manifest, manifest.weights_only)
-            return _as_candidate(start, candidate, config.checkpoint, steps)
+            weights_only = manifest.weights_only if candidate.is_own else candidate.weights_only
+            return replace(candidate, manifest=manifest, weights_only=weights_only)
     return Start(saved_steps=steps)
 
 
-def _as_candidate(start: Start, candidate: Candidate, options: CheckpointConfig, steps: list[int]) -> Start:
-    return replace(
-        start,
-        weights_only=start.weights_only if candidate.is_own else options.initial_load_model_only,
-        is_own=candidate.is_own,
-        excluded=candidate.excluded,
-        rolls_back=candidate.reason == "load_step",
-        saved_steps=steps,
+def choose_rollback(storage: CheckpointStorage, step: int, host: "HostGroup") -> Start:
+    """The newest intact checkpoint with full training state at or before `step`, whatever the config says. Collective.
+
+    This is for rolling back in the middle of a run. No asynchronous save may be in progress.
+    """
+    steps = host.on_first(storage.steps)
+    earlier = [saved for saved in steps if saved <= step]
+    for candidate in host.on_first(lambda: [_own_candidate(storage, saved, "rollback", steps) for saved in earlier]):
+        start = _verify_or_skip(candidate, host)
+        if start and not start.weights_only:
+            return start
+    raise UserError(
+        f"Cannot roll back: {storage.path} has no intact checkpoint with full training state at or before step "
+        f"{step}. {_describe_steps(steps)}"
     )
 
 
-def _finished_steps(history: History, options: CheckpointConfig, host: "HostGroup") -> list[int]:
-    """The steps that the run has saves of. Warns of folders that will not be used."""
-    folder = history.folder
-    found = host.on_first(lambda: {step: was_finished(folder.of_step(step)) for step in history.steps()})
-    steps = [step for step, is_finished in found.items() if is_finished]
-    unfinished = [f"step-{step}" for step in sorted(found) if step not in steps]
-    if steps and not options.enable:
-        logger.warning(f"{folder.path} holds checkpoints, but checkpoint.enable is off: not resuming.")
-    if unfinished and options.enable:
-        logger.warning(
-            f"Passed over in {folder.path}, with neither {MANIFEST_FILE} nor {DCP_METADATA_FILE}: "
-            f"{', '.join(unfinished)}. If they are copies of checkpoints, copy them again, hidden files included."
-        )
-    return steps
+def archive_abandoned_checkpoints(start: Start, storage: CheckpointStorage, attachments: Iterable[Path]) -> bool:
+    """Archive `start.steps_to_archive()` with copies of the attached files, and return whether there were any.
+
+    Rank 0 calls this once the run has trained a step, so that a job which trains nothing changes nothing.
+    """
+    storage.finish_archiving()
+    steps = start.steps_to_archive()
+    if not steps:
+        return False
+    if start.rolls_back:
+        reason = f"the run rolled back to step {start.stored_step}"
+    elif start.is_resume and "train_state" in start.excluded:
+        reason = "the step count was reset"
+    else:
+        reason = "corrupt"
+    loaded_step = start.stored_step if start.is_resume else None
+    copies = {path.name: path.read_bytes() for path in attachments if path.exists()}
+    storage.archive(Branch(steps, loaded_step, start.excluded, reason), copies)
+    return True
 
 
-def _explain(chosen: Candidate, config: Config, steps: list[int]) -> None:
+def without_one_time_keys(config: Config) -> Config:
+    """The config to write to config.toml, which other runs may extend. A checkpoint's manifest keeps these keys."""
+    return config.with_values({key: KEYS[key].default for key in ONE_TIME_KEYS})
+
+
+def _candidates(config: Config, storage: CheckpointStorage, steps: list[int]) -> Iterator[Start]:
+    """The possible starts in order of preference. They are not verified yet, and so have no manifest."""
     options = config.checkpoint
-    if chosen.reason == "request applied":
+    if options.enable:
+        yield from _own_candidates(config, storage, steps)
+    if options.initial_load_path and not options.initial_load_in_hf and options.load_step < 0:
+        yield Start(
+            user_path(options.initial_load_path),
+            weights_only=options.initial_load_model_only,
+            excluded=options.exclude_from_loading,
+            saved_steps=steps,
+        )
+
+
+def _own_candidates(config: Config, storage: CheckpointStorage, steps: list[int]) -> Iterator[Start]:
+    options = config.checkpoint
+    load_step, excluded = options.load_step, options.exclude_from_loading
+    has_request = load_step >= 0 or bool(excluded)
+    applied = list(_steps_written_by_same_request(config, storage, steps)) if has_request and options.saves else []
+    for step in applied:
+        yield _own_candidate(storage, step, "request_applied", steps)
+
+    origin = None if steps else _archived_origin(storage, excluded)
+    if origin and load_step in (-1, origin.stored_step):
+        yield origin
+    elif load_step < 0:
+        yield from (_own_candidate(storage, step, "resume", steps, excluded) for step in steps if step not in applied)
+    elif load_step in steps:
+        yield _own_candidate(storage, load_step, "rollback", steps, excluded)
+
+
+def _own_candidate(
+    storage: CheckpointStorage, step: int, reason: Reason, saved_steps: list[int], excluded: Iterable[str] = ()
+) -> Start:
+    path = storage.checkpoint(step).path
+    return Start(path, excluded=list(excluded), reason=reason, stored_step=step, saved_steps=saved_steps)
+
+
+def _archived_origin(storage: CheckpointStorage, excluded: list[str]) -> Start | None:
+    """Resetting the step count archives every checkpoint, even the loaded one. A restart must load that one again."""
+    branch = storage.last_branch()
+    if branch is None or branch.loaded_step is None or branch.loaded_step not in branch.saves:
+        return None
+    checkpoint = storage.archived_checkpoint(branch.loaded_step)
+    assert checkpoint is not None
+    all_excluded = list(dict.fromkeys(branch.excluded + excluded))
+    return Start(checkpoint.path, excluded=all_excluded, reason="archived_origin", stored_step=branch.loaded_step)
+
+
+def _steps_written_by_same_request(config: Config, storage: CheckpointStorage, steps: list[int]) -> Iterator[int]:
+    """The newest steps, back to the first whose checkpoint has other one-time keys or other training keys."""
+    for step in steps:
+        manifest = Manifest.find(storage.checkpoint(step).path)
+        if manifest is None:
+            continue
+        changed = changed_keys(manifest.config, config)
+        if config.model.flavor == "auto":  # the name comes from config.json, which is read after the start is chosen
+            changed.pop("model.name", None)
+        if any(map(_change_makes_new_request, changed)):
+            return
+        yield step
+
+
+def _change_makes_new_request(key: str) -> bool:
+    is_plugin_key = key.partition(".")[0] not in Config.model_fields
+    return is_plugin_key or (key.startswith(ONE_TIME_KEYS + _TRAINING_KEYS) and not key.startswith(_EXECUTION_KEYS))
+
+
+def _verify_or_skip(candidate: Start, host: "HostGroup") -> Start | None:
+    try:
+        return _verify(candidate, host)
+    except CorruptCheckpoint as error:
+        logger.warning(f"CHECKPOINT step-{candidate.stored_step} IS CORRUPT and is skipped: {error}")
+        return None
+
+
+def _verify(candidate: Start, host: "HostGroup") -> Start:
+    """Check the candidate's files, with the ranks sharing the reading, and return it with its manifest."""
+    path = candidate.path
+    assert path is not None
+    if not candidate.is_own:
+        host.on_first(lambda: _require_checkpoint(path))
+    checkpoint = open_checkpoint(path)
+    readers: list[SavedTensors] = []
+    manifest = None
+    # A config.toml without a manifest is a corrupt checkpoint of ours, and not another program's.
+    if host.on_first(lambda: checkpoint.exists(MANIFEST_FILE) or checkpoint.exists(CONFIG_FILE)):
+        manifest = host.on_first(lambda: Manifest.read(path))
+        host.on_all(lambda: manifest.verify(path, host.rank, host.size))
+    else:
+        host.on_all(lambda: readers.append(_open_foreign_checkpoint(path)))
+    has_only_weights = manifest is None or manifest.weights_only
+
+    if not candidate.is_own:
+        if has_only_weights and not candidate.weights_only:
+            raise UserError(f"Only weights can be loaded from {path}: leave checkpoint.initial_load_model_only on.")
+        return replace(candidate, manifest=manifest, open_readers=readers)
+    if manifest is None and candidate.stored_step != 0:
+        raise UserError(
+            f"{path} was written by another trainer, whose data position cannot be carried over. Start from "
+            f"its weights with --checkpoint.initial_load_path {path} and a new job.dump_folder."
+        )
+    if manifest and manifest.step != candidate.stored_step:
+        raise UserError(
+            f"{path} holds the checkpoint of step {manifest.step}. Rename it to step-{manifest.step}; or move it "
+            "away, and start a new run from it with checkpoint.initial_load_path."
+        )
+    return replace(candidate, manifest=manifest, weights_only=has_only_weights, open_readers=readers)
+
+
+def _require_checkpoint(initial_load_path: Path) -> None:
+    checkpoint, storage = open_checkpoint(initial_load_path), open_storage(initial_load_path)
+    if checkpoint.is_committed():
+        return
+    names = checkpoint.list_names()
+    if steps := storage.steps():
+        hint = f"Name one step, such as {storage.checkpoint(steps[0]).path}."
+    elif any(name.endswith(".safetensors") for name in names):
+        hint = "For a Hugging Face folder, add --checkpoint.initial_load_in_hf."
+    else:
+        hint = f"It has no {DCP_METADATA_FILE}." if names else "That folder does not exist, or is empty."
+    raise UserError(f"checkpoint.initial_load_path: {initial_load_path} is not a checkpoint. {hint}")
+
+
+def _open_foreign_checkpoint(path: Path) -> "SavedTensors":
+    """Another program's DCP checkpoint has no checksums, so all that can be checked is that its metadata unpickles."""
+    from torchtitan.checkpoint.state import SavedTensors  # imports torch
+
+    # Read a byte first, so that an I/O error is not mistaken for corruption.
+    with explaining_read_errors(path / DCP_METADATA_FILE), open_checkpoint(path).open(DCP_METADATA_FILE) as file:
+        file.read(1)
+    try:
+        return SavedTensors(path)
+    except UserError as error:
+        raise CorruptCheckpoint(str(error)) from None
+
+
+def _explain_one_time_request(start: Start, config: Config) -> None:
+    options = config.checkpoint
+    if start.reason == "request_applied":
         keys = [key for key in ("checkpoint.load_step", "checkpoint.exclude_from_loading") if config.sets(key)]
         logger.warning(
-            f"This command has applied {' and '.join(keys)} already, so the run goes on from {chosen.path}. "
-            "To apply it once more, add --checkpoint.branch with a new name."
+            f"This command has already applied {' and '.join(keys)}, so the run resumes from {start.path}. "
+            "To apply the request again, add --checkpoint.branch with a new name."
         )
-    elif chosen.reason == "load_step" and steps[0] > options.load_step and not options.load_only:
+    elif start.rolls_back and start.saved_steps[0] > options.load_step and not options.load_only:
         logger.warning(
-            f"Going back from step {steps[0]} to {options.load_step}. Once a step is trained, the later saves and "
-            "their metrics are set aside. The same command then goes on from its newest save; to go back once more, "
-            "add --checkpoint.branch with a new name."
+            f"Rolling back from step {start.saved_steps[0]} to {options.load_step}. After the first new step, the "
+            "later checkpoints and their metrics are archived. Rerunning this command then resumes from its newest "
+            "checkpoint; to roll back again, add --checkpoint.branch with a new name."
         )
 
 
-def _without_checkpoint(config: Config, host: "HostGroup", steps: list[int]) -> Start:
-    options, folder = config.checkpoint, config.checkpoint_folder
-    if (step := options.load_step) >= 0:
-        held = f"It has steps {', '.join(map(str, sorted(steps)))}" if steps else "It has none"
-        aside = sorted(folder.glob(f"{SET_ASIDE_FOLDER}/branch-*/step-{step}"))
-        hint = f" A new run can start from {aside[-1]} with checkpoint.initial_load_path." if aside else ""
-        raise UserError(f"checkpoint.load_step: {folder} has no checkpoint of step {step}. {held}.{hint}")
+def _start_without_checkpoint(config: Config, storage: CheckpointStorage, steps: list[int], host: "HostGroup") -> Start:
+    """No candidate is left. Start from Hugging Face weights or the seed, unless a checkpoint was expected."""
+    options = config.checkpoint
+    if options.load_step >= 0:
+        message = f"checkpoint.load_step: {storage.path} has no checkpoint of step {options.load_step}. "
+        message += _describe_steps(steps)
+        archived = storage.archived_checkpoint(options.load_step)
+        if archived and archived.is_committed():
+            message += f" A new run can start from {archived.path} with checkpoint.initial_load_path."
+        raise UserError(message)
     if options.initial_load_in_hf:
         from torchtitan.hf.importing import HUB_FILES  # imports torch
 
         key = "checkpoint.initial_load_path" if options.initial_load_path else "model.hf_assets_path"
         paths = host.on_all(lambda: local_folder(config.value_of(key), key, HUB_FILES))
-        return Start(paths[host.rank], is_hugging_face=True, excluded=options.exclude_from_loading)
+        return Start(paths[host.rank], is_hugging_face=True, excluded=options.exclude_from_loading, saved_steps=steps)
     if steps and options.enable:
         raise UserError(
-            f"Every checkpoint in {folder} is damaged. Restore one, or move the folder away to start from "
+            f"Every checkpoint in {storage.path} is corrupt. Restore one, or move the folder away to start from "
             "random weights."
         )
     if options.load_only:
-        raise UserError(f"checkpoint.load_only is set, but {folder} holds no checkpoint.")
-    return Start()
+        raise UserError(f"checkpoint.load_only is set, but {storage.path} holds no checkpoint.")
+    return Start(saved_steps=steps)
 
 
-def _verified(path: Path, host: "HostGroup") -> Start:
-    if host.on_first(lambda: (path / MANIFEST_FILE).exists() or (path / CONFIG_FILE).exists()):
-        manifest = host.on_first(lambda: Manifest.read(path))
-        host.on_all(lambda: manifest.verify(path, host.rank, host.size))
-        return Start(path, manifest, manifest.weights_only)
-    opened: list[SavedTensors] = []
-    host.on_all(lambda: opened.append(_open_foreign(path)))
-    return Start(path, opened_tensors=opened)
-
-
-def _open_foreign(path: Path) -> "SavedTensors":
-    """Open a DCP folder that another program wrote, which has no checksums."""
-    from torchtitan.checkpoint.state import SavedTensors  # imports torch
-
-    with reading(path / DCP_METADATA_FILE), (path / DCP_METADATA_FILE).open("rb") as file:
-        file.read(1)  # so that a file that cannot be read is not taken for one that does not unpickle
-    try:
-        return SavedTensors(path)
-    except UserError as error:
-        raise Damaged(str(error)) from None
-
-
-def _own(candidate: Candidate, host: "HostGroup") -> Start:
-    path = candidate.path
-    start = _verified(path, host)
-    if start.manifest is None and path.name != "step-0":
-        raise UserError(
-            f"{path} was written by another trainer, whose data position cannot be carried over. Start from "
-            f"its weights with --checkpoint.initial_load_path {path} and a new job.dump_folder."
-        )
-    if start.manifest and path.name != (name := f"step-{start.manifest.step}"):
-        raise UserError(
-            f"{path} holds the checkpoint of step {start.manifest.step}. Rename it to {name}; or move it away, and "
-            "start a new run from it with checkpoint.initial_load_path."
-        )
-    return start
-
-
-def _initial(candidate: Candidate, options: CheckpointConfig, host: "HostGroup") -> Start:
-    path = candidate.path
-
-    def check() -> None:
-        if not was_finished(path):
-            steps = CheckpointFolder(path).steps()
-            if steps:
-                hint = f"Name one step, such as {path / f'step-{steps[0]}'}."
-            elif any(path.glob("*.safetensors")):
-                hint = "For a Hugging Face folder, add --checkpoint.initial_load_in_hf."
-            else:
-                hint = f"It has no {DCP_METADATA_FILE}." if path.exists() else "It does not exist."
-            raise UserError(f"checkpoint.initial_load_path: {path} is not a checkpoint. {hint}")
-
-    host.on_first(check)
-    start = _verified(path, host)
-    if start.weights_only and not options.initial_load_model_only:
-        raise UserError(f"Only weights can be loaded from {path}: leave checkpoint.initial_load_model_only on.")
-    return start
+def _describe_steps(steps: list[int]) -> str:
+    return f"It has steps {', '.join(map(str, sorted(steps)))}." if steps else "It has none."

@@ -1,4 +1,4 @@
-"""Saved state as DCP sees it: tensors only, under names that do not depend on the layout."""
+"""The state in a checkpoint as DCP sees it: only tensors, under names that do not depend on the layout."""
 
 import gc
 import json
@@ -11,24 +11,28 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.distributed.checkpoint.filesystem import FileSystem
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
-from torchtitan._compat.checkpoint import placed_at
+from torchtitan._compat.checkpoint import with_shard_position
+from torchtitan.checkpoint.storage import CheckpointFiles, open_checkpoint
 from torchtitan.distributed.shards import local_ranges, local_shard
 from torchtitan.errors import UserError
 from torchtitan.models.decoder import EMBEDDING_WEIGHT, OUTPUT_WEIGHT, Decoder
 
 
 class ModelState:
-    """The weights and saved buffers of this rank's parts. A tied weight is saved under both names."""
+    """The weights and persistent buffers of this rank's stage modules. A tied weight is saved under both names."""
 
     def __init__(self, parts: Sequence[Decoder]) -> None:
-        self.parts, self.shape, self.hugging_face = parts, parts[0].shape, parts[0].hugging_face
-        # Collected once, while FSDP has its shards in place.
+        self.parts = parts
+        self.shape = parts[0].shape
+        self.hugging_face = parts[0].hugging_face
+        # Collected once, while FSDP exposes the sharded parameters. It swaps in unsharded ones during a step.
         self.weights = [pair for part in parts for pair in part.named_weights()]
 
     def buffers(self) -> dict[str, Tensor]:
-        """Looked up each time, as a module may assign a new one."""
+        """Looked up on every call, because a module may replace a buffer by assigning to it."""
         return {name: buffer for part in self.parts for name, buffer in part.saved_buffers().items()}
 
     def tensors(self) -> list[tuple[str, Tensor]]:
@@ -46,80 +50,103 @@ class ModelState:
             local_shard(tensor).copy_(local_shard(state[name]))
 
 
-def as_tensor(value: Any) -> Tensor:
-    """A whole number as int64, and other JSON as its UTF-8 bytes, so that nothing is pickled."""
-    if isinstance(value, int) and abs(value) < 2**63:
-        return torch.tensor(value)
-    return torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
-
-
-@contextmanager
-def _explaining_failures(folder: Path) -> Iterator[None]:
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*assuming the intent is to.*")  # that is our intent
-            yield
-    except dcp.CheckpointException as failure:
-        ((error, _),) = failure.failures.values()
-        while isinstance(error.__context__, OSError):
-            error = error.__context__
-        raise UserError(f"Reading {folder} failed: {error}") from None
-
-
-class _Reader(dcp.FileSystemReader):
-    """Unpickles `.metadata` once, where DCP does so at every load."""
-
-    def __init__(self, folder: Path) -> None:
-        super().__init__(folder)
-        was_collecting = gc.isenabled()
-        gc.disable()  # it would scan millions of new objects again and again, and find no garbage
-        try:
-            self.metadata = super().read_metadata()
-        finally:
-            if was_collecting:
-                gc.enable()
-
-    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
-        return self.metadata
-
-
 class SavedTensors:
-    """A DCP folder. Each rank reads its own shards, and needs no word with the others."""
+    """Reads a DCP checkpoint. Each rank reads only its own shards, and uses no collectives."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         try:
-            self._reader = _Reader(folder)
+            self._reader = _StorageReader(open_checkpoint(folder))
             entries = self._reader.metadata.state_dict_metadata
         except Exception as error:  # unpickling can raise anything
             raise UserError(f"{folder} is not a readable DCP checkpoint: {error}") from None
         self.entries = {name: entry for name, entry in entries.items() if isinstance(entry, TensorStorageMetadata)}
 
     def keys_under(self, prefix: str) -> set[str]:
+        """The saved names that start with the prefix, with the prefix removed."""
         return {name.removeprefix(prefix) for name in self.entries if name.startswith(prefix)}
 
     def empty_like(self, name: str) -> Tensor:
         return torch.empty(self.entries[name].size, dtype=self.entries[name].properties.dtype)
 
     def read(self, template: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-        """Fill the template's tensors in place, and return it with the saved values for the rest."""
+        """Load `prefix + key` for each key of the template, and return the values by key.
+
+        A tensor in the template is filled in place. Any other value is only a placeholder for one that was encoded.
+        """
+        if not template:
+            return {}
         targets = {
-            prefix + key: value if isinstance(value, Tensor) else self.empty_like(prefix + key)
+            key: value if isinstance(value, Tensor) else self.empty_like(prefix + key)
             for key, value in template.items()
         }
-        placed = {name: placed_at(tensor, local_ranges(tensor)) for name, tensor in targets.items()}
-        with _explaining_failures(self.folder):
-            dcp.load(placed, storage_reader=self._reader, no_dist=True)
-        return {key: _like(value, targets[prefix + key]) for key, value in template.items()}
+        state_dict = {
+            prefix + key: with_shard_position(tensor, local_ranges(tensor)) for key, tensor in targets.items()
+        }
+        with _explaining_dcp_errors(self.folder), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*assuming the intent is to.*")  # no_dist is deliberate
+            dcp.load(state_dict, storage_reader=self._reader, no_dist=True)
+        return {
+            key: tensor if isinstance(template[key], Tensor) else _decode_value(tensor)
+            for key, tensor in targets.items()
+        }
 
 
-def _like(template: Any, saved: Tensor) -> Any:
-    if isinstance(template, Tensor):
-        return saved
-    return json.loads(saved.numpy().tobytes()) if saved.dtype == torch.uint8 else saved.item()
+class _StorageReader(dcp.FileSystemReader):
+    """DCP's reader, but it opens files through our storage interface, and unpickles `.metadata` only once."""
+
+    def __init__(self, checkpoint: CheckpointFiles) -> None:
+        super().__init__(checkpoint.path)
+        self.fs = _FileSystemAdapter(checkpoint)
+        gc_was_enabled = gc.isenabled()
+        gc.disable()  # it would scan millions of new objects again and again, and find no garbage
+        try:
+            self.metadata = super().read_metadata()
+        finally:
+            if gc_was_enabled:
+                gc.enable()
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+        return self.metadata
+
+
+class _FileSystemAdapter(FileSystem):
+    """Replaces the two methods through which FileSystemReader opens a file."""
+
+    def __init__(self, checkpoint: CheckpointFiles) -> None:
+        self.checkpoint = checkpoint
+
+    def concat_path(self, path: Any, suffix: str) -> str:
+        return suffix
+
+    def create_stream(self, path: Any, mode: str) -> Any:
+        return self.checkpoint.open(path)
+
+
+@contextmanager
+def _explaining_dcp_errors(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except dcp.CheckpointException as wrapper:
+        ((error, _traceback),) = wrapper.failures.values()
+        while isinstance(error.__context__, OSError):
+            error = error.__context__
+        raise UserError(f"Reading {folder} failed: {error}") from None
+
+
+def encode_value(value: Any) -> Tensor:
+    """Store an integer as an int64, and any other JSON value as its UTF-8 bytes, so that DCP pickles nothing."""
+    if isinstance(value, int) and abs(value) < 2**63:
+        return torch.tensor(value)
+    return torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
+
+
+def _decode_value(tensor: Tensor) -> Any:
+    return json.loads(tensor.numpy().tobytes()) if tensor.dtype == torch.uint8 else tensor.item()
 
 
 def size_problems(found: Mapping[str, torch.Size], wanted: Mapping[str, torch.Size]) -> Iterator[str]:
+    """A message for each weight that is missing from the saved ones, unexpected, or of another shape."""
     for name in dict.fromkeys([*wanted, *found]):
         if name not in found:
             yield f"it has no {name}"

@@ -108,7 +108,7 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 @contextmanager
-def owning(folder: Path, key: str) -> Iterator[None]:
+def locked_folder(folder: Path, key: str) -> Iterator[None]:
     """Create a folder and lock it against other jobs. The OS releases the lock if the process dies.
 
     `key` is the config key that names the folder, for error messages.
@@ -127,6 +127,9 @@ def owning(folder: Path, key: str) -> Iterator[None]:
         except OSError as error:
             logger.warning(f"Cannot lock {folder} ({error.strerror}): make sure no other job writes there.")
         yield
+
+
+owning = locked_folder  # TRANSITIONAL
 
 
 def refuse_lfs_pointer(path: Path) -> None:
