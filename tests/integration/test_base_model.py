@@ -1,4 +1,4 @@
-"""A Hugging Face model's own files travel with the run. transformers is the independent reference."""
+"""A Hugging Face model's files are kept in the run's checkpoints. transformers is the independent reference."""
 
 import json
 import os
@@ -12,18 +12,17 @@ from safetensors.torch import load_file, save_file
 from tokenizers import processors
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig, LlamaConfig
 
-from tests.integration.test_hugging_face import CPU, LLAMA_3_ROPE, start_from, their_loss
+from tests.integration.test_hugging_face import CPU, LLAMA_3_ROPE, start_from, hf_loss
 from tests.support import tokenizers as made
 from tests.support.tokenizers import added_token, write_folder
 from torchtitan import summary
-from torchtitan.checkpoint.standalone import load_model
 from torchtitan.cli import export, generate
 from torchtitan.errors import JobError, UserError
-from torchtitan.hf import export_draft
-from torchtitan.hf import exporting as hf_export
+from torchtitan.hf import exporting
 from torchtitan.models.llama.family import FLAVORS, LlamaFormat
 from torchtitan.models.registry import read_folder
 from torchtitan.models.shape import Shape
+from torchtitan.tools.saved_model import load_model, resolve_saved_model
 
 SPECIAL = ("<s>", "</s>", "<pad>", "<turn>")
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -89,7 +88,7 @@ def write_base(folder, name="version 5", **changes):
 
 
 def as_loaded(folder):
-    """All that transformers makes of a folder."""
+    """The config, generation settings, tokenizer and weights that transformers loads from a folder."""
     model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
     settings = {key: value for key, value in tokenizer.init_kwargs.items() if str(folder) not in str(value)}
     return {
@@ -107,7 +106,7 @@ def exported(job, out, step=1):
 
 @pytest.fixture(scope="module")
 def run(jobs, tmp_path_factory):
-    """One step from a base that is then deleted, and what transformers made of that base."""
+    """One step from a base that is then deleted, and what transformers loaded from that base."""
     base = write_base(tmp_path_factory.mktemp("base"))
     job, loaded = jobs.run(start_from(base) | ONE_STEP), as_loaded(base)
     shutil.rmtree(base)
@@ -129,11 +128,11 @@ def test_export_needs_the_checkpoint_alone(run, tmp_path):
     assert json.loads((tmp_path / "config.json").read_text())["rope_theta"] == 1e5  # all that version 4 reads
 
 
-def test_the_same_command_resumes_when_the_base_is_gone(jobs, run, tmp_path):
+def test_the_same_command_resumes_after_the_base_model_is_deleted(jobs, run, tmp_path):
     shutil.copytree(run[0].dump, tmp_path / "dump")
     settings = start_from(run[0].values["model.hf_assets_path"]) | ONE_STEP
     job = jobs.run(settings | {"training.steps": 2, "job.dump_folder": tmp_path / "dump"})
-    assert "is gone" in job.output and as_loaded(exported(job, tmp_path / "out", 2)) == run[1]
+    assert "no longer exists" in job.output and as_loaded(exported(job, tmp_path / "out", 2)) == run[1]
 
 
 def test_a_new_run_from_the_checkpoint_changes_only_what_it_trained(jobs, run, tmp_path):
@@ -185,31 +184,32 @@ def test_rope_is_read_from_the_key_that_transformers_obeys(tmp_path):
         read_folder(tmp_path)
 
 
-def test_a_head_of_its_own_or_an_unknown_tokenizer_class_is_not_passed_over(jobs, tmp_path):
+def test_an_untied_head_and_an_unknown_tokenizer_class_are_not_ignored(jobs, tmp_path):
     base = write_base(tmp_path / "base", tie_word_embeddings=False)
     config = json.loads((base / "config.json").read_text())
     write_folder(base, {"config.json": config | {"tie_word_embeddings": True}})
     tokens = torch.arange(20)[None]
     theirs = AutoModelForCausalLM.from_pretrained(base)(tokens).logits
-    torch.testing.assert_close(load_model(str(base), CPU, torch.float32)[0](tokens), theirs, rtol=0, atol=1e-4)
+    ours = load_model(resolve_saved_model(str(base)), CPU, torch.float32)
+    torch.testing.assert_close(ours(tokens), theirs, rtol=0, atol=1e-4)
     write_folder(base, {"tokenizer_config.json": SETTINGS | {"tokenizer_class": "GemmaTokenizer"}})
     (tmp_path / "text.txt").write_text(made.TEXT[:5000])
     output = jobs.run(start_from(base) | {"training.dataset_path": tmp_path / "text.txt"}, status=2).output
     assert "Add --model.no-tie_embeddings" in output and "names the class GemmaTokenizer" in output
 
 
-def test_weights_alone_take_their_description_from_the_assets(jobs, tmp_path):
+def test_weights_alone_take_their_config_from_hf_assets_path(jobs, tmp_path):
     base, weights = write_base(tmp_path / "base"), tmp_path / "weights"
     weights.mkdir()
     shutil.copy(base / "model.safetensors", weights)
     job = jobs.run(start_from(base) | ONE_STEP | {"checkpoint.initial_load_path": weights})
-    theirs = their_loss(AutoModelForCausalLM.from_pretrained(base), job.batches[0])
+    theirs = hf_loss(AutoModelForCausalLM.from_pretrained(base), job.batches[0])
     assert job.column("loss") == pytest.approx([theirs], rel=0, abs=1e-4)
     assert as_loaded(exported(job, tmp_path / "out")) == as_loaded(base)
 
 
 @pytest.mark.parametrize(("best", "expected"), [(319, "millwww"), (3, "mill")], ids=["padding", "second EOS"])
-def test_generate_draws_no_padding_and_stops_at_any_eos(jobs, tmp_path, capsys, best, expected):
+def test_generate_samples_no_padding_token_and_stops_at_any_eos(jobs, tmp_path, capsys, best, expected):
     weights = load_file(write_base(tmp_path, tie_word_embeddings=False) / "model.safetensors")
     # After the prompt `best` is the likeliest token, and after that one it is "w".
     embedding, head, word = weights["model.embed_tokens.weight"], weights["lm_head.weight"].zero_(), "w"
@@ -229,14 +229,14 @@ def test_generate_draws_no_padding_and_stops_at_any_eos(jobs, tmp_path, capsys, 
     ("value", "dtype", "message"), [(1e5, "float16", "too large"), ("nan", "float32", "not finite")]
 )
 def test_weights_that_are_not_finite_are_not_exported(run, tmp_path, monkeypatch, value, dtype, message):
-    read = hf_export.SavedTensors.read
+    read = exporting.SavedTensors.read
 
-    def read_with_fault(saved, template):
+    def read_with_bad_value(saved, template):
         tensors = read(saved, template)
         tensors["norm.weight"][3] = torch.tensor(float(value))
         return tensors
 
-    monkeypatch.setattr(hf_export.SavedTensors, "read", read_with_fault)
+    monkeypatch.setattr(exporting.SavedTensors, "read", read_with_bad_value)
     with pytest.raises(JobError, match=f"norm.weight.*{message}"):
         export.main([str(run[0].dump / "checkpoint/step-1"), str(tmp_path / "out"), "--dtype", dtype])
     assert not (tmp_path / "out").exists()
@@ -244,14 +244,14 @@ def test_weights_that_are_not_finite_are_not_exported(run, tmp_path, monkeypatch
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.parametrize("moves", [0, 3])
-def test_a_killed_export_does_not_block_the_next(run, tmp_path, moves):
+def test_a_killed_export_is_rolled_back_by_the_next(run, tmp_path, moves):
     if (child := os.fork()) == 0:
         try:
-            rename, left = Path.rename, iter(range(moves))
-            Path.rename = lambda *paths: os._exit(9) if next(left, None) is None else rename(*paths)
-            with export_draft.drafting(tmp_path) as draft:
-                write_folder(draft, dict.fromkeys(["a/b", "config.json", "model.safetensors", "stale"], "cut"))
-                export_draft.publish(draft, last="config.json")
+            replace, allowed = Path.replace, iter(range(1 + moves))  # the first one commits the journal
+            Path.replace = lambda *paths: os._exit(9) if next(allowed, None) is None else replace(*paths)
+            with exporting.staging_folder(tmp_path) as staging:
+                write_folder(staging, dict.fromkeys(["a/b", "config.json", "model.safetensors", "stale"], "cut"))
+                exporting.commit_export(staging)
         finally:
             os._exit(1)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 9 and len(list(tmp_path.iterdir())) == moves + 1
@@ -259,15 +259,15 @@ def test_a_killed_export_does_not_block_the_next(run, tmp_path, moves):
     assert not [*tmp_path.glob(".*"), *tmp_path.glob("stale"), *tmp_path.glob("a")]
 
 
-def test_an_export_names_what_it_adds_and_overwrites_nothing(run, tmp_path):
+def test_an_export_returns_the_files_that_it_adds_and_overwrites_nothing(run, tmp_path):
     def contents():
         return {str(path.relative_to(step)): path.read_bytes() for path in step.rglob("*") if path.is_file()}
 
     step = shutil.copytree(run[0].dump / "checkpoint/step-1", tmp_path / "step")
-    before, names, after = contents(), hf_export.export_checkpoint(step, step), contents()
+    before, names, after = contents(), exporting.export_checkpoint(step, step), contents()
     assert before.items() <= after.items() and sorted(names) == sorted(after.keys() - before.keys())
     with pytest.raises(UserError, match="nothing is overwritten"):
-        hf_export.export_checkpoint(step, step, "bfloat16")
+        exporting.export_checkpoint(step, step, "bfloat16")
     assert contents() == after
-    with export_draft.drafting(step), pytest.raises(UserError, match="Another export"):
-        hf_export.export_checkpoint(step, step)
+    with exporting.staging_folder(step), pytest.raises(UserError, match="Another export"):
+        exporting.export_checkpoint(step, step)

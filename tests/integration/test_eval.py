@@ -24,21 +24,21 @@ SEQ_LEN = 32
 
 
 @pytest.fixture
-def scored(capsys, monkeypatch):
+def evaluate(capsys, monkeypatch):
     monkeypatch.setenv("NGPU", "1")
     monkeypatch.setattr(logger, "handlers", [logging.NullHandler()])
 
-    def score(folder, values):
+    def run_eval(folder, values):
         capsys.readouterr()
         assert eval_command.main([str(folder), "--json", *as_flags(values)]) == 0
         return json.loads(capsys.readouterr().out)
 
-    return score
+    return run_eval
 
 
 @pytest.fixture(scope="module")
 def published(tmp_path_factory):
-    """A folder with large random weights, the flags that score it on a text, and transformers' figures."""
+    """A folder with large random weights, the flags that evaluate it on a text, and transformers' figures."""
     folder, tokenizer = tmp_path_factory.mktemp("published"), tokenizers.byte_level()
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
@@ -66,26 +66,26 @@ def published(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    """A finished run whose training data and tokenizer are gone, its validation file, and its last validation."""
-    folder, gone = tmp_path_factory.mktemp("run"), tmp_path_factory.mktemp("gone")
-    tokenizers.byte_level().save(str(gone / "tokenizer.json"))
-    (gone / "train.txt").write_text(tokenizers.TEXT[:3000])
+    """A finished run whose training data and tokenizer were deleted, its validation file, and its last validation."""
+    folder, deleted = tmp_path_factory.mktemp("run"), tmp_path_factory.mktemp("deleted")
+    tokenizers.byte_level().save(str(deleted / "tokenizer.json"))
+    (deleted / "train.txt").write_text(tokenizers.TEXT[:3000])
     rows = (json.dumps({"text": tokenizers.TEXT[start : start + 40]}) for start in range(3000, 4000, 40))
     (folder / "held_out.jsonl").write_text("\n".join(rows))
-    values = {"model.dim": 32, "model.n_layers": 2, "model.n_heads": 2, "model.tokenizer_path": gone}
-    values |= {"training.dataset_path": gone / "train.txt", "training.seq_len": 24, "training.mask_documents": True}
+    values = {"model.dim": 32, "model.n_layers": 2, "model.n_heads": 2, "model.tokenizer_path": deleted}
+    values |= {"training.dataset_path": deleted / "train.txt", "training.seq_len": 24, "training.mask_documents": True}
     values |= {"training.steps": 3, "optimizer.lr": 0.03, "lr_scheduler.warmup_steps": 1, "checkpoint.enable": True}
     data = {"validation.dataset_path": folder / "held_out.jsonl"}
     values |= data | {"validation.enable": True, "job.dump_folder": folder / "dump"}
     with build_trainer(load_config(as_flags(values))) as trainer:
         *_, last = trainer.steps()
-    shutil.rmtree(gone)
+    shutil.rmtree(deleted)
     return folder / "dump/checkpoint/step-3", data, last.validation
 
 
-def test_the_loss_equals_transformers(published, scored):
+def test_the_loss_equals_transformers(published, evaluate):
     folder, values, expected = published
-    assert scored(folder, values) == expected
+    assert evaluate(folder, values) == expected
 
 
 @pytest.mark.parametrize(
@@ -101,8 +101,8 @@ def test_two_ranks_give_the_same_and_print_only_the_result(published, tmp_path, 
     ranks = []
     for rank in "01":
         (tmp_path / rank).mkdir()
-        place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
-        environment = {**os.environ, **place, "TORCHTITAN_LAUNCH_FOLDER": str(tmp_path)}
+        rank_variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+        environment = {**os.environ, **rank_variables, "TORCHTITAN_LAUNCH_FOLDER": str(tmp_path)}
         ranks.append(
             _fork(probe.run_command, environment, ["eval", str(folder), "--json", *flags], tmp_path / rank, tmp_path)
         )
@@ -121,7 +121,7 @@ def test_ngpu_starts_the_ranks(published, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_step_folder_is_scored_as_its_run_validated_it_and_stays_as_it_was(run, scored):
+def test_a_step_folder_is_evaluated_as_its_run_validated_it_and_is_not_modified(run, evaluate):
     step, data, logged = run
 
     def stamps():
@@ -129,15 +129,15 @@ def test_a_step_folder_is_scored_as_its_run_validated_it_and_stays_as_it_was(run
 
     before = stamps()
     expected = {name: getattr(logged, name) for name in ("loss", "perplexity", "bits_per_byte", "tokens")}
-    assert scored(step, data) == pytest.approx(expected, rel=1e-6)
+    assert evaluate(step, data) == pytest.approx(expected, rel=1e-6)
     whole_file = {"job.config_file": step.parents[1] / "config.toml"}
-    assert scored(step, whole_file) == pytest.approx(expected, rel=1e-6)
+    assert evaluate(step, whole_file) == pytest.approx(expected, rel=1e-6)
     for change in ({"training.mask_documents": False}, {"training.seq_len": 8}, {"model.rope_theta": 2.0}):
-        assert scored(step, data | change)["loss"] != pytest.approx(logged.loss, rel=1e-6), change
+        assert evaluate(step, data | change)["loss"] != pytest.approx(logged.loss, rel=1e-6), change
     assert stamps() == before
 
 
-def test_conversations_are_scored_on_their_answers_with_the_template_that_the_run_had(tmp_path, scored):
+def test_conversations_are_evaluated_on_their_answers_with_the_template_that_the_run_had(tmp_path, evaluate):
     turns = [{"role": "user", "content": "Q?"}, {"role": "assistant", "content": "A."}]
     (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": turns}))
     template = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
@@ -149,29 +149,29 @@ def test_conversations_are_scored_on_their_answers_with_the_template_that_the_ru
     with build_trainer(load_config(as_flags(values))) as trainer:
         (record,) = trainer.steps()
     (tmp_path / "chat.jinja").unlink()
-    result = scored(tmp_path / "checkpoint/step-1", data)
+    result = evaluate(tmp_path / "checkpoint/step-1", data)
     assert (result["loss"], result["tokens"]) == (pytest.approx(record.validation.loss, rel=1e-6), len("A.") + 1)
 
 
-def test_what_would_give_a_wrong_loss_is_refused(run, published, scored, tmp_path):
+def test_what_would_give_a_wrong_loss_is_refused(run, published, evaluate, tmp_path):
     step, data, _ = run
     ranks = tokenizers.write_rank_file(tmp_path / "ranks")
-    damaged = shutil.copytree(step, tmp_path / "damaged")
-    (damaged / "__0_0.distcp").write_bytes((step / "__0_0.distcp").read_bytes()[::-1])
+    corrupt = shutil.copytree(step, tmp_path / "corrupt")
+    (corrupt / "__0_0.distcp").write_bytes((step / "__0_0.distcp").read_bytes()[::-1])
     for folder, values, cause in [
         (step, {}, "Name the data"),
         (step.parent, data, "Name one step"),
-        (damaged, data, "checksum"),
+        (corrupt, data, "checksum"),
         (step, data | {"model.tie_embeddings": True}, "tie_embeddings was False"),
         (step, data | {"model.tokenizer_path": ranks}, "tokenizer"),
         (published[0], data | {"model.name": "llama3"}, "holds a qwen2"),
         (published[0], data | {"model.n_kv_heads": 4}, "n_kv_heads is 4, but 2"),
     ]:
         with pytest.raises(UserError, match=cause):
-            scored(folder, values)
+            evaluate(folder, values)
 
 
-def test_running_out_of_memory_says_what_to_change(published, scored, monkeypatch):
+def test_running_out_of_memory_says_what_to_change(published, evaluate, monkeypatch):
     monkeypatch.setattr(Linear, "forward", lambda self, x: x.new_empty(2**48))
     with pytest.raises(JobError, match=r"(?s)Out of memory.*validation\.local_batch_size"):
-        scored(*published[:2])
+        evaluate(*published[:2])

@@ -1,4 +1,4 @@
-"""Keys that do not change the training, each seen by what it does change."""
+"""Keys that do not affect the training itself. Each test checks the key's own effect."""
 
 import gc
 import json

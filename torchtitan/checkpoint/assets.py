@@ -1,4 +1,7 @@
-"""A run's model files, tokenizer and chat template, which its starting checkpoint may supply. Imports no torch."""
+"""Chooses a run's model files, tokenizer and chat template: the configured ones, or its starting checkpoint's.
+
+`Run` calls each function here once. Imports no torch.
+"""
 
 from pathlib import Path
 
@@ -8,99 +11,101 @@ from torchtitan.config.schema import CheckpointConfig, ModelConfig
 from torchtitan.data.chat.template import ChatTemplate, templates_in
 from torchtitan.errors import UserError
 from torchtitan.tokenizers.base import Tokenizer
-from torchtitan.tokenizers.hugging_face import HuggingFaceTokenizer
 from torchtitan.tokenizers.loading import configured_tokenizer, is_missing
 from torchtitan.utils.files import read_text, user_path
 from torchtitan.utils.log import logger
 
 
 def model_with_saved_assets(model: ModelConfig, start: Start) -> ModelConfig:
-    """The model's keys, with the checkpoint's copies in place of a folder that it was saved with and that is gone."""
+    """If a path that the checkpoint was saved with no longer exists, points that key at the checkpoint's copy."""
     manifest, folder = start.manifest, start.path
     if not (manifest and folder and any(name.startswith(f"{BASE_FOLDER}/") for name in manifest.files)):
         return model
-    gone = [
-        key
-        for key in ("tokenizer_path", "hf_assets_path")
-        if (location := getattr(model, key)) and location == manifest.config["model"].get(key) and is_missing(location)
-    ]
-    for key in gone:
-        logger.warning(f"model.{key}: {getattr(model, key)} is gone, so the copy in {folder} is used.")
-    copies = {"hf_assets_path": str(folder / BASE_FOLDER)} if "hf_assets_path" in gone else {}
-    if manifest.tokenizer_fingerprint and ("tokenizer_path" if model.tokenizer_path else "hf_assets_path") in gone:
+    missing_keys = []
+    for key in ("tokenizer_path", "hf_assets_path"):
+        location = getattr(model, key)
+        if location and location == manifest.config["model"].get(key) and is_missing(location):
+            logger.warning(f"model.{key}: {location} no longer exists, so the copy in {folder} is used.")
+            missing_keys.append(key)
+    copies = {}
+    if "hf_assets_path" in missing_keys:
+        copies["hf_assets_path"] = str(folder / BASE_FOLDER)
+    tokenizer_key = "tokenizer_path" if model.tokenizer_path else "hf_assets_path"
+    if manifest.tokenizer_fingerprint and tokenizer_key in missing_keys:
         copies["tokenizer_path"] = str(folder / TOKENIZER_FOLDER)
     return model.model_copy(update=copies)
 
 
 def tokenizer_for(model: ModelConfig, options: CheckpointConfig, start: Start) -> Tokenizer | None:
-    """The configured tokenizer. A run that began with the format 1 reading of it keeps that, and so its tokens."""
+    """Loads the configured tokenizer. A run that began in the "format 1" mode stays in it, so its tokens don't change."""
     is_new_run = not start.is_own and options.allow_tokenizer_change and options.initial_load_model_only
     saved_fingerprint = start.manifest.tokenizer_fingerprint if start.manifest and not is_new_run else None
     try:
         tokenizer = configured_tokenizer(model)
     except UserError:
-        if not (earlier := _format_1_reading(model, saved_fingerprint)):
-            raise
-    else:
-        if not isinstance(tokenizer, HuggingFaceTokenizer):
-            return tokenizer
-        if saved_fingerprint == tokenizer.fingerprint or not (earlier := _format_1_reading(model, saved_fingerprint)):
-            _log_reading(tokenizer)
-            return tokenizer
-    logger.warning(
-        f"The checkpoint was trained with an earlier reading of {earlier.name}, whose tokens can differ from "
-        "transformers' (added tokens, long documents), and this run keeps it. For today's, start a new run "
-        "with checkpoint.initial_load_path and checkpoint.allow_tokenizer_change."
-    )
-    return earlier
+        if legacy := _format_1_tokenizer(model, saved_fingerprint):
+            return legacy
+        raise
+    if tokenizer is None:
+        return None
+    differs_from_saved = saved_fingerprint is not None and saved_fingerprint != tokenizer.fingerprint
+    if differs_from_saved and (legacy := _format_1_tokenizer(model, saved_fingerprint)):
+        return legacy
+    if tokenizer.rebuilt_by_class:
+        logger.info(
+            f"{tokenizer.name} is loaded as transformers 5's {tokenizer.rebuilt_by_class}, which splits text by its "
+            f"own rules. For the rules in tokenizer.json, set model.tokenizer_path to that file in {tokenizer.folder}."
+        )
+    if mismatch := tokenizer.transformers_mismatch():
+        logger.warning(mismatch)
+    return tokenizer
 
 
-def _format_1_reading(model: ModelConfig, fingerprint: str | None) -> Tokenizer | None:
-    """The tokenizer as checkpoint format 1 read it, if that gives this fingerprint."""
+def _format_1_tokenizer(model: ModelConfig, saved_fingerprint: str | None) -> Tokenizer | None:
+    """The configured tokenizer in the "format 1" mode, if that is what the checkpoint was trained with."""
+    if not saved_fingerprint:
+        return None
     try:
-        earlier = configured_tokenizer(model, "format 1") if fingerprint else None
+        tokenizer = configured_tokenizer(model, "format 1")
     except UserError:
         return None
-    return earlier if earlier and earlier.fingerprint == fingerprint else None
-
-
-def _log_reading(tokenizer: HuggingFaceTokenizer) -> None:
-    if tokenizer.is_rebuilt:
-        logger.info(
-            f"{tokenizer.name} is read as transformers 5's {tokenizer.tokenizer_class} reads it, which splits text "
-            f"by its own rules. For the file's rules, set model.tokenizer_path to {tokenizer.path}."
-        )
-    if tokenizer.unknown_class:
-        logger.warning(
-            f"{tokenizer.path} is read as it is written. transformers' {tokenizer.unknown_class} may give other tokens."
-        )
+    if tokenizer is None or tokenizer.fingerprint != saved_fingerprint:
+        return None
+    logger.warning(
+        f"The checkpoint was trained with {tokenizer.name} as an earlier release loaded it, and this run keeps that "
+        "behaviour. Its tokens can differ from transformers' for added tokens and long documents. To switch, start a "
+        "new run with checkpoint.initial_load_path and checkpoint.allow_tokenizer_change."
+    )
+    return tokenizer
 
 
 def chat_template_for(model: ModelConfig, tokenizer: Tokenizer | None, start: Start) -> ChatTemplate | None:
-    """model.chat_template, or else the one that the starting checkpoint was tuned with, or else the tokenizer's own."""
-    location, manifest = model.chat_template, start.manifest
+    """Loads model.chat_template, or else the template that the checkpoint was tuned with, or else the tokenizer's."""
+    location = model.chat_template
     if tokenizer is None:
         if location:
             raise UserError("model.chat_template needs a tokenizer that fits the model. Set model.tokenizer_path.")
         return None
-    settings = _settings_folder(tokenizer)
-    name, sources = tokenizer.name, templates_in(settings) if settings and not location else {}
-    saved_keys = manifest.config["model"] if manifest else {}
-    is_gone = location and location == saved_keys.get("chat_template") and not user_path(location).exists()
-    if location and not is_gone:
-        name, sources = location, {"default": read_text(user_path(location))}
-    elif manifest and start.path and manifest.tokenizer_fingerprint == tokenizer.fingerprint:
-        was_tuned = saved_keys.get("chat_template") or manifest.run.data.get("has_conversations")
-        keeps_tokenizer = model.tokenizer_path in (None, saved_keys.get("tokenizer_path"))
-        carried = templates_in(start.path / BASE_FOLDER)
-        if carried and carried != sources and (not sources or (was_tuned and keeps_tokenizer)):
-            name, sources = str(start.path), carried
+    settings_folder = _settings_folder(tokenizer)
+    saved_location = start.manifest.config["model"].get("chat_template") if start.manifest else None
+    was_deleted = location and location == saved_location and not user_path(location).exists()
+
+    if location and not was_deleted:
+        origin = location
+        sources = {"default": read_text(user_path(location))}
+    else:
+        origin = tokenizer.name
+        sources = templates_in(settings_folder) if settings_folder and not location else {}
+        if saved_sources := _overriding_saved_templates(model, tokenizer, start, sources):
+            origin = str(start.path)
+            sources = saved_sources
     if not sources:
         if location:
             raise UserError(f"model.chat_template: {location} does not exist.")
         return None
-    template = ChatTemplate(name, sources, tokenizer, settings)
-    logger.info(f"Chat template: from {name}" + (f", as {location} is gone" if is_gone else ""))
+
+    template = ChatTemplate(origin, sources, tokenizer, settings_folder)
+    logger.info(f"Chat template: from {origin}" + (f", as {location} no longer exists" if was_deleted else ""))
     if template.end_of_turn_id is None:
         logger.warning(
             f"The chat template ends an answer with {template.ending!r}, which holds no special token of the "
@@ -109,10 +114,25 @@ def chat_template_for(model: ModelConfig, tokenizer: Tokenizer | None, start: St
     return template
 
 
+def _overriding_saved_templates(
+    model: ModelConfig, tokenizer: Tokenizer, start: Start, tokenizer_sources: dict[str, str]
+) -> dict[str, str]:
+    """The checkpoint's templates, if the tokenizer has none or the checkpoint was tuned with others. Otherwise {}."""
+    manifest = start.manifest
+    if not (manifest and start.path and manifest.tokenizer_fingerprint == tokenizer.fingerprint):
+        return {}
+    saved_keys = manifest.config["model"]
+    was_tuned = saved_keys.get("chat_template") or manifest.run.data.get("has_conversations")
+    keeps_tokenizer_path = model.tokenizer_path in (None, saved_keys.get("tokenizer_path"))
+    saved_sources = templates_in(start.path / BASE_FOLDER)
+    if not tokenizer_sources or (was_tuned and keeps_tokenizer_path and saved_sources != tokenizer_sources):
+        return saved_sources
+    return {}
+
+
 def _settings_folder(tokenizer: Tokenizer) -> Path | None:
-    """Where its tokenizer_config.json is. A step folder's copy of a tokenizer has the whole one beside it."""
-    if not isinstance(tokenizer, HuggingFaceTokenizer):
-        return None
-    folder = tokenizer.path.parent
-    is_copy = folder.name == TOKENIZER_FOLDER and (folder.parent / MANIFEST_FILE).exists()
-    return folder.parent / BASE_FOLDER if is_copy else folder
+    """The folder with the tokenizer's full tokenizer_config.json. In a checkpoint, that is base/, not tokenizer/."""
+    folder = tokenizer.folder
+    if folder and folder.name == TOKENIZER_FOLDER and (folder.parent / MANIFEST_FILE).exists():
+        return folder.parent / BASE_FOLDER
+    return folder

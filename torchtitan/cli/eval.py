@@ -1,4 +1,4 @@
-"""Score a checkpoint or a Hugging Face model on validation.dataset_path, alone, under NGPU or under torchrun."""
+"""Compute the loss of a checkpoint or a Hugging Face model on validation.dataset_path. Supports NGPU and torchrun."""
 
 import json
 import math
@@ -20,7 +20,7 @@ from torchtitan.metrics.record import ValidationRecord
 from torchtitan.train import configure_allocator
 from torchtitan.utils.log import log_to_console, logger
 
-_TO_SAVE_MEMORY = "Lower validation.local_batch_size or training.loss_chunk_tokens, or use more ranks."
+_OUT_OF_MEMORY_ADVICE = "Lower validation.local_batch_size or training.loss_chunk_tokens, or use more ranks."
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -31,9 +31,9 @@ def main(arguments: Sequence[str]) -> int:
     parser.option("json", action="store_true", help="print one object: loss, perplexity, bits_per_byte and tokens")
     options, flags = parser.parse_known_args(arguments)
     ranks = Ranks.from_environment()
-    with redirect_stdout(sys.stderr):  # which takes the log, and whatever a plug-in prints
+    with redirect_stdout(sys.stderr):  # stdout is for the result, so the log and a plugin's prints go to stderr
         config, notices = resolve(flags)
-        _check(config, flags)
+        _check_config(config, flags)
         if "WORLD_SIZE" not in os.environ and (world_size := local_world_size()) > 1:
             return launch([sys.executable, "-m", "torchtitan", "eval", *arguments], world_size)
         log_to_console(shown=ranks.rank in logging_ranks(), rank=ranks.rank)
@@ -45,31 +45,31 @@ def main(arguments: Sequence[str]) -> int:
     return 0
 
 
-def _check(config: Config, flags: Sequence[str]) -> None:
+def _check_config(config: Config, flags: Sequence[str]) -> None:
     if config.comm.mode == "fake_backend":
         raise UserError('An evaluation needs real values, so it cannot run with comm.mode = "fake_backend".')
-    validation, has_flag = config.validation, any(flag.name == "validation.dataset" for flag in read_flags(flags))
-    if validation.dataset == "builtin" and not (validation.enable or validation.held_out_share or has_flag):
-        raise UserError("Name the data to score on with --validation.dataset_path, or with --validation.dataset.")
+    validation = config.validation
+    has_dataset_flag = any(flag.name == "validation.dataset" for flag in read_flags(flags))
+    if validation.dataset == "builtin" and not (validation.enable or validation.held_out_share or has_dataset_flag):
+        raise UserError("Name the data to evaluate on with --validation.dataset_path or --validation.dataset.")
 
 
 def _evaluate(location: str, config: Config, ranks: Ranks) -> ValidationRecord:
-    from torchtitan.tools.evaluation import evaluate  # imports torch, which a fault in the flags should not wait for
+    from torchtitan.tools.evaluation import evaluate  # imports torch, so a bad flag is reported before this
 
     try:
-        with explaining_out_of_memory(_TO_SAVE_MEMORY):
+        with explaining_out_of_memory(_OUT_OF_MEMORY_ADVICE):
             return evaluate(location, config)
     except (Exception, KeyboardInterrupt) as error:
         if ranks.world_size > 1:
-            exit_now(report_failure(error, ranks.rank))
+            exit_now(report_failure(error, ranks.rank))  # the other ranks may be waiting in a collective
         raise
 
 
 def _as_json(record: ValidationRecord) -> str:
     values = {name: getattr(record, name) for name in ("loss", "perplexity", "bits_per_byte", "tokens")}
-    return json.dumps(
-        {name: value if value is None or math.isfinite(value) else None for name, value in values.items()}
-    )
+    finite = {name: value if value is not None and math.isfinite(value) else None for name, value in values.items()}
+    return json.dumps(finite)  # JSON has no NaN or infinity
 
 
 def _as_text(record: ValidationRecord) -> str:

@@ -15,24 +15,24 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("step_folder", type=Path, help="such as outputs/checkpoint/step-100")
     parser.add_argument("out", type=Path, help="a new or empty folder")
     parser.option("dtype", choices=["float32", "bfloat16", "float16"], help="default: checkpoint.export_dtype")
-    parser.option("shard_gb", type=number(float, 1e-9), default=4.0, help="the size of a file (default: 4)")
+    parser.option("shard_gb", type=number(float, 1e-9), default=4.0, help="the largest shard, in GB (default: 4)")
     parser.option("custom_import", default="", help="the module that registers the model, if it is your own")
     options = parser.parse_args(arguments)
     log_to_console()
     import_custom(options.custom_import)
 
-    from torchtitan.checkpoint.standalone import open_step
-    from torchtitan.hf.export_draft import clear_killed_exports
-    from torchtitan.hf.exporting import export_checkpoint
+    # These import torch, so a bad flag is reported first.
+    from torchtitan.hf.exporting import export_checkpoint, roll_back_killed_exports
+    from torchtitan.tools.saved_model import verify_step_folder
 
     out = options.out.resolve()
     is_new = not out.exists()
     try:
         if out.is_dir():
-            clear_killed_exports(out)
+            roll_back_killed_exports(out)
         if not is_new and (not out.is_dir() or any(out.iterdir())):
             raise UserError(f"{options.out} is not empty, and nothing is overwritten. Name a new folder.")
-        manifest, _ = open_step(options.step_folder)
+        manifest = verify_step_folder(options.step_folder)
         dtype = options.dtype or manifest.config["checkpoint"]["export_dtype"]
         out.mkdir(parents=True, exist_ok=True)
         names = export_checkpoint(options.step_folder, out, dtype, int(options.shard_gb * 1e9))
@@ -43,5 +43,6 @@ def main(arguments: Sequence[str]) -> int:
             with suppress(OSError):
                 out.rmdir()  # succeeds only if nothing was written
     has_tokenizer = any(name.startswith("tokenizer") for name in names)
-    logger.info(f"Wrote {options.out} in {dtype}{'' if has_tokenizer else ', without a tokenizer: the run had none'}")
+    note = "" if has_tokenizer else ", without a tokenizer: the run had none"
+    logger.info(f"Wrote {options.out} in {dtype}{note}")
     return 0

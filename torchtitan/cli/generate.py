@@ -1,4 +1,4 @@
-"""Print a prompt and a model's continuation of it, or with --chat its answer."""
+"""Print a prompt and a model's continuation of it. With --chat, print the model's answer to the prompt."""
 
 import itertools
 import sys
@@ -10,10 +10,9 @@ from torchtitan.distributed.out_of_memory import explaining_out_of_memory
 from torchtitan.errors import UserError
 from torchtitan.utils.extensions import import_custom
 from torchtitan.utils.files import is_unicode
-from torchtitan.utils.hub import local_folder
 from torchtitan.utils.log import printable
 
-_ADVICE = (
+_OUT_OF_MEMORY_ADVICE = (
     "`generate` holds the whole model on one device, at 2 bytes a parameter with --dtype bfloat16 and 4 with float32. "
     'CUDA_VISIBLE_DEVICES="" runs it on the CPU. For a larger model, use `torchtitan export` and an inference engine.'
 )
@@ -23,11 +22,11 @@ def main(arguments: Sequence[str]) -> int:
     parser = Parser("generate", __doc__)
     parser.add_argument("folder", help="a step folder, a Hugging Face folder, or a hub name")
     parser.option("prompt", required=True)
-    parser.option("chat", action="store_true", help="send the prompt as a user's turn, and print only the answer")
+    parser.option("chat", action="store_true", help="apply the chat template, with the prompt as the user message")
     parser.option("max_new_tokens", type=number(int, 0), default=100, help="default: 100")
     parser.option("temperature", type=number(float, 0), default=0.8, help="0 is greedy (default: 0.8)")
-    parser.option("top_k", type=number(int, 0), default=0, help="draw from this many tokens (default: all)")
-    parser.option("top_p", type=number(float, 1e-9, 1), default=1.0, help="draw from this much probability")
+    parser.option("top_k", type=number(int, 0), default=0, help="sample from the top k tokens (default: all)")
+    parser.option("top_p", type=number(float, 1e-9, 1), default=1.0, help="nucleus sampling's probability mass")
     parser.option("seed", type=number(int, 0), default=0)
     parser.option("dtype", choices=["float32", "bfloat16"], help="default: bfloat16 on a GPU that has it, else float32")
     parser.option("custom_import", default="", help="the module that registers the model, if it is your own")
@@ -35,7 +34,7 @@ def main(arguments: Sequence[str]) -> int:
     import_custom(options.custom_import)
     if not is_unicode(options.prompt):
         raise UserError("The prompt is not valid UTF-8.")
-    with explaining_out_of_memory(_ADVICE):
+    with explaining_out_of_memory(_OUT_OF_MEMORY_ADVICE):
         _generate(options)
     return 0
 
@@ -43,27 +42,35 @@ def main(arguments: Sequence[str]) -> int:
 def _generate(options: Namespace) -> None:
     import torch
 
-    from torchtitan.checkpoint.standalone import load_model
+    from torchtitan.checkpoint.assets import chat_template_for
     from torchtitan.distributed.device import claim_device, emulates_bfloat16
     from torchtitan.distributed.ranks import Ranks
-    from torchtitan.hf.base_model import chat_template_in, stop_ids_in
-    from torchtitan.hf.importing import HUB_FILES
+    from torchtitan.hf.base_model import saved_stop_ids
     from torchtitan.models.generation import Sampling, generate
+    from torchtitan.tools.saved_model import load_model, resolve_saved_model
 
-    folder = local_folder(options.folder, "FOLDER", HUB_FILES)
-    device = claim_device(Ranks())
-    usual_dtype = "bfloat16" if device.type == "cuda" and not emulates_bfloat16(device) else "float32"
-    model, tokenizer = load_model(str(folder), device, getattr(torch, options.dtype or usual_dtype))
+    run = resolve_saved_model(options.folder)
+    # Unlike training, this allows a tokenizer with more tokens than the model has, if the prompt avoids them.
+    tokenizer = run.configured_tokenizer
     if tokenizer is None:
-        raise UserError(f"{options.folder} has no tokenizer, so text cannot be turned into its tokens.")
-    template = chat_template_in(folder, tokenizer) if options.chat else None
+        raise UserError(f"{options.folder} has no tokenizer, so the prompt cannot be encoded.")
+    template = chat_template_for(run.model, tokenizer, run.start) if options.chat else None
+    if options.chat and template is None:
+        raise UserError(f"{options.folder} has no chat template. Leave out --chat.")
     prompt = (template or tokenizer).encode_prompt(options.prompt)
-    if max(prompt) >= model.shape.vocab_size:
-        raise UserError(f"The tokenizer in {options.folder} has more tokens than the model's {model.shape.vocab_size}.")
+    if max(prompt) >= run.shape.vocab_size:
+        raise UserError(f"The tokenizer in {options.folder} has more tokens than the model's {run.shape.vocab_size}.")
+
+    device = claim_device(Ranks())
+    default_dtype = "bfloat16" if device.type == "cuda" and not emulates_bfloat16(device) else "float32"
+    model = load_model(run, device, getattr(torch, options.dtype or default_dtype))
     sampling = Sampling(options.temperature, options.top_k, options.top_p, options.seed)
     tokens = itertools.islice(generate(model, prompt, sampling, tokenizer.token_ids()), options.max_new_tokens)
-    stream = template.stream_answer if template else tokenizer.stream_text
-    for text in itertools.chain(
-        [] if template else [options.prompt], stream(prompt, tokens, stop_ids_in(folder)), "\n"
-    ):
+    stop_ids = saved_stop_ids(run.start)
+    if template:
+        texts = template.stream_answer(prompt, tokens, stop_ids)
+    else:
+        texts = itertools.chain([options.prompt], tokenizer.stream_text(prompt, tokens, stop_ids))
+    for text in texts:
         print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
+    print(flush=True)

@@ -1,8 +1,20 @@
-"""Writes a Hugging Face model folder from a checkpoint, holding one shard in memory at a time."""
+"""Writes a checkpoint as a Hugging Face model folder, holding one safetensors shard in memory at a time.
 
+The output folder may already exist: with checkpoint.last_save_in_hf, it is the step folder itself. So the files are
+written to a hidden staging folder inside it, and then committed one by one, with config.json last. A journal in the
+staging folder lets the next export roll back one that was killed during the commit.
+"""
+
+import fcntl
+import json
 import math
-from contextlib import ExitStack, suppress
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -13,22 +25,21 @@ from torchtitan.checkpoint.manifest import BASE_FOLDER, TOKENIZER_FOLDER, Manife
 from torchtitan.checkpoint.state import SavedTensors
 from torchtitan.distributed.host import HostGroup
 from torchtitan.errors import JobError, UserError
-from torchtitan.hf.base_model import BASE_FILES, settings_in
-from torchtitan.hf.export_draft import drafting, publish
-from torchtitan.hf.importing import INDEX_FILE, SINGLE_FILE, their_sizes
+from torchtitan.hf.base_model import BASE_FILES, parse_json_file
+from torchtitan.hf.importing import INDEX_FILE, SINGLE_FILE, hf_tensor_sizes
 from torchtitan.models.decoder import OUTPUT_WEIGHT
 from torchtitan.models.hugging_face import HuggingFaceFormat
 from torchtitan.models.portability import hugging_face_format
 from torchtitan.models.registry import is_registered, saved_shape
-from torchtitan.tokenizers.conversion import hugging_face_files, token_ids_by_role
-from torchtitan.tokenizers.hugging_face import HuggingFaceTokenizer
 from torchtitan.tokenizers.loading import find_tokenizer
 from torchtitan.tokenizers.settings import GENERATION_FILE, MODEL_CONFIG_FILE
-from torchtitan.utils.files import flush_to_disk
+from torchtitan.utils.files import commit, flush_to_disk, write_atomically
 from torchtitan.utils.hub import json_bytes, read_files
 from torchtitan.utils.log import logger
 
 SHARD_BYTES = 4 * 10**9
+_STAGING_PREFIX = ".export-"
+_JOURNAL_FILE = ".moving.json"  # exists during the commit, and lists the names that it moves
 
 
 def export_checkpoint(
@@ -38,9 +49,9 @@ def export_checkpoint(
     shard_bytes: int | None = None,
     host: HostGroup | None = None,
 ) -> list[str]:
-    """Export a committed step folder, from its own files alone. It overwrites nothing, and leaves nothing if it fails.
+    """Exports a committed step folder, using only its own files. Overwrites nothing, and leaves nothing if it fails.
 
-    The ranks of `host` divide the shards among them. Returns the paths in `out` of the files that this rank wrote.
+    The ranks of `host` divide the shards among them. Returns the files that this rank wrote, relative to `out`.
     """
     host = host or Alone()
     manifest = host.on_first(lambda: Manifest.read(checkpoint))
@@ -51,96 +62,103 @@ def export_checkpoint(
     dtype_name = dtype_name or manifest.config["checkpoint"]["export_dtype"]
     dtype = getattr(torch, dtype_name)
 
-    def write_share() -> list[str]:
+    def write_own_files() -> list[str]:
         saved = SavedTensors(checkpoint)
-        shards, index = _divide_weights(saved, mapping, dtype, shard_bytes or SHARD_BYTES)
-        files = {} if host.rank else _descriptions(checkpoint, manifest, mapping, dtype_name) | {INDEX_FILE: index}
-        for name, content in files.items():
-            (draft / name).parent.mkdir(exist_ok=True)
-            (draft / name).write_bytes(content)
-        if files and manifest.run.tokenizer:
-            _warn_of_other_tokens(draft, manifest.run.tokenizer["fingerprint"], mapping)
-        own = list(shards)[host.rank :: host.size]
-        for name in own:
-            _write_shard(saved, shards[name], dtype, mapping, draft / name)
-        for name in (*files, *own):
-            flush_to_disk(draft / name)
-        return [*files, *own]
+        shards, index = _plan_shards(saved, mapping, dtype, shard_bytes or SHARD_BYTES)
+        written: list[str] = []
+        if host.rank == 0:
+            files = _config_and_tokenizer_files(checkpoint, manifest, mapping, dtype_name)
+            files[INDEX_FILE] = json_bytes(index)
+            for name, content in files.items():
+                (staging / name).parent.mkdir(exist_ok=True)
+                (staging / name).write_bytes(content)
+            written += files
+            if manifest.tokenizer_fingerprint:
+                _warn_if_tokens_differ(staging, manifest.tokenizer_fingerprint, mapping)
+        for name in list(shards)[host.rank :: host.size]:
+            _write_shard(saved, shards[name], dtype, mapping, staging / name)
+            written.append(name)
+        for name in written:
+            flush_to_disk(staging / name)  # the commit runs on rank 0, which cannot sync another host's writes
+        return written
 
     with ExitStack() as stack:
-        draft = host.on_first(lambda: stack.enter_context(drafting(out)))
-        written = host.on_all(write_share)
-        host.on_first(lambda: publish(draft, last=MODEL_CONFIG_FILE))  # so that a folder that opens is whole
-    return written[host.rank]
+        staging = host.on_first(lambda: stack.enter_context(staging_folder(out)))
+        written_by_rank = host.on_all(write_own_files)
+        host.on_first(lambda: commit_export(staging))
+    return written_by_rank[host.rank]
 
 
-def _descriptions(
+# The config and the tokenizer
+
+
+def _config_and_tokenizer_files(
     checkpoint: Path, manifest: Manifest, mapping: HuggingFaceFormat, dtype_name: str
 ) -> dict[str, bytes]:
-    """All files but the weights."""
     files = read_files(checkpoint / BASE_FOLDER, BASE_FILES)
-    base = settings_in(files, MODEL_CONFIG_FILE)
-    if base.get("model_type") == mapping.model_type:
-        config = mapping.write_config(0, base)  # its context is the run's already
+    base_config = parse_json_file(files, MODEL_CONFIG_FILE)
+    if base_config.get("model_type") == mapping.model_type:
+        config = mapping.write_config(0, base_config)  # the checkpoint's copy already has the run's context length
     else:
-        ids = {"bos_token_id": None, "eos_token_id": None}
+        token_ids = {"bos_token_id": None, "eos_token_id": None}
         if not manifest.run.tokenizer:
             files = {}
         elif files:
-            stated = base | settings_in(files, GENERATION_FILE)  # a base of another family gives only its ids
-            ids |= {key: stated[key] for key in stated if not base or key.endswith("_token_id")}
+            settings = base_config | parse_json_file(files, GENERATION_FILE)
+            if base_config:  # a base model of another family supplies only its token ids
+                settings = {key: value for key, value in settings.items() if key.endswith("_token_id")}
+            token_ids |= settings
         elif tokenizer := find_tokenizer(str(checkpoint / TOKENIZER_FOLDER), "FOLDER"):
-            files, ids = hugging_face_files(tokenizer), token_ids_by_role(tokenizer)
-        config = mapping.write_config(manifest.config["training"]["seq_len"]) | ids
-    # transformers 4 names the key torch_dtype, and 5 reads that too.
-    config |= {key: dtype_name for key in ("dtype", "torch_dtype") if key in config or key == "torch_dtype"}
+            files = tokenizer.hugging_face_files()
+            token_ids = tokenizer.config_token_ids()
+        config = mapping.write_config(manifest.config["training"]["seq_len"]) | token_ids
+    config["torch_dtype"] = dtype_name  # transformers 4 needs this key, and transformers 5 reads it too
+    if "dtype" in config:
+        config["dtype"] = dtype_name
     return files | {MODEL_CONFIG_FILE: json_bytes(config)}
 
 
-def _warn_of_other_tokens(folder: Path, fingerprint: str, mapping: HuggingFaceFormat) -> None:
-    """For some model types, transformers overrules the tokenizer class that a folder names."""
-    with suppress(UserError):  # a base's own files, which we need not be able to read
-        read = find_tokenizer(str(folder), "FOLDER")
-        if isinstance(read, HuggingFaceTokenizer) and read.is_rebuilt and read.fingerprint != fingerprint:
+def _warn_if_tokens_differ(folder: Path, run_fingerprint: str, mapping: HuggingFaceFormat) -> None:
+    """For some model types, transformers overrides the tokenizer class that a folder names."""
+    with suppress(UserError):  # the files may be the base model's, which we need not be able to read
+        exported = find_tokenizer(str(folder), "FOLDER")
+        if exported and exported.rebuilt_by_class and exported.fingerprint != run_fingerprint:
             logger.warning(
-                f"Beside a {mapping.class_name}, AutoTokenizer reads the run's tokenizer as a {read.tokenizer_class}, "
-                "which may split text differently. PreTrainedTokenizerFast.from_pretrained gives the run's tokens."
+                f"For a {mapping.class_name}, AutoTokenizer loads the run's tokenizer as a "
+                f"{exported.rebuilt_by_class}, which may split text differently. To get the run's tokens, use "
+                "PreTrainedTokenizerFast.from_pretrained."
             )
 
 
-def _divide_weights(
+# The weights
+
+
+def _plan_shards(
     saved: SavedTensors, mapping: HuggingFaceFormat, dtype: torch.dtype, shard_bytes: int
-) -> tuple[dict[str, list[str]], bytes]:
-    """The weights of each file, and the index that lists them."""
-    names = list(mapping.names)
-    if missing := [name for name in names if name not in saved.entries]:
+) -> tuple[dict[str, list[str]], dict[str, Any]]:
+    """Returns the names of our weights for each safetensors file, and the content of the index file."""
+    if missing := [name for name in mapping.names if name not in saved.entries]:
         raise UserError(f"{saved.folder} has no {missing[0]}. Has the model's code changed since it was saved?")
-    names = [name for name in names if their_sizes(mapping, name, saved.entries[name].size)]
+    hf_names = {name: list(hf_tensor_sizes(mapping, name, saved.entries[name].size)) for name in mapping.names}
     if mapping.shape.tie_embeddings:
-        names.remove(OUTPUT_WEIGHT)
-    sizes = {name: math.prod(saved.entries[name].size) * dtype.itemsize for name in names}
-    shards = _shards(sizes, shard_bytes)
-    numbered = {f"model-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, 1)}
-    files = {SINGLE_FILE: shards[0]} if len(shards) == 1 else numbered
-    weight_map = {
-        theirs: file_name
-        for file_name, shard in files.items()
-        for name in shard
-        for theirs in their_sizes(mapping, name, saved.entries[name].size)
-    }
-    return files, json_bytes({"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map})
+        del hf_names[OUTPUT_WEIGHT]
+    sizes = {name: math.prod(saved.entries[name].size) * dtype.itemsize for name in hf_names if hf_names[name]}
 
-
-def _shards(sizes: dict[str, int], limit: int) -> list[list[str]]:
     shards: list[list[str]] = []
-    room = 0
+    free_bytes = 0
     for name, size in sizes.items():
-        if size > room:
+        if size > free_bytes:
             shards.append([])
-            room = limit
+            free_bytes = shard_bytes
         shards[-1].append(name)
-        room -= size
-    return shards
+        free_bytes -= size
+
+    if len(shards) == 1:
+        files = {SINGLE_FILE: shards[0]}
+    else:
+        files = {f"model-{number:05}-of-{len(shards):05}.safetensors": names for number, names in enumerate(shards, 1)}
+    weight_map = {hf_name: file for file, names in files.items() for name in names for hf_name in hf_names[name]}
+    return files, {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
 
 
 def _write_shard(
@@ -149,22 +167,84 @@ def _write_shard(
     tensors = saved.read({name: torch.empty(saved.entries[name].size, dtype=dtype) for name in names})
     for name in names:
         if not _is_finite(tensors[name]):
-            if _is_finite(saved.read({name: saved.empty_like(name)})[name]):
+            before_cast = saved.read({name: saved.empty_like(name)})[name]
+            if _is_finite(before_cast):
                 raise UserError(f"{name} has values too large for {dtype}. Export in bfloat16 or float32.")
             raise JobError(f"{name} in {saved.folder} is not finite, so it is not exported. Use an earlier step.")
-    renamed = {
-        theirs: tensor.contiguous()
+    hf_tensors = {
+        hf_name: tensor.contiguous()
         for name in names
-        for theirs, tensor in mapping.export_weight(name, tensors.pop(name)).items()
+        for hf_name, tensor in mapping.export_weight(name, tensors.pop(name)).items()
     }
+    # safetensors creates a file that only its owner can read, so note the mode that the umask gives.
     path.touch()
-    usual_mode = path.stat().st_mode
+    default_mode = path.stat().st_mode
     try:
-        save_file(renamed, path, metadata={"format": "pt"})
+        save_file(hf_tensors, path, metadata={"format": "pt"})
     except SafetensorError as error:
         raise OSError(str(error)) from None
-    path.chmod(usual_mode)  # safetensors makes a file that only its owner can read, whatever the umask
+    path.chmod(default_mode)
 
 
 def _is_finite(tensor: torch.Tensor) -> bool:
-    return all(bound.isfinite() for bound in tensor.aminmax())  # NaN spreads to both, and no copy is made
+    return all(bound.isfinite() for bound in tensor.aminmax())  # aminmax propagates NaN, and allocates no mask
+
+
+# Staging and committing
+
+
+@contextmanager
+def staging_folder(out: Path) -> Iterator[Path]:
+    """Locks `out` and yields a hidden folder inside it. Files that are not committed are deleted on exit."""
+    roll_back_killed_exports(out)
+    with _locked(out):
+        staging = Path(tempfile.mkdtemp(prefix=_STAGING_PREFIX, dir=out))
+        try:
+            yield staging
+        finally:
+            _roll_back(staging)
+
+
+def commit_export(staging: Path) -> None:
+    """Moves the staged files into the output folder. config.json goes last, so a folder that loads is complete."""
+    out = staging.parent
+    names = sorted((path.name for path in staging.iterdir()), key=lambda name: (name == MODEL_CONFIG_FILE, name))
+    if existing := [name for name in names if os.path.lexists(out / name)]:
+        raise UserError(f"{out} already contains {', '.join(existing)}, and nothing is overwritten.")
+    write_atomically(staging / _JOURNAL_FILE, json.dumps(names).encode())
+    commit({staging / name: out / name for name in names})
+    (staging / _JOURNAL_FILE).unlink()
+
+
+def roll_back_killed_exports(out: Path) -> None:
+    """Removes the staging folders of exports that were killed, and any files that they had already committed."""
+    with _locked(out):
+        for staging in [path for path in out.glob(f"{_STAGING_PREFIX}*") if path.is_dir()]:
+            _roll_back(staging)
+
+
+def _roll_back(staging: Path) -> None:
+    journal = staging / _JOURNAL_FILE
+    if journal.exists():
+        for name in reversed(json.loads(journal.read_bytes())):
+            if not (staging / name).exists():
+                with suppress(FileNotFoundError):
+                    (staging.parent / name).rename(staging / name)
+        journal.unlink()
+    shutil.rmtree(staging, ignore_errors=True)
+
+
+@contextmanager
+def _locked(out: Path) -> Iterator[None]:
+    """Locks the folder itself, because a lock file would be left behind in the exported model."""
+    descriptor = os.open(out, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"Another export is writing to {out}.") from None
+        except OSError:
+            pass  # some network file systems cannot lock a folder
+        yield
+    finally:
+        os.close(descriptor)

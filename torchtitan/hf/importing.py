@@ -1,4 +1,4 @@
-"""Loads weights from a Hugging Face folder. Each rank reads only its own shards."""
+"""Checks a Hugging Face folder against a run, and loads its weights. Each rank reads only its own shards."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
@@ -9,7 +9,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from torchtitan.checkpoint.state import ModelState, size_problems
-from torchtitan.config.schema import Config
+from torchtitan.config.schema import Config, ModelConfig
 from torchtitan.distributed.shards import local_ranges, local_shard
 from torchtitan.errors import UserError
 from torchtitan.hf.base_model import BASE_FILES
@@ -19,119 +19,136 @@ from torchtitan.models.portability import mapping_problems
 from torchtitan.models.registry import architecture, read_folder
 from torchtitan.models.shape import ADJUSTABLE, Shape
 from torchtitan.tokenizers.base import Tokenizer
-from torchtitan.tokenizers.hugging_face import HuggingFaceTokenizer
 from torchtitan.tokenizers.loading import find_tokenizer
+from torchtitan.tokenizers.settings import MODEL_CONFIG_FILE, json_if_present
 from torchtitan.utils.files import read_json_object, refuse_lfs_pointer
 from torchtitan.utils.hub import local_folder
 from torchtitan.utils.log import logger
 
-INDEX_FILE, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
-HUB_FILES = ["*.json", "model*.safetensors", *BASE_FILES]
-_COMPARED_ROWS = 4096
+INDEX_FILE = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+HUB_FILES = ["*.json", "model*.safetensors", *BASE_FILES]  # what to download of a model on the hub
+_ROWS_PER_COMPARISON = 4096
 
 
 def hf_refusals(folder: Path, config: Config, shape: Shape, tokenizer: Tokenizer | None) -> Iterator[str]:
-    """What the weights' sizes would not show: head counts, RoPE, and what the tokens mean."""
-    family = architecture(config.model.name)
-    yield from (
-        f"{config.model.name} cannot load {folder}: {why}" for why in mapping_problems(config.model.name, shape)
-    )
+    """Yields the mismatches that tensor shapes would not reveal, such as head counts, RoPE and the tokenizer."""
+    model = config.model
+    family = architecture(model.name)
+    for problem in mapping_problems(model.name, shape):
+        yield f"{model.name} cannot load {folder}: {problem}"
     if family.hugging_face is None:
         return
-    described_in = folder
-    if not (folder / "config.json").exists():  # as in upstream's exports
-        if not config.model.hf_assets_path:
-            yield f"{folder} has no config.json. Point model.hf_assets_path at a folder with this model's."
+
+    config_folder = folder
+    if not (folder / MODEL_CONFIG_FILE).exists():  # upstream's exports hold only weights
+        if not model.hf_assets_path:
+            yield f"{folder} has no config.json. Point model.hf_assets_path at a folder with this model's config.json."
             return
-        described_in = local_folder(config.model.hf_assets_path, "model.hf_assets_path", ["config.json"])
-    described, sizes = read_folder(described_in, config.model.name)
-    if described != config.model.name:
-        yield f'{folder} holds a {described}, and model.name is {config.model.name}. Use model.flavor = "auto".'
+        config_folder = local_folder(model.hf_assets_path, "model.hf_assets_path", [MODEL_CONFIG_FILE])
+    hf_family, hf_sizes = read_folder(config_folder, model.name)
+    if hf_family != model.name:
+        yield f'{folder} holds a {hf_family}, and model.name is {model.name}. Use model.flavor = "auto".'
         return
-    for name, theirs in family.shape_type(**sizes).defining_values().items():
-        ours = getattr(shape, name)
-        change = f"model.{name} is {ours}, but {theirs} in {described_in / 'config.json'}"
-        can_differ = name in ADJUSTABLE or (name == "tie_embeddings" and theirs)
-        key = "sliding_window" if name == "full_attention_layers" else name
-        if ours != theirs and can_differ and getattr(config.model, key) is not None:
-            logger.warning(f"{change}; yours is used.")
-        elif ours != theirs:
-            yield f'{change}. Use model.flavor = "auto", with model.hf_assets_path at that folder.'
-    if shape.tie_embeddings and has_own_head(folder, family.hugging_face):
+
+    yield from _size_mismatches(model, shape, family.shape_type(**hf_sizes), config_folder / MODEL_CONFIG_FILE)
+    if shape.tie_embeddings and has_untied_head(folder, family.hugging_face):
         yield (
             f"{folder} has an lm_head.weight that differs from its embedding, but the model ties the two. "
             "Add --model.no-tie_embeddings to load both, as transformers does."
         )
-    if isinstance(tokenizer, HuggingFaceTokenizer) and tokenizer.unknown_class:
+    if tokenizer and (mismatch := tokenizer.transformers_mismatch()):
+        yield mismatch
+    if tokenizer and not config.checkpoint.allow_tokenizer_change and _has_other_tokenizer(folder, tokenizer):
         yield (
-            f"{tokenizer.name} names the class {tokenizer.unknown_class}, under which transformers may give other "
-            f"tokens than its tokenizer.json. To take that file as it is, set model.tokenizer_path to {tokenizer.path}."
+            f"{folder} has another tokenizer than this run ({tokenizer.name}). Point model.hf_assets_path "
+            "at that folder, or add --checkpoint.allow_tokenizer_change."
         )
-    if tokenizer and not config.checkpoint.allow_tokenizer_change:
-        try:
-            own = find_tokenizer(str(folder), "checkpoint.initial_load_path")
-        except UserError:
-            own = None  # one that we cannot read is why the user named another
-        if own and not own.agrees_with(tokenizer):
-            yield (
-                f"{folder} has another tokenizer than this run ({tokenizer.name}). Point model.hf_assets_path "
-                "at it, or add --checkpoint.allow_tokenizer_change."
-            )
 
 
-def has_own_head(folder: Path, hugging_face: type[HuggingFaceFormat]) -> bool:
+def _size_mismatches(model: ModelConfig, shape: Shape, hf_shape: Shape, path: Path) -> Iterator[str]:
+    """A value that the weights do not depend on may differ, with a warning, if the user set it explicitly."""
+    for name, hf_value in hf_shape.defining_values().items():
+        value = getattr(shape, name)
+        if value == hf_value:
+            continue
+        difference = f"model.{name} is {value}, but {hf_value} in {path}"
+        may_differ = name in ADJUSTABLE or (name == "tie_embeddings" and hf_value)
+        key = "sliding_window" if name == "full_attention_layers" else name
+        if may_differ and getattr(model, key) is not None:
+            logger.warning(f"{difference}; yours is used.")
+        else:
+            yield f'{difference}. Use model.flavor = "auto", with model.hf_assets_path at that folder.'
+
+
+def _has_other_tokenizer(folder: Path, tokenizer: Tokenizer) -> bool:
+    try:
+        in_folder = find_tokenizer(str(folder), "checkpoint.initial_load_path")
+    except UserError:
+        return False  # we cannot read it, which is why the user named another
+    return in_folder is not None and not in_folder.has_same_vocabulary(tokenizer)
+
+
+def has_untied_head(folder: Path, hugging_face: type[HuggingFaceFormat]) -> bool:
     """Whether the folder stores an output weight that is not a copy of the embedding."""
     with ExitStack() as files:
         stored = _open_tensors(folder, files)
-        head, embedding = (stored.get(hugging_face.top_level_names[name]) for name in (OUTPUT_WEIGHT, EMBEDDING_WEIGHT))
+        head = stored.get(hugging_face.top_level_names[OUTPUT_WEIGHT])  # [vocab_size, dim]
+        embedding = stored.get(hugging_face.top_level_names[EMBEDDING_WEIGHT])
         if head is None or embedding is None:
             return False
-        rows = head.get_shape()[0]
-        spans = (slice(start, min(rows, start + _COMPARED_ROWS)) for start in range(0, rows, _COMPARED_ROWS))
-        return head.get_shape() != embedding.get_shape() or not all(head[at].equal(embedding[at]) for at in spans)
+        if head.get_shape() != embedding.get_shape():
+            return True
+        vocab_size = head.get_shape()[0]
+        for start in range(0, vocab_size, _ROWS_PER_COMPARISON):
+            rows = slice(start, min(vocab_size, start + _ROWS_PER_COMPARISON))
+            if not head[rows].equal(embedding[rows]):
+                return True
+        return False
 
 
 @torch.no_grad()
 def load_hf_weights(folder: Path, model: ModelState, sizes: Mapping[str, torch.Size]) -> None:
+    """Loads this rank's shards in place. `sizes` has the shape of every weight of the whole model."""
     assert model.hugging_face is not None
     mapping = model.hugging_face(model.shape)
     embedding, head = mapping.names[EMBEDDING_WEIGHT], mapping.names[OUTPUT_WEIGHT]
     with ExitStack() as files:
         stored = mapping.as_exported(_open_tensors(folder, files))
         if model.shape.tie_embeddings:
-            if head in stored:  # some writers store a tied weight under both names, or the head's
+            if head in stored:  # some writers store a tied weight under both names, or only under the head's
                 stored.setdefault(embedding, stored.pop(head))
-        elif embedding in stored and _says_tied(folder):
-            stored.setdefault(head, stored[embedding])
+        elif embedding in stored and json_if_present(folder / MODEL_CONFIG_FILE).get("tie_word_embeddings"):
+            stored.setdefault(head, stored[embedding])  # the run unties them, so both start from the one weight
+
         found = {name: torch.Size(tensor.get_shape()) for name, tensor in stored.items() if "rotary_emb" not in name}
-        wanted = {theirs: size for name in sizes for theirs, size in their_sizes(mapping, name, sizes[name]).items()}
-        if problem := next(size_problems(found, wanted), None):
+        expected: dict[str, torch.Size] = {}
+        for name, size in sizes.items():
+            expected |= hf_tensor_sizes(mapping, name, size)
+        if problem := next(size_problems(found, expected), None):
             raise UserError(f"{folder} does not fit the configured model: {problem}.")
+
         for name, tensor in model.tensors():
             if local_shard(tensor).numel():
                 local_shard(tensor).copy_(mapping.import_shard(name, local_ranges(tensor), stored))
     logger.info(f"Loaded the weights of {folder}")
 
 
-def their_sizes(mapping: HuggingFaceFormat, name: str, size: torch.Size) -> dict[str, torch.Size]:
-    """The tensors that transformers stores for one of our weights."""
+def hf_tensor_sizes(mapping: HuggingFaceFormat, name: str, size: torch.Size) -> dict[str, torch.Size]:
+    """The names and shapes of the tensors that transformers stores for one of our weights."""
     exported = mapping.export_weight(name, torch.empty(size, device="meta"))
-    return {theirs: tensor.shape for theirs, tensor in exported.items()}
-
-
-def _says_tied(folder: Path) -> bool:
-    path = folder / "config.json"
-    return path.exists() and bool(read_json_object(path).get("tie_word_embeddings"))
+    return {hf_name: tensor.shape for hf_name, tensor in exported.items()}
 
 
 def _open_tensors(folder: Path, files: ExitStack) -> dict[str, Any]:
+    """Returns a lazy safetensors slice for each tensor. They can be read until `files` is closed."""
     if (folder / SINGLE_FILE).exists():
         names = [SINGLE_FILE]
     elif (folder / INDEX_FILE).exists():
-        listed = read_json_object(folder / INDEX_FILE).get("weight_map")
-        if not isinstance(listed, dict):
+        weight_map = read_json_object(folder / INDEX_FILE).get("weight_map")
+        if not isinstance(weight_map, dict):
             raise UserError(f"{folder / INDEX_FILE} has no weight_map.")
-        names = sorted({Path(str(name)).name for name in listed.values()})
+        names = sorted({Path(str(name)).name for name in weight_map.values()})
     else:
         hint = " Its .bin files are pickles; save it again with transformers." if any(folder.glob("*.bin")) else ""
         raise UserError(f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}.{hint}")

@@ -1,1 +1,8 @@
-"""Text to tokens and back."""
+"""Tokenizers: one interface over two back ends, tiktoken and Hugging Face's tokenizers library. Imports no torch.
+
+Read `base.py` first: the rest of the framework uses only its `Tokenizer`. `loading.py` picks the back end for a path or
+a name. To follow another of transformers' tokenizer classes, change `settings.py`. To add a back end, subclass
+`Tokenizer` and recognize its files in `loading.py`.
+
+Token caches and checkpoints store a tokenizer's fingerprint, so the bytes that `Tokenizer.files` returns must not change.
+"""

@@ -1,25 +1,30 @@
-"""Hugging Face's tokenizer.json."""
+"""The back end for a Hugging Face tokenizer.json, which runs on the tokenizers library."""
 
 import hashlib
+import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import tokenizers
 
 from torchtitan.errors import UserError
-from torchtitan.tokenizers import base
-from torchtitan.tokenizers.pieces import OverlappingPiece, overlapping_pieces, splits_at_words
+from torchtitan.tokenizers.base import SPECIAL_MARK, LoadMode, Tokenizer
+from torchtitan.tokenizers.chunking import OverlappingChunk, overlapping_chunks
 from torchtitan.tokenizers.settings import (
+    ADDED_TOKENS_FILE,
     CONFIG_FILE,
+    DEFAULT_SETTINGS,
+    GENERATION_FILE,
+    GENERIC_CLASS,
     MODEL_CONFIG_FILE,
-    PLAIN_CLASS,
     SPECIAL_TOKENS_FILE,
     TOKENIZER_FILE,
+    TOKENIZER_FILES,
     Json,
     TokenizerSettings,
     can_rebuild,
@@ -28,172 +33,264 @@ from torchtitan.tokenizers.settings import (
     token_text,
 )
 from torchtitan.utils.files import MEBIBYTE, read_text
+from torchtitan.utils.hub import json_bytes, read_files
 
-# "folder": as AutoTokenizer reads it. "file": the same, but no class rebuilds the pipeline.
-# "format 1": as runs with checkpoints of that format read it, which they need in order to resume.
-Reading = Literal["folder", "file", "format 1"]
-
-SIDE_FILES = (CONFIG_FILE, SPECIAL_TOKENS_FILE, MODEL_CONFIG_FILE)
-_USUAL_NAMES = {
+# The files that may name BOS and EOS, in order of precedence, and the names to try if none of them does.
+_FILES_NAMING_BOS_EOS = (CONFIG_FILE, SPECIAL_TOKENS_FILE, MODEL_CONFIG_FILE)
+_COMMON_NAMES = {
     "bos": ("<|begin_of_text|>", "<s>", "<bos>", "<|startoftext|>", "[BOS]", "[CLS]", "<|endoftext|>"),
     "eos": ("<|end_of_text|>", "</s>", "<eos>", "<|endoftext|>", "[EOS]", "[SEP]"),
 }
 
 
-class HuggingFaceTokenizer(base.Tokenizer):
-    def __init__(self, path: Path, name: str, reading: Reading = "folder") -> None:
-        self.path, self.name, self.reading = path, name, reading
-        self._text = read_text(path, 256 * MEBIBYTE)
-        self.backend = self._open(self._text)
-        definition = json.loads(self._text)
-        sides = [json_if_present(path.parent / side) for side in SIDE_FILES]
-        self.tokenizer_class = PLAIN_CLASS  # under which transformers encodes as this does
-        self.unknown_class: str | None = None  # one that the folder names, and that may encode differently
-        self.is_rebuilt = False
-        if reading != "format 1":
-            settings = TokenizerSettings(path.parent)
-            definition = self._apply(settings, definition)
-            sides.insert(0, settings.values)
-        self.vocab_size = max(self.backend.get_vocab().values(), default=0) + 1
-        self.bos_id, eos_id = (self._find_marker(role, sides) for role in ("bos", "eos"))
-        if eos_id is None:
-            raise UserError(f"{path} has no end-of-text token. Name one as eos_token in {CONFIG_FILE} beside it.")
-        self.eos_id = eos_id
-        special = [index for index, token in self.backend.get_added_tokens_decoder().items() if token.special]
-        special = sorted({*special, eos_id, *listed_ids(self.bos_id)})
-        self.special = {token: index for index in special if (token := self.backend.id_to_token(index))}
-        self.starts_prompts = self.backend.encode("").ids[:1] == [self.bos_id]  # as transformers would
-        self._encoder, self._overlaps = self.backend, False
-        if reading != "format 1":
-            spelled = self._spelled_special_tokens()
-            if spelled or definition["model"].get("dropout"):
-                self._encoder = self._open(json.dumps(_for_plain_text(definition, spelled)))
-            self._overlaps = not splits_at_words(self.backend)
+class HuggingFaceTokenizer(Tokenizer):
+    """A tokenizer.json with the settings of its folder. In this module, a *definition* is that file's parsed JSON."""
 
-    def _open(self, text: str) -> tokenizers.Tokenizer:
+    folder: Path
+
+    def __init__(self, path: Path, name: str, load_mode: LoadMode = "folder") -> None:
+        self.path = path
+        self.folder = path.parent
+        self.name = name
+        self.load_mode = load_mode
+        self._json_text = read_text(path, 256 * MEBIBYTE)
+        self.backend = self._open_backend(self._json_text)
+        self._export_class = GENERIC_CLASS  # the transformers class that encodes as this tokenizer does
+        self._unsupported_class: str | None = None  # a class that the folder names, but whose rules we do not know
+
+        definition = json.loads(self._json_text)
+        configs = [json_if_present(self.folder / file) for file in _FILES_NAMING_BOS_EOS]
+        if load_mode != "format 1":
+            settings = TokenizerSettings(self.folder)
+            definition = self._apply_settings(settings, definition)
+            configs.insert(0, settings.values)
+        self.vocab_size = max(self.backend.get_vocab().values(), default=0) + 1
+        self._find_special_tokens(configs)
+        self.adds_bos_to_prompts = self.backend.encode("").ids[:1] == [self.bos_id]  # as in transformers
+
+        self._text_encoder = self.backend  # encodes documents
+        self._needs_overlap = False
+        if load_mode != "format 1":
+            reachable = self._special_tokens_reachable_from_text()
+            if reachable or definition["model"].get("dropout"):
+                self._text_encoder = self._open_backend(json.dumps(_with_marked_tokens(definition, reachable)))
+            self._needs_overlap = not _splits_at_word_boundaries(self.backend)
+
+    def _open_backend(self, json_text: str) -> tokenizers.Tokenizer:
         try:
-            backend = tokenizers.Tokenizer.from_str(text)
-        except Exception as error:  # the library raises nothing narrower
+            backend = tokenizers.Tokenizer.from_str(json_text)
+        except Exception as error:  # the library raises no narrower type
             raise UserError(f"{self.path} is not a Hugging Face tokenizer.json: {error}.") from None
         backend.no_truncation()
         backend.no_padding()
-        backend.encode_special_tokens = True
+        backend.encode_special_tokens = True  # which means: encode their text as ordinary text
         return backend
 
-    def _apply(self, settings: TokenizerSettings, written: Json) -> Json:
-        named = settings.tokenizer_class(written) if self.reading == "folder" else PLAIN_CLASS
-        if can_rebuild(named, written):
-            self.tokenizer_class = named
-        elif named != PLAIN_CLASS:
-            self.unknown_class = named
-        definition = settings.apply(written, named)
-        self.is_rebuilt = definition["model"] is not written["model"]
-        if definition is not written:
-            self._text = json.dumps(definition)
-            self.backend = self._open(self._text)
+    def _apply_settings(self, settings: TokenizerSettings, original: Json) -> Json:
+        """Reopens the back end if the folder's settings change the definition. Returns the definition in use."""
+        tokenizer_class = settings.tokenizer_class(original) if self.load_mode == "folder" else GENERIC_CLASS
+        if can_rebuild(tokenizer_class, original):
+            self._export_class = tokenizer_class
+        elif tokenizer_class != GENERIC_CLASS:
+            self._unsupported_class = tokenizer_class
+        definition = settings.apply(original, tokenizer_class)
+        if definition["model"] is not original["model"]:
+            self.rebuilt_by_class = tokenizer_class
+        if definition is not original:
+            self._json_text = json.dumps(definition)
+            self.backend = self._open_backend(self._json_text)
         return definition
 
-    def _find_marker(self, role: str, sides: list[Json]) -> int | None:
-        for side in sides:
-            if (token := token_text(side.get(f"{role}_token"))) is not None:
+    def _find_special_tokens(self, configs: list[Json]) -> None:
+        self.bos_id = self._find_id_of("bos", configs)
+        eos_id = self._find_id_of("eos", configs)
+        if eos_id is None:
+            raise UserError(f"{self.path} has no EOS token. Name one as eos_token in a {CONFIG_FILE} beside it.")
+        self.eos_id = eos_id
+        ids = {index for index, token in self.backend.get_added_tokens_decoder().items() if token.special}
+        ids |= {eos_id, *listed_ids(self.bos_id)}
+        self.special_tokens = {token: index for index in sorted(ids) if (token := self.backend.id_to_token(index))}
+
+    def _find_id_of(self, role: str, configs: list[Json]) -> int | None:
+        """Finds "bos" or "eos" by its configured text, then by its configured id, then by its common names."""
+        for config in configs:
+            if (token := token_text(config.get(f"{role}_token"))) is not None:
                 if self.backend.token_to_id(token) is None:
                     raise UserError(f"The {role}_token {token!r} is not in the vocabulary of {self.path}.")
                 return self.backend.token_to_id(token)
-        stated = [side.get(f"{role}_token_id") for side in sides]
-        usual = [self.backend.token_to_id(name) for name in _USUAL_NAMES[role]]
-        several = listed_ids(stated[-1]) if role == "eos" else []
-        return next((id for id in [*stated, *usual, *several] if type(id) is int and 0 <= id < self.vocab_size), None)
+        configured_ids = [config.get(f"{role}_token_id") for config in configs]
+        candidates = [*configured_ids, *map(self.backend.token_to_id, _COMMON_NAMES[role])]
+        if role == "eos":
+            candidates += listed_ids(configured_ids[-1])  # the model's config.json may list several
+        return next((index for index in candidates if type(index) is int and 0 <= index < self.vocab_size), None)
 
-    def _spelled_special_tokens(self) -> set[str]:
-        """Those that text would encode to, because the model has them as pieces too, as a Unigram does."""
-        spelled = set()
-        for token, index in self.special.items():
+    def _special_tokens_reachable_from_text(self) -> set[str]:
+        """The special tokens that ordinary text can encode to, as in a Unigram model whose vocabulary holds them."""
+        reachable = set()
+        for token, token_id in self.special_tokens.items():
+            if len(token) == 1:
+                continue  # a single character cannot be encoded in any other way
             text = f"{token} {token} a{token}a"
             encoding = self.backend.encode(text, add_special_tokens=False)
-            found = (text[slice(*span)] for id, span in zip(encoding.ids, encoding.offsets, strict=True) if id == index)
-            if len(token) > 1 and any(token in each for each in found):  # one character has no other spelling
-                spelled.add(token)
-        return spelled
+            for found_id, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+                if found_id == token_id and token in text[start:end]:
+                    reachable.add(token)
+        return reachable
 
-    def cut(self, blocks: Iterable[str]) -> Iterator[str]:
-        if not self._overlaps:
-            return super().cut(blocks)
-        return overlapping_pieces(blocks, lambda text: self.encode_pieces([text])[0].tolist(), base.PIECE_CHARACTERS)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        # The library does not pickle this flag.
+        self.backend.encode_special_tokens = self._text_encoder.encode_special_tokens = True
 
-    def encode_pieces(self, pieces: Sequence[str]) -> list[np.ndarray]:
-        encodings = self._encoder.encode_batch_fast(pieces, add_special_tokens=False)
-        starts = (piece.repeated if isinstance(piece, OverlappingPiece) else 0 for piece in pieces)
+    # Encoding and decoding
+
+    def split_document(self, blocks: Iterable[str]) -> Iterator[str]:
+        if self._needs_overlap:
+            return overlapping_chunks(blocks, lambda text: self.encode_batch([text])[0].tolist())
+        return super().split_document(blocks)
+
+    def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
+        encodings = self._text_encoder.encode_batch_fast(texts, add_special_tokens=False)
+        starts = (text.prefix_tokens if isinstance(text, OverlappingChunk) else 0 for text in texts)
         return [np.array(encoding.ids, np.uint32)[start:] for encoding, start in zip(encodings, starts, strict=True)]
 
     def encode_marked(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
-        encodings = self._for_marked_text.encode_batch(texts, add_special_tokens=False)
-        return [(np.array(each.ids, np.uint32), np.array(each.offsets, np.int64).reshape(-1, 2)) for each in encodings]
+        return [
+            (np.array(encoding.ids, np.uint32), np.array(encoding.offsets, np.int64).reshape(-1, 2))
+            for encoding in self._marked_text_encoder.encode_batch(texts, add_special_tokens=False)
+        ]
 
     @cached_property
-    def _for_marked_text(self) -> tokenizers.Tokenizer:
-        """With no post-processor, which would trim the offsets."""
-        renamed = set(self.special)
-        backend = self._open(json.dumps(_for_plain_text(json.loads(self._text), renamed) | {"post_processor": None}))
+    def _marked_text_encoder(self) -> tokenizers.Tokenizer:
+        definition = _with_marked_tokens(json.loads(self._json_text), set(self.special_tokens))
+        definition["post_processor"] = None  # it would trim the offsets
+        backend = self._open_backend(json.dumps(definition))
         added = {token.content for token in backend.get_added_tokens_decoder().values()}
-        backend.add_special_tokens(sorted({base.SPECIAL_MARK + token for token in renamed} - added))
+        backend.add_special_tokens(sorted({SPECIAL_MARK + token for token in self.special_tokens} - added))
         backend.encode_special_tokens = False
         return backend
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.backend.decode(list(tokens))
 
+    # The vocabulary
+
     def token_ids(self) -> list[int]:
         return sorted(set(self.backend.get_vocab().values()))
 
     def token_bytes(self) -> np.ndarray:
-        byte_level = '"ByteLevel"' in json.dumps(json.loads(self._text).get("decoder"))
+        is_byte_level = '"ByteLevel"' in json.dumps(json.loads(self._json_text).get("decoder"))
         model = self.backend.model
-        inside_word = model.continuing_subword_prefix if isinstance(model, tokenizers.models.WordPiece) else None
+        subword_prefix = model.continuing_subword_prefix if isinstance(model, tokenizers.models.WordPiece) else None
         lengths = np.zeros(self.vocab_size, np.int64)
         for token, index in self.backend.get_vocab().items():
-            if byte_level:
+            if is_byte_level:
                 lengths[index] = len(token)
-            elif inside_word:  # WordPiece drops spaces, so each word counts one
+            elif subword_prefix:  # WordPiece drops spaces, so count one for each token that starts a word
                 starts_word = token[:1].isalnum()
-                lengths[index] = len(token.removeprefix(inside_word).encode()) + starts_word
+                lengths[index] = len(token.removeprefix(subword_prefix).encode()) + int(starts_word)
+            elif re.fullmatch("<0x..>", token):  # byte fallback
+                lengths[index] = 1
             else:
-                lengths[index] = 1 if re.fullmatch("<0x..>", token) else len(token.replace("▁", " ").encode())
+                lengths[index] = len(token.replace("▁", " ").encode())
         for index, added in self.backend.get_added_tokens_decoder().items():
             lengths[index] = 0 if added.special else len(added.content.encode())
         return lengths
 
+    # Saving in a checkpoint
+
     def files(self) -> dict[str, bytes]:
-        compact = json.dumps(json.loads(self._text), ensure_ascii=False, separators=(",", ":"))
-        return {TOKENIZER_FILE: compact.encode(), CONFIG_FILE: json.dumps(self.markers()).encode()}
+        compact = json.dumps(json.loads(self._json_text), ensure_ascii=False, separators=(",", ":"))
+        return {TOKENIZER_FILE: compact.encode(), CONFIG_FILE: json.dumps(self.bos_eos_tokens()).encode()}
 
     @cached_property
     def fingerprint(self) -> str:
-        """Differs from that of the format 1 reading only if some text gets other tokens, or the vocabulary differs."""
-        of_files = super().fingerprint
-        if self._encoder is self.backend and not self._overlaps:
-            return of_files
-        return hashlib.sha256(f"{of_files} 2".encode()).hexdigest()[:32]
+        """Equals the fingerprint in "format 1" mode, unless the vocabulary or the tokens of some text differ."""
+        files_fingerprint = super().fingerprint
+        if self._text_encoder is self.backend and not self._needs_overlap:
+            return files_fingerprint
+        return hashlib.sha256(f"{files_fingerprint} 2".encode()).hexdigest()[:32]
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self.backend.encode_special_tokens = self._encoder.encode_special_tokens = True  # their pickles forget it
+    # Working with transformers
+
+    def hugging_face_files(self) -> dict[str, bytes]:
+        """Includes the folder's settings and chat templates. The result does not depend on a model's config.json."""
+        files = read_files(self.folder, TOKENIZER_FILES) | {TOKENIZER_FILE: self.files()[TOKENIZER_FILE]}
+        folder_settings = json_if_present(self.folder / CONFIG_FILE)
+        settings = self.bos_eos_tokens() | (folder_settings if self.has_extra_settings() else DEFAULT_SETTINGS)
+        settings.pop("auto_map", None)  # it names custom code, which the run did not tokenize with
+        if self.load_mode == "format 1":  # that mode ignores these added tokens, so the model may have no rows for them
+            files.pop(ADDED_TOKENS_FILE, None)
+            settings.pop("added_tokens_decoder", None)
+        if str(settings.get("tokenizer_class")).removesuffix("Fast") != self._export_class:
+            settings["tokenizer_class"] = self._export_class
+        return files | {CONFIG_FILE: json_bytes(settings)}
+
+    def can_be_exported_as(self, other: Tokenizer) -> bool:
+        return self.fingerprint == other.fingerprint
+
+    def config_token_ids(self) -> dict[str, Any]:
+        """Adds the pad token and any further EOS tokens that the folder names."""
+        ids = super().config_token_ids()
+        settings = TokenizerSettings(self.folder)
+        generation = settings.model_config | json_if_present(self.folder / GENERATION_FILE)
+        eos_ids = listed_ids(generation.get("eos_token_id"))
+        if len(eos_ids) > 1 and self.eos_id in eos_ids:
+            ids["eos_token_id"] = eos_ids
+        pad_token = token_text(settings.values.get("pad_token"))
+        if pad_token and (pad_id := self.backend.token_to_id(pad_token)) is not None:
+            ids["pad_token_id"] = pad_id
+        return ids
+
+    def has_extra_settings(self) -> bool:
+        extra_keys = json_if_present(self.folder / CONFIG_FILE).keys() - {"bos_token", "eos_token"}
+        return bool(extra_keys) or any(self.folder.glob("*chat_template*"))
+
+    def transformers_mismatch(self) -> str | None:
+        if self._unsupported_class is None:
+            return None
+        return (
+            f"{self.name} names the class {self._unsupported_class}, with which transformers may give other tokens "
+            f"than {TOKENIZER_FILE} alone. To use that file as it is, set model.tokenizer_path to {self.path}."
+        )
 
 
-def _for_plain_text(definition: Json, special: set[str]) -> Json:
-    """The definition with those tokens under names that no text spells, and with nothing left to chance."""
+def _with_marked_tokens(definition: Json, tokens: set[str]) -> Json:
+    """A copy in which `tokens` start with SPECIAL_MARK, so ordinary text cannot match them, and BPE dropout is off."""
 
-    def hidden(token: str) -> str:
-        return base.SPECIAL_MARK + token if token in special else token
+    def marked(token: str) -> str:
+        return SPECIAL_MARK + token if token in tokens else token
 
-    model = definition["model"] | {"dropout": None} if "merges" in definition["model"] else dict(definition["model"])
+    model = dict(definition["model"])
     if isinstance(model["vocab"], dict):
-        model["vocab"] = {hidden(token): index for token, index in model["vocab"].items()}
-    else:
-        model["vocab"] = [[hidden(token), score] for token, score in model["vocab"]]
+        model["vocab"] = {marked(token): index for token, index in model["vocab"].items()}
+    else:  # Unigram
+        model["vocab"] = [[marked(token), score] for token, score in model["vocab"]]
     if "merges" in model:
         pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
-        model["merges"] = [pair for pair in pairs if special.isdisjoint([*pair, "".join(pair)])]
+        model["merges"] = [pair for pair in pairs if tokens.isdisjoint([*pair, "".join(pair)])]
+        model["dropout"] = None
     if model.get("unk_token"):
-        model["unk_token"] = hidden(model["unk_token"])
-    added = [token | {"content": hidden(token["content"])} for token in definition.get("added_tokens", [])]
+        model["unk_token"] = marked(model["unk_token"])
+    added = [token | {"content": marked(token["content"])} for token in definition.get("added_tokens", [])]
     return definition | {"model": model, "added_tokens": added}
+
+
+def _splits_at_word_boundaries(backend: tokenizers.Tokenizer) -> bool:
+    """Whether the text before and after a single space or line break is always encoded independently."""
+    for token in backend.get_added_tokens_decoder().values():
+        spans_words = re.search(r"\s\S|\S\s", token.content)
+        if not token.special and (token.lstrip or token.rstrip or spans_words):
+            return False
+    if not backend.pre_tokenizer:
+        return False
+
+    def words(text: str) -> list[str]:
+        text = backend.normalizer.normalize_str(text) if backend.normalizer else text
+        return [word for word, _ in backend.pre_tokenizer.pre_tokenize_str(text)]
+
+    for before, after in itertools.product(("one", "A", "1", ".", "日"), ("two", "B", "本")):
+        for left, right in ((before, f" {after}"), (f"{before}\n", after)):
+            if words(left + right) != words(left) + words(right):
+                return False
+    return True

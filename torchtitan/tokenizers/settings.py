@@ -1,4 +1,9 @@
-"""What transformers 5's AutoTokenizer makes of a tokenizer.json, given the files beside it."""
+"""Reproduces how transformers 5's AutoTokenizer changes a tokenizer.json, given the other files in its folder.
+
+It makes two changes. It adds the tokens that tokenizer_config.json lists. And for some tokenizer classes it *rebuilds*
+the pipeline: it keeps the file's vocabulary and merges, but uses the class's normalizer, pre-tokenizer and decoder.
+A *definition* is the parsed JSON of a tokenizer.json.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,30 +14,42 @@ from tokenizers import pre_tokenizers
 from torchtitan.errors import UserError
 from torchtitan.utils.files import read_json_object
 
-TOKENIZER_FILE, CONFIG_FILE, SPECIAL_TOKENS_FILE = "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"
-ADDED_TOKENS_FILE, MODEL_CONFIG_FILE, GENERATION_FILE = "added_tokens.json", "config.json", "generation_config.json"
-# All that belongs to a tokenizer in a model's folder, as globs.
+Json = dict[str, Any]
+
+TOKENIZER_FILE = "tokenizer.json"
+CONFIG_FILE = "tokenizer_config.json"
+SPECIAL_TOKENS_FILE = "special_tokens_map.json"
+ADDED_TOKENS_FILE = "added_tokens.json"
+MODEL_CONFIG_FILE = "config.json"
+GENERATION_FILE = "generation_config.json"
+# Globs for all the files in a model's folder that belong to its tokenizer.
 TOKENIZER_FILES = (
     *(TOKENIZER_FILE, CONFIG_FILE, SPECIAL_TOKENS_FILE, ADDED_TOKENS_FILE),
     *("tokenizer.model", "vocab.json", "vocab.txt", "merges.txt", "tokenization_*.py"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
 )
-PLAIN_CLASS = "PreTrainedTokenizerFast"  # takes tokenizer.json as it is written
 
-Json = dict[str, Any]
+GENERIC_CLASS = "PreTrainedTokenizerFast"  # the class that uses the pipeline in tokenizer.json unchanged
+# The tokenizer_config.json for exporting a tokenizer that came without settings.
+DEFAULT_SETTINGS: Json = {
+    "tokenizer_class": GENERIC_CLASS,
+    "clean_up_tokenization_spaces": False,
+    "model_input_names": ["input_ids", "attention_mask"],
+}
 
-_PLAIN_NAMES = ("PreTrainedTokenizer", "TokenizersBackend", "PythonBackend")
+_GENERIC_ALIASES = ("PreTrainedTokenizer", "TokenizersBackend", "PythonBackend")
 _REBUILDING_CLASSES = ("LlamaTokenizer", "GPT2Tokenizer", "GPTNeoXTokenizer", "Qwen2Tokenizer")
-_CLASS_OF_MODEL = {
+# By model_type: the class to use if the folder names none.
+_DEFAULT_CLASS = {
     "gpt2": "GPT2Tokenizer",
     "gpt_neox": "GPTNeoXTokenizer",
     "qwen3": "Qwen2Tokenizer",
     "qwen3_moe": "Qwen2Tokenizer",
 }
-# For these models, the class that the folder names is overruled.
-_FORCED_CLASS = {"qwen2": "Qwen2Tokenizer", "mistral": PLAIN_CLASS, "mixtral": PLAIN_CLASS, "phi3": PLAIN_CLASS}
-_ROLES = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
-_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+# By model_type: the class to use even if the folder names another.
+_FORCED_CLASS = {"qwen2": "Qwen2Tokenizer", "mistral": GENERIC_CLASS, "mixtral": GENERIC_CLASS, "phi3": GENERIC_CLASS}
+_SPECIAL_TOKEN_KEYS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+_ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _QWEN_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -43,120 +60,147 @@ def json_if_present(path: Path) -> Json:
 
 
 def token_text(token: Any) -> str | None:
-    """A token is spelled as its text, or as an object with flags."""
+    """The text of a token, which transformers stores either as a string or as an object with flags."""
     text = token.get("content") if isinstance(token, dict) else token
     return text if isinstance(text, str) else None
 
 
 def listed_ids(value: Any) -> list[int]:
-    """A key such as eos_token_id holds one id, several or none."""
+    """The integers in a value such as eos_token_id, which may be one id, a list or null."""
     return [index for index in (value if isinstance(value, list) else [value]) if type(index) is int]
 
 
 class TokenizerSettings:
-    """The files beside a tokenizer.json."""
+    """The settings in a tokenizer's folder. `values` is tokenizer_config.json, and `model_config` is config.json."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.model_config = json_if_present(folder / MODEL_CONFIG_FILE)
         self.values = json_if_present(folder / CONFIG_FILE)
-        if "added_tokens_decoder" not in self.values:  # which supersedes two older files
+        if "added_tokens_decoder" not in self.values:  # it supersedes special_tokens_map.json and added_tokens.json
             self.values |= json_if_present(folder / SPECIAL_TOKENS_FILE)
 
     def tokenizer_class(self, definition: Json) -> str:
+        """The class that AutoTokenizer would choose."""
         model_type = str(self.model_config.get("model_type"))
-        stated = self.values.get("tokenizer_class") or self.model_config.get("tokenizer_class")
-        name = str(_FORCED_CLASS.get(model_type) or stated or _CLASS_OF_MODEL.get(model_type, PLAIN_CLASS))
+        configured = self.values.get("tokenizer_class") or self.model_config.get("tokenizer_class")
+        name = str(_FORCED_CLASS.get(model_type) or configured or _DEFAULT_CLASS.get(model_type, GENERIC_CLASS))
         name = name.removesuffix("Fast")
-        steps = [*_steps(definition.get("pre_tokenizer")), *_steps(definition.get("decoder"))]
+        steps = [*_flatten_steps(definition.get("pre_tokenizer")), *_flatten_steps(definition.get("decoder"))]
         is_byte_level = any(step["type"] == "ByteLevel" for step in steps)
-        return PLAIN_CLASS if name in _PLAIN_NAMES or (name == "LlamaTokenizer" and is_byte_level) else name
+        if name in _GENERIC_ALIASES or (name == "LlamaTokenizer" and is_byte_level):
+            return GENERIC_CLASS
+        return name
 
     def apply(self, definition: Json, tokenizer_class: str) -> Json:
-        """The definition as transformers uses it. Parts that would encode the same are left as they are written."""
-        is_rebuilt = can_rebuild(tokenizer_class, definition)
+        """Returns the definition that transformers uses.
+
+        A change that cannot affect any text's tokens is not made, so that it does not change the fingerprint.
+        """
+        rebuilds = can_rebuild(tokenizer_class, definition)
         try:
-            added = self._added_tokens(definition, starts_empty=is_rebuilt)
+            added = self._added_tokens(definition, rebuilds=rebuilds)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise UserError(
-                f"The added tokens in {self.folder / CONFIG_FILE} or {ADDED_TOKENS_FILE} are not as transformers "
-                f"writes them ({error!r})."
+                f"The added tokens in {self.folder / CONFIG_FILE} or {ADDED_TOKENS_FILE} are not in the format that "
+                f"transformers writes ({error!r})."
             ) from None
-        if _effect_of_added(added) != _effect_of_added(definition.get("added_tokens", [])):
+        if _comparable_added_tokens(added) != _comparable_added_tokens(definition.get("added_tokens", [])):
             definition = definition | {"added_tokens": added}
-        if is_rebuilt:
-            rebuilt = definition | _pipeline(tokenizer_class, self.values, definition["model"])
-            if _effect_of_pipeline(rebuilt) != _effect_of_pipeline(definition):
+        if rebuilds:
+            rebuilt = definition | _pipeline_of_class(tokenizer_class, self.values, definition["model"])
+            if _comparable_pipeline(rebuilt) != _comparable_pipeline(definition):
                 return rebuilt
         return definition
 
-    def _added_tokens(self, definition: Json, *, starts_empty: bool) -> list[Json]:
-        vocabulary = vocabulary_of(definition["model"])
+    def _added_tokens(self, definition: Json, *, rebuilds: bool) -> list[Json]:
+        """The definition's added_tokens after transformers has added those of the settings, in order of id."""
+        vocabulary = _vocabulary(definition["model"])
         in_file = definition.get("added_tokens", [])
-        tokens = {} if starts_empty else {token["content"]: token for token in in_file}
-        named = list(self._named_tokens())
-        unlisted = [{"content": text, "special": True} for text in named if text not in vocabulary]
-        listed = self._listed_tokens(in_file, named)
-        known = {*tokens, *(token["content"] for token in listed)}
-        # An id that the settings state only gives the order: a new token takes the next free one.
-        free = max([len(vocabulary), *(token["id"] + 1 for token in tokens.values())])
-        for token in [*listed, *(token for token in unlisted if token["content"] not in known)]:
+        tokens = {} if rebuilds else {token["content"]: token for token in in_file}  # a rebuild starts with none
+
+        special_texts = list(self._special_token_texts())
+        to_add = self._listed_tokens(in_file, special_texts)
+        known = {*tokens, *(token["content"] for token in to_add)}
+        missing = [text for text in special_texts if text not in vocabulary and text not in known]
+        to_add += [{"content": text, "special": True} for text in missing]
+
+        # The ids in the settings give only the order. Each new token takes the next free id.
+        next_id = max([len(vocabulary), *(token["id"] + 1 for token in tokens.values())])
+        always_special = self._texts_under(_SPECIAL_TOKEN_KEYS)
+        for token in to_add:
             text = token["content"]
             if not isinstance(text, str):
                 raise TypeError(text)
-            index = tokens[text]["id"] if text in tokens else vocabulary.get(text, free)
-            free = max(free, index + 1)
-            flags = {flag: bool(token.get(flag, flag == "normalized" and not token.get("special"))) for flag in _FLAGS}
+            index = tokens[text]["id"] if text in tokens else vocabulary.get(text, next_id)
+            next_id = max(next_id, index + 1)
+            flags = {flag: bool(token.get(flag)) for flag in _ADDED_TOKEN_FLAGS}
+            flags["normalized"] = bool(token.get("normalized", not token.get("special")))
+            flags["special"] |= text in always_special
             tokens[text] = {"id": index, "content": text, **flags}
-            tokens[text]["special"] |= text in map(token_text, map(self.values.get, _ROLES))
-        # People name a pad token without giving the model a row for it. No text encodes to it, so it can stay out.
-        needed = {*(token["content"] for token in in_file), *map(token_text, map(self.values.get, _ROLES[:2]))}
-        rows = next(iter(listed_ids(self.model_config.get("vocab_size"))), free)
+
+        # Folders often name a pad token for which the model has no row. No text encodes to it, so it is dropped.
+        required = {*(token["content"] for token in in_file), *self._texts_under(("bos_token", "eos_token"))}
+        model_rows = next(iter(listed_ids(self.model_config.get("vocab_size"))), next_id)
         ordered = sorted(tokens.values(), key=lambda token: token["id"])
-        while ordered and ordered[-1]["special"] and ordered[-1]["id"] >= rows and ordered[-1]["content"] not in needed:
+        while ordered:
+            last = ordered[-1]
+            if not last["special"] or last["id"] < model_rows or last["content"] in required:
+                break
             ordered.pop()
         return ordered
 
-    def _listed_tokens(self, in_file: list[Json], named: list[str]) -> list[Json]:
+    def _listed_tokens(self, in_file: list[Json], special_texts: list[str]) -> list[Json]:
+        """The added tokens that the folder lists with an id, in order of id."""
         if "added_tokens_decoder" in self.values:
             by_id = {int(index): token for index, token in self.values["added_tokens_decoder"].items()}
         else:
-            older = json_if_present(self.folder / ADDED_TOKENS_FILE)
-            by_id = {int(index): {"content": text, "special": text in named} for text, index in older.items()}
+            legacy = json_if_present(self.folder / ADDED_TOKENS_FILE)
+            by_id = {int(index): {"content": text, "special": text in special_texts} for text, index in legacy.items()}
             by_id |= {token["id"]: token for token in in_file}
         return [by_id[index] for index in sorted(by_id)]
 
-    def _named_tokens(self) -> Iterator[str]:
+    def _special_token_texts(self) -> Iterator[str]:
+        """The tokens under the standard keys, then under model-specific keys such as image_token, then the extras."""
+        custom_keys = [key for key in self.values if key.endswith("_token") and key not in _SPECIAL_TOKEN_KEYS]
+        yield from self._texts_under((*_SPECIAL_TOKEN_KEYS, *custom_keys))
         extra = self.values.get("extra_special_tokens") or self.values.get("additional_special_tokens") or []
-        own_roles = [key for key in self.values if key.endswith("_token") and key not in _ROLES]
-        tokens = [*map(self.values.get, [*_ROLES, *own_roles]), *(extra.values() if isinstance(extra, dict) else extra)]
-        return filter(None, map(token_text, tokens))
+        yield from filter(None, map(token_text, extra.values() if isinstance(extra, dict) else extra))
 
-
-def vocabulary_of(model: Json) -> dict[str, int]:
-    entries = model["vocab"]
-    return entries if isinstance(entries, dict) else {piece: index for index, (piece, _) in enumerate(entries)}
+    def _texts_under(self, keys: tuple[str, ...]) -> list[str]:
+        return [text for key in keys if (text := token_text(self.values.get(key)))]
 
 
 def can_rebuild(tokenizer_class: str, definition: Json) -> bool:
     return tokenizer_class in _REBUILDING_CLASSES and "merges" in definition["model"]
 
 
-def _pipeline(tokenizer_class: str, values: Json, written: Json) -> Json:
-    """These classes keep only the file's vocabulary, merges and post-processor."""
+def _vocabulary(model: Json) -> dict[str, int]:
+    entries = model["vocab"]  # a Unigram model lists [token, score] pairs
+    return entries if isinstance(entries, dict) else {token: index for index, (token, _) in enumerate(entries)}
+
+
+def _pipeline_of_class(tokenizer_class: str, values: Json, original_model: Json) -> Json:
+    """The entries of the definition that a rebuilding class replaces. It keeps the file's post-processor."""
     is_llama = tokenizer_class == "LlamaTokenizer"
-    model = {"type": "BPE", "vocab": written["vocab"], "merges": written["merges"]}
+    model = {"type": "BPE", "vocab": original_model["vocab"], "merges": original_model["merges"]}
     model |= {"fuse_unk": is_llama, "byte_fallback": is_llama}
     adds_space = is_llama if values.get("add_prefix_space") is None else bool(values["add_prefix_space"])
     if is_llama:
-        scheme = ("always" if values.get("legacy") else "first") if adds_space else "never"
-        spaces = {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}
-        strip = [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * adds_space
+        scheme = "never"
+        decoders: list[Json] = [
+            {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+            {"type": "ByteFallback"},
+            {"type": "Fuse"},
+        ]
+        if adds_space:
+            scheme = "always" if values.get("legacy") else "first"
+            decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
         return {
             "model": model,
             "normalizer": None,
             "pre_tokenizer": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False},
-            "decoder": {"type": "Sequence", "decoders": [spaces, {"type": "ByteFallback"}, {"type": "Fuse"}, *strip]},
+            "decoder": {"type": "Sequence", "decoders": decoders},
         }
     byte_level: Json = {"type": "ByteLevel", "add_prefix_space": adds_space, "trim_offsets": True, "use_regex": True}
     steps = [byte_level]
@@ -171,28 +215,35 @@ def _pipeline(tokenizer_class: str, values: Json, written: Json) -> Json:
     }
 
 
-def _steps(part: Json | None) -> list[Json]:
-    """A normalizer, pre-tokenizer or decoder as a flat list."""
-    if part is None or part["type"] != "Sequence":
-        return [part] if part else []
-    inner = part.get("normalizers") or part.get("pretokenizers") or part.get("decoders") or []
-    return [step for each in inner for step in _steps(each)]
+def _flatten_steps(component: Json | None) -> list[Json]:
+    """The steps of a normalizer, pre-tokenizer or decoder, with nested Sequences flattened."""
+    if component is None:
+        return []
+    if component["type"] != "Sequence":
+        return [component]
+    children = component.get("normalizers") or component.get("pretokenizers") or component.get("decoders") or []
+    return [step for child in children for step in _flatten_steps(child)]
 
 
-def _effect_of_pipeline(definition: Json) -> list[Any]:
+def _comparable_pipeline(definition: Json) -> list[Any]:
+    """The parts of a pipeline that can affect the token ids, in a form that can be compared."""
     model = definition["model"]
-    steps = [*_steps(definition.get("normalizer")), *_steps(definition.get("pre_tokenizer"))]
-    options = ["dropout", "continuing_subword_prefix", "end_of_word_suffix", "ignore_merges"]
+    steps = [*_flatten_steps(definition.get("normalizer")), *_flatten_steps(definition.get("pre_tokenizer"))]
     if any(step["type"] == "ByteLevel" for step in steps):
-        knows_all = all(letter in model["vocab"] for letter in pre_tokenizers.ByteLevel.alphabet())
+        covers_all_bytes = all(letter in model["vocab"] for letter in pre_tokenizers.ByteLevel.alphabet())
     else:
-        knows_all = model.get("byte_fallback") and all(f"<0x{value:02X}>" in model["vocab"] for value in range(256))
-    if not knows_all:
+        has_byte_tokens = all(f"<0x{value:02X}>" in model["vocab"] for value in range(256))
+        covers_all_bytes = model.get("byte_fallback") and has_byte_tokens
+    options = ["dropout", "continuing_subword_prefix", "end_of_word_suffix", "ignore_merges"]
+    if not covers_all_bytes:
         options += ["unk_token", "byte_fallback"]
-    stated = [{"use_regex": True, **step, "trim_offsets": None} for step in steps]
-    return [*stated, {name: model[name] for name in options if model.get(name)}]
+    comparable_steps = [{"use_regex": True, **step, "trim_offsets": None} for step in steps]
+    return [*comparable_steps, {name: model[name] for name in options if model.get(name)}]
 
 
-def _effect_of_added(tokens: list[Json]) -> dict[int, list[Any]]:
-    """A special token is never matched in text, so its other flags do nothing."""
-    return {token["id"]: [token["content"], token["special"] or [token[flag] for flag in _FLAGS]] for token in tokens}
+def _comparable_added_tokens(tokens: list[Json]) -> dict[int, list[Any]]:
+    """The same for added tokens. A special token is never matched in text, so its other flags have no effect."""
+    return {
+        token["id"]: [token["content"], token["special"] or [token[flag] for flag in _ADDED_TOKEN_FLAGS]]
+        for token in tokens
+    }

@@ -13,7 +13,7 @@ from tiktoken import registry
 from tests.support import tokenizers as made
 from torchtitan.data.tokens.tokenization import encode_documents
 from torchtitan.errors import UserError
-from torchtitan.tokenizers import base
+from torchtitan.tokenizers import chunking
 from torchtitan.tokenizers.loading import find_tokenizer
 from torchtitan.tokenizers.tiktoken import byte_tokenizer
 
@@ -27,7 +27,7 @@ def kinds(tmp_path_factory):
     found = {"bytes": byte_tokenizer(), "ranks": load(made.write_rank_file(tmp_path_factory.mktemp("t") / "ranks"))}
     for name, make in JSON_KINDS.items():
         tokenizer = make()
-        tokenizer.enable_truncation(8)  # as some published files have it
+        tokenizer.enable_truncation(8)  # as in some published files
         folder = tmp_path_factory.mktemp("t")
         tokenizer.save(str(folder / "tokenizer.json"))
         found[name] = load(folder)
@@ -45,13 +45,13 @@ JSON_KINDS = {
 KINDS = ["bytes", "ranks", *JSON_KINDS]
 
 
-def as_written(tokenizer, text):
+def library_tokens(tokenizer, text):
     """The library's own tokens for the whole text."""
     return tokenizer.backend.encode(text, add_special_tokens=False).ids
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_text_that_spells_a_special_token_stays_text(kinds, kind):
+def test_the_text_of_a_special_token_is_encoded_as_ordinary_text(kinds, kind):
     text = "a <|begin_of_text|><|end_of_text|><|endoftext|> </s><s> <unk> [SEP] [CLS] b"
     for tokenizer in (kinds[kind], pickle.loads(pickle.dumps(kinds[kind]))):
         tokens = tokenizer.encode(text)
@@ -62,7 +62,7 @@ def test_text_that_spells_a_special_token_stays_text(kinds, kind):
             assert tokenizer.decode(tokens) == text
 
 
-def test_merges_do_not_spell_a_special_token_and_nothing_is_left_to_chance(tmp_path):
+def test_merges_cannot_form_a_special_token_and_bpe_dropout_is_off(tmp_path):
     vocabulary = {token: index for index, token in enumerate([*"</s>", "</", "s>", "</s>"])}
     model = tokenizers.models.BPE(vocabulary, [("<", "/"), ("s", ">"), ("</", "s>")], dropout=0.1)
     tokenizer = load(made.write_folder(tmp_path, {"tokenizer.json": tokenizers.Tokenizer(model)}))
@@ -72,24 +72,24 @@ def test_merges_do_not_spell_a_special_token_and_nothing_is_left_to_chance(tmp_p
 @pytest.mark.parametrize("kind", KINDS)
 @settings(max_examples=15)
 @given(block=st.integers(1, 3000), start=st.integers(0, 200_000))
-def test_a_long_text_encodes_in_pieces_as_it_would_whole(kinds, monkeypatch, kind, block, start):
-    monkeypatch.setattr(base, "PIECE_CHARACTERS", 700)
+def test_a_long_text_gives_the_same_tokens_in_chunks(kinds, monkeypatch, kind, block, start):
+    monkeypatch.setattr(chunking, "CHUNK_CHARACTERS", 700)
     tokenizer, text = kinds[kind], made.TEXT[start : start + 4000]
-    pieces = list(tokenizer.cut(text[at : at + block] for at in range(0, len(text), block)))
-    assert pieces == list(tokenizer.cut([text])) and max(map(len, pieces)) <= 700
-    assert tokenizer.encode(text) == tokenizer.encode_pieces([text])[0].tolist()
+    chunks = list(tokenizer.split_document(text[at : at + block] for at in range(0, len(text), block)))
+    assert chunks == list(tokenizer.split_document([text])) and max(map(len, chunks)) <= 700
+    assert tokenizer.encode(text) == tokenizer.encode_batch([text])[0].tolist()
 
 
 @pytest.mark.parametrize("kind", JSON_KINDS)
 @pytest.mark.parametrize("text", [made.CHINESE, made.TEXT[:6000].replace(" ", "\n"), made.AWKWARD * 80], ids=len)
 def test_the_cache_gets_the_whole_texts_tokens_however_it_is_spaced(kinds, monkeypatch, kind, text):
-    monkeypatch.setattr(base, "PIECE_CHARACTERS", 700)
+    monkeypatch.setattr(chunking, "CHUNK_CHARACTERS", 700)
     (tokens,) = encode_documents([[text]], kinds[kind])
-    assert tokens[1:-1].tolist() == as_written(kinds[kind], text)
+    assert tokens[1:-1].tolist() == library_tokens(kinds[kind], text)
 
 
-def test_an_added_token_is_not_cut_in_two(tmp_path, monkeypatch):
-    monkeypatch.setattr(base, "PIECE_CHARACTERS", 700)
+def test_an_added_token_is_not_split_between_chunks(tmp_path, monkeypatch):
+    monkeypatch.setattr(chunking, "CHUNK_CHARACTERS", 700)
     raw = made.byte_level()
     raw.add_tokens(["New York"])
     text = "New York," * 500
@@ -99,8 +99,8 @@ def test_an_added_token_is_not_cut_in_two(tmp_path, monkeypatch):
 @pytest.mark.parametrize("kind", ["spanning", "metaspace", "unigram"])
 @pytest.mark.parametrize("unit", ["e", "=", "日"])
 def test_a_run_of_one_character_keeps_its_text(kinds, monkeypatch, kind, unit):
-    monkeypatch.setattr(base, "PIECE_CHARACTERS", 700)
-    assert max(map(len, kinds[kind].cut([unit * 2000]))) <= 700
+    monkeypatch.setattr(chunking, "CHUNK_CHARACTERS", 700)
+    assert max(map(len, kinds[kind].split_document([unit * 2000]))) <= 700
     assert kinds[kind].decode(kinds[kind].encode(unit * 2000)) == unit * 2000
 
 
@@ -116,19 +116,19 @@ def test_streamed_text_and_byte_counts_keep_the_spaces_between_words(kinds, kind
 def test_the_fingerprint_is_that_of_format_1_unless_tokens_differ(kinds, kind):
     tokenizer = kinds[kind]
     written = json.dumps(json.loads(tokenizer.path.read_text()), ensure_ascii=False, separators=(",", ":"))
-    markers = {
+    bos_eos = {
         f"{role}_token": tokenizer.backend.id_to_token(getattr(tokenizer, f"{role}_id")) for role in ("bos", "eos")
     }
-    released = hashlib.sha256((written + json.dumps(markers)).encode()).hexdigest()[:32]
+    released = hashlib.sha256((written + json.dumps(bos_eos)).encode()).hexdigest()[:32]
     assert find_tokenizer(str(tokenizer.path), "", "format 1").fingerprint == released
     assert (tokenizer.fingerprint == released) == (kind in ("byte-level", "wordpiece"))
 
 
 @pytest.mark.parametrize("kind", KINDS[:3])
 @pytest.mark.parametrize("unit", ["e", " ", "\n", "日", "1"])
-def test_a_text_without_words_is_cut_too(kinds, kind, unit):
+def test_a_text_without_word_boundaries_is_still_split(kinds, kind, unit):
     text = unit * 200_000
-    assert max(map(len, kinds[kind].cut([text]))) == base.PIECE_CHARACTERS
+    assert max(map(len, kinds[kind].split_document([text]))) == chunking.CHUNK_CHARACTERS
     assert kinds[kind].decode(kinds[kind].encode(text)) == text
 
 
@@ -151,22 +151,22 @@ FRAGMENTS = st.sampled_from(["<|end_of_text|>", "<|begin_of_text|>", "<|end_of",
 
 
 @given(st.lists(st.lists(FRAGMENTS, max_size=4).map("".join), max_size=5))
-def test_pieces_encode_together_as_each_would_alone(kinds, pieces):
-    together = [tokens.tolist() for tokens in kinds["ranks"].encode_pieces(pieces)]
-    assert together == [kinds["ranks"].encoding.encode_ordinary(piece) for piece in pieces]
+def test_a_batch_encodes_as_its_texts_do_separately(kinds, chunks):
+    together = [tokens.tolist() for tokens in kinds["ranks"].encode_batch(chunks)]
+    assert together == [kinds["ranks"].encoding.encode_ordinary(chunk) for chunk in chunks]
 
 
-def test_the_byte_shortcut_is_tiktokens_encoding(kinds):
+def test_the_fast_path_for_bytes_matches_tiktoken(kinds):
     assert kinds["bytes"].encode(made.AWKWARD) == kinds["bytes"].encoding.encode_ordinary(made.AWKWARD)
 
 
 def test_a_rank_file_gets_llama_3s_special_tokens(kinds):
     tokenizer = kinds["ranks"]
     assert (tokenizer.vocab_size, tokenizer.bos_id, tokenizer.eos_id) == (856, 600, 601)
-    assert tokenizer.special["<|eot_id|>"] == 609
+    assert tokenizer.special_tokens["<|eot_id|>"] == 609
 
 
-def test_one_token_opens_and_closes_each_document(kinds):
+def test_one_token_can_be_both_bos_and_eos(kinds):
     tokenizer = kinds["byte-level"]
     (tokens,) = encode_documents([["a"], ["b"]], tokenizer)
     assert tokens.tolist() == [0, *tokenizer.encode("a"), 0, 0, *tokenizer.encode("b"), 0]
@@ -183,7 +183,7 @@ def test_a_named_encoding_comes_from_tiktokens_registry(kinds, monkeypatch):
     assert tokenizer.encode(made.AWKWARD) == source.encode(made.AWKWARD)
 
 
-def test_the_configs_markers_win_over_the_usual_names(tmp_path):
+def test_configured_bos_and_eos_take_precedence_over_common_names(tmp_path):
     made.byte_level(special=("<|endoftext|>", "<go>", "<stop>")).save(str(tmp_path / "tokenizer.json"))
     (tmp_path / "tokenizer_config.json").write_text(
         json.dumps({"bos_token": {"content": "<go>"}, "eos_token": "<stop>"})
@@ -202,7 +202,7 @@ def test_the_configs_markers_win_over_the_usual_names(tmp_path):
         (b"", "all 256 bytes"),
     ],
 )
-def test_a_wrong_file_is_named_for_what_it_is(tmp_path, content, message):
+def test_the_error_for_a_wrong_file_names_its_kind(tmp_path, content, message):
     (tmp_path / "tokenizer.model").write_bytes(content)
     with pytest.raises(UserError, match=message):
         load(tmp_path)
