@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import processors
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig, LlamaConfig
 
-from tests.integration.test_hugging_face import CPU, LLAMA_3_ROPE, start_from, hf_loss
+from tests.integration.test_hugging_face import CPU, LLAMA_3_ROPE, start_from, their_loss
 from tests.support import tokenizers as made
 from tests.support.tokenizers import added_token, write_folder
 from torchtitan import summary
@@ -203,7 +203,7 @@ def test_weights_alone_take_their_config_from_hf_assets_path(jobs, tmp_path):
     weights.mkdir()
     shutil.copy(base / "model.safetensors", weights)
     job = jobs.run(start_from(base) | ONE_STEP | {"checkpoint.initial_load_path": weights})
-    theirs = hf_loss(AutoModelForCausalLM.from_pretrained(base), job.batches[0])
+    theirs = their_loss(AutoModelForCausalLM.from_pretrained(base), job.batches[0])
     assert job.column("loss") == pytest.approx([theirs], rel=0, abs=1e-4)
     assert as_loaded(exported(job, tmp_path / "out")) == as_loaded(base)
 

@@ -33,7 +33,7 @@ def stored_tensors(folder):
     return {name: tensor for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}
 
 
-def hf_loss(model, batch):
+def their_loss(model, batch):
     with torch.no_grad():
         return F.cross_entropy(model(batch[0]).logits.flatten(0, 1), batch[1].flatten()).item()
 
@@ -75,7 +75,7 @@ def test_logits_and_greedy_generation_match(tiny):
 def test_import_in_any_layout_then_export_returns_the_same_tensors(jobs, tiny, tmp_path, scenario):
     folder, theirs = tiny
     job = run_scenario(jobs, scenario, start_from(folder) | {"optimizer.lr": 0, "training.steps": 1})
-    assert job.column("loss") == pytest.approx([hf_loss(theirs, job.batches[0])], rel=0, abs=1e-4)
+    assert job.column("loss") == pytest.approx([their_loss(theirs, job.batches[0])], rel=0, abs=1e-4)
     export.main([str(job.dump / "checkpoint/step-1"), str(tmp_path), "--shard_gb", "0.0003"])
     torch.testing.assert_close(stored_tensors(tmp_path), stored_tensors(folder), rtol=0, atol=0)
     listed = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
@@ -104,7 +104,7 @@ def test_a_model_trained_here_opens_in_transformers_and_gives_our_loss(jobs, tmp
     step = job.dump / "checkpoint/step-10"
     following = run_scenario(jobs, "tied", settings | {"training.steps": 11, "job.dump_folder": job.dump})
     model, tokenizer = AutoModelForCausalLM.from_pretrained(step), AutoTokenizer.from_pretrained(step)
-    assert hf_loss(model, following.batches[0]) == pytest.approx(following.column("loss")[0], rel=0, abs=1e-5)
+    assert their_loss(model, following.batches[0]) == pytest.approx(following.column("loss")[0], rel=0, abs=1e-5)
     text, ours = tokenizers.TEXT[:20_000] + tokenizers.AWKWARD, find_tokenizer(str(step / "tokenizer"), "")
     assert tokenizer(text).input_ids == ours.encode_prompt(text)
     assert tokenizer.decode(tokenizer(text).input_ids, skip_special_tokens=True) == text
@@ -196,6 +196,6 @@ def test_smollm2(jobs, tmp_path):
     job = jobs.run(settings | {"optimizer.lr": 1e-4, "checkpoint.last_save_in_hf": True}, ranks=2)
     unseen = tokenizer(tokenizers.TEXT[6000:7000].upper(), return_tensors="pt").input_ids
     trained = AutoModelForCausalLM.from_pretrained(job.dump / "checkpoint/step-6")
-    before, after = (hf_loss(model, (unseen[:, :-1], unseen[:, 1:])) for model in (theirs, trained))
+    before, after = (their_loss(model, (unseen[:, :-1], unseen[:, 1:])) for model in (theirs, trained))
     print(f"logits differ by {difference:.1e}; held-out loss {before:.3f} → {after:.3f}")
     assert after < before - 0.1

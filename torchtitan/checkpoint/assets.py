@@ -37,7 +37,7 @@ def model_with_saved_assets(model: ModelConfig, start: Start) -> ModelConfig:
 
 
 def tokenizer_for(model: ModelConfig, options: CheckpointConfig, start: Start) -> Tokenizer | None:
-    """Loads the configured tokenizer. A run that began in the "format 1" mode stays in it, so its tokens don't change."""
+    """Loads the configured tokenizer. A run that began in the "format 1" mode stays in it, to keep its tokens."""
     is_new_run = not start.is_own and options.allow_tokenizer_change and options.initial_load_model_only
     saved_fingerprint = start.manifest.tokenizer_fingerprint if start.manifest and not is_new_run else None
     try:

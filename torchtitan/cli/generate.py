@@ -3,14 +3,15 @@
 import itertools
 import sys
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import redirect_stdout
 
 from torchtitan.cli.arguments import Parser, number
 from torchtitan.distributed.out_of_memory import explaining_out_of_memory
 from torchtitan.errors import UserError
 from torchtitan.utils.extensions import import_custom
 from torchtitan.utils.files import is_unicode
-from torchtitan.utils.log import printable
+from torchtitan.utils.log import log_to_console, printable
 
 _OUT_OF_MEMORY_ADVICE = (
     "`generate` holds the whole model on one device, at 2 bytes a parameter with --dtype bfloat16 and 4 with float32. "
@@ -35,11 +36,17 @@ def main(arguments: Sequence[str]) -> int:
     if not is_unicode(options.prompt):
         raise UserError("The prompt is not valid UTF-8.")
     with explaining_out_of_memory(_OUT_OF_MEMORY_ADVICE):
-        _generate(options)
+        with redirect_stdout(sys.stderr):  # stdout is for the text, so the log goes to stderr
+            log_to_console()
+            texts = _start_generating(options)
+        for text in texts:
+            print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
+        print(flush=True)
     return 0
 
 
-def _generate(options: Namespace) -> None:
+def _start_generating(options: Namespace) -> Iterator[str]:
+    """Loads the model, and returns an iterator that generates the text to print."""
     import torch
 
     from torchtitan.checkpoint.assets import chat_template_for
@@ -68,9 +75,5 @@ def _generate(options: Namespace) -> None:
     tokens = itertools.islice(generate(model, prompt, sampling, tokenizer.token_ids()), options.max_new_tokens)
     stop_ids = saved_stop_ids(run.start)
     if template:
-        texts = template.stream_answer(prompt, tokens, stop_ids)
-    else:
-        texts = itertools.chain([options.prompt], tokenizer.stream_text(prompt, tokens, stop_ids))
-    for text in texts:
-        print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
-    print(flush=True)
+        return template.stream_answer(prompt, tokens, stop_ids)
+    return itertools.chain([options.prompt], tokenizer.stream_text(prompt, tokens, stop_ids))

@@ -4,5 +4,5 @@ Read `base.py` first: the rest of the framework uses only its `Tokenizer`. `load
 a name. To follow another of transformers' tokenizer classes, change `settings.py`. To add a back end, subclass
 `Tokenizer` and recognize its files in `loading.py`.
 
-Token caches and checkpoints store a tokenizer's fingerprint, so the bytes that `Tokenizer.files` returns must not change.
+Token caches and checkpoints store a tokenizer's fingerprint, so the result of `Tokenizer.files` must not change.
 """

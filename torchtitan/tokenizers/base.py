@@ -44,7 +44,7 @@ class Tokenizer(ABC):
     def encode_marked(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
         """Encodes rendered chat text, in which a special token is matched only if SPECIAL_MARK precedes it.
 
-        Returns each text's token ids [tokens] and their start and end character offsets [tokens, 2]. Adds no BOS or EOS.
+        Returns each text's token ids [tokens], without BOS or EOS, and their character offsets [tokens, 2].
         """
 
     @abstractmethod
@@ -65,8 +65,9 @@ class Tokenizer(ABC):
         """Decodes token ids, keeping the text of special tokens."""
         special_text = {index: text for text, index in self.special_tokens.items()}
         texts = []
-        for is_special, run in itertools.groupby(tokens, lambda token: token in special_text):
-            texts.append("".join(special_text[token] for token in run) if is_special else self.decode(list(run)))
+        for is_special, group in itertools.groupby(tokens, lambda token: token in special_text):
+            ids = list(group)
+            texts.append("".join(special_text[token] for token in ids) if is_special else self.decode(ids))
         return "".join(texts)
 
     def stream_text(self, prompt: list[int], tokens: Iterable[int], stop_ids: Collection[int] = ()) -> Iterator[str]:
