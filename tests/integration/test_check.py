@@ -1,4 +1,4 @@
-"""`torchtitan check` on real ranks, with each fault planted on one of them."""
+"""`torchtitan check` on real ranks, with each problem injected into one of them."""
 
 import os
 import re
@@ -22,18 +22,17 @@ from hypothesis import strategies as st
 from tests.support import probe
 from tests.support.jobs import ROOT, _fork, command
 from tests.support.manifests import write_manifest
-from torchtitan.tools.check.findings import spell_ranks
-from torchtitan.tools.check.storage import room_needed
+from torchtitan.tools.check.storage import peak_disk_growth
 
 pytestmark = pytest.mark.not_on_mock("it has neither NCCL nor a GPU's speed")
 SAVING = ["--checkpoint.enable", "--job.dump_folder", "run"]
 
 
-def run_rank(environment, flags, output, cwd, plant):
+def run_rank(environment, flags, output, cwd, setup):
     probe._enter(environment, output, output)
     os.chdir(cwd)
-    if plant:
-        plant()
+    if setup:
+        setup()
     sys.argv[1:] = ["check", *map(str, flags)]
     runpy.run_module("torchtitan", run_name="__main__")
 
@@ -46,19 +45,19 @@ def work(tmp_path):
 
 @pytest.fixture
 def started(tmp_path, work):
-    """Starts ranks as torchrun does, with a store on rank 0. `plants` has a function or None for each."""
+    """Starts ranks as torchrun does, with a store on rank 0. `setups` has a function or None for each."""
 
     @contextmanager
-    def started(plants, flags=SAVING, size=None, local_size=None):
-        size, processes = size or len(plants), []
+    def started(setups, flags=SAVING, size=None, local_size=None):
+        size, processes = size or len(setups), []
         with socket.create_server(("127.0.0.1", 0)) as free:
             store = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free.getsockname()[1]}
         try:
-            for rank, plant in enumerate(plants):
+            for rank, setup in enumerate(setups):
                 place = {"RANK": rank, "WORLD_SIZE": size, "LOCAL_RANK": rank % (local_size or size)}
                 variables = {**os.environ, **store, **place, "LOCAL_WORLD_SIZE": local_size or size}
                 variables = {name: str(value) for name, value in variables.items()}
-                processes.append(_fork(run_rank, variables, flags, tmp_path / f"output-{rank}", work, plant))
+                processes.append(_fork(run_rank, variables, flags, tmp_path / f"output-{rank}", work, setup))
             yield processes
         finally:
             for process in processes:
@@ -70,26 +69,26 @@ def started(tmp_path, work):
 
 @pytest.fixture
 def check(started, tmp_path):
-    def check(plants, status, **options):
-        with started(plants, **options) as processes:
+    def check(setups, status, **options):
+        with started(setups, **options) as processes:
             for process in processes:
                 process.join(90)
             output = (tmp_path / "output-0").read_text()
-            assert [process.exitcode for process in processes] == [status] * len(plants), output
+            assert [process.exitcode for process in processes] == [status] * len(setups), output
         return output
 
     return check
 
 
-def faults(output):
-    return dict(re.findall(r"^FAULT +(\w+(?: folder)?) +(.*(?:\n {9}.*)*)", output, re.MULTILINE))
+def errors(output):
+    return dict(re.findall(r"^ERROR +(\w+(?: folder| space)?) +(.*(?:\n {9}.*)*)", output, re.MULTILINE))
 
 
 def test_healthy_ranks_pass_and_leave_nothing(check, work):
     output = check([None] * 3, 0)
     assert f"ranks 0-2 on {socket.gethostname()}: " in output and f"torch {torch.__version__}" in output
-    assert float(re.search(r"gloo joins every pair of the 3 ranks.* ([\d.]+) GB/s", output)[1]) > 0
-    assert output.endswith("The check found no fault.\n") and not any(work.iterdir())
+    assert float(re.search(r"gloo connects every pair of the 3 ranks.* ([\d.]+) GB/s", output)[1]) > 0
+    assert output.endswith("The check found no errors.\n") and not any(work.iterdir())
 
 
 def be_another_machine(folder):
@@ -109,7 +108,7 @@ def test_a_machine_that_differs_is_named_with_each_fix(check, work, tmp_path):
     for folder, steps in ((work, 5), (other, 6)):
         (folder / "job.toml").write_text(f"[training]\nsteps = {steps}\n")
     flags = [*SAVING, "--job.config_file", "job.toml"]
-    found = faults(check([name_an_interface, partial(be_another_machine, other)], 1, flags=flags, local_size=1))
+    found = errors(check([name_an_interface, partial(be_another_machine, other)], 1, flags=flags, local_size=1))
     assert set(found) == {"Versions", "Configuration", "Descriptors", "Dump folder", "Checkpoint folder", "Network"}
     assert re.search(r"rank 1 on localhost: .*torch 2\.99\.0", found["Versions"])
     assert "may open 256 files" in found["Descriptors"] and "ulimit" in found["Descriptors"]
@@ -121,14 +120,14 @@ def test_a_machine_that_differs_is_named_with_each_fix(check, work, tmp_path):
 def test_a_rank_that_is_paused_most_of_the_time_is_slow(started, tmp_path):
     output = tmp_path / "output-0"
     with started([None, None]) as (first, second):
-        while first.is_alive() and not (output.exists() and "Room" in output.read_text()):
+        while first.is_alive() and not (output.exists() and "Disk space" in output.read_text()):
             time.sleep(0.01)
         while first.is_alive() and "Speed" not in output.read_text():
             for number, seconds in ((signal.SIGSTOP, 0.04), (signal.SIGCONT, 0.005)):
                 os.kill(second.pid, number)
                 time.sleep(seconds)
         first.join(60)
-    found = faults(output.read_text())
+    found = errors(output.read_text())
     assert (first.exitcode, set(found)) == (1, {"Speed"})
     assert re.findall(r"rank (\d) on \S+ is slow", found["Speed"]) == ["1"]
 
@@ -142,7 +141,7 @@ def name_no_interface():
 
 
 def test_a_rank_that_cannot_connect_is_named_and_hangs_no_other(check):
-    found = faults(check([None, name_no_interface], 1, flags=["--timeout", 3]))
+    found = errors(check([None, name_no_interface], 1, flags=["--timeout", 3]))
     assert set(found) == {"Network"} and "Set GLOO_SOCKET_IFNAME" in found["Network"]
     assert re.search(r"rank 0 on \S+: no result within 3 s\.\n.*rank 1 on \S+: .*nowhere0", found["Network"])
 
@@ -152,31 +151,31 @@ def freeze_at_the_first_write():
 
 
 @pytest.mark.full
-def test_a_rank_that_freezes_is_named_and_the_marker_goes(started, tmp_path, work):
+def test_a_rank_that_freezes_is_named_and_the_marker_is_removed(started, tmp_path, work):
     with started([None, freeze_at_the_first_write], flags=["--timeout", 3]) as (first, _):
         first.join(30)
     assert first.exitcode == 1 and not any(work.iterdir())
     assert f"No answer from rank 1 on {socket.gethostname()}" in (tmp_path / "output-0").read_text()
 
 
-def test_room_counts_the_saves_that_are_there_and_changes_none(work):
+def test_disk_space_counts_the_existing_checkpoints_and_changes_none(work):
     flags = [*SAVING, "--model.flavor", "1B", "--model.n_layers", 1, "--checkpoint.keep_latest_k"]
-    save_bytes = 4 * (3 * (128_256 * 2048 + 60_821_504 + 2048) + 128_256 * 2048)
-    keep = shutil.disk_usage(work).free // save_bytes + 3
+    checkpoint_bytes = 4 * (3 * (128_256 * 2048 + 60_821_504 + 2048) + 128_256 * 2048)
+    keep = shutil.disk_usage(work).free // checkpoint_bytes + 3
     result = command("check", *flags, keep, cwd=work)
-    assert (result.returncode, set(faults(result.stdout))) == (1, {"Room"}) and not any(work.iterdir())
-    assert f"{(keep + 1) * save_bytes / 2**30:,.1f} GiB" in result.stdout and "larger disk" in result.stdout
+    assert (result.returncode, set(errors(result.stdout))) == (1, {"Disk space"}) and not any(work.iterdir())
+    assert f"{(keep + 1) * checkpoint_bytes / 2**30:,.1f} GiB" in result.stdout and "larger disk" in result.stdout
 
     for step in range(6):
         save = write_manifest(work / "run/checkpoint", step)
         with (save / "tensors").open("wb") as sparse:
-            sparse.truncate(save_bytes)
+            sparse.truncate(checkpoint_bytes)
     before = sorted(work.rglob("*"))
     result = command("check", *flags, max(keep, 6), cwd=work)
     assert result.returncode == 0 and "beyond the 6 there" in result.stdout and sorted(work.rglob("*")) == before
     # A rollback archives the later checkpoints, and nothing prunes those.
     result = command("check", *flags, max(keep, 6), "--checkpoint.load_step", 1, cwd=work)
-    assert set(faults(result.stdout)) == {"Room"} and "beyond the 2 there" in result.stdout
+    assert set(errors(result.stdout)) == {"Disk space"} and "beyond the 2 there" in result.stdout
 
 
 def test_our_own_version_is_compared(work):
@@ -186,23 +185,19 @@ def test_our_own_version_is_compared(work):
 
 
 @given(st.lists(st.integers(0, 30), max_size=8), st.integers(2, 6), st.integers(1, 20))
-def test_the_room_needed_is_the_peak_of_saving_and_pruning(present, keep, save_bytes):
-    saves, peak = list(present), 0
+def test_peak_disk_growth_matches_a_simulation_of_saving_and_pruning(present, keep, checkpoint_bytes):
+    sizes, peak = list(present), 0
     for _ in range(20):
-        saves.insert(0, save_bytes)
-        peak = max(peak, sum(saves))
-        del saves[keep:]
-    assert room_needed(present, keep, save_bytes) == peak - sum(present)
+        sizes.insert(0, checkpoint_bytes)
+        peak = max(peak, sum(sizes))
+        del sizes[keep:]
+    assert peak_disk_growth(present, keep, checkpoint_bytes) == peak - sum(present)
 
 
-def test_a_folder_that_cannot_be_made_is_a_fault(work):
+def test_a_folder_that_cannot_be_made_is_an_error(work):
     (work / "run").touch()
     result = command("check", *SAVING, cwd=work)
-    assert result.returncode == 1 and "Not a directory" in faults(result.stdout)["Dump folder"]
-
-
-def test_ranks_are_spelled_as_spans():
-    assert (spell_ranks([3]), spell_ranks([9, 0, 1, 2, 4, 8])) == ("rank 3", "ranks 0-2, 4, 8-9")
+    assert result.returncode == 1 and "Not a directory" in errors(result.stdout)["Dump folder"]
 
 
 @pytest.mark.full
@@ -215,4 +210,4 @@ def test_it_starts_as_the_job_would(work, starter, keep, status):
     environment = {**os.environ, "PYTHONPATH": str(ROOT), "NGPU": "2"}
     result = subprocess.run(line, cwd=work, env=environment, capture_output=True, text=True, timeout=200)
     assert result.returncode == status and result.stdout.count("every pair of the 2 ranks") == 1, result.stderr
-    assert ("faults in: room" in result.stderr) == bool(status) and not any(work.iterdir())
+    assert ("errors in: disk space" in result.stderr) == bool(status) and not any(work.iterdir())

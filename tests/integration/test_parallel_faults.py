@@ -1,4 +1,4 @@
-"""Faults that other trainers have had under parallelism, and how a failing rank ends the job."""
+"""Bugs that other trainers have had under parallelism, and how a failing rank ends the job."""
 
 import re
 import subprocess
@@ -28,7 +28,7 @@ def test_initial_weights_gradients_norms_and_replicas_are_right(jobs, scenario):
     job = run_scenario(jobs, scenario, SHORT)
     assert_same_training(jobs, job)
     rows = [row for weight in job.whole("initial").values() if weight.ndim == 2 for row in weight[:, :8].tolist()]
-    assert len(set(map(tuple, rows))) == len(rows), "two shards or layers were drawn alike"
+    assert len(set(map(tuple, rows))) == len(rows), "two shards or layers have identical initial values"
 
 
 @pytest.mark.parametrize("scenario", ["pp=2", "pp=2 Interleaved1F1B"])
@@ -73,7 +73,7 @@ def mask_labels_unevenly():
 
 
 @pytest.mark.parametrize("scenario", ["fsdp=2", *full("fsdp=2 tp=2", "ddp=2 cp=2 early")])
-def test_unequal_counts_of_valid_tokens_weigh_each_token_alike(jobs, scenario):
+def test_unequal_counts_of_valid_tokens_weigh_each_token_equally(jobs, scenario):
     sizes = SHORT | {"training.global_batch_size": 4, "training.local_batch_size": 1}
     job = run_scenario(jobs, scenario, sizes, prepare=mask_labels_unevenly)
     assert (job.batches[0][1] != -100).sum() == 33
@@ -120,7 +120,7 @@ from torchtitan.parallel.executor import Executor
 real, earlier_steps = Executor._model_inputs, itertools.count()
 def model_inputs(executor, batch):
     if os.environ["RANK"] == "1" and next(earlier_steps):
-        {fault}
+        {failure}
     return real(executor, batch)
 Executor._model_inputs = model_inputs
 sys.exit(train.main(sys.argv[1:]))
@@ -132,7 +132,7 @@ NO_ANSWER = "error: Another rank did not answer", "comm.train_timeout_seconds = 
 
 
 @pytest.mark.parametrize(
-    ("fault", "layout", "status", "first_line", "cause"),
+    ("failure", "layout", "status", "first_line", "cause"),
     [
         ("raise ValueError('bad luck')", PIPELINE, 1, "error: Rank 1 failed.", "ValueError: bad luck"),
         *full_rows(("os.kill(os.getpid(), signal.SIGKILL)", PIPELINE, 137, "error: Rank 1 was killed by SIGKILL", "")),
@@ -141,9 +141,11 @@ NO_ANSWER = "error: Another rank did not answer", "comm.train_timeout_seconds = 
     ],
 )
 @pytest.mark.not_on_mock("it has no NCCL watchdog")
-def test_one_ranks_failure_in_mid_step_ends_the_job_and_is_shown_first(jobs, fault, layout, status, first_line, cause):
+def test_one_ranks_failure_in_mid_step_ends_the_job_and_is_shown_first(
+    jobs, failure, layout, status, first_line, cause
+):
     values = jobs.values(layout | {"comm.train_timeout_seconds": 3})
-    rank = [sys.executable, "-c", SABOTAGE.format(fault=fault), *as_flags(values)]
+    rank = [sys.executable, "-c", SABOTAGE.format(failure=failure), *as_flags(values)]
     script = f"import sys; from torchtitan.distributed.launcher import launch; sys.exit(launch({rank!r}, 2))"
     result = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, timeout=100)
     assert result.returncode == status
@@ -173,7 +175,7 @@ print(peak_memory_gib(cpu) - before - sum(piece.nbytes for piece in pieces) / 2*
 
 
 @pytest.mark.parametrize("layers", full(2, 126))
-def test_a_rank_of_405b_initializes_its_share_and_holds_little_more(layers):
+def test_a_rank_of_405b_initializes_its_shards_with_little_extra_memory(layers):
     flags = ["--model.flavor=405B", f"--model.n_layers={layers}", "--parallelism.tensor_parallel_degree=8"]
     result = subprocess.run([sys.executable, "-c", INIT_405B, *flags], cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

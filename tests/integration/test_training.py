@@ -122,17 +122,17 @@ def test_a_run_of_skipped_steps_stops_the_job(jobs):
 
 
 @pytest.mark.parametrize("scenario", ["single", *full("pp=2 Interleaved1F1B fsdp=2 early tied")])
-def test_a_resumed_run_equals_the_unbroken_one(jobs, scenario):
+def test_a_resumed_run_equals_the_uninterrupted_one(jobs, scenario):
     schedule = {"lr_scheduler.total_steps": 10, "lr_scheduler.decay_type": "cosine", "checkpoint.enable": True}
-    unbroken = run_scenario(jobs, scenario, schedule | {"training.steps": 10})
+    uninterrupted = run_scenario(jobs, scenario, schedule | {"training.steps": 10})
     same_folder = schedule | {"job.dump_folder": jobs.new_folder("dump")}
     for steps in (2, 6, 10):
         resumed = run_scenario(jobs, scenario, same_folder | {"training.steps": steps})
     assert resumed.column("step") == [7, 8, 9, 10]
     for key in ("weights", "exp_avg", "exp_avg_sq", "step"):
-        torch.testing.assert_close(resumed.whole(key), unbroken.whole(key), rtol=0, atol=0)
+        torch.testing.assert_close(resumed.whole(key), uninterrupted.whole(key), rtol=0, atol=0)
     for key in ("step", "loss", "grad_norm", "lr", "tokens_seen"):
-        assert [line[key] for line in read_metrics(resumed.dump)] == unbroken.column(key)
+        assert [line[key] for line in read_metrics(resumed.dump)] == uninterrupted.column(key)
 
 
 def test_config_prints_what_loads_back_and_imports_no_torch(tmp_path):

@@ -1,4 +1,4 @@
-"""Two network namespaces, joined only to each other, stand for two machines with addresses and names of their own."""
+"""Two network namespaces, connected only to each other, act as two machines with addresses and names of their own."""
 
 import os
 import shutil
@@ -101,7 +101,7 @@ def wait_until(is_done, hosts):
         time.sleep(0.02)
 
 
-def test_two_hosts_lose_their_link_and_resume_to_the_unbroken_run(jobs, hosts):
+def test_two_hosts_lose_their_link_and_resume_to_the_uninterrupted_run(jobs, hosts):
     changes = {"training.local_batch_size": 12, "training.steps": 40, "checkpoint.enable": True}
     timeouts = {"comm.train_timeout_seconds": 10, "comm.file_timeout_seconds": 20}
     values = jobs.values(changes | timeouts | {"checkpoint.interval": 5})
@@ -120,9 +120,9 @@ def test_two_hosts_lose_their_link_and_resume_to_the_unbroken_run(jobs, hosts):
     assert [line["loss"] for line in read_metrics(dump)] == jobs.run(changes, ranks=2).column("loss")
 
 
-def test_a_host_whose_name_leads_to_loopback_is_named(jobs, hosts):
+def test_a_host_whose_name_resolves_to_loopback_is_named(jobs, hosts):
     line = torchrun(jobs.values({"training.local_batch_size": 12}), restarts=0)
     agents = [hosts[0].start(line), hosts[1].start(line, own_address="127.0.1.1")]
     wait_until(lambda: None not in [agent.poll() for agent in agents], hosts)
     assert all(agent.returncode for agent in agents)
-    assert all("node1 leads gloo to listen on 127.0.1.1" in host.output for host in hosts)
+    assert all("node1 resolves to 127.0.1.1" in host.output for host in hosts)

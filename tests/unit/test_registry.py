@@ -1,7 +1,7 @@
 import pytest
 
 from torchtitan.errors import UserError
-from torchtitan.utils.registry import Registry
+from torchtitan.utils.plugins import Registry
 
 
 def test_an_unknown_name_gets_the_choices_and_the_nearest_one():

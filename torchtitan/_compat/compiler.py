@@ -1,4 +1,4 @@
-"""The compiler's settings, and the names of operations."""
+"""The private settings of torch.compile, and predicates that recognize ATen operators."""
 
 import warnings
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from torchtitan._compat.settings import override
 
-_MAX_WIDTHS = 128  # each width and type of a model's weights has a graph of its own
+_RECOMPILE_LIMIT = 128  # each distinct width and dtype among a model's weights gets a graph of its own
 
 
 def is_backend(name: str) -> bool:
@@ -21,33 +21,34 @@ def is_backend(name: str) -> bool:
 
 @cache
 def compile_for_any_rows(function: Callable[..., Any], backend: str | None) -> Callable[..., Any]:
-    """Compiles an elementwise function once for all numbers of rows, and for all values of its float arguments.
+    """Compiles an elementwise function so that a new first dimension or float argument does not recompile it.
 
-    The other dimensions stay static, so that the kernels use vector loads. Keyword arguments are static too.
+    The other dimensions stay static, so that the kernels can use vectorized loads. Keyword arguments are static too.
     """
     if backend is None:
         return function
     compiled = torch.compile(function, backend=backend, dynamic=False)
 
-    def as_variable(argument: Any) -> Any:
-        if isinstance(argument, float):  # a kernel takes a scalar on the CPU as a launch argument
+    def make_dynamic(argument: Any) -> Any:
+        if isinstance(argument, float):  # a CPU scalar tensor becomes a launch argument of the kernel
             return torch.tensor(argument, dtype=torch.float64, device="cpu")
         if isinstance(argument, torch.Tensor) and argument.ndim:
-            argument = argument if torch.is_grad_enabled() else argument.detach()  # the mark stays on the object
+            # The mark is stored on the tensor object, so put it on an alias where autograd allows that.
+            argument = argument if torch.is_grad_enabled() else argument.detach()
             torch._dynamo.maybe_mark_dynamic(argument, 0)
         return argument
 
     def call(*arguments: Any, **static: Any) -> Any:
         if any(isinstance(each, torch.Tensor) and not each.numel() for each in tree_leaves(arguments)):
             return function(*arguments, **static)
-        with torch._dynamo.config.patch(recompile_limit=_MAX_WIDTHS):
-            return compiled(*tree_map(as_variable, arguments), **static)
+        with torch._dynamo.config.patch(recompile_limit=_RECOMPILE_LIMIT):
+            return compiled(*tree_map(make_dynamic, arguments), **static)
 
     return call
 
 
 def concatenating_in_place() -> AbstractContextManager[object]:
-    """Inside, the kernel that computes torch.cat's inputs writes them into its result. Otherwise cat is a kernel."""
+    """Makes the kernels that compute torch.cat's inputs write straight into its output, which saves a kernel."""
     from torch._inductor import config
 
     limits = ("max_pointwise_cat_inputs", "max_complex_pointwise_cat_inputs")  # torch 2.11 has only the first
@@ -55,7 +56,10 @@ def concatenating_in_place() -> AbstractContextManager[object]:
 
 
 def repair_checkpointed_dtensors() -> None:
-    """torch 2.13 saves a compiled checkpoint's RNG states after its device meshes, then takes a mesh for a tensor."""
+    """Works around a bug in torch 2.13, in compiled activation checkpointing of DTensors.
+
+    The partitioner saves the RNG states for backward after the device meshes, and then mistakes a mesh for a tensor.
+    """
     if not torch.__version__.startswith("2.13."):
         return
     from torch._functorch import partitioners
@@ -75,16 +79,17 @@ def repair_checkpointed_dtensors() -> None:
     override(partitioners, "functionalize_rng_ops", add_before_meshes)
 
 
-def set_activation_budget(share: float) -> None:
+def set_activation_budget(fraction: float) -> None:
+    """Sets the fraction of activation memory that the compiler may keep for backward. It recomputes the rest."""
     from torch._functorch import config
 
-    override(config, "activation_memory_budget", share)
+    override(config, "activation_memory_budget", fraction)
     if hasattr(config, "unsafe_treat_script_objects_as_zero_size"):
         override(config, "unsafe_treat_script_objects_as_zero_size", True)  # our only such objects are device meshes
 
 
 def allow_backward_twice() -> None:
-    """A split backward goes through a compiled node twice, so that node must not reuse its saved tensors' memory."""
+    """A zero-bubble schedule runs a compiled node's backward twice, so it must not overwrite its saved tensors."""
     from torch._functorch import config
 
     override(config, "donated_buffer", False)
@@ -98,13 +103,13 @@ def keep_precision_casts() -> None:
 
 
 def enable_async_tensor_parallel(group: ProcessGroup) -> None:
-    """Makes Inductor split each collective and its matrix product into overlapping pieces."""
+    """Makes Inductor split each collective and its matmul into chunks that overlap."""
     from torch._inductor import config
     from torch.distributed._symmetric_memory import enable_symm_mem_for_group
 
     override(config, "_micro_pipeline_tp", True)
     with warnings.catch_warnings():
-        # torch calls this needless from 2.12, but without it Inductor leaves the group's collectives alone.
+        # torch 2.12 warns that this call is unnecessary, but without it Inductor does not fuse the collectives.
         warnings.filterwarnings("ignore", ".*enable_symm_mem_for_group.*")
         enable_symm_mem_for_group(group.group_name)
 
@@ -114,5 +119,5 @@ def is_attention(operation: Any) -> bool:
 
 
 def is_matmul(operation: Any) -> bool:
-    """Of a linear layer, with a bias or without. The weight is its last argument."""
+    """Whether this is a linear layer's matmul, with or without a bias. The weight is its last argument."""
     return operation in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)

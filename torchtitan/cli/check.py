@@ -1,4 +1,4 @@
-"""Test the machines for a run, alone, under NGPU or under torchrun. Other flags configure the run."""
+"""Test the machines before a run. Start it like the run: with its flags, and alone, with NGPU or under torchrun."""
 
 import os
 import signal
@@ -25,7 +25,8 @@ def main(arguments: Sequence[str]) -> int:
         help=f"seconds that any wait may take (default: {_TIMEOUT_SECONDS}, or a lower comm.init_timeout_seconds)",
     )
     options, flags = parser.parse_known_args(arguments)
-    config, ranks = read_config("check", flags), Ranks.from_environment()
+    config = read_config("check", flags)
+    ranks = Ranks.from_environment()
     if config.comm.mode == "fake_backend":
         raise UserError('The check tests real ranks, so it cannot run with comm.mode = "fake_backend".')
     if "WORLD_SIZE" not in os.environ and (world_size := local_world_size()) > 1:
@@ -33,15 +34,14 @@ def main(arguments: Sequence[str]) -> int:
 
     log_to_console(shown=ranks.rank == 0)
     for stop in stop_signals():
-        signal.signal(stop, signal.default_int_handler)  # so that the marker file is removed
+        signal.signal(stop, signal.default_int_handler)  # raise, so that the storage check removes its marker file
     status = 0
     try:
-        from torchtitan.tools.check.run import (
-            run_checks,  # imports torch, which a fault in the flags should not wait for
-        )
+        # Imported late, because torch takes seconds to load and an error in the flags should not wait for that.
+        from torchtitan.tools.check import run_checks
 
         run_checks(config, ranks, options.timeout or min(_TIMEOUT_SECONDS, config.comm.init_timeout_seconds))
     except (Exception, KeyboardInterrupt) as error:
         status = report_failure(error, ranks.rank)
-    exit_now(status)  # a test that hung still has its thread
+    exit_now(status)  # a probe that hung still has its thread
     return status

@@ -1,11 +1,20 @@
-"""Lay runs side by side: the keys in which they differ, their losses, and the first step where they part."""
+"""Compare runs: the config keys in which they differ, their losses, and the first step at which they diverge."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 from torchtitan.cli.arguments import Parser, number
 from torchtitan.errors import UserError
-from torchtitan.tools.compare import AXES, Run, differing_keys, first_parting, plot, read_run, shared_steps, table
+from torchtitan.tools.compare import (
+    AXES,
+    RunMetrics,
+    differing_keys,
+    first_divergence,
+    format_table,
+    plot,
+    read_run,
+    shared_steps,
+)
 
 _PLOT_TYPES = (".png", ".svg", ".pdf", ".jpg")
 
@@ -22,21 +31,23 @@ def main(arguments: Sequence[str]) -> int:
         raise UserError(f"--plot takes a file that ends in {', '.join(_PLOT_TYPES)}, not {options.plot}.")
     if options.against and not options.plot:
         raise UserError("--against sets the axis of a plot. Add --plot FILE.")
-    first, *others = runs = [read_run(location) for location in options.runs]
-    partings = [first_parting(first, other, options.loss_tolerance, options.norm_tolerance) for other in others]
+
+    runs = [read_run(location) for location in options.runs]
+    first, *others = runs
+    divergences = [first_divergence(first, other, options.loss_tolerance, options.norm_tolerance) for other in others]
     for index, run in enumerate(runs, 1):
         print(f"{index}: {run.name}")
     if others:
         _print_differing_keys(runs)
-    print(table(runs, [parting[0] for parting in partings if parting]))
+    print(format_table(runs, extra_steps=[step for step, _ in filter(None, divergences)]))
     if any(run.values["validation_loss"] for run in runs):
-        print(table(runs, [], rows=10, fields=["validation_loss"]))
-    for index, (other, parting) in enumerate(zip(others, partings, strict=True), 2):
-        shared = len(shared_steps([first, other]))
-        if parting:
-            print(f"Runs 1 and {index} part at step {parting[0]}: {parting[1]}.")
-        elif shared:
-            print(f"Runs 1 and {index} agree on all {shared:,} steps that both logged.")
+        print(format_table(runs, num_rows=10, fields=["validation_loss"]))
+    for index, (other, divergence) in enumerate(zip(others, divergences, strict=True), 2):
+        if divergence:
+            step, difference = divergence
+            print(f"Runs 1 and {index} diverge at step {step}: {difference}.")
+        elif shared := shared_steps([first, other]):
+            print(f"Runs 1 and {index} agree on all {len(shared):,} steps that both logged.")
         else:
             print(f"Runs 1 and {index} have no logged step in common.")
     if options.plot:
@@ -44,9 +55,9 @@ def main(arguments: Sequence[str]) -> int:
     return 0
 
 
-def _print_differing_keys(runs: Sequence[Run]) -> None:
-    unknown = [str(index) for index, run in enumerate(runs, 1) if run.settings is None]
-    if unknown:
-        print(f"No config.toml describes run {', '.join(unknown)}.")
-    if len(runs) - len(unknown) > 1:
+def _print_differing_keys(runs: Sequence[RunMetrics]) -> None:
+    without_config = [str(index) for index, run in enumerate(runs, 1) if run.config is None]
+    if without_config:
+        print(f"No config.toml describes run {', '.join(without_config)}.")
+    if len(runs) - len(without_config) > 1:
         print("\n  ".join(["Keys that differ:", *(list(differing_keys(runs)) or ["none"])]))

@@ -1,4 +1,4 @@
-"""`torchtitan launch`: check the configuration once, then train on NGPU ranks of this machine."""
+"""`torchtitan launch`: validate the configuration once, then train on NGPU ranks of this machine."""
 
 import os
 import sys
@@ -23,8 +23,8 @@ def main(arguments: Sequence[str]) -> int:
     world_size = 1 if config.comm.mode == "fake_backend" else local_world_size()
     if world_size == 1:
         return train.main(arguments)
-    logging_ranks()
-    log_to_console(shown=False)  # the ranks will say it all again
+    logging_ranks()  # refuses an invalid LOG_RANK
+    log_to_console(shown=False)  # the ranks will log the same messages
     run = Run(config)
     _ = run.inputs  # refuses missing data before any rank starts
     problems = list(gpu_problems(run.config, run.shape, make_plan(run.config, run.shape, world_size).layout))
@@ -34,15 +34,16 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _gpu_count() -> int:
-    import torch  # takes seconds, so only where the answer matters
+    import torch  # this takes seconds, so call this function only when the answer matters
 
     return torch.cuda.device_count()
 
 
 def local_world_size() -> int:
+    """Returns the number of ranks to start: NGPU if it is set, and otherwise one for each GPU."""
     if not os.environ.get("NGPU"):
         return max(1, _gpu_count())
-    asked = whole_number_from("NGPU", 1)
-    if not 1 <= asked <= MAX_LOCAL_RANKS:
-        raise UserError(f"NGPU is the number of ranks on this machine, from 1 to {MAX_LOCAL_RANKS}, not {asked}.")
-    return asked
+    requested = whole_number_from("NGPU", 1)
+    if not 1 <= requested <= MAX_LOCAL_RANKS:
+        raise UserError(f"NGPU is the number of ranks on this machine, from 1 to {MAX_LOCAL_RANKS}, not {requested}.")
+    return requested

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from torchtitan.distributed.lost_ranks import explaining_lost_ranks
+from torchtitan.distributed.failures import explaining_lost_ranks
 from torchtitan.errors import JobError
-from torchtitan.utils.once import sharing_through
+from torchtitan.utils.store import JobStore, sharing_through
 
 T = TypeVar("T")
 
@@ -95,7 +95,8 @@ class HostGroup:
         if self.size == 1 or self.group is None:
             return nullcontext()
         prefix = self.on_first(lambda: uuid.uuid4().hex)  # torchrun can keep a store's keys across restarts
-        return sharing_through(dist.PrefixStore(prefix, self.group.get_group_store()), self.timeout_seconds)
+        store = dist.PrefixStore(prefix, self.group.get_group_store())
+        return sharing_through(JobStore(store, self.rank, self.size), self.timeout_seconds)
 
     def explaining_lost_ranks(self) -> AbstractContextManager[None]:  # TRANSITIONAL: inline into _communicate
         return explaining_lost_ranks(lambda: ("comm.file_timeout_seconds", self.timeout_seconds))

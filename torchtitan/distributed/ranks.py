@@ -1,12 +1,13 @@
-"""This process's place in the job, as the launcher or torchrun tells it."""
+"""Reads this process's rank and the world size from the variables that the launcher or torchrun sets."""
 
+import itertools
 import os
-import socket
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from torchtitan.errors import UserError
 
-# Set by our launcher: a private folder for the rendezvous and for the ranks' errors.
+# Our launcher sets this variable to a private folder, which holds the rendezvous file and the ranks' error reports.
 LAUNCH_FOLDER = "TORCHTITAN_LAUNCH_FOLDER"
 
 
@@ -15,14 +16,14 @@ class Ranks:
     rank: int = 0
     world_size: int = 1
     local_rank: int = 0
-    local_size: int = 1
+    local_size: int = 1  # the number of ranks on this machine
 
     @staticmethod
     def from_environment() -> "Ranks":
         if "WORLD_SIZE" not in os.environ:
             return Ranks()
-        names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
-        values = [os.environ.get(name, "1" if name == "LOCAL_WORLD_SIZE" else "") for name in names]
+        values = [os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")]
+        values.append(os.environ.get("LOCAL_WORLD_SIZE", "1"))
         if not all(value.isdecimal() for value in values):
             raise UserError("WORLD_SIZE is set, so RANK and LOCAL_RANK must be too. Start with torchrun.")
         return Ranks(*map(int, values))
@@ -36,26 +37,32 @@ def whole_number_from(variable: str, default: int) -> int:
 
 
 def simulated_place() -> tuple[int, int]:
-    """The rank that a dry run plays, and the size of its world."""
-    return whole_number_from("RANK", 0), whole_number_from("NGPU", whole_number_from("WORLD_SIZE", 1))
+    """Returns the rank that a dry run simulates, and the size of the simulated job."""
+    rank = whole_number_from("RANK", 0)
+    world_size = whole_number_from("NGPU", default=whole_number_from("WORLD_SIZE", 1))
+    return rank, world_size
 
 
 def logging_ranks() -> set[int]:
-    """The ranks whose log reaches the terminal."""
+    """Returns the ranks that print their log to the console."""
     text = os.environ.get("LOG_RANK") or "0"
     try:
         return {int(word) for word in text.split(",")}
     except ValueError:
-        raise UserError(f"LOG_RANK takes ranks joined by commas, such as 0,3, not {text!r}.") from None
-
-
-def use_loopback_only() -> None:
-    """Keep the sockets of a single-machine job off the network."""
-    for _, name in socket.if_nameindex():
-        if name in ("lo", "lo0"):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
+        raise UserError(f"LOG_RANK takes a comma-separated list of ranks, such as 0,3, not {text!r}.") from None
 
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def format_ranks(ranks: Iterable[int]) -> str:
+    """Formats ranks for a message, as in "ranks 0-7, 12"."""
+    ordered = sorted(ranks)
+    spans = []
+    # Consecutive ranks have the same difference between their value and their index.
+    for _, consecutive in itertools.groupby(enumerate(ordered), key=lambda pair: pair[1] - pair[0]):
+        first, *rest = (rank for _, rank in consecutive)
+        spans.append(f"{first}-{rest[-1]}" if rest else str(first))
+    noun = "ranks" if len(ordered) > 1 else "rank"
+    return f"{noun} {', '.join(spans)}"

@@ -1,4 +1,4 @@
-"""The shard of a tensor that this rank holds."""
+"""Locates a rank's shard within a DTensor. A plain tensor counts as one shard that covers everything."""
 
 from collections.abc import Sequence
 
@@ -8,51 +8,57 @@ from torch.distributed.tensor import DTensor, Partial
 
 
 def local_shard(tensor: Tensor) -> Tensor:
-    """This rank's shard, which shares its memory with the tensor."""
+    """Returns this rank's shard, which shares its memory with `tensor`."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def for_own_tokens(weight: Tensor) -> Tensor:
-    """A weight's shard, for use on tokens that no other rank has. The gradients of its replicas then add up."""
+    """Returns this rank's shard of a weight that every rank applies to different tokens.
+
+    Each replica then computes only part of the gradient, so the gradient is marked as Partial and gets summed.
+    """
     if not isinstance(weight, DTensor):
         return weight
     return weight.to_local(grad_placements=[Partial() if each.is_replicate() else each for each in weight.placements])
 
 
-def chunk_of(whole: range, chunks: int, index: int) -> range:
-    """As torch.chunk cuts: equal lengths rounded up, so the last ones may be short or empty."""
-    length = -(-len(whole) // chunks)
-    return whole[index * length : (index + 1) * length]
+def chunk_of(indices: range, num_chunks: int, index: int) -> range:
+    """Splits like torch.chunk: the chunk length is rounded up, so the last chunks may be shorter or empty."""
+    length = -(-len(indices) // num_chunks)
+    return indices[index * length : (index + 1) * length]
 
 
 def local_ranges(tensor: Tensor, coordinates: Sequence[int] | None = None) -> list[range]:
-    """For each dimension, the indices of the whole tensor in this rank's shard, or in that at a place in the mesh."""
+    """Returns, for each dimension, the indices of the full tensor that a shard covers.
+
+    The shard is this rank's, or that of the rank at the given mesh coordinates.
+    """
     ranges = [range(size) for size in tensor.shape]
     if isinstance(tensor, DTensor):
         mesh = tensor.device_mesh
-        # Innermost first: FSDP cuts the shard that tensor parallelism left.
-        for axis in reversed(range(mesh.ndim)):
-            dim = getattr(tensor.placements[axis], "dim", None)
-            if dim is not None:
-                place = mesh.get_local_rank(axis) if coordinates is None else coordinates[axis]
-                ranges[dim] = chunk_of(ranges[dim], mesh.size(axis), place)
+        # Apply the innermost mesh dimension first, because FSDP shards what tensor parallelism has already sharded.
+        for mesh_dim in reversed(range(mesh.ndim)):
+            tensor_dim = getattr(tensor.placements[mesh_dim], "dim", None)
+            if tensor_dim is not None:
+                index = mesh.get_local_rank(mesh_dim) if coordinates is None else coordinates[mesh_dim]
+                ranges[tensor_dim] = chunk_of(ranges[tensor_dim], mesh.size(mesh_dim), index)
     return ranges
 
 
 def mesh_coordinates(tensor: Tensor, rank: int) -> list[int]:
-    """The place of the nth rank in the tensor's mesh."""
+    """Returns the coordinates of a rank in the tensor's mesh. `rank` counts within that mesh, not globally."""
     assert isinstance(tensor, DTensor)
     return [int(index) for index in np.unravel_index(rank, tensor.device_mesh.shape)]
 
 
 def replica_coordinates(tensor: Tensor, coordinates: Sequence[int]) -> list[int]:
-    """Ranks that agree on these hold one whole copy of the tensor between them."""
+    """Keeps the coordinates of the replicated mesh dimensions. Ranks that share them hold one full copy together."""
     assert isinstance(tensor, DTensor)
-    return [place for place, placement in zip(coordinates, tensor.placements, strict=True) if placement.is_replicate()]
+    return [index for index, placement in zip(coordinates, tensor.placements, strict=True) if placement.is_replicate()]
 
 
 def replicated_axes(tensor: Tensor) -> dict[str, int]:
-    """The mesh axes along which other ranks hold the same shard, with this rank's place on each."""
+    """Maps the name of each mesh dimension over which the tensor is replicated to this rank's index in it."""
     if not isinstance(tensor, DTensor):
         return {}
     mesh = tensor.device_mesh

@@ -1,4 +1,4 @@
-"""Turns a signal into a request to stop at the next step boundary."""
+"""Turns a signal into a request to stop after the current step, so that the trainer can checkpoint first."""
 
 import os
 import signal
@@ -8,51 +8,62 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-_ECHO_SECONDS = 1.0  # wrappers such as `timeout` deliver one signal twice
+_DUPLICATE_SIGNAL_SECONDS = 1.0  # wrappers such as `timeout` deliver one signal twice
 
 
 def stop_signals() -> list[signal.Signals]:
-    """The signals that stop a job. Under nohup a hang-up is not one, as the job must outlive the terminal."""
-    hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
-    return [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, *hang_up]
+    """Returns the signals that stop a job. Under nohup SIGHUP is not one, since the job must outlive its terminal."""
+    signals = [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        signals.append(signal.SIGHUP)
+    return signals
 
 
 class StopRequest:
+    """The last stop signal that this rank received. `signal_number` is 0 until there is one."""
+
     def __init__(self) -> None:
-        self.signal_number, self._since = 0, 0.0
+        self.signal_number = 0
+        self._received_at = 0.0
 
     @property
     def cause(self) -> str:
         return signal.Signals(self.signal_number).name if self.signal_number else "a signal to another rank"
 
-    def note(self, number: int, frame: FrameType | None) -> None:
+    def on_signal(self, number: int, frame: FrameType | None) -> None:
         if number != self.signal_number:
-            self.signal_number, self._since = number, time.monotonic()
-        elif number == signal.SIGINT and time.monotonic() - self._since > _ECHO_SECONDS:
-            raise KeyboardInterrupt  # a second Ctrl-C does not wait
+            self.signal_number = number
+            self._received_at = time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() - self._received_at > _DUPLICATE_SIGNAL_SECONDS:
+            raise KeyboardInterrupt  # a second Ctrl-C stops the job immediately
 
 
 @contextmanager
 def listening_for_stop() -> Iterator[StopRequest]:
-    request, on_main_thread = StopRequest(), threading.current_thread() is threading.main_thread()
-    before = {number: signal.signal(number, request.note) for number in stop_signals() if on_main_thread}
+    request = StopRequest()
+    previous_handlers = {}
+    if threading.current_thread() is threading.main_thread():  # Python lets no other thread install handlers
+        previous_handlers = {number: signal.signal(number, request.on_signal) for number in stop_signals()}
     try:
         yield request
     finally:
-        for number, handler in before.items():
+        for number, handler in previous_handlers.items():
             signal.signal(number, handler)
 
 
 def leave_signals_to_parent(worker_id: int) -> None:
-    """Shield a loader's worker from a signal to the whole job, which must not kill it before the trainer saves."""
+    """A data loader's `worker_init_fn`. The worker then exits only on a SIGTERM from its parent.
 
-    def end_when_parent_asks() -> None:
+    A signal sent to the whole job must not kill the worker before the trainer has written its checkpoint.
+    """
+
+    def exit_when_parent_asks() -> None:
         while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
             pass
         os._exit(0)
 
     for number in (signal.SIGINT, signal.SIGUSR1, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
-    if hasattr(signal, "sigwaitinfo"):  # not on macOS
+    if hasattr(signal, "sigwaitinfo"):  # macOS lacks it
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-        threading.Thread(target=end_when_parent_asks, daemon=True).start()
+        threading.Thread(target=exit_when_parent_asks, daemon=True).start()

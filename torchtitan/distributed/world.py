@@ -1,4 +1,4 @@
-"""The job's ranks, the meshes that they form, and the few collectives that the trainer itself needs."""
+"""The job's device meshes and process groups, their timeouts, and the collectives that the trainer itself needs."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,79 +11,96 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from torchtitan._compat.collectives import gather_stacked
-from torchtitan._compat.process_groups import set_timeout
+from torchtitan._compat.process_groups import gather_stacked, set_timeout
 from torchtitan.config.layout import Layout
 from torchtitan.config.schema import CommConfig
 from torchtitan.distributed.host import HostGroup
 from torchtitan.errors import UserError
 
-_INIT, _TRAIN = "init_timeout_seconds", "train_timeout_seconds"
-_why_no_collectives: ContextVar[str | None] = ContextVar("why_no_collectives", default=None)
+_INIT_TIMEOUT = "init_timeout_seconds"
+_TRAIN_TIMEOUT = "train_timeout_seconds"
+_why_collectives_are_forbidden: ContextVar[str | None] = ContextVar("why_collectives_are_forbidden", default=None)
 
 
 @contextmanager
 def without_collectives(reason: str) -> Iterator[None]:
-    """Make this thread's World.gather and World.sum raise, where they would hang or pair the wrong calls."""
-    token = _why_no_collectives.set(reason)
+    """Makes `World.gather` and `World.sum` raise on this thread, in code where they would hang or be mismatched."""
+    token = _why_collectives_are_forbidden.set(reason)
     try:
         yield
     finally:
-        _why_no_collectives.reset(token)
+        _why_collectives_are_forbidden.reset(token)
 
 
 class World:
-    """The device mesh and process groups. Making one is collective, so all ranks first use it at the same point."""
+    """The device meshes and process groups of a job.
+
+    `mesh` has the dimensions (pipeline, replicate, shard, tensor). FSDP shards weights over "shard", which covers both
+    sharded data parallelism and context parallelism.
+
+    Creating a process group is collective. Some are created lazily, so all ranks must first use them at the same point.
+    """
 
     def __init__(self, layout: Layout, device: torch.device, comm: CommConfig) -> None:
-        self.layout, self.device, self.comm = layout, device, comm
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.layout = layout
+        self.device = device
+        self.comm = comm
+        self.rank = dist.get_rank()
+        self.size = dist.get_world_size()
         self.mesh = init_device_mesh(
             device.type,
             (layout.pipeline, layout.replicate, layout.weight_shards, layout.tensor),
             mesh_dim_names=("pipeline", "replicate", "shard", "tensor"),
         )
         self._groups = [dist.group.WORLD, *self.mesh.get_all_groups()]
-        self._set_timeouts(_INIT)
-        self._grid = np.arange(self.size).reshape(layout.pipeline, -1)
-        self.pipeline_rank = self.rank // self._grid.shape[1]
+        self._set_timeouts(_INIT_TIMEOUT)
+        self._ranks_by_stage = np.arange(self.size).reshape(layout.pipeline, -1)  # [pipeline, ranks per stage]
+        self.pipeline_rank = self.rank // self._ranks_by_stage.shape[1]
         self.data_rank = self.rank // (layout.context * layout.tensor) % layout.data
         self.host = HostGroup(comm.file_timeout_seconds)
-        self.context_mesh = self._make_context_mesh() if layout.context > 1 else None
+        self._other_meshes: dict[tuple[tuple[str, int], ...], DeviceMesh] = {}
+        self.context_mesh: DeviceMesh | None = None
+        if layout.context > 1:
+            mesh = self.mesh_with(rows=layout.pipeline * layout.data, context=layout.context, heads=layout.tensor)
+            self.context_mesh = mesh["context"]
 
-    def _make_context_mesh(self) -> DeviceMesh:
-        shape = (self.layout.pipeline * self.layout.data, self.layout.context, self.layout.tensor)
-        mesh = init_device_mesh(self.device.type, shape, mesh_dim_names=("rows", "context", "heads"))
-        self._adopt(mesh.get_group("context"))
-        return mesh["context"]
+    def mesh_with(self, **sizes: int) -> DeviceMesh:
+        """Returns a mesh with these named dimensions, over the same ranks in the same order as `mesh`. It is cached."""
+        key = tuple(sizes.items())
+        if key not in self._other_meshes:
+            mesh = init_device_mesh(self.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+            for group in mesh.get_all_groups():
+                self._track(group)
+            self._other_meshes[key] = mesh
+        return self._other_meshes[key]
 
-    @cached_property
-    def expert_mesh(self) -> DeviceMesh:
-        """The same ranks in the same order as `mesh`, as the experts' weights see them."""
-        layout, names = self.layout, ("pipeline", "replicate", "shard", "expert")
-        shape = (layout.pipeline, layout.replicate, layout.expert_shards, layout.expert)
-        mesh = init_device_mesh(self.device.type, shape, mesh_dim_names=names)
-        for group in mesh.get_all_groups():
-            self._adopt(group)
-        return mesh
+    @property
+    def expert_mesh(self) -> DeviceMesh:  # TRANSITIONAL
+        layout = self.layout
+        return self.mesh_with(
+            pipeline=layout.pipeline, replicate=layout.replicate, shard=layout.expert_shards, expert=layout.expert
+        )
 
     @cached_property
     def stage_group(self) -> dist.ProcessGroup:
-        """The ranks that hold shards of the same weights."""
-        return self._adopt(dist.new_subgroups_by_enumeration(self._grid.tolist())[0])
+        """The ranks with this rank's pipeline rank, which hold shards of the same weights."""
+        group, _ = dist.new_subgroups_by_enumeration(self._ranks_by_stage.tolist())
+        return self._track(group)
 
     def pair_group(self, first: int, second: int) -> dist.ProcessGroup | None:
-        """Joins each rank at one place in the pipeline with its peer at another; None on other ranks."""
-        group = dist.new_subgroups_by_enumeration(self._grid[[first, second]].T.tolist())[0]
-        return self._adopt(group) if self.pipeline_rank in (first, second) else None
+        """Pairs each rank of pipeline rank `first` with its counterpart in `second`. Other ranks get None."""
+        pairs = self._ranks_by_stage[[first, second]].T  # [ranks per stage, 2]
+        group, _ = dist.new_subgroups_by_enumeration(pairs.tolist())
+        return self._track(group) if self.pipeline_rank in (first, second) else None
 
-    def _adopt(self, group: dist.ProcessGroup) -> dist.ProcessGroup:
+    def _track(self, group: dist.ProcessGroup) -> dist.ProcessGroup:
+        """Gives a new group the init timeout, and includes it in later changes of the timeout."""
         set_timeout(group, self.comm.init_timeout_seconds)
         self._groups.append(group)
         return group
 
     def timeout(self) -> tuple[str, int]:
-        """The key that limits a wait for other ranks just now, and its value."""
+        """Returns the config key of the timeout that currently applies, and its value."""
         return f"comm.{self._timeout_key}", getattr(self.comm, self._timeout_key)
 
     def _set_timeouts(self, key: str) -> None:
@@ -92,33 +109,34 @@ class World:
             set_timeout(group, getattr(self.comm, key))
 
     def shorten_timeouts(self) -> None:
-        """Switch to the training timeout: compiling and connecting are over, so a long wait now means a hang."""
-        if self._timeout_key != _TRAIN:
-            self._set_timeouts(_TRAIN)
+        """Switches to the training timeout. Once compiling and connecting are done, a long wait means a hang."""
+        if self._timeout_key != _TRAIN_TIMEOUT:
+            self._set_timeouts(_TRAIN_TIMEOUT)
 
     @contextmanager
     def with_init_timeout(self) -> Iterator[None]:
-        """Allow the longer timeout, for work that may compile or connect anew."""
-        before = self._timeout_key
-        self._set_timeouts(max(before, _INIT, key=lambda key: getattr(self.comm, key)))
+        """Applies the init timeout, if it is the longer one, to work that may compile or connect again."""
+        previous_key = self._timeout_key
+        self._set_timeouts(max(previous_key, _INIT_TIMEOUT, key=lambda key: getattr(self.comm, key)))
         yield
-        self._set_timeouts(before)
+        self._set_timeouts(previous_key)
 
     def gather(self, values: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
-        """Every rank's values, stacked. All ranks then reduce the same numbers in the same order."""
-        if reason := _why_no_collectives.get():
+        """All-gathers `values` into a tensor of shape [ranks, *values.shape]."""
+        if reason := _why_collectives_are_forbidden.get():
             raise UserError(reason)
         return gather_stacked(values, group)
 
     def sum(self, values: Tensor) -> Tensor:
+        """Sums over all ranks. Every rank adds the same numbers in the same order, so all get the same bits."""
         return self.gather(values).sum(0)
 
     def all_reduce(self, values: Tensor) -> Tensor:
-        """Sums in place. Unlike with `sum`, the traffic does not grow with the number of ranks."""
+        """Sums over all ranks in place. Unlike with `sum`, the traffic does not grow with the number of ranks."""
         if self.size > 1:
             dist.all_reduce(values)
         return values
 
     def read(self, values: Tensor) -> list[float]:
-        """Bring values to the host. A dry run, whose tensors have none, overrides this."""
+        """Copies values to the host, which waits for the device. A dry run overrides this, as it has fake tensors."""
         return values.tolist()

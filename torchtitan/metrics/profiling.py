@@ -1,4 +1,4 @@
-"""Profiler traces and CUDA memory snapshots."""
+"""Writes profiler traces and CUDA memory snapshots every profiling.profile_freq steps."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch.profiler import ProfilerAction, profile
 
-from torchtitan._compat.cuda import dump_memory_history, record_memory_history
+from torchtitan._compat.settings import dump_memory_history, record_memory_history
 from torchtitan.config.schema import ProfilingConfig
 from torchtitan.distributed.world import World
 from torchtitan.utils.log import logger
@@ -14,27 +14,29 @@ from torchtitan.utils.log import logger
 
 @contextmanager
 def profiling(config: ProfilingConfig, folder: Path, world: World, steps_done: int) -> Iterator[Callable[[int], None]]:
-    """Yields the function to call after each step."""
+    """Yields the function to call after each step. If training fails, a last memory snapshot is written."""
     takes_snapshots = config.enable_memory_snapshot and world.device.type == "cuda"
 
-    def file_in(subfolder: str, step: int | str, name: str) -> str:
+    def output_path(subfolder: str, step: int | str, name: str) -> str:
         path = folder / subfolder / f"iteration_{step}" / f"rank{world.rank}_{name}"
         path.parent.mkdir(parents=True, exist_ok=True)
         logger.info(f"Writing {path}")
         return str(path)
 
-    def action(steps_since_start: int) -> ProfilerAction:
-        steps_left = -(steps_done + steps_since_start + 1) % config.profile_freq
-        if steps_left < config.profiler_active:
-            return ProfilerAction.RECORD if steps_left else ProfilerAction.RECORD_AND_SAVE
-        is_near = steps_left < config.profiler_active + config.profiler_warmup
-        return ProfilerAction.WARMUP if is_near else ProfilerAction.NONE
+    def schedule(steps_since_start: int) -> ProfilerAction:
+        """Counts from the run's first step, so that a resumed run profiles the same steps as an uninterrupted one."""
+        steps_until_save = -(steps_done + steps_since_start + 1) % config.profile_freq
+        if steps_until_save < config.profiler_active:
+            return ProfilerAction.RECORD if steps_until_save else ProfilerAction.RECORD_AND_SAVE
+        if steps_until_save < config.profiler_active + config.profiler_warmup:
+            return ProfilerAction.WARMUP
+        return ProfilerAction.NONE
 
-    def save_trace(done: profile) -> None:
-        done.export_chrome_trace(file_in(config.save_traces_folder, steps_done + done.step_num, "trace.json"))
+    def save_trace(trace: profile) -> None:
+        trace.export_chrome_trace(output_path(config.save_traces_folder, steps_done + trace.step_num, "trace.json"))
 
     def save_snapshot(step: int | str) -> None:
-        dump_memory_history(file_in(config.save_memory_snapshot_folder, step, "memory_snapshot.pickle"))
+        dump_memory_history(output_path(config.save_memory_snapshot_folder, step, "memory_snapshot.pickle"))
 
     def after_step(step: int) -> None:
         if profiler:
@@ -45,7 +47,7 @@ def profiling(config: ProfilingConfig, folder: Path, world: World, steps_done: i
     with ExitStack() as stack:
         profiler = None
         if config.enable_profiling:
-            profiler = stack.enter_context(profile(schedule=action, on_trace_ready=save_trace, record_shapes=True))
+            profiler = stack.enter_context(profile(schedule=schedule, on_trace_ready=save_trace, record_shapes=True))
         if takes_snapshots:
             stack.enter_context(record_memory_history())
         try:

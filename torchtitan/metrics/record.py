@@ -1,13 +1,15 @@
-"""What a step, and a validation, leave behind."""
+"""The results of a training step and of a validation, and the counters that a checkpoint keeps."""
 
 import math
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 COUNTED_FIELDS = ("clipped", "replayed", "skipped", "skipped_spike", "skipped_listed")
+# The keys of a step's line in metrics.jsonl.
 STEP_FIELDS = ("step", "loss", "grad_norm", "lr", "tokens_seen", *COUNTED_FIELDS, "partial")
-PACE_FIELDS = ("tokens_per_second", "peak_memory_gib", "mfu")
-BUILT_IN_FIELDS = (*STEP_FIELDS, *PACE_FIELDS, "validation_loss")
+PERFORMANCE_FIELDS = ("tokens_per_second", "peak_memory_gib", "mfu")
+# A callback or a loss term cannot use these names for its own metrics.
+BUILT_IN_FIELDS = (*STEP_FIELDS, *PERFORMANCE_FIELDS, "validation_loss")
 
 
 @dataclass(frozen=True)
@@ -16,16 +18,16 @@ class ValidationRecord:
     loss: float
     tokens: int
     seconds: float
-    bits_per_byte: float | None  # None where no tokenizer tells how much text the tokens are
+    bits_per_byte: float | None  # None if there is no tokenizer to give the tokens' length in bytes
 
     @property
     def perplexity(self) -> float:
-        return math.exp(self.loss) if self.loss < 700 else math.inf
+        return math.exp(self.loss) if self.loss < 700 else math.inf  # math.exp raises on overflow
 
 
 @dataclass(frozen=True)
 class StepRecord:
-    """The same on every rank, but for the times."""
+    """The result of one step. Except for the timings, it is the same on every rank."""
 
     step: int
     loss: float
@@ -34,45 +36,46 @@ class StepRecord:
     tokens_seen: int
     clipped: bool
     replayed: bool
-    skipped: bool  # for any reason: a gradient that is not finite, or either of the two below
-    partial: bool  # skipped, but a one-pass route had already stepped the finite tensors
+    skipped: bool  # for any reason: a non-finite gradient, `skipped_spike` or `skipped_listed`
+    partial: bool  # skipped, but a one-pass route had already updated those weights whose gradients were finite
     seconds: float
-    data_seconds: float
+    data_seconds: float  # the time spent waiting for the batch
     validation: ValidationRecord | None = None
-    metrics: dict[str, float] = field(default_factory=dict)  # added terms of the loss, and callbacks' metrics
-    skipped_spike: bool = False  # by training.spike_sigma
-    skipped_listed: bool = False  # by training.skip_steps; the batch was not run, so loss and grad_norm are NaN
+    metrics: dict[str, float] = field(default_factory=dict)  # auxiliary loss terms, and the metrics of callbacks
+    skipped_spike: bool = False  # the gradient norm exceeded the threshold of training.spike_sigma
+    skipped_listed: bool = False  # in training.skip_steps; the batch was not run, so loss and grad_norm are NaN
 
 
 @dataclass(frozen=True)
-class Pace:
-    """Measured over the steps since the last logged one."""
+class IntervalStats:
+    """Measurements that are taken only on logged steps. Rates and times average the steps since the last logged one."""
 
-    tokens_per_second: float
+    tokens_per_second: float  # of the whole job
     seconds_per_step: float
     data_seconds_per_step: float
-    peak_memory_gib: float
-    largest_rank_loss: float
+    peak_memory_gib: float  # the maximum over ranks
+    max_rank_loss: float  # the maximum over data-parallel ranks, in the logged step
     tflops_per_rank: float
     mfu: float
-    allocator: dict[str, float]
+    allocator: dict[str, float]  # this rank's CUDA allocator statistics
 
 
 @dataclass
 class TrainState:
-    """The run's counters, which a checkpoint carries."""
+    """The run's counters, which every checkpoint stores."""
 
     step: int = 0
     ntokens_seen: int = 0
     clipped: int = 0
     replayed: int = 0
     skipped: int = 0
-    skipped_in_a_row: int = 0  # steps whose gradient was not finite, since the last update
+    skipped_in_a_row: int = 0  # steps with a non-finite gradient since the last update
     skipped_spike: int = 0
     skipped_listed: int = 0
 
     def count(self, record: StepRecord) -> None:
-        self.step, self.ntokens_seen = record.step, record.tokens_seen
+        self.step = record.step
+        self.ntokens_seen = record.tokens_seen
         for name in COUNTED_FIELDS:
             vars(self)[name] += getattr(record, name)
         if not (record.skipped_spike or record.skipped_listed):
@@ -86,13 +89,13 @@ class TrainState:
 
 
 class Sink:
-    """A place that records go."""
+    """A destination for metrics, such as a file or a dashboard."""
 
-    def step(self, record: StepRecord, pace: Pace) -> None:
-        """A logged step."""
+    def step(self, record: StepRecord, stats: IntervalStats) -> None:
+        """Called for each logged step."""
 
     def validation(self, record: ValidationRecord) -> None:
-        """A validation."""
+        """Called after each validation."""
 
     def close(self) -> None:
-        """The run is over."""
+        """Called when the run ends."""

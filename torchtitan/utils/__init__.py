@@ -1,1 +1,8 @@
-"""Plumbing that every layer uses: files, the log, the hub and plug-ins."""
+"""Helpers that every layer uses. Nothing here imports torch.
+
+- `log`: the logger, and printing users' text safely.
+- `files`: reading files, writing them atomically, and locking folders.
+- `hub`: downloads from the Hugging Face Hub.
+- `plugins`: importing the user's module, and the `Registry` behind every `register_*` function.
+- `store`: sharing results between ranks through the rendezvous store.
+"""

@@ -1,4 +1,4 @@
-"""The product's logger, which prints users' text as text."""
+"""The `torchtitan` logger and its handlers for the console and for train.log. Control characters are escaped."""
 
 import io
 import logging
@@ -20,15 +20,16 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, so that a file name or a sample cannot drive the terminal."""
+    """Escapes control characters, so that a file name or a data sample cannot send commands to the terminal."""
     return _UNPRINTABLE.sub(lambda match: ascii(match.group())[1:-1], text)
 
 
 def allow_any_text() -> None:
-    """Let the console print any character. Under an ASCII locale, as in many containers, an accent would raise."""
+    """Lets the console print any character. In an ASCII locale, as in many containers, printing "é" would raise."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(encoding="utf-8" if stream.encoding == "ascii" else None, errors="backslashreplace")
+            encoding = "utf-8" if stream.encoding == "ascii" else stream.encoding
+            stream.reconfigure(encoding=encoding, errors="backslashreplace")
 
 
 class _Formatter(logging.Formatter):
@@ -43,7 +44,7 @@ class _Formatter(logging.Formatter):
 
 class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        # Looked up each time: a progress bar replaces the stream while it is shown.
+        # Look up sys.stdout each time, because a progress bar replaces it while the bar is shown.
         _print(self.format(record), sys.stdout)
 
 
@@ -51,13 +52,13 @@ def _print(text: str, stream: TextIO) -> None:
     try:
         print(text, file=stream, flush=True)
     except OSError:
-        # Ctrl-C on `train | tee` ends the reader first. The run must still get to save.
-        with open(os.devnull, "w") as nowhere:  # noqa: PTH123
-            os.dup2(nowhere.fileno(), stream.fileno())
+        # Ctrl-C on `train | tee` kills tee first. Discard further output, so that the run can still checkpoint.
+        with open(os.devnull, "w") as devnull:  # noqa: PTH123
+            os.dup2(devnull.fileno(), stream.fileno())
 
 
 def log_to_console(*, shown: bool = True, rank: int = 0) -> None:
-    """Replace the logger's handlers by one for standard output, or by none."""
+    """Replaces the logger's handlers with one that prints to standard output, or silences the logger."""
     for old in list(logger.handlers):
         logger.removeHandler(old)
         old.close()
@@ -68,7 +69,7 @@ def log_to_console(*, shown: bool = True, rank: int = 0) -> None:
 
 
 def terminal(*, color: bool = True) -> "Console | None":
-    """Where to draw a progress bar, if this rank logs to a terminal. NO_COLOR is honoured by rich."""
+    """Returns a console for progress bars, or None if this rank does not log to a terminal. It honours NO_COLOR."""
     from rich.console import Console
 
     is_shown = any(isinstance(handler, _ConsoleHandler) for handler in logger.handlers)
@@ -78,7 +79,7 @@ def terminal(*, color: bool = True) -> "Console | None":
 
 
 class _FileHandler(logging.FileHandler):
-    """A log that cannot be written does not end the run, which may still get to save elsewhere."""
+    """Warns once if the file cannot be written. The run continues, since its checkpoints may be on another disk."""
 
     has_failed = False
 
@@ -90,6 +91,7 @@ class _FileHandler(logging.FileHandler):
 
 @contextmanager
 def log_to_file(path: Path) -> Iterator[None]:
+    """Also writes the log to a file, including the error that ends the run."""
     handler = _FileHandler(path, encoding="utf-8")
     handler.setFormatter(_Formatter("", "%Y-%m-%d %H:%M:%S"))
     logger.addHandler(handler)

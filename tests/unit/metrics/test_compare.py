@@ -4,7 +4,7 @@ import pytest
 
 from torchtitan.cli import compare
 from torchtitan.errors import UserError
-from torchtitan.tools.compare import places, read_run
+from torchtitan.tools.compare import read_run, x_coordinates
 
 
 def write_run(folder, changes=(), steps=range(1, 201), end="\n"):
@@ -14,7 +14,7 @@ def write_run(folder, changes=(), steps=range(1, 201), end="\n"):
     return str(folder)
 
 
-def test_the_first_step_where_runs_part_is_named(tmp_path, capsys):
+def test_the_first_step_where_runs_diverge_is_named(tmp_path, capsys):
     runs = [
         write_run(tmp_path / "a $x^$ [b]"),
         write_run(tmp_path / "same", {5: {"loss": 1.80005}}, range(5, 100, 5), end='\n{"step": 1'),
@@ -24,12 +24,18 @@ def test_the_first_step_where_runs_part_is_named(tmp_path, capsys):
     ]
     compare.main([*runs, "--plot", str(tmp_path / "plot.PNG")])
     output = capsys.readouterr().out
-    for verdict in ("2 agree on all 19", "3 part at step 77: loss", "4 part at step 13: grad_norm", "5 have no logged"):
+    verdicts = [
+        "2 agree on all 19",
+        "3 diverge at step 77: loss",
+        "4 diverge at step 13: grad_norm",
+        "5 have no logged",
+    ]
+    for verdict in verdicts:
         assert f"Runs 1 and {verdict}" in output
     assert "0.20000" in output and (tmp_path / "plot.PNG").read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_runs_name_stays_on_its_line_and_cannot_drive_the_terminal(tmp_path, capsys):
+def test_a_runs_name_stays_on_its_line_and_has_control_characters_escaped(tmp_path, capsys):
     compare.main([write_run(tmp_path / "é\x1b[2J\n2: b\u202e"), "--plot", str(tmp_path / "plot.svg")])
     shown = r"é\x1b[2J\n2: b\u202e"
     assert capsys.readouterr().out.split("\n")[0] == f"1: {tmp_path}/{shown}"
@@ -51,15 +57,15 @@ def test_validation_loss_and_the_keys_that_differ_are_shown(tmp_path, capsys):
     assert ["50", "3.25000", "4.50000", "1.00000"] in [line.split() for line in output.split("\n")]
 
 
-def test_a_plot_against_tokens_or_time_follows_the_logged_pace(tmp_path):
-    paces = {1: (10, 5), 10: (100, 90), 20: (500, 100), 22: (580, 40), 23: (620, 0)}
-    changes = {step: {"tokens_seen": seen, "tokens_per_second": rate} for step, (seen, rate) in paces.items()}
+def test_a_plot_against_tokens_or_time_follows_the_logged_throughput(tmp_path):
+    logged = {1: (10, 5), 10: (100, 90), 20: (500, 100), 22: (580, 40), 23: (620, 0)}
+    changes = {step: {"tokens_seen": seen, "tokens_per_second": rate} for step, (seen, rate) in logged.items()}
     for step in (22, 23):
         changes[step] |= {"skipped_listed": True, "loss": None}
-    folder = write_run(tmp_path / "a", changes, steps=paces)
+    folder = write_run(tmp_path / "a", changes, steps=logged)
     run = read_run(tmp_path / "a")
-    assert places(run, [1, 9, 15, 20], "tokens") == [10, 90, 300, 500]
-    assert places(run, [1, 10, 15, 20, 22, 23], "time") == [2, 3, 5, 7, 8, 8]
+    assert x_coordinates(run, [1, 9, 15, 20], "tokens") == [10, 90, 300, 500]
+    assert x_coordinates(run, [1, 10, 15, 20, 22, 23], "time") == [2, 3, 5, 7, 8, 8]
     compare.main([folder, "--plot", str(tmp_path / "plot.svg"), "--against", "time"])
     assert "seconds of training" in (tmp_path / "plot.svg").read_text(encoding="utf-8")
     with pytest.raises(UserError, match="lack tokens_seen"):
@@ -68,7 +74,7 @@ def test_a_plot_against_tokens_or_time_follows_the_logged_pace(tmp_path):
         compare.main([folder, "--against", "time"])
 
 
-def test_what_is_no_run_is_refused(tmp_path):
+def test_a_folder_or_file_without_valid_metrics_is_refused(tmp_path):
     with pytest.raises(UserError, match="Cannot read"):
         compare.main([str(tmp_path)])
     with pytest.raises(UserError, match="line 202"):

@@ -1,4 +1,4 @@
-"""Whether the run's folders can be written, are shared, and have room for its checkpoints."""
+"""Checks that the run's folders are writable and shared by all ranks, and that its checkpoints fit on the disk."""
 
 import os
 import secrets
@@ -12,99 +12,118 @@ from torchtitan.checkpoint.folder import CheckpointFolder
 from torchtitan.checkpoint.manifest import MANIFEST_FILE
 from torchtitan.checkpoint.start import Start
 from torchtitan.config.schema import Config
-from torchtitan.tools.check.findings import Finding
-from torchtitan.tools.check.meeting import Meeting, within
+from torchtitan.tools.check.probes import Finding, Prober, call_with_timeout
 from torchtitan.utils.files import GIB
 
 _PREFIX = ".torchtitan-check-"
 
 
-def check_shared(meeting: Meeting, folder: Path, key: str) -> Iterator[Finding]:
-    """Rank 0 leaves a marker for a moment, and the others look for it."""
-    is_first, marker = meeting.ranks.rank == 0, _PREFIX + secrets.token_hex(8)
-    fix = f"Check the mount and its permissions, or choose another {key}."
+def check_shared_folder(prober: Prober, folder: Path, config_key: str) -> Iterator[Finding]:
+    """Every rank writes a temporary file. Rank 0 also creates a marker file, which the other ranks look for."""
+    is_rank_zero = prober.ranks.rank == 0
+    marker = _PREFIX + secrets.token_hex(8)
+    fix = f"Check the mount and its permissions, or choose another {config_key}."
 
     def write() -> str:
-        place = _nearest_existing(folder)
+        parent = _nearest_existing(folder)
         try:
-            with tempfile.TemporaryFile(dir=place, prefix=_PREFIX, buffering=0) as file:
+            with tempfile.TemporaryFile(dir=parent, prefix=_PREFIX, buffering=0) as file:
                 file.write(b"test")
                 os.fsync(file.fileno())
-            if is_first:
-                (place / marker).touch()
+            if is_rank_zero:
+                (parent / marker).touch()
         except OSError as error:
-            raise OSError(f"cannot write to {place}: {error.strerror}") from None
+            raise OSError(f"cannot write to {parent}: {error.strerror}") from None
         return marker
 
     try:
-        first_marker = meeting.ask(write, fix)[0]
-        sees = meeting.ask(lambda: (_nearest_existing(folder) / first_marker).exists(), fix)
+        rank_zero_marker = prober.run(write, fix)[0]
+        sees_marker = prober.run(lambda: (_nearest_existing(folder) / rank_zero_marker).exists(), fix)
     finally:
-        if is_first:
+        if is_rank_zero:
             with suppress(OSError):
-                within(meeting.timeout, lambda: (_nearest_existing(folder) / marker).unlink())
-    if apart := [rank for rank, found in enumerate(sees) if not found]:
+                call_with_timeout(prober.timeout, lambda: (_nearest_existing(folder) / marker).unlink())
+    if isolated_ranks := [rank for rank, sees in enumerate(sees_marker) if not sees]:
         yield Finding(
-            "FAULT",
-            f"{folder} is not shared: what rank 0 writes there is not seen by {meeting.name(apart)}. "
-            f"Set {key} to an absolute path on a file system that all machines mount.",
+            "ERROR",
+            f"{folder} is not shared: what rank 0 writes there is not seen by {prober.describe(isolated_ranks)}. "
+            f"Set {config_key} to an absolute path on a file system that all machines mount.",
         )
     else:
-        yield Finding("ok", f"{folder} can be written, and is the same folder on all ranks.")
+        yield Finding("ok", f"{folder} is writable, and is the same folder on all ranks.")
 
 
-def check_room(meeting: Meeting, config: Config, start: Start, save_bytes: int, export_bytes: int) -> Iterator[Finding]:
-    options, folder = config.checkpoint, config.checkpoint_folder
-    fix = "Check the mount and its permissions, or choose another checkpoint.folder."
-    free, present = meeting.ask(lambda: _free_and_saved(folder, start) if meeting.ranks.rank == 0 else (0, []), fix)[0]
-    sizes = f"A save takes {_gib(save_bytes)}, and {_gib(free)} are free"
+def check_disk_space(
+    prober: Prober, config: Config, start: Start, checkpoint_bytes: int, export_bytes: int
+) -> Iterator[Finding]:
+    options = config.checkpoint
+
+    def measure() -> tuple[int, list[int]]:
+        if prober.ranks.rank != 0:
+            return 0, []
+        folder = config.checkpoint_folder
+        return shutil.disk_usage(_nearest_existing(folder)).free, _prunable_checkpoint_sizes(folder, start)
+
+    free, existing = prober.run(measure, "Check the mount and its permissions, or choose another checkpoint.folder.")[0]
+    sizes = f"A checkpoint takes {_gib(checkpoint_bytes)}, and {_gib(free)} are free"
     if not options.saves:
-        yield Finding("ok", f"{sizes}. This run saves nothing (checkpoint.enable, checkpoint.load_only).")
+        yield Finding("ok", f"{sizes}. This run writes no checkpoints (checkpoint.enable, checkpoint.load_only).")
         return
 
-    if keep := options.keep_latest_k:
-        needed = room_needed(present, keep, save_bytes)
-        what = f"keep_latest_k = {keep} saves and the one being written"
-        what += f" need {_gib(needed + export_bytes)}" + (f" beyond the {len(present)} there" if present else "")
+    keep = options.keep_latest_k
+    if keep:
+        needed = peak_disk_growth(existing, keep, checkpoint_bytes) + export_bytes
+        need = f"keep_latest_k = {keep} checkpoints and the one being written need {_gib(needed)}"
+        if existing:
+            need += f" beyond the {len(existing)} there"
     else:
         count = -(-config.training.steps // options.interval) + options.enable_first_step_checkpoint
-        needed = max(1, count - len(present)) * save_bytes
-        what = f"all {count:,} saves are kept, and need {_gib(needed + export_bytes)} more"
-    if needed + export_bytes > free:
-        fitting = (free + sum(present) - export_bytes) // save_bytes - 1
-        lower = f"Set checkpoint.keep_latest_k to {fitting}, free" if 2 <= fitting < (keep or fitting + 1) else "Free"
-        yield Finding("FAULT", f"{sizes}, but {what}. {lower} some space, or put checkpoint.folder on a larger disk.")
+        needed = max(1, count - len(existing)) * checkpoint_bytes + export_bytes
+        need = f"all {count:,} checkpoints are kept, and need {_gib(needed)} more"
+
+    if needed > free:
+        max_keep = (free + sum(existing) - export_bytes) // checkpoint_bytes - 1
+        can_keep_fewer = max_keep >= 2 and (not keep or max_keep < keep)
+        fix = f"Set checkpoint.keep_latest_k to {max_keep}, free" if can_keep_fewer else "Free"
+        yield Finding("ERROR", f"{sizes}, but {need}. {fix} some space, or put checkpoint.folder on a larger disk.")
     elif not keep and options.interval_seconds:
-        fix = "Set checkpoint.keep_latest_k."
-        yield Finding("warning", f"{sizes}; {what}. checkpoint.interval_seconds adds saves without a limit. {fix}")
+        warning = "checkpoint.interval_seconds adds checkpoints without a limit. Set checkpoint.keep_latest_k."
+        yield Finding("warning", f"{sizes}; {need}. {warning}")
     else:
-        yield Finding("ok", f"{sizes}; {what}.")
+        yield Finding("ok", f"{sizes}; {need}.")
 
 
-def room_needed(present: list[int], keep: int, save_bytes: int) -> int:
-    """The most that the folder grows by. An old save goes only after a new one is whole."""
-    # While each of the present saves is the oldest one left, and when all have gone.
-    moments = [(keep + 1 - left, sum(present[left:])) for left in range(min(keep - 1, len(present)) + 1)]
-    return max(save_bytes, *(new * save_bytes - freed for new, freed in moments))
+def peak_disk_growth(existing: list[int], keep: int, checkpoint_bytes: int) -> int:
+    """Returns the most that the checkpoint folder grows by. `existing` has its checkpoints' sizes, newest first.
+
+    An old checkpoint is deleted only after the new one is complete, so the folder briefly holds `keep + 1` of them.
+    """
+    growth = checkpoint_bytes  # the first new checkpoint is written before anything is deleted
+    for num_old in range(min(keep - 1, len(existing)) + 1):
+        num_new = keep + 1 - num_old
+        freed_bytes = sum(existing[num_old:])
+        growth = max(growth, num_new * checkpoint_bytes - freed_bytes)
+    return growth
 
 
 def _nearest_existing(folder: Path) -> Path:
-    """Where the folder would be made, so that the check need not make it."""
+    """Returns the folder or its nearest existing ancestor, so that the check does not have to create it."""
     folder = folder.resolve()
     return next(path for path in (folder, *folder.parents) if path.exists())
 
 
-def _free_and_saved(folder: Path, start: Start) -> tuple[int, list[int]]:
-    """The free bytes, and the sizes of the checkpoints that the run would prune, newest first. Archived ones stay."""
+def _prunable_checkpoint_sizes(folder: Path, start: Start) -> list[int]:
+    """Returns the sizes of the checkpoints that the run may delete, newest first. It never deletes archived ones."""
     checkpoints = CheckpointFolder(folder)
     archived = start.steps_to_archive(checkpoints)
-    saves = [checkpoints.of_step(step) for step in start.saved_steps if step not in archived]
-    sizes = [
-        0 if save.is_symlink() else sum(path.lstat().st_size for path in save.rglob("*") if not path.is_dir())
-        for save in saves
-        if (save / MANIFEST_FILE).exists()
-    ]
-    return shutil.disk_usage(_nearest_existing(folder)).free, sizes
+    paths = [checkpoints.of_step(step) for step in start.saved_steps if step not in archived]
+    return [_size_on_disk(path) for path in paths if (path / MANIFEST_FILE).exists()]
+
+
+def _size_on_disk(folder: Path) -> int:
+    if folder.is_symlink():  # deleting it frees nothing
+        return 0
+    return sum(path.lstat().st_size for path in folder.rglob("*") if not path.is_dir())
 
 
 def _gib(size: float) -> str:

@@ -1,4 +1,4 @@
-"""What differs on a cluster's machines, planted here."""
+"""Start-up on machines that differ from this one. The differences are simulated."""
 
 import os
 import resource
@@ -12,13 +12,13 @@ from torchtitan import build, train
 from torchtitan.cli import launch
 from torchtitan.config.layout import resolve_layout
 from torchtitan.config.manager import load_config
-from torchtitan.distributed import machine, roll_call
+from torchtitan.config.schema import CommConfig
+from torchtitan.distributed import startup
 from torchtitan.distributed.device import claim_device
-from torchtitan.distributed.flight_recorder import arm_flight_recorder
-from torchtitan.distributed.ranks import Ranks
-from torchtitan.distributed.roll_call import RankInfo, any_share_a_gpu, problems
-from torchtitan.errors import UserError
-from torchtitan.metrics.peak_rate import known_rate
+from torchtitan.distributed.ranks import LAUNCH_FOLDER, Ranks, format_ranks
+from torchtitan.distributed.startup import RankInfo, arm_flight_recorder, cluster_problems, configure_shared_gpus
+from torchtitan.errors import JobError, UserError
+from torchtitan.metrics.reporter import known_rate
 from torchtitan.plan import gpu_problems
 from torchtitan.run import Run
 
@@ -30,7 +30,7 @@ def leave_few_descriptors():
     resource.setrlimit(resource.RLIMIT_NOFILE, (spare, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
 
 
-def test_a_job_outgrows_the_soft_limit_on_descriptors(jobs):
+def test_a_job_raises_the_soft_limit_on_descriptors(jobs):
     assert len(jobs.run(TWO_RANKS, ranks=2, prepare=leave_few_descriptors).column("loss")) == 1
 
 
@@ -38,35 +38,52 @@ def test_a_hard_limit_that_is_too_low_is_named(monkeypatch):
     asked = []
     monkeypatch.setattr(resource, "getrlimit", lambda kind: (256, 1024))
     monkeypatch.setattr(resource, "setrlimit", lambda kind, limits: asked.append(limits))
-    assert machine.descriptor_problem(64) is None and asked == [(1024, 1024)]
-    assert "may open 1,024 files" in machine.descriptor_problem(512)
+    assert startup.descriptor_problem(64) is None and asked == [(1024, 1024)]
+    assert "may open 1,024 files" in startup.descriptor_problem(512)
 
 
-def as_two_faulty_machines():
-    """Both names lead to loopback, and the second machine's driver is broken."""
+def as_two_misconfigured_machines():
+    """Both host names resolve to loopback, and the second machine's driver is broken."""
     rank = os.environ["RANK"]
     os.environ["LOCAL_WORLD_SIZE"] = "1"
     os.environ.pop("GLOO_SOCKET_IFNAME", None)
     socket.gethostname = lambda: f"127.0.1.{rank}"
-    roll_call.gpu_identity = lambda device: "GPU-a" if rank == "0" else None
+    startup.gpu_uuid = lambda device: "GPU-a" if rank == "0" else None
 
 
 def test_all_ranks_refuse_machines_that_would_hang_the_job(jobs):
-    output = jobs.run(TWO_RANKS, ranks=2, prepare=as_two_faulty_machines, status=2).output
+    output = jobs.run(TWO_RANKS, ranks=2, prepare=as_two_misconfigured_machines, status=2).output
     assert output.count("1 of 2 ranks find no GPU, on 127.0.1.1.") == output.count("Set GLOO_SOCKET_IFNAME") == 2
 
 
-def test_loopback_is_no_fault_on_one_machine_or_with_a_named_interface(monkeypatch):
-    assert not list(problems([RankInfo("a", "1", None, "loopback")] * 2))
-    assert list(problems([RankInfo("a", "1", None, "loopback"), RankInfo("a", "2", None, None)]))
+def test_loopback_is_fine_on_one_machine_or_with_a_named_interface(monkeypatch):
+    assert not list(cluster_problems([RankInfo("a", "1", None, "loopback")] * 2))
+    assert list(cluster_problems([RankInfo("a", "1", None, "loopback"), RankInfo("a", "2", None, None)]))
     monkeypatch.setattr(socket, "gethostname", lambda: "127.0.0.1")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    assert machine.loopback_problem() is None
+    assert startup.loopback_problem() is None
 
 
 @pytest.mark.parametrize(("gpus", "is_shared"), [(["a", "b"], False), (["a", "b", "a"], True), ([None, None], False)])
-def test_gpus_are_shared_only_if_two_ranks_name_the_same(gpus, is_shared):
-    assert any_share_a_gpu([RankInfo("host", "", gpu, None) for gpu in gpus]) == is_shared
+def test_gpus_are_shared_only_if_two_ranks_have_the_same_uuid(monkeypatch, gpus, is_shared):
+    monkeypatch.setattr(os, "environ", {})
+    configure_shared_gpus([RankInfo("host", "", gpu, None) for gpu in gpus], rank=0)
+    assert ("NCCL_HOSTID" in os.environ) == is_shared
+
+
+def test_start_up_names_the_ranks_that_never_arrive(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", {LAUNCH_FOLDER: str(tmp_path)})
+    monkeypatch.setattr(startup, "_job_store", None)
+    ranks = Ranks(rank=0, world_size=3, local_rank=0, local_size=3)
+    with (
+        pytest.raises(JobError, match=r"Ranks 1-2 did not answer within comm\.init_timeout_seconds = 1,"),
+        startup.process_group(ranks, CommConfig(init_timeout_seconds=1), tmp_path),
+    ):
+        pass
+
+
+def test_ranks_are_formatted_as_ranges():
+    assert (format_ranks([3]), format_ranks([9, 0, 1, 2, 4, 8])) == ("rank 3", "ranks 0-2, 4, 8-9")
 
 
 def test_a_rank_that_sees_only_its_own_gpu_keeps_the_fast_links(monkeypatch):
@@ -84,7 +101,7 @@ def test_torchruns_error_handling_gives_way_to_the_flight_recorder(tmp_path, mon
 
 
 @pytest.mark.parametrize("own", [{}, {"PYTORCH_ALLOC_CONF": "x"}, {"PYTORCH_CUDA_ALLOC_CONF": "x"}])
-def test_the_users_allocator_settings_stand(monkeypatch, own):
+def test_the_users_allocator_settings_are_kept(monkeypatch, own):
     monkeypatch.setattr(os, "environ", dict(own))
     train.configure_allocator()
     assert os.environ == (own or {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"})
@@ -144,6 +161,6 @@ def test_the_launcher_refuses_those_sizes_only_where_there_is_a_gpu(monkeypatch)
         launch.main(flags)
 
 
-def test_a_card_is_known_by_whole_words():
+def test_a_gpus_peak_flops_are_looked_up_by_whole_words():
     cards = {"NVIDIA A100-SXM4-80GB": 312, "NVIDIA H200 NVL": 835, "NVIDIA GB200": 2500, "NVIDIA GH200 480GB": 989}
     assert {card: known_rate(card) / 1e12 for card in cards} == cards and known_rate("NVIDIA RTX A1000") is None

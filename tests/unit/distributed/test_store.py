@@ -1,4 +1,4 @@
-"""Threads stand for ranks here, around a real store."""
+"""Communication through the rendezvous store. Threads act as the ranks, and the store is a real one."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -11,12 +11,29 @@ from torchtitan.data.tokens import cache
 from torchtitan.data.tokens.corpus import TokenShard
 from torchtitan.data.tokens.formats import token_header
 from torchtitan.errors import JobError, UserError
-from torchtitan.utils.once import once, sharing_through
+from torchtitan.utils.store import JobStore, MissingRanksError, once, sharing_through
 
 
 def on_ranks(work, count=4):
-    with sharing_through(dist.HashStore(), 60), ThreadPoolExecutor(count) as ranks:
+    with sharing_through(JobStore(dist.HashStore(), 0, count), 60), ThreadPoolExecutor(count) as ranks:
         return [ranks.submit(work, rank) for rank in range(count)]
+
+
+def test_all_gather_returns_every_ranks_value_also_in_a_store_kept_from_a_restart():
+    store = dist.HashStore()
+
+    def gather_twice(rank):
+        job_store = JobStore(store, rank, 4)
+        return job_store.all_gather(rank, 60), job_store.all_gather(-rank, 60)
+
+    assert [rank.result() for rank in on_ranks(gather_twice)] == [([0, 1, 2, 3], [0, -1, -2, -3])] * 4
+    assert JobStore(store, 2, 4).all_gather("restarted", 60)[2] == "restarted"
+
+
+def test_all_gather_names_the_ranks_that_did_not_take_part():
+    with pytest.raises(MissingRanksError) as caught:
+        JobStore(dist.HashStore(), 1, 3).all_gather("value", 0)
+    assert caught.value.ranks == [0, 2]
 
 
 @pytest.mark.parametrize(("error", "others"), [(UserError("gone"), "^gone"), (KeyError("bug"), "Another rank failed")])
@@ -34,14 +51,14 @@ def test_all_ranks_get_the_error_of_the_one_that_worked(error, others):
             raise other
 
 
-def test_a_wait_for_a_result_ends():
-    with sharing_through(dist.HashStore(), 0), pytest.raises(JobError, match="file_timeout_seconds"):
+def test_waiting_for_a_result_times_out():
+    with sharing_through(JobStore(dist.HashStore(), 0, 1), 0), pytest.raises(JobError, match="file_timeout_seconds"):
         once("name", lambda: once("name", int))
 
 
 def test_a_result_may_be_larger_than_a_value_of_the_store(tmp_path):
     content = bytes(range(256)) * 40_000
-    with sharing_through(dist.FileStore(str(tmp_path / "store"), 1), 60):
+    with sharing_through(JobStore(dist.FileStore(str(tmp_path / "store"), 1), 0, 1), 60):
         assert once("name", lambda: content) == once("name", bytes) == content
 
 

@@ -1,13 +1,13 @@
 import json
 
-from torchtitan.metrics.jsonl import rewind
+from torchtitan.metrics.sinks import rewind
 
 
 def lines(*steps, loss=1.0):
     return b"".join(json.dumps({"step": step, "loss": loss}).encode() + b"\n" for step in steps)
 
 
-def test_a_resume_drops_later_and_torn_lines_and_a_new_run_keeps_the_old_file(tmp_path):
+def test_a_resume_drops_later_and_incomplete_lines_and_a_new_run_keeps_the_old_file(tmp_path):
     path = tmp_path / "metrics.jsonl"
     path.write_bytes(lines(1, 2, 3, 3, 4) + b'{"step": 1')
     rewind(path, 3, lines(1, 2, 3), keeps_the_rest=False)
