@@ -1,4 +1,8 @@
-"""Resolves a configuration: defaults, then the TOML file, then flags."""
+"""Resolves files and flags into a `Config`, and reports all their problems in one error.
+
+Settings are applied in layers, each overriding those before it: the schema's defaults, each file of the `extends`
+chain, the flags, and the `overrides` of a script.
+"""
 
 import re
 import reprlib
@@ -10,182 +14,213 @@ from typing import Any
 from pydantic import ValidationError
 
 from torchtitan.config.checks import DATASET_KEYS, conflicts
-from torchtitan.config.fields import keys_of
-from torchtitan.config.older_names import RENAMED
-from torchtitan.config.paths import why_not_a_path
+from torchtitan.config.fields import Key, keys_of
+from torchtitan.config.parsing import (
+    FlagArguments,
+    Setting,
+    find_config,
+    flatten,
+    read_config_files,
+    read_flags,
+    typed_value,
+    why_not_a_path,
+)
 from torchtitan.config.schema import KEYS, Config
 from torchtitan.config.sections import REGISTERED, registered_keys, section_names
-from torchtitan.config.settings import Setting, Words, flatten, read_files, read_flags
-from torchtitan.config.shipped import find_config
-from torchtitan.config.translation import Translator, find_key, without_negation
-from torchtitan.config.values import typed_value
+from torchtitan.config.upstream import RENAMED, UPSTREAM_ONLY_KEYS, Translator
 from torchtitan.errors import UserError, did_you_mean, refuse
 from torchtitan.utils.extensions import import_custom
 
-_PLUGIN = "experimental.custom_import"
-_SOURCES = "training.sources"
-_LENGTHS = ("training.steps", "training.max_tokens", "training.epochs")
-_LONGEST_TIMEOUT = 10**9  # 31 years; a deadline in nanoseconds overflows at about 7e9
-_MAX_SUGGESTIONS = 50  # each one costs a search, and a wrong file can have thousands of keys
+_PLUGIN_KEY = "experimental.custom_import"
+_SOURCES_KEY = "training.sources"
+_LENGTH_KEYS = ("training.steps", "training.max_tokens", "training.epochs")
+_MAX_TIMEOUT_SECONDS = 10**9  # 31 years; a deadline in nanoseconds overflows at about 7e9 seconds
+_MAX_SUGGESTIONS = 50  # each costs a search, and a file passed by mistake can have thousands of keys
 
 
 def load_config(arguments: Sequence[str] = (), overrides: Mapping[str, Any] | None = None) -> Config:
-    """The configuration that these flags ask for. `overrides` maps dotted keys to values, and wins."""
+    """Builds the config from command-line flags. `overrides` maps dotted keys to values, and overrides the flags."""
     return resolve(arguments, overrides)[0]
 
 
 def resolve(arguments: Sequence[str], overrides: Mapping[str, Any] | None = None) -> tuple[Config, list[str]]:
-    """The configuration, and notices of what was translated on the way."""
-    given = [read_flags(arguments), list(flatten(overrides or {}, "overrides"))]
-    files = _config_files(given)
-    _import_plugin([*files, *given])
+    """Like `load_config`, but also returns notices of the settings that were translated, replaced or capped."""
+    flag_layers = [read_flags(arguments), list(flatten(overrides or {}, "overrides"))]
+    file_layers = _read_file_layers(flag_layers)
+    _import_plugins([*file_layers, *flag_layers])
     resolver = _Resolver()
-    for settings in files:
-        resolver.add(settings, last_repeat_wins=False)
-    for settings in given:
-        resolver.add(settings, last_repeat_wins=True)
+    for layer in file_layers:
+        resolver.add_layer(layer, last_repeat_wins=False)
+    for layer in flag_layers:
+        resolver.add_layer(layer, last_repeat_wins=True)
     return resolver.finish()
 
 
-def _config_files(given: list[list[Setting]]) -> list[list[Setting]]:
-    values = [setting.value for layer in given for setting in layer if setting.name == "job.config_file"]
-    paths = list(dict.fromkeys(value[0] if isinstance(value, Words) else value for value in values if value))
+def _read_file_layers(flag_layers: list[list[Setting]]) -> list[list[Setting]]:
+    values = [setting.value for layer in flag_layers for setting in layer if setting.name == "job.config_file"]
+    paths = list(dict.fromkeys(value[0] if isinstance(value, FlagArguments) else value for value in values if value))
     if len(paths) > 1:
         raise UserError(f"Two config files were given, {paths[0]} and {paths[1]}. Let one extend the other.")
-    return read_files(find_config(str(paths[0]))) if paths else []
+    return read_config_files(find_config(str(paths[0]))) if paths else []
 
 
-def _import_plugin(layers: list[list[Setting]]) -> None:
-    """Import experimental.custom_import before any other key is read, as it may register sections."""
+def _import_plugins(layers: list[list[Setting]]) -> None:
+    """Imports experimental.custom_import before any other key is read, because a plugin may register sections."""
     location = ""
-    for setting in (setting for layer in layers for setting in layer if setting.name == _PLUGIN):
-        with suppress(ValueError):  # a bad value is reported with those of the other keys
-            location = typed_value(KEYS[_PLUGIN], setting.value)
+    for setting in (setting for layer in layers for setting in layer if setting.name == _PLUGIN_KEY):
+        with suppress(ValueError):  # a bad value is reported later, with those of the other keys
+            location = typed_value(KEYS[_PLUGIN_KEY], setting.value)
     if isinstance(location, str) and not why_not_a_path(location):
         import_custom(location)
 
 
 class _Resolver:
+    """Merges the layers, and collects problems instead of stopping at the first."""
+
     def __init__(self) -> None:
         self.sections = section_names()
-        self.settings: dict[str, Setting] = {}
+        self.settings: dict[str, Setting] = {}  # by current key name, from the lowest precedence to the highest
         self.problems: list[str] = []
         self.notices: list[str] = []
         self.translator = Translator()
 
     @contextmanager
-    def _noting_problems(self, setting: Setting) -> Iterator[None]:
+    def _collecting_problems(self, setting: Setting) -> Iterator[None]:
         try:
             yield
         except ValueError as error:
-            self.problems.append(f"{_place(setting)} {error}" + "." * (str(error)[-1] not in ".?"))
+            period = "" if str(error).endswith((".", "?")) else "."
+            self.problems.append(f"{_describe(setting)} {error}{period}")
 
-    def add(self, layer: list[Setting], *, last_repeat_wins: bool) -> None:
-        """Lay one file, or the flags, over what came before."""
-        own: dict[str, Setting] = {}
-        for setting in map(without_negation, layer):
+    def add_layer(self, layer: list[Setting], *, last_repeat_wins: bool) -> None:
+        """Applies one file, or the flags. A file must not give one key two values under different spellings."""
+        added: dict[str, Setting] = {}
+        for setting in map(_expand_negation, layer):
             if setting.name in self.sections and setting.value == {}:
-                continue
-            with self._noting_problems(setting):
-                key = find_key(setting.name)
+                continue  # an empty table
+            with self._collecting_problems(setting):
+                key = _find_key(setting.name)
                 if key is None:
-                    hint = _nearest_key(setting.name) if len(self.problems) < _MAX_SUGGESTIONS else ""
+                    hint = _suggest_key(setting.name) if len(self.problems) < _MAX_SUGGESTIONS else ""
                     raise ValueError(f"is not a known key.{hint}")
                 name, value = self.translator.translate(setting, key)
-                if not last_repeat_wins and name in own and own[name].value != value:
-                    raise ValueError(f"disagrees with {own[name].name}; both mean {name}, so keep one")
-                self.settings.pop(name, None)  # so that the dictionary stays in the order of precedence
-                self.settings[name] = own[name] = replace(setting, value=value)
-        self._replace_inherited_data(own)
-        if len(lengths := _lengths_in(own)) > 1:
+                if not last_repeat_wins and name in added and added[name].value != value:
+                    raise ValueError(f"disagrees with {added[name].name}; both mean {name}, so keep one")
+                self.settings.pop(name, None)  # reinserting keeps the dict in order of precedence
+                self.settings[name] = added[name] = replace(setting, value=value)
+        self._replace_inherited_data(added)
+        if len(lengths := _length_keys_in(added)) > 1:
             others = " and ".join(lengths[:-1])
-            self.problems.append(f"{_place(own[lengths[-1]])} gives the run's length, as does {others}. Keep one.")
+            last = _describe(added[lengths[-1]])
+            self.problems.append(f"{last} gives the run's length, as does {others}. Keep one.")
 
-    def _replace_inherited_data(self, own: dict[str, Setting]) -> None:
-        """The data is one dataset or a mix. A layer that names one kind drops all that it inherits of the other."""
-        inherited = {name: setting.value for name, setting in self.settings.items() if name not in own}
-        named = [name for name in (_SOURCES, "training.dataset_path", "training.dataset") if name in own]
-        chosen = next((name for name in named if own[name].value), None)
-        if chosen == _SOURCES or (chosen and inherited.get(_SOURCES)):
-            dropped = [name for name in (_SOURCES, *DATASET_KEYS) if name in inherited]
+    def _replace_inherited_data(self, added: dict[str, Setting]) -> None:
+        """Training data is either one dataset or a mix. A layer that sets one drops the other's inherited keys."""
+        inherited = {name: setting.value for name, setting in self.settings.items() if name not in added}
+        candidates = (_SOURCES_KEY, "training.dataset_path", "training.dataset")
+        chosen = next((name for name in candidates if name in added and added[name].value), None)
+        if chosen == _SOURCES_KEY or (chosen and inherited.get(_SOURCES_KEY)):
+            dropped = [name for name in (_SOURCES_KEY, *DATASET_KEYS) if name in inherited]
             for name in dropped:
                 del self.settings[name]
-            if noted := ", ".join(name for name in dropped if inherited[name] != KEYS[name].default):
-                self.notices.append(f"{_place(own[chosen])} replaces the inherited {noted}.")
-
-    def _keep_latest_length(self) -> None:
-        lengths = _lengths_in(self.settings)
-        for name in lengths[:-1]:
-            del self.settings[name]
-            self.notices.append(f"{_place(self.settings[lengths[-1]])} replaces the inherited {name}.")
-
-    def _cut_timeouts(self, config: Config) -> Config:
-        for name in KEYS:
-            if name.endswith("_timeout_seconds") and config.value_of(name) > _LONGEST_TIMEOUT:
-                self.notices.append(f"{name} is cut to {_LONGEST_TIMEOUT:,}, as a later deadline may overflow.")
-                config = config.with_values({name: _LONGEST_TIMEOUT})
-        return config
+            if non_default := [name for name in dropped if inherited[name] != KEYS[name].default]:
+                self.notices.append(f"{_describe(added[chosen])} replaces the inherited {', '.join(non_default)}.")
 
     def finish(self) -> tuple[Config, list[str]]:
-        self._keep_latest_length()
+        self._keep_last_length_key()
         for name, setting in list(self.settings.items()):
-            with self._noting_problems(setting):
-                self.translator.settle(name, self.settings)
+            with self._collecting_problems(setting):
+                self.translator.translate_dependent(name, self.settings)
+        config = self._add_registered_sections(self._validate_built_in_keys())
+        self.problems += conflicts(config)
+        refuse(self.problems)
+        config = self._cap_timeouts(config)
+        return config, [*self.translator.notices(), *self.notices]
+
+    def _keep_last_length_key(self) -> None:
+        lengths = _length_keys_in(self.settings)
+        for name in lengths[:-1]:
+            del self.settings[name]
+            self.notices.append(f"{_describe(self.settings[lengths[-1]])} replaces the inherited {name}.")
+
+    def _validate_built_in_keys(self) -> Config:
+        """Invalid values are reported and replaced by defaults, so that the other keys can still be checked."""
         values = {name: setting.value for name, setting in self.settings.items() if name in KEYS}
         try:
-            config = Config.model_validate(_nested(values))
+            return Config.model_validate(_as_tables(values))
         except ValidationError as error:
             for detail in error.errors():
-                path = ".".join(map(str, detail["loc"]))
+                path = ".".join(map(str, detail["loc"]))  # may lead into a list, as in training.sources.0.weight
                 name = next(name for name in self.settings if f"{path}.".startswith(f"{name}."))
                 self.problems.append(self._explain(name, path, detail))
                 values.pop(name, None)
-            config = Config.model_validate(_nested(values))  # the rest, so that its conflicts are listed too
-        config = self._with_registered_sections(config)
-        self.problems += conflicts(config)
-        refuse(self.problems)
-        return self._cut_timeouts(config), [*self.translator.notices(), *self.notices]
+            return Config.model_validate(_as_tables(values))
 
-    def _with_registered_sections(self, config: Config) -> Config:
+    def _add_registered_sections(self, config: Config) -> Config:
         for section_name, section in REGISTERED.items():
             values = {}
-            for name in filter(self.settings.__contains__, section.keys):
+            for name in (name for name in section.keys if name in self.settings):
                 try:
                     values[name.partition(".")[2]] = section.validate(name, self.settings[name].value)
                 except ValidationError as error:
                     self.problems.append(self._explain(name, name, error.errors()[0]))
             try:
-                config = config.with_section(section_name, section.kind(**values))
-            except ValueError as error:  # from the class's own checks
+                config = config.with_section(section_name, section.options_type(**values))
+            except ValueError as error:  # from the class's own validation
                 cause = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
-                refuse([*self.problems, f"[{section_name}] is refused by {section.kind.__name__}: {cause}"])
+                refuse([*self.problems, f"[{section_name}] is refused by {section.options_type.__name__}: {cause}"])
+        return config
+
+    def _cap_timeouts(self, config: Config) -> Config:
+        for name in KEYS:
+            if name.endswith("_timeout_seconds") and config.value_of(name) > _MAX_TIMEOUT_SECONDS:
+                self.notices.append(f"{name} is capped at {_MAX_TIMEOUT_SECONDS:,}, as a later deadline may overflow.")
+                config = config.with_values({name: _MAX_TIMEOUT_SECONDS})
         return config
 
     def _explain(self, name: str, path: str, detail: Any) -> str:
-        key, place = (KEYS | registered_keys())[name], _place(self.settings[name]) + path.removeprefix(name)
+        """Rewrites one of pydantic's errors as a sentence about the setting."""
+        key = (KEYS | registered_keys())[name]
+        subject = _describe(self.settings[name]) + path.removeprefix(name)
         if detail["type"] == "extra_forbidden":
-            fields = (field.name for field in keys_of(key.item_kind))
-            return f"{place} is not a known key.{did_you_mean(str(detail['loc'][-1]), fields)}"
+            fields = (field.name for field in keys_of(key.item_type))
+            return f"{subject} is not a known key.{did_you_mean(str(detail['loc'][-1]), fields)}"
         if detail["type"] == "missing":
-            return f"{place} is missing."
+            return f"{subject} is missing."
         rule = re.sub(r"^(Input|String) should", "should", detail["msg"])
-        rule = re.sub(r"\d{13,}|0\.0{12,}\d+", lambda number: f"{float(number[0]):g}", rule)
+        rule = re.sub(r"\d{13,}|0\.0{12,}\d+", lambda number: f"{float(number[0]):g}", rule)  # 1e+30, not 31 digits
         hint = did_you_mean(str(detail["input"]), key.choices) if key.choices else ""
-        return f"{place} {rule}, not {reprlib.repr(detail['input'])}.{hint}"
+        return f"{subject} {rule}, not {reprlib.repr(detail['input'])}.{hint}"
 
 
-def _lengths_in(settings: dict[str, Setting]) -> list[str]:
-    return [name for name, setting in settings.items() if name in _LENGTHS and setting.value is not None]
+def _find_key(spelling: str) -> Key | None:
+    name = RENAMED.get(spelling, spelling)
+    return KEYS.get(name) or UPSTREAM_ONLY_KEYS.get(name) or registered_keys().get(name)
 
 
-def _place(setting: Setting) -> str:
+def _expand_negation(setting: Setting) -> Setting:
+    """Rewrites --section.no-key and --no-section.key as --section.key false."""
+    name = re.sub(r"(^|\.)no_", r"\1", setting.name, count=1)
+    key = _find_key(name)
+    if name != setting.name and setting.value == FlagArguments() and key and key.value_type is bool:
+        return replace(setting, name=name, value=FlagArguments(["false"]))
+    return setting
+
+
+def _length_keys_in(settings: dict[str, Setting]) -> list[str]:
+    return [name for name, setting in settings.items() if name in _LENGTH_KEYS and setting.value is not None]
+
+
+def _describe(setting: Setting) -> str:
+    """The subject of a message about a setting: its flag, or its file and key."""
     return setting.origin if setting.origin.startswith("--") else f"{setting.origin}: {setting.name}"
 
 
-def _nearest_key(name: str) -> str:
-    keys, sections = [*KEYS, *registered_keys()], section_names()
+def _suggest_key(name: str) -> str:
+    sections = section_names()
     if name in sections:
         return " It is a section; `torchtitan config --help` lists the keys."
+    keys = [*KEYS, *registered_keys()]
     leaf = name.rpartition(".")[2]
     in_another_section = [key for key in keys if key.endswith(f".{leaf}")]
     if len(in_another_section) == 1:
@@ -193,16 +228,17 @@ def _nearest_key(name: str) -> str:
     else:
         hint = did_you_mean(name, in_another_section) or did_you_mean(name, [*keys, *RENAMED, *sections])
     if "." in name and name.partition(".")[0] not in sections:
-        hint += f" If a plug-in registers that section, name it in {_PLUGIN}."
+        hint += f" If a plugin registers that section, name the plugin in {_PLUGIN_KEY}."
     return hint
 
 
-def _nested(values: dict[str, Any]) -> dict[str, Any]:
-    tree: dict[str, Any] = {}
+def _as_tables(values: dict[str, Any]) -> dict[str, Any]:
+    """Turns dotted keys into nested dicts."""
+    root: dict[str, Any] = {}
     for name, value in values.items():
         *sections, leaf = name.split(".")
-        table = tree
+        table = root
         for section in sections:
             table = table.setdefault(section, {})
         table[leaf] = value
-    return tree
+    return root

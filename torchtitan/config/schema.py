@@ -1,4 +1,4 @@
-"""Every key with its type, default and meaning. `--help` and the reference are made from this file."""
+"""Every config key with its type, default and help text. `--help` and docs/reference.md are generated from this."""
 
 import copy
 from collections.abc import Sequence
@@ -8,28 +8,28 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, PrivateAttr, model_serializer, model_validator
 
-from torchtitan.config.fields import Float, Int, Rate, Section, Timeout, fields_of, key, key_of, keys_of
+from torchtitan.config.fields import Coefficient, Float, Int, Section, Timeout, fields_of, key, key_of, keys_of
+from torchtitan.config.routes import ROUTE_TRAITS
 from torchtitan.utils.files import user_path
 
 DType = Literal["float32", "bfloat16"]
-# register_optimizer and register_route add to these.
-OPTIMIZERS = ["AdamW", "Adam", "Muon"]
-_OPTIMIZERS_IN_ANY_CASE = {name.lower(): name for name in OPTIMIZERS}
-CLIPPING_ROUTES = ["exact", "deferred", "value", "running", "median", "adaptive", "off"]
-OptimizerName = Annotated[str, AfterValidator(lambda name: _OPTIMIZERS_IN_ANY_CASE.get(name.lower(), name))]
+OPTIMIZERS = ["AdamW", "Adam", "Muon"]  # register_optimizer adds to this
+CLIPPING_ROUTES = list(ROUTE_TRAITS)  # TRANSITIONAL
+_OPTIMIZERS_BY_LOWERCASE = {name.lower(): name for name in OPTIMIZERS}
+OptimizerName = Annotated[str, AfterValidator(lambda name: _OPTIMIZERS_BY_LOWERCASE.get(name.lower(), name))]
 PipelineSchedule = Literal[
     "1F1B", "GPipe", "Interleaved1F1B", "LoopedBFS", "InterleavedZeroBubble", "ZBVZeroBubble", "DualPipeV"
 ]
 
 
 class JobConfig(Section):
-    config_file: str | None = key(None, "The TOML file to read, or the name of a shipped one. Flags override it.")
-    dump_folder: str = key("./outputs", "Where logs, metrics and checkpoints go.", min_length=1)
-    description: str = key("default job", "A note for the log.")
-    print_config: bool = key(False, "Log the resolved configuration.")
-    save_config_file: str | None = key(None, "Also write the configuration as JSON, under the dump folder.")
+    config_file: str | None = key(None, "The TOML file to read, or the name of a shipped config. Flags override it.")
+    dump_folder: str = key("./outputs", "The output folder for logs, metrics and checkpoints.", min_length=1)
+    description: str = key("default job", "A description of the run, for the log.")
+    print_config: bool = key(False, "Log the resolved configuration at startup.")
+    save_config_file: str | None = key(None, "Also write the configuration as JSON to this path in the dump folder.")
     sample_tokens: Int | None = key(
-        None, "The length of the text sample after the last step. Unset: 120 for debugmodel on one process.", ge=0
+        None, "Tokens of sample text to generate after the last step. Unset: 120 for debugmodel on one process.", ge=0
     )
 
     @property
@@ -38,38 +38,58 @@ class JobConfig(Section):
 
 
 class ModelConfig(Section):
-    name: str = key("llama3", "The family: llama3, mistral, qwen2, qwen3, qwen3_moe, mixtral or your own.")
-    flavor: str = key("debugmodel", "debugmodel, a published size such as 8B, or auto for hf_assets_path's model.")
-    tokenizer_path: str | None = key(None, "The tokenizer. Unset: that of hf_assets_path, or plain bytes.")
-    hf_assets_path: str | None = key(None, "A Hugging Face model folder, for its tokenizer and config.json.")
-    chat_template: str | None = key(
-        None, "A Jinja file that renders conversations. Unset: the tokenizer's own.", min_length=1
+    name: str = key("llama3", "The model family: llama3, mistral, qwen2, qwen3, qwen3_moe, mixtral or your own.")
+    flavor: str = key(
+        "debugmodel",
+        "The preset size: debugmodel, a published size such as 8B, or auto to read hf_assets_path's config.json.",
     )
-    dim: Int | None = key(None, "Width. Like the keys below, it overrides the flavor's value.", gt=0)
-    n_layers: Int | None = key(None, "Transformer blocks.", gt=0, le=10_000)
-    n_heads: Int | None = key(None, "Query heads.", gt=0)
-    n_kv_heads: Int | None = key(None, "Key and value heads; debugmodel has one for each query head.", gt=0)
-    ffn_hidden_dim: Int | None = key(None, "Feed-forward width; debugmodel derives it from dim.", gt=0)
-    vocab_size: Int | None = key(None, "Rows of the embedding; debugmodel takes the tokenizer's.", gt=0)
-    head_dim: Int | None = key(None, "The size of a head; by default dim / n_heads.", gt=0, le=2**16)
-    sliding_window: Int | None = key(None, "Positions that a token attends to, itself included; 0 for all.", ge=0)
+    tokenizer_path: str | None = key(
+        None,
+        "A tokenizer file, folder or hub name, or a tiktoken encoding. Unset: that of hf_assets_path, or else bytes.",
+    )
+    hf_assets_path: str | None = key(
+        None, "A Hugging Face folder or hub name that supplies the tokenizer and config.json."
+    )
+    chat_template: str | None = key(
+        None, "A Jinja chat template file. Unset: the template of the checkpoint or the tokenizer.", min_length=1
+    )
+    dim: Int | None = key(None, "The hidden size. Like the keys below, it overrides the flavor's value.", gt=0)
+    n_layers: Int | None = key(None, "The number of transformer blocks.", gt=0, le=10_000)
+    n_heads: Int | None = key(None, "The number of query heads.", gt=0)
+    n_kv_heads: Int | None = key(None, "The number of key/value heads (GQA). For debugmodel, n_heads.", gt=0)
+    ffn_hidden_dim: Int | None = key(None, "The feed-forward hidden size. debugmodel derives it from dim.", gt=0)
+    vocab_size: Int | None = key(None, "The vocabulary size. For debugmodel, the tokenizer's.", gt=0)
+    head_dim: Int | None = key(None, "The size of an attention head. By default, dim / n_heads.", gt=0, le=2**16)
+    sliding_window: Int | None = key(
+        None, "The attention window in tokens, including the current one. 0: full attention.", ge=0
+    )
     norm_eps: Float | None = key(None, "RMSNorm's epsilon.", gt=0)
-    rope_theta: Float | None = key(None, "The base of RoPE's wavelengths.", gt=0)
-    rope_scaling: Float | None = key(None, "Llama 3.1's scaling factor; 1 turns it off.", ge=1)
-    tie_embeddings: bool | None = key(None, "Share one weight between the embedding and the output.")
-    n_experts: Int | None = key(None, "Experts in a layer of qwen3_moe or mixtral.", gt=0, le=2**16)
-    n_active_experts: Int | None = key(None, "Experts that a token goes to.", gt=0)
-    expert_hidden_dim: Int | None = key(None, "An expert's width.", gt=0)
-    dense_layers: list[int] | None = key(None, "Layers, counted from 0, with one feed-forward in place of experts.")
-    balance_loss: Rate | None = key(None, "Weighs the loss that evens out the experts' load. Unset: 0.01.", ge=0)
-    router_z_loss: Rate | None = key(None, "Weighs each layer's mean of logsumexp(router logits)². Unset: 0.", ge=0)
-    frozen: list[str] = key([], "Globs over parameter names. These weights do not train, and have no optimizer state.")
-    converters: list[str] = key([], "quantize.linear.float8 turns on float8, which needs the float8 extra.")
-    print_after_conversion: bool = key(False, "Log the model's modules.")
+    rope_theta: Float | None = key(None, "RoPE's base (theta).", gt=0)
+    rope_scaling: Float | None = key(None, "The factor of Llama 3.1's RoPE scaling. 1: no scaling.", ge=1)
+    tie_embeddings: bool | None = key(None, "Tie the output projection's weight to the token embedding.")
+    n_experts: Int | None = key(
+        None, "The number of experts in each MoE layer of qwen3_moe or mixtral.", gt=0, le=2**16
+    )
+    n_active_experts: Int | None = key(None, "The number of experts that each token is routed to (top-k).", gt=0)
+    expert_hidden_dim: Int | None = key(None, "The hidden size of each expert.", gt=0)
+    dense_layers: list[int] | None = key(
+        None, "The layers, counted from 0, that have a dense feed-forward and no experts."
+    )
+    balance_loss: Coefficient | None = key(
+        None, "The coefficient of the auxiliary load-balancing loss. Unset: 0.01.", ge=0
+    )
+    router_z_loss: Coefficient | None = key(
+        None, "The coefficient of the router z-loss, each layer's mean of logsumexp(router logits)². Unset: 0.", ge=0
+    )
+    frozen: list[str] = key(
+        [], "Globs over parameter names. Matching weights are not trained, and have no optimizer state."
+    )
+    converters: list[str] = key([], "Add quantize.linear.float8 for float8 training, which needs the float8 extra.")
+    print_after_conversion: bool = key(False, "Log the model's modules after the converters are applied.")
 
     @model_serializer(mode="wrap")
-    def _without_unresolved_name(self, serialize: Any) -> Any:
-        """Written down, the default name would count as set, and could disagree with the folder's family."""
+    def _omit_default_name(self, serialize: Any) -> Any:
+        """With flavor "auto", a saved default name would count as set, and could contradict config.json."""
         table = serialize(self)
         is_default = "name" not in self.model_fields_set and self.name == ModelConfig.model_fields["name"].default
         if self.flavor == "auto" and is_default:
@@ -79,56 +99,76 @@ class ModelConfig(Section):
 
 class ParamGroupConfig(Section):
     pattern: str = key(..., "A glob over parameter names, such as *norm.weight.")
-    name: OptimizerName | None = key(None, "This group's optimizer.")
-    lr: Rate | None = key(None, "This group's peak learning rate.", ge=0)
-    weight_decay: Rate | None = key(None, "This group's weight decay.", ge=0)
+    name: OptimizerName | None = key(None, "This group's optimizer. Unset: as optimizer.name assigns.")
+    lr: Coefficient | None = key(None, "This group's peak learning rate. Unset: optimizer.lr.", ge=0)
+    weight_decay: Coefficient | None = key(None, "This group's weight decay. Unset: optimizer.weight_decay.", ge=0)
 
 
 class OptimizerConfig(Section):
     name: OptimizerName = key(
-        "AdamW", "AdamW; Adam, which adds its decay to the gradient; Muon, with AdamW beside it; or your own."
+        "AdamW",
+        "AdamW; Adam, which adds weight decay to the gradient; Muon, with AdamW for the weights that Muon does not "
+        "update; or your own.",
     )
-    lr: Rate = key(8e-4, "The peak learning rate.", ge=0)
-    beta1: Float = key(0.9, "Decay of the first moment.", ge=0, lt=1)
-    beta2: Float = key(0.95, "Decay of the second moment.", ge=0, lt=1)
-    eps: Float = key(1e-8, "Added to the update's denominator.", ge=1e-30)
-    weight_decay: Rate = key(0.1, "Applies to all parameters, unless a group says otherwise.", ge=0)
-    momentum: Float = key(0.95, "Muon's.", ge=0, lt=1)
-    state_dtype: DType | None = key(None, "The type that moments are stored in. Unset: training.dtype.")
-    implementation: Literal["fused", "foreach", "for-loop"] = key("fused", "Which of PyTorch's kernels.")
+    lr: Coefficient = key(8e-4, "The peak learning rate.", ge=0)
+    beta1: Float = key(0.9, "Adam's decay rate for the first moment.", ge=0, lt=1)
+    beta2: Float = key(0.95, "Adam's decay rate for the second moment.", ge=0, lt=1)
+    eps: Float = key(1e-8, "Adam's epsilon, which is added to the update's denominator.", ge=1e-30)
+    weight_decay: Coefficient = key(0.1, "The weight decay of all parameters, unless a group overrides it.", ge=0)
+    momentum: Float = key(0.95, "Muon's momentum.", ge=0, lt=1)
+    state_dtype: DType | None = key(None, "The dtype of the optimizer state. Unset: training.dtype.")
+    implementation: Literal["fused", "foreach", "for-loop"] = key(
+        "fused", "Which of PyTorch's optimizer implementations to use."
+    )
     param_groups: list[ParamGroupConfig] = key(
-        [], "Tables of pattern, name, lr and weight_decay. A parameter joins the first that matches its name."
+        [],
+        "Parameter groups, as tables of pattern, name, lr and weight_decay. A parameter joins the first group that "
+        "matches.",
     )
-    early_step_in_backward: bool = key(False, "Step in backward: each weight as soon as its gradient is final.")
-    early_step_clipping: str = key("exact", f"What clipping then becomes: {', '.join(CLIPPING_ROUTES)}.")
-    clip_value: Float = key(0.01, "Route value: the largest size of a gradient's element.", gt=0)
-    clip_window: Int = key(100, "Route median: how many past norms count.", gt=0)
-    clip_warmup: Int = key(100, "Route adaptive: steps of exact clipping that set the limits.", gt=0)
+    early_step_in_backward: bool = key(
+        False, "Run the optimizer in backward: update each weight as soon as its gradient is final."
+    )
+    early_step_clipping: str = key(
+        "exact", f"The route, or way to clip gradients, with the optimizer in backward: {', '.join(ROUTE_TRAITS)}."
+    )
+    clip_value: Float = key(0.01, "For the route value: the limit on each gradient element's absolute value.", gt=0)
+    clip_window: Int = key(100, "For the route median: the number of past gradient norms to use.", gt=0)
+    clip_warmup: Int = key(
+        100, "For the route adaptive: the steps of exact clipping that initialize its thresholds.", gt=0
+    )
 
 
 class LRSchedulerConfig(Section):
-    name: str = key("wsd", "wsd (warm-up, stable, decay, by the keys below), or a registered schedule.")
-    warmup_steps: Int = key(10, "Steps of linear warm-up.", ge=0)
-    total_steps: Int | None = key(None, "The schedule's length. Unset: training.steps.", gt=0)
-    decay_ratio: Float | None = key(None, "The share of steps that decay. Unset: all after warm-up.", ge=0, le=1)
-    decay_type: Literal["linear", "sqrt", "cosine"] = key("linear", "The decay's curve.")
-    min_lr_factor: Float = key(0.0, "The share of the peak rate that the decay heads for.", ge=0, le=1)
+    name: str = key("wsd", "The schedule: wsd (warmup, stable, decay; set by the keys below), or your own.")
+    warmup_steps: Int = key(10, "The number of linear warmup steps.", ge=0)
+    total_steps: Int | None = key(None, "The schedule's length in steps. Unset: training.steps.", gt=0)
+    decay_ratio: Float | None = key(
+        None, "The fraction of total_steps in the final decay. Unset: all steps after warmup.", ge=0, le=1
+    )
+    decay_type: Literal["linear", "sqrt", "cosine"] = key("linear", "The shape of the decay.")
+    min_lr_factor: Float = key(
+        0.0, "The learning rate that the decay approaches, as a fraction of the peak.", ge=0, le=1
+    )
 
 
 class DataLoaderConfig(Section):
-    num_workers: Int = key(0, "Processes that prepare batches. The order does not depend on it.", ge=0, le=256)
-    persistent_workers: bool = key(False, "Keep the workers between passes.")
-    pin_memory: bool = key(False, "Pin batches in the loader's own thread, on a GPU.")
-    prefetch_factor: Int | None = key(None, "Batches that each worker prepares ahead.", gt=0, le=2**20)
+    num_workers: Int = key(0, "The number of worker processes. It does not affect the data order.", ge=0, le=256)
+    persistent_workers: bool = key(False, "Keep the workers alive between passes over the data.")
+    pin_memory: bool = key(False, "On a GPU, copy batches to pinned memory in the dataloader's own thread.")
+    prefetch_factor: Int | None = key(None, "The number of batches that each worker loads in advance.", gt=0, le=2**20)
 
 
 class DatasetConfig(Section):
-    dataset: str = key("builtin", "builtin, local, c4, c4_validation or hf:NAME. A path alone means local.")
-    dataset_path: str | None = key(None, "A file, folder or glob; for hf:NAME, its data files or URLs.")
-    dataset_subset: str | None = key(None, "A streamed dataset's configuration, such as en.")
-    dataset_split: str | None = key(None, "A streamed dataset's split. Unset: train, or validation.")
-    text_field: str = key("text", "The field or column that holds a row's text, ids or conversation. Dots nest.")
-    token_dtype: Literal["uint16", "uint32"] | None = key(None, "The type of the tokens in files without a header.")
+    dataset: str = key(
+        "builtin", "builtin, local, or a stream: c4, c4_validation or hf:NAME. Setting only dataset_path implies local."
+    )
+    dataset_path: str | None = key(None, "A file, folder or glob. For hf:NAME, its data files or URLs.")
+    dataset_subset: str | None = key(None, "A streamed dataset's configuration name, such as en.")
+    dataset_split: str | None = key(None, "A streamed dataset's split. Unset: train, or validation when validating.")
+    text_field: str = key(
+        "text", "The field or column with each row's text, token ids or conversation. Use dots for a nested field."
+    )
+    token_dtype: Literal["uint16", "uint32"] | None = key(None, "The dtype of token files that have no header.")
 
     @property
     def is_streamed(self) -> bool:
@@ -137,51 +177,71 @@ class DatasetConfig(Section):
     @model_validator(mode="before")
     @classmethod
     def _derive_dataset(cls, values: Any) -> Any:
-        """Upstream's c4_test is a folder of its checkout, so it means whatever data is at hand."""
+        """Chooses local or builtin if dataset is unset, or is c4_test, which exists only in upstream's repository."""
         if isinstance(values, dict) and values.get("dataset", "c4_test") == "c4_test":
             return {**values, "dataset": "local" if values.get("dataset_path") else "builtin"}
         return values
 
 
 class SourceConfig(DatasetConfig):
-    weight: Float = key(1.0, "This source's share of the sequences, relative to the others'.", gt=0)
+    weight: Float = key(1.0, "This source's share of the sequences, relative to the other sources' weights.", gt=0)
 
 
 class TrainingConfig(DatasetConfig):
-    sources: list[SourceConfig] = key([], "Datasets to mix: tables of the keys above, each with a weight.")
-    stream_lanes: Int = key(16, "Independent readers of a stream. The order depends on it.", gt=0, le=2**16)
-    stream_shuffle_documents: Int = key(256, "Documents that a lane shuffles at once; 1 keeps their order.", gt=0)
-    data_cache_path: str | None = key(None, "Where tokenized text is kept. Unset: ~/.cache/torchtitan.")
-    skip_bad_documents: bool = key(False, "Count and skip broken rows in place of stopping at them.")
-    mask_documents: bool = key(False, "Keep attention from crossing document boundaries.")
-    steps: Int = key(100, "The last step of the run.", gt=0)
-    max_tokens: Int | None = key(None, "The run's length in tokens, in place of steps; rounded up to a step.", gt=0)
-    epochs: Float | None = key(None, "The same in passes over the data, which must be one local source.", gt=0, le=1e9)
-    seq_len: Int = key(128, "Tokens in a sequence.", gt=0, le=2**24)
-    local_batch_size: Int = key(8, "Sequences that a data-parallel rank runs at once.", gt=0, le=2**24)
+    sources: list[SourceConfig] = key([], "A mix of datasets, as tables of the keys above, each with a weight.")
+    stream_lanes: Int = key(
+        16, "The number of independent readers (lanes) of a stream. It affects the data order.", gt=0, le=2**16
+    )
+    stream_shuffle_documents: Int = key(
+        256, "The number of documents that each lane shuffles at a time. 1: no shuffling.", gt=0
+    )
+    data_cache_path: str | None = key(None, "The cache folder for tokenized text. Unset: ~/.cache/torchtitan.")
+    skip_bad_documents: bool = key(False, "Skip and count malformed rows, instead of failing on the first.")
+    mask_documents: bool = key(False, "Mask attention across document boundaries.")
+    steps: Int = key(100, "The step at which training ends.", gt=0)
+    max_tokens: Int | None = key(
+        None, "The run's length in tokens, instead of steps. Rounded up to a whole step.", gt=0
+    )
+    epochs: Float | None = key(
+        None, "The run's length in epochs, instead of steps. The data must be one local source.", gt=0, le=1e9
+    )
+    seq_len: Int = key(128, "The sequence length in tokens.", gt=0, le=2**24)
+    local_batch_size: Int = key(
+        8, "The sequences per data-parallel rank in each gradient accumulation step.", gt=0, le=2**24
+    )
     global_batch_size: Int = key(
-        -1, "Sequences in a step. -1: local_batch_size × data-parallel ranks; more accumulates.", ge=-1, le=2**24
+        -1,
+        "The sequences per optimizer step. -1: local_batch_size × data-parallel ranks. A multiple of that turns on "
+        "gradient accumulation.",
+        ge=-1,
+        le=2**24,
     )
-    max_norm: Float = key(1.0, "Clip the whole model's gradient to this norm; 0 turns clipping off.", ge=0)
-    norm_type: float = key(2.0, "The p of that norm; inf is allowed.", gt=0)
-    loss: str = key("cross_entropy", "What is minimized: cross_entropy, or a registered loss.")
-    z_loss: Rate = key(0.0, "Adds this × the mean of logsumexp(logits)² to it.", ge=0)
-    max_skipped_steps: Int = key(10, "Stop after this many steps in a row whose norm is not finite.", gt=0)
+    max_norm: Float = key(1.0, "Clip gradients to this global norm. 0: no clipping.", ge=0)
+    norm_type: float = key(2.0, "The p of the gradient's p-norm. inf is allowed.", gt=0)
+    loss: str = key("cross_entropy", "The loss function: cross_entropy, or your own.")
+    z_loss: Coefficient = key(0.0, "The coefficient of the z-loss, the mean of logsumexp(logits)².", ge=0)
+    max_skipped_steps: Int = key(10, "Fail after this many consecutive steps with a non-finite gradient norm.", gt=0)
     spike_sigma: Float = key(
-        0.0, "Skip a step whose norm is this many standard deviations over the recent mean, such as 6; 0 is off.", ge=0
+        0.0,
+        "Skip a step whose gradient norm is this many standard deviations above the recent mean, such as 6. 0: off.",
+        ge=0,
     )
-    skip_steps: list[str] = key([], "Steps whose batch is passed over: numbers, or ranges such as 1200-1500.")
-    dtype: DType = key("float32", "The type of the master weights. bfloat16 is rounded stochastically.")
+    skip_steps: list[str] = key(
+        [], "Steps whose batches are read but not trained on: numbers, or ranges such as 1200-1500."
+    )
+    dtype: DType = key("float32", "The dtype of the master weights. bfloat16 uses stochastic rounding.")
     mixed_precision_param: Literal["auto", "bfloat16", "float32"] = key(
-        "auto", "The type to compute in. auto: bfloat16 on a GPU that has it, otherwise float32."
+        "auto", "The compute dtype. auto: bfloat16 on a GPU that supports it, and otherwise float32."
     )
-    mixed_precision_reduce: Literal["float32"] = key("float32", "The type that FSDP sums gradients in.")
-    enable_cpu_offload: bool = key(False, "Keep weights, gradients and moments in host memory.")
+    mixed_precision_reduce: Literal["float32"] = key("float32", "The dtype in which FSDP reduces gradients.")
+    enable_cpu_offload: bool = key(False, "Offload weights, gradients and optimizer state to CPU memory.")
     loss_chunk_tokens: Int | None = key(
-        None, "Tokens whose logits exist at once. Unset: 4096 on a GPU, 256 on a CPU.", gt=0
+        None,
+        "The chunked loss computes logits for this many tokens at a time. Unset: 4096 on a GPU, 256 on a CPU.",
+        gt=0,
     )
-    gc_freq: Int = key(50, "Steps between garbage collections, which all ranks then do together.", gt=0)
-    gc_debug: bool = key(False, "Collect at every step, and warn of tensors in reference cycles.")
+    gc_freq: Int = key(50, "The steps between Python garbage collections, which all ranks run together.", gt=0)
+    gc_debug: bool = key(False, "Collect garbage at every step, and warn of tensors in reference cycles.")
     dataloader: DataLoaderConfig = DataLoaderConfig.model_construct()
 
     @property
@@ -193,75 +253,93 @@ class TrainingConfig(DatasetConfig):
         return any(data.is_streamed for data in self.datasets)
 
     def compute_dtype(self, device_type: str) -> str:
-        usual = "bfloat16" if device_type == "cuda" else "float32"
-        return usual if self.mixed_precision_param == "auto" else self.mixed_precision_param
+        if self.mixed_precision_param == "auto":
+            return "bfloat16" if device_type == "cuda" else "float32"
+        return self.mixed_precision_param
 
     def chunk_tokens(self, device_type: str) -> int:
-        """Small chunks suit a CPU's caches, but leave a GPU idle."""
+        """Small loss chunks fit a CPU's caches, but underuse a GPU."""
         return self.loss_chunk_tokens or (4096 if device_type == "cuda" else 256)
 
 
 class ValidationConfig(DatasetConfig):
-    enable: bool = key(False, "Validate at an interval, and after the last step.")
+    enable: bool = key(False, "Validate every freq steps, and after the last step.")
     held_out_share: Float | None = key(
-        None, "Keep this last share of the training data out of training, and validate on it.", gt=0, lt=1
+        None, "Hold out this fraction from the end of the training data, and validate on it.", gt=0, lt=1
     )
-    freq: Int = key(10, "Steps between validations.", gt=0)
-    steps: Int = key(-1, "How much to read, in multiples of the global batch. -1: all.", ge=-1)
-    seq_len: Int | None = key(None, "Unset: training.seq_len.", gt=0, le=2**24)
-    local_batch_size: Int | None = key(None, "Unset: training.local_batch_size.", gt=0, le=2**24)
+    freq: Int = key(10, "The steps between validations.", gt=0)
+    steps: Int = key(-1, "The number of global batches to validate on. -1: all the data.", ge=-1)
+    seq_len: Int | None = key(None, "The sequence length. Unset: training.seq_len.", gt=0, le=2**24)
+    local_batch_size: Int | None = key(
+        None, "The per-rank batch size. Unset: training.local_batch_size.", gt=0, le=2**24
+    )
     dataloader: DataLoaderConfig = DataLoaderConfig.model_construct()
 
 
 class ParallelismConfig(Section):
-    data_parallel_replicate_degree: Int = key(1, "Replicas of the model; with sharding, HSDP.", gt=0)
-    data_parallel_shard_degree: Int = key(-1, "FSDP's degree. -1: the ranks that remain.", ge=-1)
+    data_parallel_replicate_degree: Int = key(1, "The number of model replicas: DDP, or HSDP with sharding.", gt=0)
+    data_parallel_shard_degree: Int = key(-1, "The FSDP degree. -1: all ranks that the other degrees leave.", ge=-1)
     fsdp_reshard_after_forward: Literal["default", "always", "never"] = key(
-        "default", "Free gathered weights after forward. default: yes, except in a pipeline."
+        "default", "Whether FSDP frees unsharded weights after forward. default: yes, except in a pipeline."
     )
-    tensor_parallel_degree: Int = key(1, "Tensor parallelism, with sequence and loss parallel.", gt=0)
-    disable_loss_parallel: bool = key(False, "Gather the output weight in place of splitting the logits.")
-    enable_async_tensor_parallel: bool = key(False, "Overlap its collectives with products. Needs compile and GPUs.")
-    context_parallel_degree: Int = key(1, "Ranks that share each sequence's positions.", gt=0)
+    tensor_parallel_degree: Int = key(1, "The TP degree. TP includes sequence and loss parallelism.", gt=0)
+    disable_loss_parallel: bool = key(False, "With TP, all-gather the output weight instead of sharding the logits.")
+    enable_async_tensor_parallel: bool = key(
+        False, "Overlap TP's collectives with matmuls. Needs compile.enable and GPUs."
+    )
+    context_parallel_degree: Int = key(1, "The CP degree: the number of ranks that split each sequence.", gt=0)
     context_parallel_rotate_method: Literal["allgather", "alltoall"] = key(
-        "allgather", "Gather keys and values, or swap positions for heads (Ulysses)."
+        "allgather", "allgather gathers keys and values. alltoall exchanges sequence shards for head shards (Ulysses)."
     )
     context_parallel_load_balancer: Literal["headtail", "ptrr", "none"] = key(
-        "headtail", "A rank's positions: one early and one late run, runs dealt in turn, or one run."
+        "headtail",
+        "How CP splits a sequence. headtail: one early and one late chunk per rank. ptrr: the same, repeated with "
+        "small chunks. none: one contiguous chunk.",
     )
-    expert_parallel_degree: Int = key(1, "Ranks that divide the experts, out of FSDP's, CP's and TP's.", gt=0)
-    pipeline_parallel_degree: Int = key(1, "Ranks along the pipeline.", gt=0)
-    pipeline_parallel_schedule: PipelineSchedule = key("1F1B", "The order of the stages' work.")
-    pipeline_parallel_schedule_csv: str = key("", "A schedule of your own: one row of actions for each rank.")
-    pipeline_parallel_microbatch_size: Int = key(1, "Sequences in a microbatch.", gt=0)
-    pipeline_parallel_layers_per_stage: Int | None = key(None, "Sets the number of stages.", gt=0)
-    pipeline_parallel_first_stage_less_layers: Int = key(1, "Layers that the embedding counts as.", ge=0)
-    pipeline_parallel_last_stage_less_layers: Int = key(1, "Layers that the output counts as.", ge=0)
-    pipeline_parallel_split_points: list[str] = key([], "Modules that each start a stage, such as layers.4.")
-    module_fqns_per_model_part: list[list[str]] | None = key(None, "The modules of each stage, by name.")
+    expert_parallel_degree: Int = key(1, "The EP degree. It adds no ranks, but reuses those of FSDP × CP × TP.", gt=0)
+    pipeline_parallel_degree: Int = key(1, "The PP degree: the number of pipeline ranks.", gt=0)
+    pipeline_parallel_schedule: PipelineSchedule = key("1F1B", "The pipeline schedule.")
+    pipeline_parallel_schedule_csv: str = key("", "A custom schedule: a CSV file with one row of actions per rank.")
+    pipeline_parallel_microbatch_size: Int = key(1, "The sequences per pipeline microbatch.", gt=0)
+    pipeline_parallel_layers_per_stage: Int | None = key(
+        None, "The layers per stage, which sets the number of stages.", gt=0
+    )
+    pipeline_parallel_first_stage_less_layers: Int = key(
+        1, "When stages are balanced, the embedding counts as this many layers.", ge=0
+    )
+    pipeline_parallel_last_stage_less_layers: Int = key(
+        1, "When stages are balanced, the output head counts as this many layers.", ge=0
+    )
+    pipeline_parallel_split_points: list[str] = key([], "The modules that start a new stage, such as layers.4.")
+    module_fqns_per_model_part: list[list[str]] | None = key(None, "The names of the modules in each pipeline stage.")
 
 
 class ActivationCheckpointConfig(Section):
     mode: Literal["none", "full", "selective", "memory_budget"] = key(
-        "none", "What backward recomputes. memory_budget needs compile.enable."
+        "none", "Which activations to recompute in backward. memory_budget needs compile.enable."
     )
     selective_ac_option: str = key(
-        "2", "Mode selective: a number n for every nth layer, or op.", pattern=r"^(op|[1-9][0-9]{0,5})$"
+        "2",
+        "For mode selective: a number n to checkpoint every nth layer, or op to choose by operator.",
+        pattern=r"^(op|[1-9][0-9]{0,5})$",
     )
     per_op_sac_force_recompute_mm_shapes_by_fqns: list[str] = key(
-        ["moe.router.gate"], "Option op: also recompute products shaped like these linear layers'."
+        ["moe.router.gate"], "For the option op: also recompute matmuls with the same shapes as these linear layers."
     )
-    memory_budget: Float = key(0.5, "Mode memory_budget: the share of activations kept.", ge=0, le=1)
-    early_stop: bool = key(True, "Stop recomputing once backward has what it needs.")
-    preserve_rng_state: bool = key(True, "Recompute with the same random state.")
-    determinism_check: Literal["default", "none"] = key("default", "Compare recomputed shapes and types.")
-    debug: bool = key(False, "Trace the operations, to explain a mismatch.")
+    memory_budget: Float = key(0.5, "For mode memory_budget: the fraction of activation memory to keep.", ge=0, le=1)
+    early_stop: bool = key(True, "Stop recomputing as soon as backward has the tensors that it needs.")
+    preserve_rng_state: bool = key(True, "Recompute with the RNG state of the original forward.")
+    determinism_check: Literal["default", "none"] = key(
+        "default", "default checks the shapes and dtypes of recomputed tensors."
+    )
+    debug: bool = key(False, "Trace the operators, to explain a mismatch in recomputation.")
 
     @property
     def by_operation(self) -> bool:
         return self.mode == "selective" and self.selective_ac_option == "op"
 
     def covers(self, layer: int) -> bool:
+        """Whether the transformer block with this index is checkpointed."""
         if self.mode == "selective" and not self.by_operation:
             return (layer + 1) % int(self.selective_ac_option) == 0
         return self.mode in ("full", "selective")
@@ -271,7 +349,8 @@ class CompileConfig(Section):
     enable: bool = key(False, "Use torch.compile.")
     components: list[str] = key(
         ["model", "loss"],
-        "model compiles each block; loss, each chunk's softmax; optimizer, Adam's bfloat16 update and its undo.",
+        "What to compile. model: each transformer block. loss: each chunk's softmax. optimizer: Adam's bfloat16 "
+        "update and its undo.",
     )
     backend: str = key("inductor", "The backend of torch.compile.")
 
@@ -284,11 +363,15 @@ class CompileConfig(Section):
 
 
 class Float8Config(Section):
-    recipe_name: Literal["tensorwise", "rowwise", "rowwise_with_gw_hp"] | None = key(None, "Unset: tensorwise.")
-    filter_fqns: list[str] = key([], "Linear layers whose names contain one of these stay as they are.")
-    emulate: bool = key(False, "Round as float8 does, on any hardware. Slow; for tests.")
-    enable_fsdp_float8_all_gather: bool = key(False, "Accepted with a notice: weights are cast after the gather.")
-    precompute_float8_dynamic_scale_for_fsdp: bool = key(False, "Accepted with the same notice.")
+    recipe_name: Literal["tensorwise", "rowwise", "rowwise_with_gw_hp"] | None = key(
+        None, "The float8 scaling recipe. Unset: tensorwise."
+    )
+    filter_fqns: list[str] = key([], "Do not convert linear layers whose names contain one of these strings.")
+    emulate: bool = key(False, "Emulate float8 on any hardware. It is slow, and meant for tests.")
+    enable_fsdp_float8_all_gather: bool = key(
+        False, "Has no effect but a notice: weights are cast after the all-gather."
+    )
+    precompute_float8_dynamic_scale_for_fsdp: bool = key(False, "Has no effect but the same notice.")
 
 
 class QuantizeLinearConfig(Section):
@@ -300,40 +383,54 @@ class QuantizeConfig(Section):
 
 
 class ProfilingConfig(Section):
-    enable_profiling: bool = key(False, "Write a Chrome trace for each rank.")
-    save_traces_folder: str = key("profile_traces", "Under the dump folder.")
-    profile_freq: Int = key(10, "Steps between traces, and between snapshots.", gt=0)
-    profiler_active: Int = key(1, "Steps in a trace.", gt=0)
-    profiler_warmup: Int = key(3, "Steps that the profiler runs before a trace.", ge=0)
-    enable_memory_snapshot: bool = key(False, "Write CUDA memory snapshots, and one on a failure.")
-    save_memory_snapshot_folder: str = key("memory_snapshot", "Under the dump folder.")
+    enable_profiling: bool = key(False, "Run the PyTorch profiler, and write a Chrome trace for each rank.")
+    save_traces_folder: str = key("profile_traces", "The folder for traces, within the dump folder.")
+    profile_freq: Int = key(10, "The steps between traces, and between memory snapshots.", gt=0)
+    profiler_active: Int = key(1, "The number of steps in each trace.", gt=0)
+    profiler_warmup: Int = key(3, "The profiler's warmup steps before each trace.", ge=0)
+    enable_memory_snapshot: bool = key(False, "Write CUDA memory snapshots periodically, and on a failure.")
+    save_memory_snapshot_folder: str = key("memory_snapshot", "The folder for snapshots, within the dump folder.")
 
 
 class CheckpointConfig(Section):
-    enable: bool = key(False, "Save checkpoints, and resume from the newest.")
-    folder: str = key("checkpoint", "Under the dump folder.", min_length=1)
-    interval: Int = key(500, "Steps between saves. The last step is always saved.", gt=0)
-    interval_seconds: Float | None = key(None, "Also save when this long has passed since a save.", gt=0)
-    keep_latest_k: Int = key(10, "Saves to keep: 0 for all, or at least 2.", ge=0)
+    enable: bool = key(False, "Save checkpoints, and resume from the latest one.")
+    folder: str = key("checkpoint", "The folder for checkpoints, within the dump folder.", min_length=1)
+    interval: Int = key(500, "The steps between checkpoints. The last step is always saved.", gt=0)
+    interval_seconds: Float | None = key(
+        None, "Also save when this many seconds have passed since the last checkpoint.", gt=0
+    )
+    keep_latest_k: Int = key(10, "The number of checkpoints to keep: at least 2, or 0 for all.", ge=0)
     async_mode: Literal["disabled", "async", "async_with_pinned_mem"] = key(
-        "disabled", "Write in the background, from a copy in host memory."
+        "disabled", "The async modes copy the state to CPU memory, and write it in the background."
     )
-    load_step: Int = key(-1, "Go back to this step, once. -1: resume from the newest good save.", ge=-1)
-    branch: str = key("", "Any new name makes load_step and exclude_from_loading apply once more.", max_length=200)
-    load_only: bool = key(False, "Load, but never save.")
+    load_step: Int = key(
+        -1,
+        "Roll back to this step's checkpoint. A restart does not roll back again. -1: resume from the latest valid "
+        "checkpoint.",
+        ge=-1,
+    )
+    branch: str = key("", "Set a new name to apply load_step and exclude_from_loading again.", max_length=200)
+    load_only: bool = key(False, "Load a checkpoint, but never save one.")
     exclude_from_loading: list[str] = key(
-        [], "What starts afresh, once: optimizer, lr_scheduler, dataloader, train_state."
+        [],
+        "State to reset instead of loading: optimizer, lr_scheduler, dataloader, train_state. A restart does not "
+        "reset it again.",
     )
-    allow_tokenizer_change: bool = key(False, "Load weights that were trained with another tokenizer.")
-    initial_load_path: str | None = key(None, "What to start from while the folder holds no checkpoint.")
-    initial_load_model_only: bool = key(True, "Take only the weights from it.")
-    initial_load_in_hf: bool = key(False, "It is a Hugging Face folder; by default, model.hf_assets_path.")
-    enable_first_step_checkpoint: bool = key(False, "Save after step 1, to find a fault early.")
+    allow_tokenizer_change: bool = key(False, "Allow loading weights that were trained with another tokenizer.")
+    initial_load_path: str | None = key(None, "The checkpoint to start from, as long as the run has none of its own.")
+    initial_load_model_only: bool = key(True, "Load only the model weights from initial_load_path.")
+    initial_load_in_hf: bool = key(
+        False, "Start from a Hugging Face folder or hub name: initial_load_path, or else model.hf_assets_path."
+    )
+    enable_first_step_checkpoint: bool = key(False, "Also save after step 1, to find problems with saving early.")
     create_seed_checkpoint: bool = key(False, "Save the initial weights as step-0, and exit.")
-    last_save_model_only: bool = key(False, "The last save holds only weights, so it cannot be resumed.")
-    last_save_in_hf: bool = key(False, "The last save also holds a Hugging Face model.")
+    last_save_model_only: bool = key(
+        False, "Save only the weights at the last step. Training cannot resume from that checkpoint."
+    )
+    last_save_in_hf: bool = key(False, "Also export a Hugging Face model into the last step's checkpoint.")
     export_dtype: Literal["float32", "bfloat16", "float16"] = key(
-        "float32", "The type of the weights in those two kinds of last save."
+        "float32",
+        "The dtype of the weights for last_save_model_only and last_save_in_hf, and the default of torchtitan export.",
     )
 
     @property
@@ -342,38 +439,49 @@ class CheckpointConfig(Section):
 
 
 class MetricsConfig(Section):
-    log_freq: Int = key(10, "Steps between records. First, last and skipped steps always have one.", gt=0)
-    layer_norms: bool = key(False, "Also record each layer's gradient, weight and update norm.")
-    enable_tensorboard: bool = key(False, "Write TensorBoard events.")
+    log_freq: Int = key(
+        10, "The steps between logged metrics. The first, the last and skipped steps are always logged.", gt=0
+    )
+    layer_norms: bool = key(False, "Also log the gradient, weight and update norms of each layer.")
+    enable_tensorboard: bool = key(False, "Log to TensorBoard.")
     enable_wandb: bool = key(False, "Log to Weights & Biases, which needs the wandb extra.")
-    save_tb_folder: str = key("tb", "Under the dump folder.")
-    save_for_all_ranks: bool = key(False, "Every rank writes its own TensorBoard events.")
-    disable_color_printing: bool = key(False, "No colour on the terminal, as with NO_COLOR.")
+    save_tb_folder: str = key("tb", "The folder for TensorBoard events, within the dump folder.")
+    save_for_all_ranks: bool = key(False, "Write TensorBoard events from every rank.")
+    disable_color_printing: bool = key(False, "Turn off colour in the terminal, as NO_COLOR does.")
 
 
 class CommConfig(Section):
-    init_timeout_seconds: Timeout = key(300, "How long a rank waits for others until the first step ends.", gt=0)
-    train_timeout_seconds: Timeout = key(100, "How long it waits after that.", gt=0)
-    file_timeout_seconds: Timeout = key(1800, "How long it waits while others save, load, download or stream.", gt=0)
-    trace_buf_size: Int = key(20_000, "Collectives that NCCL's flight recorder keeps; 0 turns it off.", ge=0)
-    save_traces_folder: str = key("comm_traces", "Where it writes them on a timeout, under the dump folder.")
-    save_traces_file_prefix: str = key("rank_", "The start of those files' names.")
-    mode: Literal["default", "fake_backend"] = key("default", "fake_backend: a dry run of one of NGPU ranks.")
+    init_timeout_seconds: Timeout = key(300, "The timeout for collectives until the end of the first step.", gt=0)
+    train_timeout_seconds: Timeout = key(100, "The timeout for collectives after the first step.", gt=0)
+    file_timeout_seconds: Timeout = key(
+        1800, "The timeout for waiting while other ranks save, load, download or stream.", gt=0
+    )
+    trace_buf_size: Int = key(20_000, "The number of collectives that NCCL's flight recorder keeps. 0: off.", ge=0)
+    save_traces_folder: str = key(
+        "comm_traces", "The folder for flight recorder dumps on a timeout, within the dump folder."
+    )
+    save_traces_file_prefix: str = key("rank_", "The prefix of those dumps' file names.")
+    mode: Literal["default", "fake_backend"] = key(
+        "default", "fake_backend is a dry run of one of NGPU ranks, without real communication."
+    )
 
 
 class DebugConfig(Section):
-    seed: Int = key(0, "Sets the initial weights and the order of the data.", ge=0)
-    deterministic: bool = key(False, "Use only deterministic kernels; a GPU needs this to repeat bit for bit.")
-    deterministic_warn_only: bool = key(False, "Warn in place of failing where there is no such kernel.")
+    seed: Int = key(0, "The random seed for the initial weights and the data order.", ge=0)
+    deterministic: bool = key(False, "Use only deterministic kernels. GPU runs need this to be bitwise reproducible.")
+    deterministic_warn_only: bool = key(False, "Warn instead of failing if an operator has no deterministic kernel.")
 
 
 class ExperimentalConfig(Section):
     custom_import: str = key(
-        "", "Modules or .py files, joined by commas, that register models, optimizers, config sections and more."
+        "",
+        "Plugins to import, as comma-separated modules or .py files. They can register models, optimizers, config "
+        "sections and more.",
     )
 
 
 class Config(Section):
+    # model_construct skips validation, so that importing this module builds no pydantic validator.
     job: JobConfig = JobConfig.model_construct()
     model: ModelConfig = ModelConfig.model_construct()
     training: TrainingConfig = TrainingConfig.model_construct()
@@ -393,7 +501,7 @@ class Config(Section):
 
     _registered: dict[str, Any] = PrivateAttr(default={})
 
-    if not TYPE_CHECKING:  # so that mypy still finds a misspelt section
+    if not TYPE_CHECKING:  # hidden from mypy, so that it still reports a misspelled section
 
         def __getattr__(self, name: str) -> Any:
             if not name.startswith("_") and name in self._registered:
@@ -406,7 +514,7 @@ class Config(Section):
 
     @property
     def registered_sections(self) -> dict[str, Any]:
-        """The sections that plug-ins added with `register_config`, by name."""
+        """The sections that plugins added with `register_config`, by name."""
         return dict(self._registered)
 
     def value_of(self, name: str) -> Any:
@@ -420,7 +528,7 @@ class Config(Section):
         return bool(self.value_of(name) != key.default)
 
     def with_values(self, values: dict[str, Any]) -> "Config":
-        """A copy with these section.key values, which are not checked."""
+        """Returns a copy with these values, given by section.key. They are not validated."""
         config = self
         for name, value in values.items():
             section, leaf = name.split(".")
@@ -430,7 +538,7 @@ class Config(Section):
         return config
 
     def with_section(self, name: str, options: Any) -> "Config":
-        """A copy with this section, built in or registered."""
+        """Returns a copy with one section replaced, whether built in or registered."""
         if name in Config.model_fields:
             return self.model_copy(update={name: options})
         config = self.model_copy()

@@ -1,49 +1,56 @@
-"""Config sections that a plug-in adds. A section's keys are the fields of a dataclass or of a pydantic model."""
+"""`register_config`, with which a plugin adds a section. Its keys are the fields of a dataclass or a pydantic model."""
 
 import dataclasses
 import math
-from collections.abc import Iterator
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
 from torchtitan.config.fields import Key, fields_of, key_of
-from torchtitan.config.older_names import OLDER_KEYS, RENAMED
 from torchtitan.config.schema import KEYS, Config
+from torchtitan.config.upstream import RENAMED, UPSTREAM_ONLY_KEYS
 from torchtitan.errors import UserError, refuse
 
 _SCALARS = (bool, int, float, str)
 
 
 class RegisteredSection:
-    def __init__(self, name: str, kind: type) -> None:
-        self.kind = kind
+    """A plugin's section. Each key is validated separately, so that all of a config's problems are reported at once."""
+
+    def __init__(self, name: str, options_type: type) -> None:
+        self.options_type = options_type
         self.keys: dict[str, Key] = {}
         self._adapters: dict[str, TypeAdapter[Any]] = {}
-        refuse(problem for leaf, field in fields_of(kind).items() for problem in self._add(f"{name}.{leaf}", field))
+        problems = []
+        for leaf, field in fields_of(options_type).items():
+            if problem := self._add_key(f"{name}.{leaf}", field):
+                problems.append(f"register_config: {name}.{leaf} {problem}.")
+        refuse(problems)
 
-    def _add(self, name: str, field: FieldInfo) -> Iterator[str]:
-        key, place = key_of(name, field), f"register_config: {name}"
+    def _add_key(self, name: str, field: FieldInfo) -> str | None:
+        """Returns the reason if the field cannot be a key."""
+        key = key_of(name, field)
         has_text_choices = key.choices and all(isinstance(choice, str) for choice in key.choices)
-        if not (key.kind in _SCALARS or key.item_kind in (int, float, str) or has_text_choices):
-            yield f"{place} should be a bool, int, float or str, a Literal of strings, or a list of numbers or strings."
-        elif field.is_required():
-            yield f"{place} needs a default."
-        elif key.optional and key.default is not None:
-            yield f"{place} may be None, so None must be its default, as TOML cannot write it."
-        elif field.alias:
-            yield f"{place} has an alias, but a key has one name."
-        else:
-            rules = ConfigDict(strict=True, allow_inf_nan=key.default in (math.inf, -math.inf))
-            self.keys[name], self._adapters[name] = key, TypeAdapter(field.rebuild_annotation(), config=rules)
-            try:
-                self.validate(name, key.default)
-            except ValidationError as error:
-                yield f"{place} has the default {key.default!r}: {error.errors()[0]['msg']}."
+        if not (key.value_type in _SCALARS or key.item_type in (int, float, str) or has_text_choices):
+            return "should be a bool, int, float or str, a Literal of strings, or a list of numbers or strings"
+        if field.is_required():
+            return "needs a default"
+        if key.optional and key.default is not None:
+            return "may be None, so None must be its default, because TOML cannot express None"
+        if field.alias:
+            return "has an alias, but a key can have only one name"
+        rules = ConfigDict(strict=True, allow_inf_nan=key.default in (math.inf, -math.inf))
+        self.keys[name] = key
+        self._adapters[name] = TypeAdapter(field.rebuild_annotation(), config=rules)
+        try:
+            self.validate(name, key.default)
+        except ValidationError as error:
+            return f"has the default {key.default!r}: {error.errors()[0]['msg']}"
+        return None
 
     def validate(self, name: str, value: Any) -> Any:
-        """The value as the key's type. Raises pydantic's ValidationError, as a built-in key does."""
+        """Returns the value as the key's type. Raises pydantic's ValidationError, as a built-in key does."""
         return self._adapters[name].validate_python(value)
 
 
@@ -51,13 +58,13 @@ REGISTERED: dict[str, RegisteredSection] = {}
 
 
 def register_config(name: str, kind: type) -> None:
-    """Add the section [name], read as `config.name`. `kind` is a dataclass or a pydantic model, with defaults."""
+    """Adds the section [name], read as `config.name`. `kind` is a dataclass or a pydantic model with defaults."""
     if not (isinstance(kind, type) and (dataclasses.is_dataclass(kind) or issubclass(kind, BaseModel))):
         raise UserError(f"register_config takes a dataclass or a pydantic model, not {kind!r}.")
     if not name.isidentifier() or name.startswith(("_", "no_")):
         raise UserError(f"A config section's name is an identifier that starts with neither _ nor no_, not {name!r}.")
     if name in section_names() or name == "extends" or hasattr(Config, name):
-        raise UserError(f"The name {name} is taken, so the config section needs another.")
+        raise UserError(f"The name {name} is taken. Give the config section another name.")
     REGISTERED[name] = RegisteredSection(name, kind)
 
 
@@ -66,6 +73,6 @@ def registered_keys() -> dict[str, Key]:
 
 
 def section_names() -> set[str]:
-    """Every table that a file may have, in any spelling."""
-    names = {name.rpartition(".")[0] for name in (*KEYS, *OLDER_KEYS, *RENAMED)}
+    """The name of every table that a config file may have, including upstream's and the parents of nested ones."""
+    names = {name.rpartition(".")[0] for name in (*KEYS, *UPSTREAM_ONLY_KEYS, *RENAMED)}
     return {name.rsplit(".", depth)[0] for name in names for depth in (0, 1, 2)} | REGISTERED.keys()

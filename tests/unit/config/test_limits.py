@@ -1,4 +1,4 @@
-"""Values that no run could use are refused by their key, and never end in a traceback."""
+"""Values that no run could use are refused with the key's name, and never with a traceback."""
 
 from pathlib import Path
 
@@ -17,7 +17,7 @@ LOCAL_PATHS = [
     *("profiling.save_memory_snapshot_folder", "comm.save_traces_folder", "comm.save_traces_file_prefix"),
     *("parallelism.pipeline_parallel_schedule_csv", "experimental.custom_import"),
 ]
-NO_PATHS = {
+INVALID_PATHS = {
     "s3://b/run": "is a URL",
     "simplecache::gs://b": "is a URL",
     "a/" + "é" * 150: "a name of 300 bytes",
@@ -26,8 +26,8 @@ NO_PATHS = {
 
 
 @pytest.mark.parametrize("key", LOCAL_PATHS)
-def test_what_cannot_be_a_local_path_is_refused_by_its_key(key):
-    for path, cause in NO_PATHS.items():
+def test_an_invalid_local_path_is_refused_with_its_key(key):
+    for path, cause in INVALID_PATHS.items():
         with pytest.raises(UserError, match=f"{key}.*{cause}"):
             load_config([f"--{key}", path])
 
@@ -35,7 +35,7 @@ def test_what_cannot_be_a_local_path_is_refused_by_its_key(key):
 def test_paths_in_sources_in_extends_and_of_commands_are_checked_too(tmp_path):
     parser = Parser("export", "")
     parser.add_argument("out", type=Path)
-    for path, cause in NO_PATHS.items():
+    for path, cause in INVALID_PATHS.items():
         with pytest.raises(UserError, match=f"sources.0.dataset_path.*{cause}"):
             load_config(overrides={"training.sources": [{"dataset_path": path}]})
         (tmp_path / "a.toml").write_text(f"extends = '{path}'", encoding="utf-8")
@@ -60,17 +60,17 @@ def test_streams_take_urls_and_a_local_name_may_have_a_colon():
         "optimizer.param_groups=[{pattern = '*', lr = 1e300}]",
     ],
 )
-def test_a_number_that_would_overflow_is_refused_by_its_key(flag):
+def test_a_number_that_would_overflow_is_refused_with_its_key(flag):
     with pytest.raises(UserError, match=flag.partition("=")[0]):
         config = load_config([f"--{flag}"])
         make_plan(config, Run(config).shape, 1)
 
 
-def test_a_timeout_of_centuries_is_cut_to_what_a_clock_holds():
+def test_a_timeout_of_centuries_is_capped():
     config, (notice,) = resolve(["--comm.train_timeout_seconds=1e12"])
     assert config.comm.train_timeout_seconds == 10**9 and "comm.train_timeout_seconds" in notice
 
 
 @pytest.mark.parametrize("flags", ["--training.norm_type=0.1", "--training.norm_type=0.05 --training.max_norm=0"])
-def test_a_small_norm_type_that_may_work_is_taken(flags):
+def test_a_small_norm_type_that_may_work_is_accepted(flags):
     assert load_config(flags.split()).training.norm_type < 1

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.jobs import as_flags
-from torchtitan.config.idle import idle_options
+from torchtitan.config.checks import idle_options
 from torchtitan.config.layout import fewest_ranks, resolve_layout
 from torchtitan.config.manager import load_config, resolve
 from torchtitan.config.render import flags_help, to_table, to_toml
@@ -22,7 +22,7 @@ def load(tmp_path):
     return load
 
 
-def test_flags_beat_the_file_which_beats_the_defaults(load):
+def test_flags_override_the_file_which_overrides_the_defaults(load):
     training = load("[training]\nsteps = 5\nseq_len = 7", "--training.seq-len=9").training
     assert (training.steps, training.seq_len, training.local_batch_size) == (5, 9, 8)
 
@@ -59,7 +59,7 @@ def test_a_bad_file_is_refused_with_its_cause(load, text, message):
     assert message in str(error.value)
 
 
-def test_all_errors_come_at_once_with_their_origins(load):
+def test_all_errors_are_reported_at_once_with_their_origins(load):
     with pytest.raises(
         UserError, match=r"(?s)4 problems.*job.toml: job.x.*--model.dim needs a value.*--training.steps.*keep"
     ):
@@ -67,7 +67,7 @@ def test_all_errors_come_at_once_with_their_origins(load):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
-def test_a_file_as_people_save_it(load, encoding):
+def test_common_encodings_and_line_endings_load(load, encoding):
     config = load("[optimizer]\r\nlr = 1\r\n[training]\r\nsteps = 1e4", encoding=encoding)
     assert (config.optimizer.lr, config.training.steps) == (1.0, 10_000)
 
@@ -117,7 +117,7 @@ def test_a_file_extends_another_but_not_in_a_cycle(load, tmp_path):
         load("extends = 'base.toml'")
 
 
-def idle(flags, ranks=1, device_type="cpu"):
+def no_effect_warnings(flags, ranks=1, device_type="cpu"):
     config = load_config(flags.split())
     return list(idle_options(config, resolve_layout(config, ranks), device_type))
 
@@ -146,9 +146,9 @@ def idle(flags, ranks=1, device_type="cpu"):
     ],
 )
 def test_an_option_without_effect_is_named_once(option, switch):
-    (notice,) = idle(f"--{option}")
+    (notice,) = no_effect_warnings(f"--{option}")
     assert notice.endswith(f": {option.split()[0]}.")
-    assert not idle(f"--{option} --{switch}", ranks=2, device_type="cuda")
+    assert not no_effect_warnings(f"--{option} --{switch}", ranks=2, device_type="cuda")
 
 
 def test_help_documents_every_key():
@@ -222,7 +222,7 @@ def test_a_mix_and_a_single_dataset_replace_each_other(load, tmp_path, base, own
     assert to_table(load(to_toml(config))) == to_table(config)
 
 
-def test_replaced_data_is_noted_and_both_kinds_in_one_place_are_refused(load, tmp_path):
+def test_replaced_data_is_noted_and_a_mix_with_a_single_dataset_in_one_layer_is_refused(load, tmp_path):
     with pytest.raises(UserError, match=r"Move training.dataset, training.dataset_path, training.text_field into"):
         load(ONE_DATASET + A_MIX)
     load(A_MIX)

@@ -71,7 +71,7 @@ def test_a_section_works_as_a_built_in_one(kind, tmp_path):
 
 
 @pytest.mark.parametrize("kind", [AsDataclass, AsModel])
-def test_its_faults_are_listed_with_the_others(kind):
+def test_its_errors_are_listed_with_the_others(kind):
     register_config("ema", kind)
     flags = "--ema.decay 2 --ema.every 1.5 --ema.mode lest --ema.worm --ema.at 1,x --training.steps 0"
     with pytest.raises(UserError, match="6 problems") as caught:
@@ -88,7 +88,7 @@ def test_the_class_may_refuse_a_value():
         load_config(["--ema.every=13"])
 
 
-def test_the_plug_in_is_imported_before_its_keys_are_read(tmp_path, monkeypatch):
+def test_the_plugin_is_imported_before_its_keys_are_read(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     (tmp_path / "a_section.py").write_text(PLUGIN)
     (tmp_path / "a.toml").write_text("[ema]\ndecay = 0.9")
@@ -109,6 +109,6 @@ def test_the_plug_in_is_imported_before_its_keys_are_read(tmp_path, monkeypatch)
         ("ema", ("a", int | str, 1), "should be a bool"),
     ],
 )
-def test_what_cannot_be_a_section_is_refused(name, key, cause):
+def test_an_invalid_name_or_field_is_refused(name, key, cause):
     with pytest.raises(UserError, match=cause):
         register_config(name, make_dataclass("Options", [key]))

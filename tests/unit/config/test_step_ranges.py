@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from torchtitan.config.manager import load_config
+from torchtitan.config.parsing import as_step_list, step_range
 from torchtitan.config.render import to_toml
-from torchtitan.config.step_ranges import as_step_list, step_range
 from torchtitan.errors import UserError
 
 
@@ -41,7 +41,7 @@ def test_files_and_flags_agree_and_a_written_config_reads_back(tmp_path, value):
 
 
 @pytest.mark.parametrize("value", ["0", "-3", "1.5", "true", "[[1, 2]]", '"9-5"', '"5-"', '"1,200-1,500"', "{a = 1}"])
-def test_what_is_no_step_is_refused(tmp_path, value):
+def test_an_invalid_step_is_refused(tmp_path, value):
     (tmp_path / "job.toml").write_text(f"training.skip_steps = {value}")
     with pytest.raises(UserError, match=r"job\.toml: training\.skip_steps"):
         load_config([f"--job.config_file={tmp_path}/job.toml"])

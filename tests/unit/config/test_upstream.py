@@ -54,7 +54,7 @@ def test_every_key_of_a_version_loads_from_a_file_and_from_flags(tmp_path, versi
         ),
     ],
 )
-def test_what_changed_its_meaning_is_converted(flags, name, value):
+def test_keys_that_changed_meaning_are_converted(flags, name, value):
     assert load_config(flags.split()).value_of(name) == value
 
 
@@ -72,7 +72,7 @@ def test_what_changed_its_meaning_is_converted(flags, name, value):
         "--experimental.pipeline_parallel_microbatches 3",
     ],
 )
-def test_a_feature_that_we_lack_is_refused_by_name(flags):
+def test_an_unsupported_feature_is_refused_by_name(flags):
     with pytest.raises(UserError, match=flags.split()[0][2:]):
         load_config(flags.split())
 
@@ -108,7 +108,7 @@ def test_the_reference_is_current():
     assert (ROOT / "docs/reference.md").read_text() == reference(), "run: torchtitan config --reference"
 
 
-def test_idle_keys_and_empty_tables_from_between_the_releases_load(tmp_path):
+def test_no_op_keys_and_empty_tables_from_between_the_releases_load(tmp_path):
     (tmp_path / "a.toml").write_text(
         "[quantize.dense.float8]\n[quantize.dense.mx]\nfilter_fqns = ['output']\n[quantize.moe]\n"
         "[float8]\nmoe_fqns_prototype = []\n[training]\ndebug_moe_force_load_balance = false"
