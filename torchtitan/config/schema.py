@@ -47,9 +47,7 @@ class ModelConfig(Section):
         None,
         "A tokenizer file, folder or hub name, or a tiktoken encoding. Unset: that of hf_assets_path, or else bytes.",
     )
-    hf_assets_path: str | None = key(
-        None, "A Hugging Face folder or hub name that supplies the tokenizer and config.json."
-    )
+    hf_assets_path: str | None = key(None, "A Hugging Face folder or hub name, for its tokenizer and config.json.")
     chat_template: str | None = key(
         None, "A Jinja chat template file. Unset: the template of the checkpoint or the tokenizer.", min_length=1
     )
@@ -60,30 +58,20 @@ class ModelConfig(Section):
     ffn_hidden_dim: Int | None = key(None, "The feed-forward hidden size. debugmodel derives it from dim.", gt=0)
     vocab_size: Int | None = key(None, "The vocabulary size. For debugmodel, the tokenizer's.", gt=0)
     head_dim: Int | None = key(None, "The size of an attention head. By default, dim / n_heads.", gt=0, le=2**16)
-    sliding_window: Int | None = key(
-        None, "The attention window in tokens, including the current one. 0: full attention.", ge=0
-    )
+    sliding_window: Int | None = key(None, "Tokens that a query attends to, itself included. 0: all of them.", ge=0)
     norm_eps: Float | None = key(None, "RMSNorm's epsilon.", gt=0)
     rope_theta: Float | None = key(None, "RoPE's base (theta).", gt=0)
     rope_scaling: Float | None = key(None, "The factor of Llama 3.1's RoPE scaling. 1: no scaling.", ge=1)
     tie_embeddings: bool | None = key(None, "Tie the output projection's weight to the token embedding.")
-    n_experts: Int | None = key(
-        None, "The number of experts in each MoE layer of qwen3_moe or mixtral.", gt=0, le=2**16
-    )
+    n_experts: Int | None = key(None, "The experts per MoE layer of qwen3_moe or mixtral.", gt=0, le=2**16)
     n_active_experts: Int | None = key(None, "The number of experts that each token is routed to (top-k).", gt=0)
     expert_hidden_dim: Int | None = key(None, "The hidden size of each expert.", gt=0)
-    dense_layers: list[int] | None = key(
-        None, "The layers, counted from 0, that have a dense feed-forward and no experts."
-    )
-    balance_loss: Coefficient | None = key(
-        None, "The coefficient of the auxiliary load-balancing loss. Unset: 0.01.", ge=0
-    )
+    dense_layers: list[int] | None = key(None, "Layers, from 0, with a dense feed-forward instead of experts.")
+    balance_loss: Coefficient | None = key(None, "The coefficient of the load-balancing loss. Unset: 0.01.", ge=0)
     router_z_loss: Coefficient | None = key(
         None, "The coefficient of the router z-loss, each layer's mean of logsumexp(router logits)². Unset: 0.", ge=0
     )
-    frozen: list[str] = key(
-        [], "Globs over parameter names. Matching weights are not trained, and have no optimizer state."
-    )
+    frozen: list[str] = key([], "Globs over the names of parameters to freeze. They have no optimizer state.")
     converters: list[str] = key([], "Add quantize.linear.float8 for float8 training, which needs the float8 extra.")
     print_after_conversion: bool = key(False, "Log the model's modules after the converters are applied.")
 
@@ -117,9 +105,7 @@ class OptimizerConfig(Section):
     weight_decay: Coefficient = key(0.1, "The weight decay of all parameters, unless a group overrides it.", ge=0)
     momentum: Float = key(0.95, "Muon's momentum.", ge=0, lt=1)
     state_dtype: DType | None = key(None, "The dtype of the optimizer state. Unset: training.dtype.")
-    implementation: Literal["fused", "foreach", "for-loop"] = key(
-        "fused", "Which of PyTorch's optimizer implementations to use."
-    )
+    implementation: Literal["fused", "foreach", "for-loop"] = key("fused", "Which of PyTorch's kernels to use.")
     param_groups: list[ParamGroupConfig] = key(
         [],
         "Parameter groups, as tables of pattern, name, lr and weight_decay. A parameter joins the first group that "
@@ -133,9 +119,7 @@ class OptimizerConfig(Section):
     )
     clip_value: Float = key(0.01, "For the route value: the limit on each gradient element's absolute value.", gt=0)
     clip_window: Int = key(100, "For the route median: the number of past gradient norms to use.", gt=0)
-    clip_warmup: Int = key(
-        100, "For the route adaptive: the steps of exact clipping that initialize its thresholds.", gt=0
-    )
+    clip_warmup: Int = key(100, "For the route adaptive: the steps of exact clipping that set its thresholds.", gt=0)
 
 
 class LRSchedulerConfig(Section):
@@ -146,9 +130,7 @@ class LRSchedulerConfig(Section):
         None, "The fraction of total_steps in the final decay. Unset: all steps after warmup.", ge=0, le=1
     )
     decay_type: Literal["linear", "sqrt", "cosine"] = key("linear", "The shape of the decay.")
-    min_lr_factor: Float = key(
-        0.0, "The learning rate that the decay approaches, as a fraction of the peak.", ge=0, le=1
-    )
+    min_lr_factor: Float = key(0.0, "The learning rate's floor, as a fraction of the peak.", ge=0, le=1)
 
 
 class DataLoaderConfig(Section):
@@ -192,16 +174,12 @@ class TrainingConfig(DatasetConfig):
     stream_lanes: Int = key(
         16, "The number of independent readers (lanes) of a stream. It affects the data order.", gt=0, le=2**16
     )
-    stream_shuffle_documents: Int = key(
-        256, "The number of documents that each lane shuffles at a time. 1: no shuffling.", gt=0
-    )
+    stream_shuffle_documents: Int = key(256, "The documents that a lane shuffles at once. 1: no shuffling.", gt=0)
     data_cache_path: str | None = key(None, "The cache folder for tokenized text. Unset: ~/.cache/torchtitan.")
     skip_bad_documents: bool = key(False, "Skip and count malformed rows, instead of failing on the first.")
     mask_documents: bool = key(False, "Mask attention across document boundaries.")
     steps: Int = key(100, "The step at which training ends.", gt=0)
-    max_tokens: Int | None = key(
-        None, "The run's length in tokens, instead of steps. Rounded up to a whole step.", gt=0
-    )
+    max_tokens: Int | None = key(None, "The run's length in tokens, instead of steps. Rounded up to a step.", gt=0)
     epochs: Float | None = key(
         None, "The run's length in epochs, instead of steps. The data must be one local source.", gt=0, le=1e9
     )
@@ -226,9 +204,7 @@ class TrainingConfig(DatasetConfig):
         "Skip a step whose gradient norm is this many standard deviations above the recent mean, such as 6. 0: off.",
         ge=0,
     )
-    skip_steps: list[str] = key(
-        [], "Steps whose batches are read but not trained on: numbers, or ranges such as 1200-1500."
-    )
+    skip_steps: list[str] = key([], "Steps whose batches are skipped: numbers, or ranges such as 1200-1500.")
     dtype: DType = key("float32", "The dtype of the master weights. bfloat16 uses stochastic rounding.")
     mixed_precision_param: Literal["auto", "bfloat16", "float32"] = key(
         "auto", "The compute dtype. auto: bfloat16 on a GPU that supports it, and otherwise float32."
@@ -270,9 +246,7 @@ class ValidationConfig(DatasetConfig):
     freq: Int = key(10, "The steps between validations.", gt=0)
     steps: Int = key(-1, "The number of global batches to validate on. -1: all the data.", ge=-1)
     seq_len: Int | None = key(None, "The sequence length. Unset: training.seq_len.", gt=0, le=2**24)
-    local_batch_size: Int | None = key(
-        None, "The per-rank batch size. Unset: training.local_batch_size.", gt=0, le=2**24
-    )
+    local_batch_size: Int | None = key(None, "Per rank. Unset: training.local_batch_size.", gt=0, le=2**24)
     dataloader: DataLoaderConfig = DataLoaderConfig.model_construct()
 
 
@@ -284,9 +258,7 @@ class ParallelismConfig(Section):
     )
     tensor_parallel_degree: Int = key(1, "The TP degree. TP includes sequence and loss parallelism.", gt=0)
     disable_loss_parallel: bool = key(False, "With TP, all-gather the output weight instead of sharding the logits.")
-    enable_async_tensor_parallel: bool = key(
-        False, "Overlap TP's collectives with matmuls. Needs compile.enable and GPUs."
-    )
+    enable_async_tensor_parallel: bool = key(False, "Overlap TP's collectives and matmuls. Needs compile and GPUs.")
     context_parallel_degree: Int = key(1, "The CP degree: the number of ranks that split each sequence.", gt=0)
     context_parallel_rotate_method: Literal["allgather", "alltoall"] = key(
         "allgather", "allgather gathers keys and values. alltoall exchanges sequence shards for head shards (Ulysses)."
@@ -301,9 +273,7 @@ class ParallelismConfig(Section):
     pipeline_parallel_schedule: PipelineSchedule = key("1F1B", "The pipeline schedule.")
     pipeline_parallel_schedule_csv: str = key("", "A custom schedule: a CSV file with one row of actions per rank.")
     pipeline_parallel_microbatch_size: Int = key(1, "The sequences per pipeline microbatch.", gt=0)
-    pipeline_parallel_layers_per_stage: Int | None = key(
-        None, "The layers per stage, which sets the number of stages.", gt=0
-    )
+    pipeline_parallel_layers_per_stage: Int | None = key(None, "Layers per stage; sets the stage count.", gt=0)
     pipeline_parallel_first_stage_less_layers: Int = key(
         1, "When stages are balanced, the embedding counts as this many layers.", ge=0
     )
@@ -329,9 +299,7 @@ class ActivationCheckpointConfig(Section):
     memory_budget: Float = key(0.5, "For mode memory_budget: the fraction of activation memory to keep.", ge=0, le=1)
     early_stop: bool = key(True, "Stop recomputing as soon as backward has the tensors that it needs.")
     preserve_rng_state: bool = key(True, "Recompute with the RNG state of the original forward.")
-    determinism_check: Literal["default", "none"] = key(
-        "default", "default checks the shapes and dtypes of recomputed tensors."
-    )
+    determinism_check: Literal["default", "none"] = key("default", "Whether to check recomputed shapes and dtypes.")
     debug: bool = key(False, "Trace the operators, to explain a mismatch in recomputation.")
 
     @property
@@ -368,10 +336,8 @@ class Float8Config(Section):
     )
     filter_fqns: list[str] = key([], "Do not convert linear layers whose names contain one of these strings.")
     emulate: bool = key(False, "Emulate float8 on any hardware. It is slow, and meant for tests.")
-    enable_fsdp_float8_all_gather: bool = key(
-        False, "Has no effect but a notice: weights are cast after the all-gather."
-    )
-    precompute_float8_dynamic_scale_for_fsdp: bool = key(False, "Has no effect but the same notice.")
+    enable_fsdp_float8_all_gather: bool = key(False, "Only logs a notice: weights are cast after the all-gather.")
+    precompute_float8_dynamic_scale_for_fsdp: bool = key(False, "Only logs the same notice.")
 
 
 class QuantizeLinearConfig(Section):
@@ -396,9 +362,7 @@ class CheckpointConfig(Section):
     enable: bool = key(False, "Save checkpoints, and resume from the latest one.")
     folder: str = key("checkpoint", "The folder for checkpoints, within the dump folder.", min_length=1)
     interval: Int = key(500, "The steps between checkpoints. The last step is always saved.", gt=0)
-    interval_seconds: Float | None = key(
-        None, "Also save when this many seconds have passed since the last checkpoint.", gt=0
-    )
+    interval_seconds: Float | None = key(None, "Also save this many seconds after the last checkpoint.", gt=0)
     keep_latest_k: Int = key(10, "The number of checkpoints to keep: at least 2, or 0 for all.", ge=0)
     async_mode: Literal["disabled", "async", "async_with_pinned_mem"] = key(
         "disabled", "The async modes copy the state to CPU memory, and write it in the background."
@@ -453,14 +417,10 @@ class MetricsConfig(Section):
 class CommConfig(Section):
     init_timeout_seconds: Timeout = key(300, "The timeout for collectives until the end of the first step.", gt=0)
     train_timeout_seconds: Timeout = key(100, "The timeout for collectives after the first step.", gt=0)
-    file_timeout_seconds: Timeout = key(
-        1800, "The timeout for waiting while other ranks save, load, download or stream.", gt=0
-    )
+    file_timeout_seconds: Timeout = key(1800, "The timeout while other ranks save, load, download or stream.", gt=0)
     trace_buf_size: Int = key(20_000, "The number of collectives that NCCL's flight recorder keeps. 0: off.", ge=0)
-    save_traces_folder: str = key(
-        "comm_traces", "The folder for flight recorder dumps on a timeout, within the dump folder."
-    )
-    save_traces_file_prefix: str = key("rank_", "The prefix of those dumps' file names.")
+    save_traces_folder: str = key("comm_traces", "Where the flight recorder writes on a timeout, in the dump folder.")
+    save_traces_file_prefix: str = key("rank_", "The prefix of the flight recorder's file names.")
     mode: Literal["default", "fake_backend"] = key(
         "default", "fake_backend is a dry run of one of NGPU ranks, without real communication."
     )

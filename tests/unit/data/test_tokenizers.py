@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tiktoken import registry
 
 from tests.support import tokenizers as made
-from torchtitan.data.tokens.tokenization import encode_documents
+from torchtitan.data.tokens.encoders import TextEncoder
 from torchtitan.errors import UserError
 from torchtitan.tokenizers import chunking
 from torchtitan.tokenizers.loading import find_tokenizer
@@ -43,6 +43,11 @@ JSON_KINDS = {
     "wordpiece": made.word_piece,
 }
 KINDS = ["bytes", "ranks", *JSON_KINDS]
+
+
+def encode_documents(documents, tokenizer):
+    """The tokens that the token cache stores for one file of documents."""
+    return [tokens for _, tokens in TextEncoder(tokenizer).encode([documents])]
 
 
 def library_tokens(tokenizer, text):
