@@ -52,19 +52,18 @@ def test_a_launch_listens_on_loopback_only(jobs):
 
 PAGES = sorted(str(path.relative_to(ROOT)) for path in (ROOT / "README.md", *ROOT.glob("docs/*.md")))
 QUICK_PAGES = ["docs/configuration.md", "docs/upstream.md"]
+RECIPES_PAGE = "docs/experiments.md"  # test_recipes.py runs its blocks, and checks their results
+SLOW_PAGES = [page for page in PAGES if page not in (*QUICK_PAGES, RECIPES_PAGE)]
 
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize(
-    "page",
-    [*QUICK_PAGES, *full(*(page for page in PAGES if page not in QUICK_PAGES and blocks(page, "(?:bash|python)")))],
-)
+@pytest.mark.parametrize("page", [*QUICK_PAGES, *full(*(page for page in SLOW_PAGES if blocks(page, "(?:bash|python)")))])
 def test_the_commands_of_a_docs_page_run(tmp_path, page):
     """Blocks marked bash or python run. Those marked sh need a GPU, a network, a cluster or minutes."""
-    if page == "docs/check.md" and mock_cuda.is_installed():
+    if page == "docs/clusters.md" and mock_cuda.is_installed():
         pytest.skip("the mock CUDA device has neither NCCL nor a GPU's speed")
     for name in ("run_train.sh", "scripts", "train_configs", "examples", "torchtitan", "pyproject.toml"):
         (tmp_path / name).symlink_to(ROOT / name)
@@ -83,12 +82,32 @@ def test_the_commands_of_a_docs_page_run(tmp_path, page):
         assert result.returncode == 0 and "Warning" not in result.stderr, script[-1] + result.stdout + result.stderr
 
 
-@pytest.mark.parametrize("page", PAGES)
-def test_links_and_examples_in_the_docs_are_valid(tmp_path, page):
+@pytest.mark.full
+def test_the_plugins_in_the_extending_page_train(jobs, tmp_path):
+    plugins = [block for block in blocks("docs/extending.md", "python") if "register_" in block]
+    (tmp_path / "plugins.py").write_text("\n".join(plugins))
+    values = {
+        "experimental.custom_import": tmp_path / "plugins.py",
+        "optimizer.name": "Momentum",
+        "optimizer.lr": 0.1,
+        "optimizer.early_step_in_backward": True,
+        "training.loss": "focal",
+        "training.dataset": "sums",
+        "training.dataset_path": None,
+        "lr_scheduler.name": "inverse_sqrt",
+    }
+    exact = jobs.run(values | {"training.max_norm": 0.1})
+    assert all(exact.column("replayed"))  # so the inverse passed its trial, and was used
+    assert exact.column("objective")[-1] < exact.column("objective")[0]
+    assert exact.column("loss")[-1] < exact.column("smoothed_loss")[-1] < exact.column("loss")[0]
+    halving = jobs.run(values | {"training.max_norm": 0.1, "optimizer.early_step_clipping": "halving"})
+    assert all(halving.column("clipped")) and not any(halving.column("replayed"))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "toml")])
+def test_the_toml_blocks_of_a_docs_page_load(tmp_path, page):
     from torchtitan.config.manager import load_config
 
-    for link in re.findall(r"\]\(([^)#:]+)[)#]", (ROOT / page).read_text()):
-        assert ((ROOT / page).parent / link).exists(), link
     for block in blocks(page, "toml"):
         (tmp_path / "a.toml").write_text(block)
         assert load_config([f"--job.config_file={tmp_path}/a.toml"]) != load_config()

@@ -1,4 +1,4 @@
-"""The commands of docs/recipes.md run in bash, and do what the page says."""
+"""The recipes in docs/experiments.md run in bash, and do what the page says."""
 
 import json
 import os
@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.integration.test_product import blocks
+from tests.integration.test_product import RECIPES_PAGE, blocks
 from tests.support.jobs import command, read_metrics
 
 # In place of the program, which would start a new Python each time: asks the test to fork it, and waits for its status.
@@ -31,7 +31,7 @@ def run_in_bash(script, folder):
 
 
 def test_the_recipes_do_what_they_say(tmp_path):
-    output = run_in_bash("".join(blocks("docs/recipes.md", "bash")), tmp_path)
+    output = run_in_bash("".join(blocks(RECIPES_PAGE, "bash")), tmp_path)
     runs = tmp_path / "runs"
 
     def column(run, key):
@@ -49,6 +49,6 @@ def test_the_recipes_do_what_they_say(tmp_path):
     assert "Loaded the weights of my_model" in output
     assert re.search(r"^It is \d+\.$", output, re.MULTILINE)
 
-    assert "spike at step 76 " in output and "step 76, row 0: damaged.txt" in output
+    assert "spike at step 76 " in output and "step 76, row 0: garbage.txt" in output
     before, after = column("spike/checkpoint/set-aside/branch-1", "loss"), column("spike", "loss")
     assert [step for step in before if before[step] != after[step]] == [76, 77, 78, 79, 80] and after[76] is None
