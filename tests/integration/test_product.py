@@ -60,7 +60,9 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", [*QUICK_PAGES, *full(*(page for page in SLOW_PAGES if blocks(page, "(?:bash|python)")))])
+@pytest.mark.parametrize(
+    "page", [*QUICK_PAGES, *full(*(page for page in SLOW_PAGES if blocks(page, "(?:bash|python)")))]
+)
 def test_the_commands_of_a_docs_page_run(tmp_path, page):
     """Blocks marked bash or python run. Those marked sh need a GPU, a network, a cluster or minutes."""
     if page == "docs/clusters.md" and mock_cuda.is_installed():
