@@ -106,7 +106,7 @@ def test_a_mixture_with_a_stream_is_exact_through_resumes_at_other_ranks(jobs, t
     assert last == pytest.approx(expected, rel=1e-5)
 
 
-def test_a_dropped_stream_goes_on_where_it_stood_after_saves_in_other_layouts(jobs, tmp_path):
+def test_a_dropped_stream_resumes_from_its_position_after_checkpoints_in_other_layouts(jobs, tmp_path):
     """A document is one sequence, and so is each number of the token file."""
     rows = (json.dumps({"text": f"{number:03}" + "s" * 19}) + "\n" for number in range(64))
     (tmp_path / "a.jsonl").write_text("".join(rows))
@@ -121,9 +121,7 @@ def test_a_dropped_stream_goes_on_where_it_stood_after_saves_in_other_layouts(jo
         job = run_scenario(jobs, scenario, settings | {"training.steps": step, "training.sources": sources})
         rows += job.batches[0][0].tolist()
     assert len(set(map(tuple, rows))) == 72 and sum(ord("s") in row for row in rows) == 18 + 14
-    assert (
-        "b.npy goes on after its 30 sequences" in job.output and "a.jsonl goes on after its 18 sequences" in job.output
-    )
+    assert "b.npy resumes after 30 sequences" in job.output and "a.jsonl resumes after 18 sequences" in job.output
     assert "b.npy: 960 tokens" in job.output
     history = Manifest.read(tmp_path / "out/checkpoint/step-3").run.history
     named = [source["name"].endswith("a.jsonl") for step in (1, 2, 3) for source, _ in rows_of_step(history, step)]

@@ -70,7 +70,7 @@ def write_rows(path, field, letters):
     return str(path)
 
 
-def test_past_and_coming_steps_are_the_trainers_through_every_change(tmp_path, shown, printed):
+def test_past_and_future_steps_match_the_trainer_through_every_change(tmp_path, shown, printed):
     np.save(tmp_path / "tokens.npy", np.arange(200, dtype=np.uint16) % 47)
     tokens = {"dataset_path": str(tmp_path / "tokens.npy")}
     text = {"dataset_path": write_rows(tmp_path / "text.jsonl", "body", "abcdefgh"), "text_field": "body"}
@@ -86,10 +86,10 @@ def test_past_and_coming_steps_are_the_trainers_through_every_change(tmp_path, s
     taken, branches = {}, []
     for changes, first in zip(starts, (1, 4, 6, 6, 8), strict=True):
         values |= changes
-        coming = by_step(shown(values, range(first, values["training.steps"] + 1)))
-        assert coming == train(values)
-        taken |= coming
-        branches.append(coming)
+        predicted = by_step(shown(values, range(first, values["training.steps"] + 1)))
+        assert predicted == train(values)
+        taken |= predicted
+        branches.append(predicted)
 
     def stamps():
         return {path: path.stat().st_mtime_ns for path in (tmp_path / "run").rglob("*")}
@@ -100,7 +100,7 @@ def test_past_and_coming_steps_are_the_trainers_through_every_change(tmp_path, s
     for step in (3, 7, 9):
         assert by_step(shown(written, [step])) == {step: taken[step]}
     assert {row["step"] for row in rows if row["skipped_listed"]} == {6}
-    assert "passed over" in printed(written, 6).out and "passed over" not in printed(written, 7).out
+    assert "skipped by" in printed(written, 6).out and "skipped by" not in printed(written, 7).out
     assert [row["skipped_listed"] for row in shown(values | {"training.skip_steps": "11"}, [10, 11])][4:6] == [
         False,
         True,
@@ -109,13 +109,13 @@ def test_past_and_coming_steps_are_the_trainers_through_every_change(tmp_path, s
         has_small_letters = ord("a") <= max(token % 256 for token in row["inputs"])
         assert has_small_letters == (row["source"] == text["dataset_path"]) == (row["files"] == [text["dataset_path"]])
     assert {row["source"] for row in rows if row["step"] == 4} == {tokens["dataset_path"], text["dataset_path"]}
-    assert "through the 0 rows" in printed(written, 6).err  # the stream starts from the save of step 5
-    aside = {"checkpoint.initial_load_path": tmp_path / "run/checkpoint/set-aside/branch-1/step-8"}
-    aside |= {"checkpoint.initial_load_model_only": False, "checkpoint.enable": False}
-    assert by_step(shown(written | aside, [6, 7, 8])) == branches[2]
+    assert "through 0 samples" in printed(written, 6).err  # the stream starts from the checkpoint of step 5
+    archived = {"checkpoint.initial_load_path": tmp_path / "run/checkpoint/set-aside/branch-1/step-8"}
+    archived |= {"checkpoint.initial_load_model_only": False, "checkpoint.enable": False}
+    assert by_step(shown(written | archived, [6, 7, 8])) == branches[2]
     assert stamps() == before
 
-    # Without the earlier saves a stream is read from its beginning, and nothing tells the dropped source's field.
+    # Without the earlier checkpoints, a stream is read from its beginning, and the dropped source's field is unknown.
     for step in (3, 5):
         shutil.rmtree(tmp_path / f"run/checkpoint/step-{step}")
     assert by_step(shown(written, [7])) == {7: taken[7]}
@@ -149,7 +149,7 @@ def test_a_far_step_of_local_data_needs_no_reading_and_follows_the_ranks(tmp_pat
     alone, on_two = shown(values, [2 * 10**10 - 1, 2 * 10**10]), shown(values, [10**10], "--world_size", 2)
     assert len(on_two) == 16 and [row["inputs"] for row in on_two] == [row["inputs"] for row in alone]
     warnings = printed(values, 101).err
-    assert "taken to be 1" in warnings and "ends at step 100" in warnings
+    assert "assumed to be 1" in warnings and "ends at step 100" in warnings
     assert not (tmp_path / "run").exists()
 
 

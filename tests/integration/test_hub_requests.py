@@ -51,7 +51,7 @@ def with_a_cache_of_its_own(folder, slow_seconds):
     next_batch = Loader.next_batch
 
     def slow_batch(loader):
-        if os.environ["RANK"] == "1" and loader.position == 2 * loader.layout.global_batch_size:
+        if os.environ["RANK"] == "1" and loader.state.consumed_samples == 2 * loader.layout.global_batch_size:
             time.sleep(slow_seconds)
         return next_batch(loader)
 

@@ -78,8 +78,8 @@ def test_a_resume_with_another_batch_ends_at_the_same_tokens(values, given):
     values |= given | {"training.local_batch_size": 10}
     assert [record.tokens_seen for record in train(values)] == [240, 320, 400, 480]
     assert train(values) == []
-    anew = train(values | {"checkpoint.exclude_from_loading": ["train_state", "lr_scheduler"]})
-    assert [record.step for record in anew] == [1, 2, 3, 4, 5, 6]
+    restarted = train(values | {"checkpoint.exclude_from_loading": ["train_state", "lr_scheduler"]})
+    assert [record.step for record in restarted] == [1, 2, 3, 4, 5, 6]
 
 
 def test_epochs_count_only_the_present_source(tmp_path, values):

@@ -1,1 +1,17 @@
-"""From files to batches of tokens, in an order that does not depend on the layout."""
+"""Turns datasets into batches of tokens, in an order that does not depend on the parallel layout.
+
+A *sample* is one training sequence of seq_len + 1 tokens, and a *source* is one dataset of the training mix.
+
+    catalog.py       finds and opens the configured datasets; `register_dataset` adds one
+    files/           reads documents and conversations from the user's files
+    tokens/          token files, and the cache of tokenized text
+    chat/            renders conversations and packs them into samples
+    streaming/       datasets that are read and tokenized during training
+    sources.py       the interface of a source, and the source for data on disk
+    order.py         the shuffle, and the pattern in which sources are interleaved
+    mix_history.py   which source supplies which sample, through every change of the mix
+    loader.py        serves each step's batch, and saves and restores the data position
+    batches.py       collation, validation batches and worker processes
+
+Read loader.py first. A new file format goes in files/, and a new way to produce samples is a subclass of `Source`.
+"""

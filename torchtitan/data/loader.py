@@ -1,8 +1,16 @@
-"""Serves this rank's rows of each step. Step s takes the next global_batch_size sequences, in any layout."""
+"""The training data loader. Each step consumes the next global_batch_size samples of the mix, in any parallel layout.
 
+The data position is an immutable value, `LoaderState`. Everything else is built on one iterator:
+
+    read_steps(sources, state, rows)    yields the samples of each step, together with the state after that step
+    seek(sources, state, history, step) returns the state before a later step; it reads only streams
+    Loader                              runs `read_steps` for this rank's rows, in worker processes, and collates them
+"""
+
+import copy
 import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -11,191 +19,284 @@ from torch.utils.data import IterableDataset, get_worker_info
 from torchtitan.batch import Batch
 from torchtitan.config.layout import Layout
 from torchtitan.config.schema import DataLoaderConfig
-from torchtitan.data.batches import Boundaries, make_batch, to_device
-from torchtitan.data.mix_history import (
-    Phase,
-    RowAssignment,
-    SourceInPhase,
-    continued,
-    describe_change,
-    part_of,
-    state_prefix,
-    steps_done,
-)
-from torchtitan.data.mixture import Mixture
-from torchtitan.data.row import Row
-from torchtitan.data.sequences import Source, draws_of_step, reader_in_phase
-from torchtitan.data.workers import Workers
+from torchtitan.data.batches import Boundaries, Workers, boundaries_for, collate, to_device
+from torchtitan.data.mix_history import HistoryJson, MixHistory, MixPhase, SourceEntry
+from torchtitan.data.order import integer_weights
+from torchtitan.data.sources import ReaderState, Row, Source, SourceReader
 from torchtitan.distributed.host import HostGroup
 from torchtitan.distributed.shards import chunk_of
 from torchtitan.errors import JobError
 from torchtitan.utils.log import logger
 
-POSITION_KEY = "windows"  # in saved state, the count of sequences taken
+# The keys of the state dict. A stream's keys are "source.NUMBER.KEY", with its number in the history.
+CONSUMED_SAMPLES_KEY = "windows"
+HISTORY_KEY = "history"
+STREAM_KEY_PREFIX = "source."
+POSITION_KEY = CONSUMED_SAMPLES_KEY  # TRANSITIONAL
+
+SourcesByNumber = Mapping[int, Source]  # by SourceEntry.number
+StreamStates = Mapping[int, ReaderState]  # by SourceEntry.number
 
 
-@dataclass
-class _Rows:
-    """One reader's rows of a step, with the state that its sources were left in."""
+@dataclass(frozen=True)
+class LoaderState:
+    """A position in the data, within the current phase of `history`."""
 
-    batch: Batch
-    states: list[dict[str, Any]]
+    history: MixHistory
+    consumed_samples: int = 0  # by the whole job, from all sources
+    # Includes streams that were dropped from the mix, so that they can resume if they return.
+    stream_states: StreamStates = field(default_factory=dict)
 
-    def pin_memory(self) -> "_Rows":
-        return _Rows(self.batch.pin_memory(), self.states)
+    @staticmethod
+    def from_state_dict(state_dict: Mapping[str, Any]) -> "LoaderState":
+        stream_states: dict[int, dict[str, Any]] = {}
+        for name, value in state_dict.items():
+            if name.startswith(STREAM_KEY_PREFIX):
+                number, key = _parse_stream_key(name)
+                stream_states.setdefault(number, {})[key] = copy.deepcopy(value)
+        history = MixHistory.from_json(state_dict[HISTORY_KEY])
+        return LoaderState(history, state_dict[CONSUMED_SAMPLES_KEY], stream_states)
 
-
-@dataclass
-class _RowReader(IterableDataset):
-    """Reads each step's rows. Workers divide the rows, not the steps, so that each follows streams of its own."""
-
-    sources: Sequence[Source]
-    states: list[dict[str, Any]]
-    phase: Phase
-    rows: range
-    boundaries: Boundaries | None
-    start: int
-
-    def __iter__(self) -> Iterator[_Rows | JobError]:
-        worker = get_worker_info()
-        rows = chunk_of(self.rows, worker.num_workers, worker.id) if worker else self.rows
-        readers, order = _readers_of(self.sources, self.phase, rows), RowAssignment(self.phase)
-        for reader, state in zip(readers, self.states, strict=True):
-            reader.restore(state)
-        try:
-            for position in itertools.count(self.start, self.phase["global_batch_size"]):
-                yield self._read(readers, order, position, rows)
-        except JobError as error:
-            yield error
-
-    def _read(self, readers: list[Source], order: RowAssignment, position: int, wanted: range) -> _Rows:
-        filled: dict[int, Row] = {}
-        for reader, draw in zip(readers, draws_of_step(order, position, wanted), strict=True):
-            filled.update(reader.sequences(draw))
-        batch = make_batch([filled[row] for row in wanted], self.phase["seq_len"], self.boundaries)
-        return _Rows(batch, [reader.state() for reader in readers])
+    def state_dict(self) -> dict[str, Any]:
+        state_dict = {CONSUMED_SAMPLES_KEY: self.consumed_samples, HISTORY_KEY: self.history.to_json()}
+        for number, state in self.stream_states.items():
+            state_dict |= {f"{STREAM_KEY_PREFIX}{number}.{key}": copy.deepcopy(value) for key, value in state.items()}
+        return state_dict
 
 
-def _readers_of(sources: Sequence[Source], phase: Phase, rows: range) -> list[Source]:
-    order = RowAssignment(phase)
-    return [reader_in_phase(source, order, owner, rows) for owner, source in enumerate(sources)]
+def read_steps(
+    sources: SourcesByNumber, state: LoaderState, rows: range
+) -> Iterator[tuple[dict[int, Row], LoaderState]]:
+    """Yields, for each step from `state` on, its samples by row index and the state after it. It never ends.
+
+    Only `rows` of the global batch are read, and of those only the rows that one of `sources` fills.
+    """
+    phase = state.history.current
+    readers = _open_readers(sources, state, rows)
+    for consumed_samples in itertools.count(state.consumed_samples, phase.global_batch_size):
+        samples: dict[int, Row] = {}
+        for entry, assigned in zip(phase.sources, phase.assign_rows(consumed_samples), strict=True):
+            if entry.number in readers:
+                samples.update(readers[entry.number].read(assigned))
+        stream_states = {**state.stream_states, **_reader_states(readers)}
+        yield samples, LoaderState(state.history, consumed_samples + phase.global_batch_size, stream_states)
+
+
+def seek(sources: SourcesByNumber, state: LoaderState, history: MixHistory, step: int) -> LoaderState:
+    """The state from which `read_steps` yields `step` of `history` for these sources, over the whole global batch.
+
+    `state` must be an earlier position in the same history, with no reset of the data position in between. Data on disk
+    costs nothing. A stream is read through all the steps in between.
+    """
+    last_index, target = history.locate_step(step)
+    streams = {number: source for number, source in sources.items() if source.is_stream}
+    for index in range(len(state.history.phases) - 1, last_index + 1):
+        phase = history.phases[index]
+        end = target if index == last_index else history.phases[index + 1].first_sample
+        state = replace(state, history=MixHistory(history.phases[: index + 1]))
+        if any(entry.number in streams for entry in phase.sources):
+            steps = read_steps(streams, state, range(phase.global_batch_size))
+            while state.consumed_samples < end:
+                _, state = next(steps)
+        state = replace(state, consumed_samples=end)
+    return state
 
 
 class Loader:
-    """This rank's batches, from a position in the mix that can be saved and resumed in any layout."""
+    """Serves this rank's share of each global batch. Its state dict can be loaded with other ranks and workers."""
+
+    state: LoaderState  # after the last batch that was served
 
     def __init__(
         self,
         sources: Sequence[Source],
-        mixture: Mixture,
+        weights: Sequence[float],
         layout: Layout,
         data_rank: int,
         device: torch.device,
         config: DataLoaderConfig,
         boundaries: Boundaries | None = None,
     ) -> None:
-        self.sources, self.mixture, self.layout = sources, mixture, layout
-        self.device, self.config, self.data_rank = device, config, data_rank
+        self.sources = sources
+        self.weights = integer_weights(weights)
+        self.layout = layout
+        self.data_rank = data_rank
+        self.device = device
+        self.config = config
         self.has_conversations = any(source.has_conversations for source in sources)
-        # Examples are always kept apart, and then every batch has documents, whichever rows it holds.
-        self.boundaries = boundaries or (Boundaries() if self.has_conversations else None)
-        self.rows = chunk_of(range(layout.global_batch_size), layout.data, data_rank)
-        self.history: list[Phase] = []  # changed in place, as the run's identity shares it
-        self._readers: Iterator[_Rows] | None = None
-        self.start_afresh([], step=0)
-
-    def _first_phase(self, step: int) -> Phase:
-        members = [
-            SourceInPhase(
-                number=number,
-                name=source.name,
-                identity=source.identity,
-                key=source.key,
-                settings=source.settings,
-                weight=weight,
-                taken=0,
-            )
-            for number, (source, weight) in enumerate(zip(self.sources, self.mixture.counts.tolist(), strict=True))
-        ]
-        size, seq_len = self.layout.global_batch_size, self.layout.seq_len
-        return Phase(
-            first_step=step + 1, first_row=0, pattern_row=0, global_batch_size=size, seq_len=seq_len, sources=members
-        )
-
-    def start_afresh(self, history: Sequence[Phase], step: int) -> None:
-        """Start every source at its beginning, after `step`. The history stays as a record."""
-        self.close()
-        self.history[:] = [*history, self._first_phase(step)]
-        self.position = 0  # sequences that the whole job has taken
-        self.source_states = [reader.state() for reader in _readers_of(self.sources, self.history[-1], self.rows)]
-        self._dropped_state: dict[str, Any] = {}
-
-    def resume(
-        self,
-        history: Sequence[Phase],
-        position: int,
-        step: int,
-        saved: Collection[str],
-        read: Callable[[list[str]], Mapping[str, Any]],
-    ) -> None:
-        """Go on after `step`, with this loader's mix. Of the `saved` names, it reads those that this rank needs."""
-        if position == 0:
-            self.start_afresh(history[:-1], step)
-            return
-        self.close()
-        self.history[:] = continued(history, position, step, self._first_phase(step))
-        self.position, phase = position, self.history[-1]
-        readers, prefixes = _readers_of(self.sources, phase, self.rows), tuple(map(state_prefix, phase["sources"]))
-        own = [prefix + key for prefix, reader in zip(prefixes, readers, strict=True) for key in reader.state()]
-        # The ranks divide the state of dropped sources among them, and carry it into each save.
-        dropped = sorted(name for name in saved if name.startswith("source.") and not name.startswith(prefixes))
-        dropped = dropped[self.data_rank :: self.layout.data]
-        values = read([name for name in own if name in saved] + dropped)
-        for member, prefix, reader in zip(phase["sources"], prefixes, readers, strict=True):
-            if any(name.startswith(prefix) for name in saved) or member["taken"]:
-                reader.restore({name.removeprefix(prefix): values[name] for name in values if name.startswith(prefix)})
-        self.source_states = [reader.state() for reader in readers]
-        self._dropped_state = {name: values[name] for name in dropped}
-        for line in describe_change(self.history) if len(self.history) > len(history) else ():
-            logger.info(line)
+        self.boundaries = boundaries_for(boundaries, has_conversations=self.has_conversations)
+        self.rows = chunk_of(range(layout.global_batch_size), layout.data, data_rank)  # of the global batch
+        self._worker_outputs: Generator[_WorkerOutput, None, None] | None = None
+        self.history: HistoryJson = []  # TRANSITIONAL
+        self.reset([], step=0)
 
     def next_batch(self) -> Batch:
-        if self._readers is None:
-            self._readers = self._start_readers()
-        batches = []
-        for _ in range(max(1, self.config.num_workers)):
-            rows = next(self._readers)
-            batches.append(to_device(rows.batch, self.device))
-            for known, reported in zip(self.source_states, rows.states, strict=True):
-                known.update(reported)
-        self.position += self.layout.global_batch_size
-        return Batch.join(batches)
-
-    def _start_readers(self) -> Iterator[_Rows]:
-        states = [dict(state) for state in self.source_states]
-        reader = _RowReader(self.sources, states, self.history[-1], self.rows, self.boundaries, self.position)
-        return iter(Workers(reader, self.config, self.device))
-
-    def progress(self, host: HostGroup) -> Iterator[str]:
-        """A line for each source. Collective, as each rank knows only its own lanes."""
-        ranks = host.gather(self.source_states)
-        taken = RowAssignment(self.history[-1]).taken(self.position)
-        for index, (source, turns) in enumerate(zip(self.sources, taken, strict=True)):
-            states = {key: value for rank in ranks for key, value in rank[index].items()}
-            yield f"{source.name}: {turns * self.layout.seq_len:,} tokens, {source.passes(turns, states)}"
+        if self._worker_outputs is None:
+            dataset = _WorkerDataset(self._sources_by_number(self.state), self.state, self.rows, self.boundaries)
+            self._worker_outputs = iter(Workers(dataset, self.config, self.device))
+        # The DataLoader visits its workers in order, and each returns its slice of this rank's rows.
+        outputs = [next(self._worker_outputs) for _ in range(max(1, self.config.num_workers))]
+        # The state advances only here, so it never includes batches that the workers have prefetched.
+        self.state = replace(
+            self.state,
+            consumed_samples=self.state.consumed_samples + self.layout.global_batch_size,
+            stream_states={**self.state.stream_states, **_merge([output.stream_states for output in outputs])},
+        )
+        return Batch.join([to_device(output.batch, self.device) for output in outputs])
 
     def state_dict(self) -> dict[str, Any]:
-        state = {POSITION_KEY: self.position, "history": list(self.history), **self._dropped_state}
-        for member, own in zip(self.history[-1]["sources"], self.source_states, strict=True):
-            state |= {state_prefix(member) + key: value for key, value in own.items()}
-        return state
+        """JSON values. Of a stream, it has only the lanes that this rank reads, so a checkpoint merges all ranks'."""
+        return self.state.state_dict()
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """From the states of all ranks, merged. One without a history is taken to be of this loader's mix."""
-        history, position = state.get("history") or [self._first_phase(0)], state[POSITION_KEY]
-        if "history" not in state and position % self.layout.global_batch_size:
-            history = [part_of(history[0], position, position // self.layout.global_batch_size)]
-        self.resume(history, position, steps_done(history, position), state, lambda _: state)
+    def keys_to_load(
+        self, position: Mapping[str, Any], saved_keys: Collection[str], step: int | None = None
+    ) -> list[str]:
+        """Which of a checkpoint's stream keys this rank needs for `load_state_dict`, so that no rank reads them all.
+
+        `position` holds the checkpoint's values for HISTORY_KEY and CONSUMED_SAMPLES_KEY.
+        """
+        state = self._resumed(LoaderState.from_state_dict(position), step)
+        phase = state.history.current
+        readers = {
+            entry.number: source.reader(phase, index, self.rows, None)
+            for index, (entry, source) in enumerate(zip(phase.sources, self.sources, strict=True))
+        }
+        own_keys = replace(state, stream_states=_reader_states(readers)).state_dict()
+        stream_keys = sorted(name for name in saved_keys if name.startswith(STREAM_KEY_PREFIX))
+        # No rank reads a dropped stream. The ranks divide its keys among them, to write them into later checkpoints.
+        dropped_keys = [name for name in stream_keys if _parse_stream_key(name)[0] not in readers]
+        return [name for name in stream_keys if name in own_keys] + dropped_keys[self.data_rank :: self.layout.data]
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], step: int | None = None) -> None:
+        """Resumes from a saved position with this loader's sources, weights and batch size. May be called at any time.
+
+        `step` is the trainer's step count, which differs from the saved one if train_state was not loaded.
+        """
+        saved = LoaderState.from_state_dict(state_dict)
+        self._set_state(self._resumed(saved, step))
+        if len(self.state.history.phases) > len(saved.history.phases):
+            for line in self.state.history.describe_last_change():
+                logger.info(line)
+
+    def reset(self, history: HistoryJson, step: int) -> None:
+        """Starts every source from its beginning, after `step`. `history` is kept as the record of earlier steps."""
+        self._set_state(LoaderState(MixHistory.from_json(history).with_phase(self.configured_phase(step))))
+
+    def configured_phase(self, step: int) -> MixPhase:
+        """The configured mix, as a phase that starts every source from its beginning after `step`."""
+        entries = tuple(
+            SourceEntry(number, source.name, source.identity, source.key, source.settings, weight)
+            for number, (source, weight) in enumerate(zip(self.sources, self.weights, strict=True))
+        )
+        return MixPhase(
+            first_step=step + 1,
+            first_sample=0,
+            pattern_offset=0,
+            global_batch_size=self.layout.global_batch_size,
+            seq_len=self.layout.seq_len,
+            sources=entries,
+        )
+
+    def progress(self, host: HostGroup) -> Iterator[str]:
+        """A log line for each source. This is a collective, because a rank knows only its own lanes of a stream."""
+        stream_states = _merge(host.gather(self.state.stream_states))
+        phase = self.state.history.current
+        consumed = phase.consumed_by_source(self.state.consumed_samples)
+        for source, entry, num_samples in zip(self.sources, phase.sources, consumed, strict=True):
+            passes = source.describe_progress(num_samples, stream_states.get(entry.number, {}))
+            yield f"{source.name}: {num_samples * phase.seq_len:,} tokens, {passes}"
 
     def close(self) -> None:
-        self._readers = None  # the workers end with their iterator
+        """Stops the workers and discards what they prefetched. `next_batch` starts new ones."""
+        if self._worker_outputs is not None:
+            self._worker_outputs.close()
+            self._worker_outputs = None
+
+    def _resumed(self, saved: LoaderState, step: int | None) -> LoaderState:
+        if step is None:
+            step = saved.history.completed_steps(saved.consumed_samples)
+        history = saved.history.resumed_with(self.configured_phase(step), saved.consumed_samples)
+        # At position 0 the sources are numbered anew, so the saved stream states would no longer belong to them.
+        return LoaderState(history, saved.consumed_samples, saved.stream_states if saved.consumed_samples else {})
+
+    def _set_state(self, state: LoaderState) -> None:
+        self.close()
+        # The readers add the state of new streams, and leave out the lanes of other ranks, which would become stale.
+        readers = _open_readers(self._sources_by_number(state), state, self.rows)
+        self.state = replace(state, stream_states={**state.stream_states, **_reader_states(readers)})
+        self.history[:] = state.history.to_json()  # TRANSITIONAL
+
+    def _sources_by_number(self, state: LoaderState) -> SourcesByNumber:
+        return {entry.number: source for entry, source in zip(state.history.current.sources, self.sources, strict=True)}
+
+    def start_afresh(self, history: HistoryJson, step: int) -> None:  # TRANSITIONAL
+        self.reset(history, step)
+
+    def resume(self, history: HistoryJson, position: int, step: int, saved: Any, read: Any) -> None:  # TRANSITIONAL
+        values = {HISTORY_KEY: history, CONSUMED_SAMPLES_KEY: position}
+        self.load_state_dict(values | read(self.keys_to_load(values, saved, step)), step)
+
+
+@dataclass
+class _WorkerOutput:
+    """One worker's rows of a step, and the state of the streams that it read them from."""
+
+    batch: Batch
+    stream_states: StreamStates
+
+    def pin_memory(self) -> "_WorkerOutput":
+        """Called by the DataLoader."""
+        return _WorkerOutput(self.batch.pin_memory(), self.stream_states)
+
+
+@dataclass
+class _WorkerDataset(IterableDataset):
+    """Workers divide the rows of each step rather than the steps, so that each one reads only its own stream lanes."""
+
+    sources: SourcesByNumber
+    state: LoaderState
+    rows: range
+    boundaries: Boundaries | None
+
+    def __iter__(self) -> Iterator[_WorkerOutput | JobError]:
+        worker = get_worker_info()
+        rows = chunk_of(self.rows, worker.num_workers, worker.id) if worker else self.rows
+        seq_len = self.state.history.current.seq_len
+        try:
+            for samples, state in read_steps(self.sources, self.state, rows):
+                batch = collate([samples[row] for row in rows], seq_len, self.boundaries)
+                active_states = {number: own for number, own in state.stream_states.items() if number in self.sources}
+                yield _WorkerOutput(batch, active_states)
+        except JobError as error:
+            yield error  # Workers raises it in the main process
+
+
+def _open_readers(sources: SourcesByNumber, state: LoaderState, rows: range) -> dict[int, SourceReader]:
+    """A reader for each of `sources` that is in the current phase, by source number."""
+    phase = state.history.current
+    consumed = phase.consumed_by_source(state.consumed_samples)
+    readers = {}
+    for index, entry in enumerate(phase.sources):
+        if entry.number in sources:
+            # Only a source that has supplied nothing may lack a saved state. Any other must not restart silently.
+            reader_state = state.stream_states.get(entry.number, {} if consumed[index] else None)
+            readers[entry.number] = sources[entry.number].reader(phase, index, rows, reader_state)
+    return readers
+
+
+def _reader_states(readers: Mapping[int, SourceReader]) -> StreamStates:
+    return {number: state for number, reader in readers.items() if (state := reader.state_dict())}
+
+
+def _merge(partial_states: Sequence[StreamStates]) -> StreamStates:
+    """Combines the stream states of several workers or ranks, each of which has some of the lanes."""
+    merged: dict[int, dict[str, Any]] = {}
+    for states in partial_states:
+        for number, state in states.items():
+            merged.setdefault(number, {}).update(state)
+    return merged
+
+
+def _parse_stream_key(name: str) -> tuple[int, str]:
+    number, _, key = name.removeprefix(STREAM_KEY_PREFIX).partition(".")
+    return int(number), key

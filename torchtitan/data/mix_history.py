@@ -1,205 +1,312 @@
-"""The history of a run's mix, which says where each source stands at any step. docs/mixing.md has the format."""
+"""The history of a run's data mix, which determines the source and the sample for every row of every step.
+
+A run starts with one phase, and gains another whenever a resume changes the sources, their weights or the batch size.
+Checkpoints store the history as JSON, in the format that docs/formats.md describes. Imports no torch.
+
+Three kinds of number appear here:
+
+- `consumed_samples` counts the samples that the whole job has read from all sources. It is the data position.
+- A *sample index* counts the samples of one source, and keeps growing across epochs.
+- A *row* is an index into one step's global batch.
+"""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from typing import TypedDict
+from typing import Any
 
 import numpy as np
 
-from torchtitan.data.mixture import Mixture
+from torchtitan.data.order import MixPattern
 from torchtitan.errors import UserError
 
+HistoryJson = list[dict[str, Any]]  # one dict for each phase
 
-class SourceInPhase(TypedDict):
-    """A source's part in a phase."""
+# The fields that checkpoints store under another name.
+_JSON_NAMES = {"first_sample": "first_row", "pattern_offset": "pattern_row", "start_index": "taken"}
+_FIELD_NAMES = {json_name: name for name, json_name in _JSON_NAMES.items()}
 
-    number: int  # its own for the whole run, wherever it stands in the list
+
+@dataclass(frozen=True)
+class SourceEntry:
+    """What a phase records about one of its sources."""
+
+    number: int  # identifies the source in all phases, even if the list of sources is reordered
     name: str
-    identity: str
-    key: str  # of its shuffle
-    settings: dict[str, int]  # those that its saved position depends on
-    weight: int  # its turns in one period of the pattern
-    taken: int  # sequences that it gave before the phase
+    identity: str  # a digest of its content
+    key: str  # the seed of its shuffle
+    settings: dict[str, int]  # the config keys that its saved position depends on, with their values
+    weight: int  # its samples in one period of the mix pattern
+    start_index: int = 0  # the samples that it supplied before this phase
 
 
-class Phase(TypedDict):
-    """Steps with the same sources, weights and batch size."""
+@dataclass(frozen=True)
+class AssignedRows:
+    """The rows of one step's global batch that one source fills."""
 
-    first_step: int
-    first_row: int  # sequences that all sources gave before it; 0 where the data starts afresh
-    pattern_row: int  # how far into the pattern it starts
+    consumed_samples: int  # before this step
+    rows: np.ndarray  # [rows of this source]
+    sample_indices: np.ndarray  # [rows of this source]
+
+
+@dataclass(frozen=True)
+class MixPhase:
+    """A range of steps with the same sources, weights and batch size."""
+
+    first_step: int  # counted from 1
+    first_sample: int  # consumed_samples before the first step; 0 if the data position was reset there
+    pattern_offset: int  # the position of the first sample in the mix pattern
     global_batch_size: int
     seq_len: int
-    sources: list[SourceInPhase]
-
-
-class RowAssignment:
-    """Which source fills each row of a phase. Rows count on from the phase's first_row."""
-
-    def __init__(self, phase: Phase) -> None:
-        self.phase = phase
-        self.mixture = Mixture.of_counts([member["weight"] for member in phase["sources"]])
-        self._shift = phase["pattern_row"] - phase["first_row"]
-        taken = np.array([member["taken"] for member in phase["sources"]])
-        self._earlier = taken - self.mixture.taken(phase["pattern_row"])
-
-    def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's place in the phase's list of sources, and how many sequences that source gave before it."""
-        owners, turns = self.mixture.locate(rows + self._shift)
-        return owners, turns + self._earlier[owners]
+    sources: tuple[SourceEntry, ...]
 
     @cached_property
-    def pattern(self) -> np.ndarray:
-        """The source of each row in one period, from the phase's first row on."""
-        return self.locate(self.phase["first_row"] + np.arange(self.mixture.counts.sum()))[0]
+    def pattern(self) -> MixPattern:
+        return MixPattern([source.weight for source in self.sources])
 
-    def taken(self, row: int) -> list[int]:
-        """How many sequences each source gave before this row."""
-        return (self._earlier + self.mixture.taken(row + self._shift)).tolist()
+    @cached_property
+    def _index_offsets(self) -> np.ndarray:
+        """For each source, what turns its count in the pattern into its sample index."""
+        start_indices = np.array([source.start_index for source in self.sources])
+        return start_indices - self.pattern.counts_before(self.pattern_offset)
 
+    def pattern_position(self, consumed_samples: int) -> int:
+        return self.pattern_offset + consumed_samples - self.first_sample
 
-def state_prefix(member: SourceInPhase) -> str:
-    """Of the source's names in the loader's saved state."""
-    return f"source.{member['number']}."
+    def locate(self, consumed_samples: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """For each of the next `count` samples: the index of its source in `sources`, and its sample index."""
+        source_indices, counts = self.pattern.locate(self.pattern_position(consumed_samples) + np.arange(count))
+        return source_indices, counts + self._index_offsets[source_indices]
 
+    def assign_rows(self, consumed_samples: int) -> list[AssignedRows]:
+        """Divides the next global batch among the sources."""
+        source_indices, sample_indices = self.locate(consumed_samples, self.global_batch_size)
+        rows_by_source = (np.flatnonzero(source_indices == index) for index in range(len(self.sources)))
+        return [AssignedRows(consumed_samples, rows, sample_indices[rows]) for rows in rows_by_source]
 
-def place_of_step(history: Sequence[Phase], step: int) -> tuple[int, int]:
-    """The index of the step's phase, and how many sequences all sources gave before the step."""
-    for index, phase in reversed(list(enumerate(history))):
-        if phase["first_step"] <= step:
-            return index, phase["first_row"] + (step - phase["first_step"]) * phase["global_batch_size"]
-    raise UserError(f"The checkpoint does not record what step {step} trained on.")
+    def consumed_by_source(self, consumed_samples: int) -> list[int]:
+        """How many samples each source has supplied at this position, earlier phases included."""
+        return (self._index_offsets + self.pattern.counts_before(self.pattern_position(consumed_samples))).tolist()
 
+    def sources_at(self, consumed_samples: int) -> tuple[SourceEntry, ...]:
+        """The entries that these sources would have in a phase that starts at this position."""
+        pairs = zip(self.sources, self.consumed_by_source(consumed_samples), strict=True)
+        return tuple(replace(source, start_index=consumed) for source, consumed in pairs)
 
-def rows_of_step(history: Sequence[Phase], step: int) -> list[tuple[SourceInPhase, int]]:
-    """For each row of the step's global batch: its source, and how many sequences that gave before it."""
-    index, row = place_of_step(history, step)
-    phase = history[index]
-    owners, turns = RowAssignment(phase).locate(row + np.arange(phase["global_batch_size"]))
-    return [(phase["sources"][owner], turn) for owner, turn in zip(owners.tolist(), turns.tolist(), strict=True)]
-
-
-def tokens_taken(history: Sequence[Phase], step: int, identity: str | None = None) -> int:
-    """The positions in the batches up to a step: all of them, or those of the source with this content."""
-    tokens, end = 0, step + 1
-    for phase in reversed(history):
-        if phase["first_step"] >= end:
-            continue
-        rows = (end - phase["first_step"]) * phase["global_batch_size"]
-        for member, taken in zip(phase["sources"], RowAssignment(phase).taken(phase["first_row"] + rows), strict=True):
-            # After format 1, the first phase can start late. It then stands for the steps before it too.
-            earlier = 0 if phase is history[0] else member["taken"]
-            if identity in (None, member["identity"]):
-                tokens += (taken - earlier) * phase["seq_len"]
-        end = phase["first_step"]
-    return tokens
+    def has_same_weights(self, sources: Sequence[SourceEntry]) -> bool:
+        """Whether `sources` are this phase's sources, in the same order and with the same weights."""
+        return [(old.number, old.weight) for old in self.sources] == [(new.number, new.weight) for new in sources]
 
 
-def steps_done(history: Sequence[Phase], row: int) -> int:
-    last = history[-1]
-    return last["first_step"] - 1 + (row - last["first_row"]) // last["global_batch_size"]
+@dataclass(frozen=True)
+class MixHistory:
+    """A run's phases, oldest first. It is immutable: the methods that extend it return a new history."""
+
+    phases: tuple[MixPhase, ...] = ()
+
+    @staticmethod
+    def from_json(history: HistoryJson) -> "MixHistory":
+        phases = []
+        for phase in history:
+            fields = _rename(phase, _FIELD_NAMES)
+            fields["sources"] = tuple(SourceEntry(**_rename(source, _FIELD_NAMES)) for source in phase["sources"])
+            phases.append(MixPhase(**fields))
+        return MixHistory(tuple(phases))
+
+    def to_json(self) -> HistoryJson:
+        history = [_rename(asdict(phase), _JSON_NAMES) for phase in self.phases]
+        return [phase | {"sources": [_rename(source, _JSON_NAMES) for source in phase["sources"]]} for phase in history]
+
+    @property
+    def current(self) -> MixPhase:
+        return self.phases[-1]
+
+    def with_phase(self, phase: MixPhase) -> "MixHistory":
+        return MixHistory((*self.phases, phase))
+
+    def locate_step(self, step: int) -> tuple[int, int]:
+        """The index of the step's phase, and consumed_samples before the step.
+
+        The search runs backwards, because step numbers repeat in a run whose step count was reset.
+        """
+        for index, phase in reversed(list(enumerate(self.phases))):
+            if phase.first_step <= step:
+                return index, phase.first_sample + (step - phase.first_step) * phase.global_batch_size
+        raise UserError(f"The checkpoint does not record what step {step} trained on.")
+
+    def completed_steps(self, consumed_samples: int) -> int:
+        """The step count at this position in the current phase."""
+        phase = self.current
+        return phase.first_step - 1 + (consumed_samples - phase.first_sample) // phase.global_batch_size
+
+    def consumed_tokens(self, step: int, identity: str | None = None) -> int:
+        """The tokens in the batches of steps 1 to `step`, with padding. `identity` counts only that source's."""
+        tokens = 0
+        end_step = step + 1
+        for index, phase in reversed(list(enumerate(self.phases))):
+            if phase.first_step >= end_step:
+                continue
+            end_sample = phase.first_sample + (end_step - phase.first_step) * phase.global_batch_size
+            for source, consumed in zip(phase.sources, phase.consumed_by_source(end_sample), strict=True):
+                # A history that comes from format 1 can start after step 1. Its first phase covers those steps too.
+                counted_elsewhere = source.start_index if index > 0 else 0
+                if identity in (None, source.identity):
+                    tokens += (consumed - counted_elsewhere) * phase.seq_len
+            end_step = phase.first_step
+        return tokens
+
+    def starting_at(self, consumed_samples: int, step: int) -> "MixHistory":
+        """A history that records only the steps after `step`, which continue the current phase from this position."""
+        phase = replace(
+            self.current,
+            first_step=step + 1,
+            first_sample=consumed_samples,
+            pattern_offset=self.current.pattern_position(consumed_samples),
+            sources=self.current.sources_at(consumed_samples),
+        )
+        return MixHistory((phase,))
+
+    def known_sources(self, consumed_samples: int | None = None) -> list[SourceEntry]:
+        """Every source since the data position was last reset, including dropped ones. The current ones come first.
+
+        Their start_index is as of `consumed_samples`, by default the start of the current phase.
+        """
+        known: dict[int, SourceEntry] = {}
+        end_sample = self.current.first_sample if consumed_samples is None else consumed_samples
+        for phase in reversed(self.phases):
+            if any(source.number not in known for source in phase.sources):
+                for source in phase.sources_at(end_sample):
+                    known.setdefault(source.number, source)
+            if phase.first_sample == 0:
+                break
+            end_sample = phase.first_sample
+        return list(known.values())
+
+    def resume_errors(self, configured: Sequence[SourceEntry]) -> Iterator[str]:
+        """The reasons, if any, why a run with the configured sources cannot resume from this history."""
+        known = self.known_sources()
+        matches = _match_sources(known, configured)
+        unmatched_names = {old.name for old in known if old not in matches}
+        changed_names = [
+            new.name for new, old in zip(configured, matches, strict=True) if not old and new.name in unmatched_names
+        ]
+        prefix = "The dataset (training.dataset, dataset_path) changed"
+        if changed_names:
+            yield f"{prefix}: the tokens of {' + '.join(changed_names)} are not the same"
+        elif not any(matches):
+            before = " + ".join(source.name for source in self.current.sources)
+            after = " + ".join(source.name for source in configured)
+            yield f"{prefix}: it was {before} and is now {after}, with no source kept"
+        for new, old in zip(configured, matches, strict=True):
+            for name, value in new.settings.items():
+                if old and old.settings.get(name) != value:
+                    yield f"{name} was {old.settings.get(name)} and is now {value}"
+
+    def resumed_with(self, configured: MixPhase, consumed_samples: int) -> "MixHistory":
+        """The history of a run that resumes at this position with the configured mix, at configured.first_step.
+
+        Known sources keep their shuffle and their position. A phase is added only if something has changed.
+        """
+        if consumed_samples == 0:  # the current phase has supplied nothing, so it is replaced
+            return MixHistory((*self.phases[:-1], configured))
+        known = self.known_sources(consumed_samples)
+        next_number = len(known)
+        sources = []
+        for new, old in zip(configured.sources, _match_sources(known, configured.sources), strict=True):
+            if old:
+                sources.append(replace(new, number=old.number, key=old.key, start_index=old.start_index))
+            else:
+                sources.append(replace(new, number=next_number, key=f"{new.key}+{next_number}"))
+                next_number += 1
+        current = self.current
+        has_same_weights = current.has_same_weights(sources)
+        if (
+            has_same_weights
+            and [source.name for source in sources] == [source.name for source in current.sources]
+            and configured.global_batch_size == current.global_batch_size
+            and configured.first_step == self.completed_steps(consumed_samples) + 1
+        ):
+            return self
+        pattern_offset = current.pattern_position(consumed_samples) if has_same_weights else 0
+        return self.with_phase(
+            replace(configured, first_sample=consumed_samples, pattern_offset=pattern_offset, sources=tuple(sources))
+        )
+
+    def describe_last_change(self) -> Iterator[str]:
+        """Log lines that compare the current mix with the one before it, or none if the mix is the same."""
+        earlier = MixHistory(self.phases[:-1])
+        phase = self.current
+        if earlier.current.has_same_weights(phase.sources):
+            return
+        yield f"The mix changes at step {phase.first_step}:"
+        known = earlier.known_sources(phase.first_sample)
+        total_weight = sum(source.weight for source in phase.sources)
+        for source in phase.sources:
+            is_new = source.number >= len(known)
+            start = (
+                "is new, and starts at its beginning" if is_new else f"resumes after {source.start_index:,} sequences"
+            )
+            yield f"  {source.name} {start}, with {100 * source.weight / total_weight:.4g}% of the rows"
+        kept_numbers = {source.number for source in phase.sources}
+        for old in known[: len(earlier.current.sources)]:
+            if old.number not in kept_numbers:
+                yield f"  {old.name} is dropped after {old.start_index:,} sequences, and keeps its position"
 
 
-def part_of(phase: Phase, row: int, step: int) -> Phase:
-    """The rest of a phase from `row` on, as the steps after `step`."""
-    pairs = zip(phase["sources"], RowAssignment(phase).taken(row), strict=True)
-    members: list[SourceInPhase] = [{**member, "taken": taken} for member, taken in pairs]
-    pattern_row = phase["pattern_row"] + row - phase["first_row"]
-    return {**phase, "first_step": step + 1, "first_row": row, "pattern_row": pattern_row, "sources": members}
+def rows_of_step(history: HistoryJson, step: int) -> list[tuple[dict[str, Any], int]]:
+    """For each row of the step's global batch: its source's entry in `history`, and its sample index in that source."""
+    parsed = MixHistory.from_json(history)
+    phase_index, consumed_samples = parsed.locate_step(step)
+    phase = parsed.phases[phase_index]
+    source_indices, sample_indices = phase.locate(consumed_samples, phase.global_batch_size)
+    sources = [history[phase_index]["sources"][index] for index in source_indices.tolist()]
+    return list(zip(sources, sample_indices.tolist(), strict=True))
 
 
-def known_sources(history: Sequence[Phase], row: int | None = None) -> list[SourceInPhase]:
-    """Each source since the data last started afresh, latest first, with what it gave before `row`."""
-    known: dict[int, SourceInPhase] = {}
-    row = history[-1]["first_row"] if row is None else row
-    for phase in reversed(history):
-        if any(member["number"] not in known for member in phase["sources"]):
-            for member, taken in zip(phase["sources"], RowAssignment(phase).taken(row), strict=True):
-                known.setdefault(member["number"], {**member, "taken": taken})
-        row = phase["first_row"]
-        if row == 0:
-            break
-    return list(known.values())
+def _match_sources(known: Sequence[SourceEntry], configured: Sequence[SourceEntry]) -> list[SourceEntry | None]:
+    """For each configured source, the known source that it continues, or None if it is new.
 
-
-def match(known: Sequence[SourceInPhase], wanted: Sequence[SourceInPhase]) -> list[SourceInPhase | None]:
-    """The known source that each wanted one continues. Among those of one content, the name decides, then the order."""
-    free = list(known)
-    found: list[SourceInPhase | None] = [None] * len(wanted)
-    for needs_name in (True, False):
-        for index, member in enumerate(wanted):
-            for old in free if found[index] is None else ():
-                if old["identity"] == member["identity"] and (old["name"] == member["name"] or not needs_name):
-                    found[index] = old
-                    free.remove(old)
+    Sources are matched by content. Those with the same content are told apart by name, and then by their order.
+    """
+    unmatched = list(known)
+    matches: list[SourceEntry | None] = [None] * len(configured)
+    for must_match_name in (True, False):
+        for index, new in enumerate(configured):
+            if matches[index]:
+                continue
+            for old in unmatched:
+                if old.identity == new.identity and (old.name == new.name or not must_match_name):
+                    matches[index] = old
+                    unmatched.remove(old)
                     break
-    return found
+    return matches
 
 
-def obstacles(history: Sequence[Phase], wanted: Sequence[SourceInPhase]) -> Iterator[str]:
-    """Why these sources cannot go on from the history."""
-    known = known_sources(history)
-    found = match(known, wanted)
-    left = [old for old in known if old not in found]
-    changed = [
-        member["name"]
-        for member, continued in zip(wanted, found, strict=True)
-        if not continued and any(old["name"] == member["name"] for old in left)
-    ]
-    start = "The dataset (training.dataset, dataset_path) changed"
-    if changed:
-        yield f"{start}: the tokens of {' + '.join(changed)} are not the same"
-    elif not any(found):
-        before, after = (" + ".join(member["name"] for member in mix) for mix in (history[-1]["sources"], wanted))
-        yield f"{start}: it was {before} and is now {after}, with no source kept"
-    for member, old in zip(wanted, found, strict=True):
-        for name, value in member["settings"].items():
-            if old and old["settings"].get(name) != value:
-                yield f"{name} was {old['settings'].get(name)} and is now {value}"
+def _rename(fields: dict[str, Any], new_names: dict[str, str]) -> dict[str, Any]:
+    return {new_names.get(name, name): value for name, value in fields.items()}
 
 
-def continued(history: Sequence[Phase], row: int, step: int, wanted: Phase) -> list[Phase]:
-    """The history with which the wanted mix goes on after `step`, at `row`. It grows only if something changed."""
-    last, known = history[-1], known_sources(history, row)
-    members: list[SourceInPhase] = []
-    unused_number = len(known)
-    for member, old in zip(wanted["sources"], match(known, wanted["sources"]), strict=True):
-        if old:
-            members.append({**member, "number": old["number"], "key": old["key"], "taken": old["taken"]})
-        else:
-            members.append({**member, "number": unused_number, "key": f"{member['key']}+{unused_number}"})
-            unused_number += 1
-    is_same_mix = mix_of(members) == mix_of(last["sources"])
-    if (
-        is_same_mix
-        and [member["name"] for member in members] == [member["name"] for member in last["sources"]]
-        and wanted["global_batch_size"] == last["global_batch_size"]
-        and step == steps_done(history, row)
-    ):
-        return list(history)
-    pattern_row = last["pattern_row"] + row - last["first_row"] if is_same_mix else 0
-    return [
-        *history,
-        {**wanted, "first_step": step + 1, "first_row": row, "pattern_row": pattern_row, "sources": members},
-    ]
+# TRANSITIONAL: everything below
+Phase = dict[str, Any]
+SourceInPhase = dict[str, Any]
+continued = None
 
 
-def mix_of(members: Sequence[SourceInPhase]) -> list[tuple[int, int]]:
-    return [(member["number"], member["weight"]) for member in members]
+def tokens_taken(history: HistoryJson, step: int, identity: str | None = None) -> int:
+    return MixHistory.from_json(history).consumed_tokens(step, identity)
 
 
-def describe_change(history: Sequence[Phase]) -> Iterator[str]:
-    """For the log: what goes on from where in the last phase, if its mix is another than before."""
-    before, now = history[-2]["sources"], history[-1]["sources"]
-    if mix_of(before) == mix_of(now):
-        return
-    yield f"The mix changes at step {history[-1]['first_step']}:"
-    total, numbers = sum(member["weight"] for member in now), {member["number"] for member in now}
-    known = known_sources(history[:-1], history[-1]["first_row"])
-    for member in now:
-        is_new = member["number"] >= len(known)
-        how = "is new, and starts at its beginning" if is_new else f"goes on after its {member['taken']:,} sequences"
-        yield f"  {member['name']} {how}, with {100 * member['weight'] / total:.4g}% of the rows"
-    for old in known[: len(before)]:
-        if old["number"] not in numbers:
-            yield f"  {old['name']} is dropped after {old['taken']:,} sequences, and keeps its position"
+def part_of(phase: dict[str, Any], row: int, step: int) -> dict[str, Any]:
+    return MixHistory.from_json([phase]).starting_at(row, step).to_json()[0]
+
+
+def place_of_step(history: HistoryJson, step: int) -> tuple[int, int]:
+    return MixHistory.from_json(history).locate_step(step)
+
+
+def known_sources(history: HistoryJson) -> list[dict[str, Any]]:
+    return [asdict(source) for source in MixHistory.from_json(history).known_sources()]
+
+
+def obstacles(history: HistoryJson, wanted: list[dict[str, Any]]) -> Iterator[str]:
+    return MixHistory.from_json(history).resume_errors([SourceEntry(**_rename(s, _FIELD_NAMES)) for s in wanted])

@@ -1,9 +1,14 @@
-"""What a run's steps trained on, or will, from its configuration and its checkpoints. It builds no model."""
+"""Finds the samples that a run trained on or will train on, for `torchtitan data`. It builds no model.
 
+Steps up to the checkpoint that the run would resume from follow that checkpoint's mix history. Later steps follow the
+config. The samples are read with the training loader's own `seek` and `read_steps`.
+"""
+
+import itertools
 from collections.abc import Iterator
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -16,17 +21,23 @@ from torchtitan.checkpoint.state import SavedTensors
 from torchtitan.config.layout import Layout, fewest_ranks, resolve_layout
 from torchtitan.config.schema import Config, DataLoaderConfig, SourceConfig
 from torchtitan.config.step_ranges import step_range
-from torchtitan.data.loader import Loader
-from torchtitan.data.mix_history import Phase, SourceInPhase, continued, place_of_step, state_prefix
-from torchtitan.data.mixture import Mixture
-from torchtitan.data.replay import Replay, SavedPosition
-from torchtitan.data.row import Row
-from torchtitan.data.sequences import Source
+from torchtitan.data.loader import STREAM_KEY_PREFIX, Loader, LoaderState, SourcesByNumber, read_steps, seek
+from torchtitan.data.mix_history import MixHistory, MixPhase, SourceEntry
+from torchtitan.data.sources import Row, Source
 from torchtitan.errors import UserError, refuse
 from torchtitan.run import Run
 from torchtitan.tools.compare import read_run
 from torchtitan.utils.files import user_path
 from torchtitan.utils.log import logger
+
+
+class StepData(NamedTuple):
+    """One step's global batch."""
+
+    step: int
+    rows: list[tuple[str, Row]]  # each sample with the name of its source
+    seq_len: int
+    is_skipped: bool  # by training.skip_steps, as it was set when the step ran
 
 
 class _Checkpoint(NamedTuple):
@@ -38,151 +49,214 @@ class _Checkpoint(NamedTuple):
         manifest = Manifest.find(folder)
         return _Checkpoint(folder, manifest) if manifest else None
 
+    def position(self) -> LoaderState:
+        """Its data position, without the state of its streams."""
+        manifest = self.manifest
+        if manifest.format_version == 1 and not manifest.weights_only:  # only this needs the tensors, slow to open
+            history, consumed_samples = saved_position(SavedTensors(self.folder), manifest)
+            return LoaderState(MixHistory.from_json(history), consumed_samples)
+        parsed = MixHistory.from_json(manifest.run.history)
+        return LoaderState(parsed, parsed.locate_step(manifest.step + 1)[1])
+
+    def loader_state(self) -> LoaderState:
+        tensors = SavedTensors(self.folder)
+        keys = [key for key in tensors.keys_under("dataloader.") if key.startswith(STREAM_KEY_PREFIX)]
+        stream_states = tensors.read(dict.fromkeys(keys), "dataloader.") if keys else {}
+        return LoaderState.from_state_dict(self.position().state_dict() | stream_states)
+
 
 class RunData:
-    """A run's rows: by its history up to the save that it would start from, and by the configuration after that."""
+    """Iterates over the data of a range of steps."""
 
     def __init__(self, config: Config, steps: range, world_size: int | None) -> None:
+        self.steps = steps
         self.run = run = Run(config.with_values({"validation.enable": False}))
         self.config = config = run.config
         self.sources = run.open_data(global_batch_size=1).sources
-        self.done, is_continued = run.start.step, run.start.step or run.start.has_data_position
-        self.start = _Checkpoint.at(run.start.path) if run.start.path and is_continued else None
-        if self._own_saves and not config.checkpoint.enable:
-            logger.warning(f"{config.checkpoint_folder} holds checkpoints, but checkpoint.enable is off: not used.")
-        is_format_1 = self.start and "history" not in self.start.manifest.run.data
-        if is_format_1 and steps[0] <= self.done and config.training.has_stream and len(self.sources) > 1:
-            logger.warning("The release that wrote this checkpoint may have taken other rows from a stream in a mix.")
-        self._past = self._history_of(self.start) if self.start else ([], 0)
-        history = self._history_to_come(steps, world_size) if steps[-1] > self.done else self._past[0]
-        self._replay = Replay(history, self._find_source, self._saves_before)
+        self.completed_steps = run.start.step
+        continues_checkpoint = run.start.step or run.start.has_data_position
+        self.start = _Checkpoint.at(run.start.path) if run.start.path and continues_checkpoint else None
+        if self._own_checkpoints and not config.checkpoint.enable:
+            logger.warning(f"Ignoring the checkpoints in {config.checkpoint_folder}, because checkpoint.enable is off.")
+        is_format_1 = self.start and self.start.manifest.format_version == 1
+        if is_format_1 and steps[0] <= self.completed_steps and config.training.has_stream and len(self.sources) > 1:
+            logger.warning("The release that wrote this checkpoint may have read other rows from a stream in a mix.")
+        saved = self.start.position() if self.start else LoaderState(MixHistory())
+        has_future_steps = steps[-1] > self.completed_steps
+        self.history = self._history_with_future(saved, world_size) if has_future_steps else saved.history
 
-    def rows(self, step: int) -> tuple[list[tuple[str, Row]], int]:
-        """The step's rows, each after the name of its source, and the length that they are padded to."""
-        history = self._replay.history
-        return self._replay.rows(step), history[place_of_step(history, step)[0]]["seq_len"]
+    def __iter__(self) -> Iterator[StepData]:
+        first_step = self.steps.start
+        while first_step < self.steps.stop:
+            phase_index, _ = self.history.locate_step(first_step)
+            later_starts = [phase.first_step for phase in self.history.phases[phase_index + 1 :]]
+            steps = range(first_step, min([self.steps.stop, *later_starts]))
+            yield from self._read_within_phase(steps)
+            first_step = steps.stop
 
-    def is_passed_over(self, step: int) -> bool:
-        """By training.skip_steps, as it was when the step ran."""
-        if step <= self.done:
-            return bool(self._passed_over.get(step))
+    def _read_within_phase(self, steps: range) -> Iterator[StepData]:
+        phase_index, first_sample = self.history.locate_step(steps.start)
+        phase = self.history.phases[phase_index]
+        # Open only the sources that these steps use. Another one may be gone, or be a stream that is slow to seek in.
+        before = phase.consumed_by_source(first_sample)
+        after = phase.consumed_by_source(first_sample + len(steps) * phase.global_batch_size)
+        sources = {
+            entry.number: self._open_source(phase, entry)
+            for index, entry in enumerate(phase.sources)
+            if after[index] > before[index]
+        }
+        state = seek(sources, self._state_to_seek_from(sources, steps.start), self.history, steps.start)
+        samples_by_step = read_steps(sources, state, range(phase.global_batch_size))
+        consumed_by_step = itertools.count(first_sample, phase.global_batch_size)
+        for step, consumed_samples, (samples, _) in zip(steps, consumed_by_step, samples_by_step, strict=False):
+            source_indices, _ = phase.locate(consumed_samples, phase.global_batch_size)
+            names = [sources[phase.sources[index].number].name for index in source_indices.tolist()]
+            rows = [(name, samples[row]) for row, name in enumerate(names)]
+            yield StepData(step, rows, phase.seq_len, self._is_skipped(step))
+
+    def _state_to_seek_from(self, sources: SourcesByNumber, step: int) -> LoaderState:
+        """The latest known position at or before the step: a checkpoint's, or else the start of the data."""
+        phases = self.history.phases
+        phase_index, target = self.history.locate_step(step)
+        stream_names = " and ".join(source.name for source in sources.values() if source.is_stream)
+        if not stream_names:
+            return LoaderState(MixHistory(phases[: phase_index + 1]), target)
+        last_reset = max((index for index in range(phase_index + 1) if phases[index].first_sample == 0), default=0)
+
+        def precedes_step(checkpoint: _Checkpoint) -> bool:
+            if checkpoint.manifest.weights_only or (checkpoint is not self.start and checkpoint.manifest.step >= step):
+                return False
+            # If the run is about to roll back, a later checkpoint may belong to a different history.
+            position = checkpoint.position()
+            index = len(position.history.phases) - 1
+            if not last_reset <= index <= phase_index or position.history.phases != phases[: index + 1]:
+                return False
+            return position.consumed_samples <= (target if index == phase_index else phases[index + 1].first_sample)
+
+        if checkpoint := next(filter(precedes_step, self._checkpoints), None):
+            state = checkpoint.loader_state()
+        elif phases[last_reset].first_sample == 0:
+            state = LoaderState(MixHistory(phases[: last_reset + 1]))
+        else:
+            raise UserError(f"No checkpoint records the position of the stream {stream_names} before step {step}.")
+        distance = target - state.consumed_samples
+        logger.info(f"Fast-forwarding {stream_names} through {distance:,} samples of the mix to reach step {step:,}")
+        return state
+
+    def _is_skipped(self, step: int) -> bool:
+        if step <= self.completed_steps:
+            return bool(self._logged_skips.get(step))
         return any(step in step_range(item) for item in self.config.training.skip_steps)
 
     @cached_property
-    def _passed_over(self) -> dict[int, float]:
-        """From the start's metrics, and from those of the runs that it branched from."""
+    def _logged_skips(self) -> dict[int, float]:
+        """The skipped_listed metric by step, from the starting checkpoint and from the runs that it branched from."""
         skipped: dict[int, float] = {}
-        saved, seen = self.start, set()
-        while saved and saved.folder not in seen:
-            seen.add(saved.folder)
-            metrics, options = saved.folder / METRICS_FILE, saved.manifest.config["checkpoint"]
+        checkpoint = self.start
+        visited = set()
+        while checkpoint and checkpoint.folder not in visited:
+            visited.add(checkpoint.folder)
+            metrics = checkpoint.folder / METRICS_FILE
             if metrics.exists() and metrics.stat().st_size:
                 skipped = read_run(metrics).values["skipped_listed"] | skipped
+            options = checkpoint.manifest.config["checkpoint"]
             parent = options.get("initial_load_path")
-            keeps_its_steps = (
-                not options["initial_load_model_only"] and "train_state" not in options["exclude_from_loading"]
-            )
-            saved = _Checkpoint.at(user_path(parent)) if parent and keeps_its_steps else None
-            if parent and keeps_its_steps and saved is None:
+            if not parent or options["initial_load_model_only"] or "train_state" in options["exclude_from_loading"]:
+                break  # the run did not inherit its step count
+            checkpoint = _Checkpoint.at(user_path(parent))
+            if checkpoint is None:
                 logger.warning(
-                    f"The run branched from {parent}, which is gone. Steps skipped before that are not marked."
+                    f"The run branched from {parent}, which no longer exists. Steps that were skipped before that "
+                    "checkpoint are not marked."
                 )
         return skipped
 
     @cached_property
-    def _own_saves(self) -> list[_Checkpoint]:
+    def _own_checkpoints(self) -> list[_Checkpoint]:
         folder = CheckpointFolder(self.config.checkpoint_folder)
         return list(filter(None, (_Checkpoint.at(folder.of_step(step)) for step in self.run.start.saved_steps)))
 
     @property
-    def _saves(self) -> list[_Checkpoint]:
-        """The start, and then the run's saves, the newest first."""
-        return [self.start, *self._own_saves] if self.start else []
+    def _checkpoints(self) -> list[_Checkpoint]:
+        """The starting checkpoint, and then the run's own checkpoints, newest first."""
+        return [self.start, *self._own_checkpoints] if self.start else []
 
-    @staticmethod
-    def _history_of(saved: _Checkpoint) -> tuple[list[Phase], int]:
-        """A save's history, and the sequences taken. Only format 1 needs the tensors, which are slow to open."""
-        manifest = saved.manifest
-        if "history" not in manifest.run.data and not manifest.weights_only:
-            return saved_position(SavedTensors(saved.folder), manifest)
-        return manifest.run.history, place_of_step(manifest.run.history, manifest.step + 1)[1]
-
-    def _history_to_come(self, steps: range, world_size: int | None) -> list[Phase]:
-        config, start, (past, row), size = self.config, self.start, self._past, self._batch_size(world_size)
-        layout = Layout(1, 1, 1, 1, 1, config.training.seq_len, size, size, size)
+    def _history_with_future(self, saved: LoaderState, world_size: int | None) -> MixHistory:
+        """The history that training would continue with. Refuses a config that training would refuse."""
+        config = self.config
+        batch_size = self._global_batch_size(world_size)
+        layout = Layout(1, 1, 1, 1, 1, config.training.seq_len, batch_size, batch_size, batch_size)
         last_step = self.run.with_length_in_steps(layout, self.sources).config.training.steps
-        if steps[-1] > last_step:
+        if self.steps[-1] > last_step:
             logger.warning(
-                f"The run ends at step {last_step:,}. Later steps are shown as a longer run would take them."
+                f"The run ends at step {last_step:,}. Later steps are shown as a longer run would read them."
             )
-        mixture = Mixture([source.weight for source in config.training.sources] or [1])
-        loader = Loader(self.sources, mixture, layout, 0, torch.device("cpu"), DataLoaderConfig())
-        loader.start_afresh(past, self.done)
-        if not (start and row and (self.run.start.has_data_position or start.manifest.weights_only)):
-            return loader.history
-        run = describe_run(config, self.run.shape, self.run.inputs.tokenizer, loader, has_text=True)
-        options = config.checkpoint.model_copy(update={"exclude_from_loading": []})  # it may have been applied already
-        problems = refusals(start.manifest.run, run, options, weights_only=False, is_resume=self.run.start.is_own)
+        weights = [source.weight for source in config.training.sources] or [1]
+        loader = Loader(self.sources, weights, layout, 0, torch.device("cpu"), DataLoaderConfig())
+        configured = loader.configured_phase(self.completed_steps)
+        start = self.start
+        if not (start and saved.consumed_samples and (self.run.start.has_data_position or start.manifest.weights_only)):
+            return saved.history.with_phase(configured)
+        identity = describe_run(config, self.run.shape, self.run.inputs.tokenizer, loader, has_text=True)
+        # The data position is loaded here, so any exclusion of it has been applied by an earlier launch.
+        options = config.checkpoint.model_copy(update={"exclude_from_loading": []})
+        problems = refusals(start.manifest.run, identity, options, weights_only=False, is_resume=self.run.start.is_own)
         refuse(f"{start.folder}: {problem}" for problem in problems)
-        return continued(past, row, self.done, loader.history[-1])
+        return saved.history.resumed_with(configured, saved.consumed_samples)
 
-    def _batch_size(self, world_size: int | None) -> int:
+    def _global_batch_size(self, world_size: int | None) -> int:
         training = self.config.training
         if training.global_batch_size > 0:
             return training.global_batch_size
         if world_size:
             return resolve_layout(self.config, world_size).global_batch_size
-        saved = self.start.manifest if self.start else None
-        if saved and saved.config["training"]["global_batch_size"] < 0:
-            ranks = saved.run.global_batch_size // saved.config["training"]["local_batch_size"]
-            basis = "as in the checkpoint"
+        manifest = self.start.manifest if self.start else None
+        if manifest and manifest.config["training"]["global_batch_size"] < 0:
+            data_ranks = manifest.run.global_batch_size // manifest.config["training"]["local_batch_size"]
+            reason = "as in the checkpoint"
         else:
-            ranks, basis = resolve_layout(self.config, fewest_ranks(self.config)).data, "the fewest"
+            data_ranks = resolve_layout(self.config, fewest_ranks(self.config)).data
+            reason = "the smallest possible"
         logger.warning(
-            f"The batch depends on the data-parallel ranks, taken to be {ranks}, {basis}. If the run has others, "
-            "give its --world_size."
+            f"The global batch size depends on the number of data-parallel ranks, which is assumed to be {data_ranks}, "
+            f"{reason}. If the run has another number, pass its --world_size."
         )
-        return ranks * training.local_batch_size
+        return data_ranks * training.local_batch_size
 
-    def _find_source(self, phase: Phase, member: SourceInPhase) -> Source:
-        """Opens a source by its content, wherever it is now. Among sources of one content, the name decides."""
-        cause = "its content has changed, or it was read with other keys"
-        for config in self._configs_that_may_have(member):
-            as_then = config.with_values({"training.seq_len": phase["seq_len"], **member["settings"]})
+    def _open_source(self, phase: MixPhase, entry: SourceEntry) -> Source:
+        """Finds a source of the history by its content, wherever it is now. If several match, the name decides."""
+        cause = "its content has changed, or it was read with other config keys"
+        for candidate in self._configs_that_may_open(entry):
+            config = candidate.with_values({"training.seq_len": phase.seq_len, **entry.settings})
             try:
-                sources = self.sources if as_then == self.config else Run(as_then, self.run.start).open_data(1).sources
+                sources = self.sources if config == self.config else Run(config, self.run.start).open_data(1).sources
             except UserError as error:
                 cause = str(error).rstrip(".")
                 continue
-            if same := [source for source in sources if source.identity == member["identity"]]:
-                return next((source for source in same if source.name == member["name"]), same[0])
+            if matches := [source for source in sources if source.identity == entry.identity]:
+                return next((source for source in matches if source.name == entry.name), matches[0])
         raise UserError(
-            f"From step {phase['first_step']:,} the run trained on {member['name']}, which cannot be opened as it was: "
-            f"{cause}. To see these steps, name that data in training.sources, with the keys that it had."
+            f"From step {phase.first_step:,} the run trained on {entry.name}, which cannot be opened as it was: "
+            f"{cause}. To see these steps, list that dataset in training.sources, with the keys that it had."
         )
 
-    def _configs_that_may_have(self, member: SourceInPhase) -> Iterator[Config]:
+    def _configs_that_may_open(self, entry: SourceEntry) -> Iterator[Config]:
+        """The current config, and then that of a checkpoint with this source, or else a guess from its name."""
         config = self.config
         yield config
-        for saved in self._saves:
-            identities = [each["identity"] for each in saved.manifest.run.history[-1]["sources"]]
-            if member["identity"] in identities:
-                then = Config.model_validate({name: saved.manifest.config[name] for name in ("training", "validation")})
-                alone = then.training.sources[identities.index(member["identity"]) :][:1]
-                here = {"training.sources": alone, "training.data_cache_path": config.training.data_cache_path}
-                then = config.model_copy(update={"training": then.training, "validation": then.validation})
-                yield then.with_values(here | {"validation.enable": False})
+        for checkpoint in self._checkpoints:
+            manifest = checkpoint.manifest
+            identities = [source.identity for source in MixHistory.from_json(manifest.run.history).current.sources]
+            if entry.identity in identities:
+                saved = Config.model_validate({name: manifest.config[name] for name in ("training", "validation")})
+                index = identities.index(entry.identity)
+                overrides = {
+                    "training.sources": saved.training.sources[index : index + 1],  # empty if the run had no mix
+                    "training.data_cache_path": config.training.data_cache_path,
+                    "validation.enable": False,
+                }
+                with_saved_data = config.model_copy(update={"training": saved.training, "validation": saved.validation})
+                yield with_saved_data.with_values(overrides)
                 return
-        by_name = SourceConfig(dataset_path=None if member["name"] == "builtin" else member["name"])
-        yield config.with_values({"training.sources": [by_name]})
-
-    def _saves_before(self, step: int) -> Iterator[SavedPosition]:
-        for saved in self._saves:
-            if not saved.manifest.weights_only and (saved is self.start or saved.manifest.step < step):
-                yield SavedPosition(*self._history_of(saved), partial(_state_of, saved.folder))
-
-
-def _state_of(folder: Path, member: SourceInPhase) -> dict[str, Any]:
-    tensors, prefix = SavedTensors(folder), f"dataloader.{state_prefix(member)}"
-    names = [name.removeprefix(prefix) for name in tensors.entries if name.startswith(prefix)]
-    return tensors.read(dict.fromkeys(names), prefix) if names else {}
+        from_name = SourceConfig(dataset_path=None if entry.name == "builtin" else entry.name)
+        yield config.with_values({"training.sources": [from_name]})

@@ -2,14 +2,9 @@ import numpy as np
 import pytest
 import torch
 
-from torchtitan.batch import Batch
-from torchtitan.config.layout import Layout
-from torchtitan.config.schema import DataLoaderConfig
-from torchtitan.data.batches import Boundaries, make_batch
-from torchtitan.data.loader import Loader
-from torchtitan.data.mixture import Mixture
-from torchtitan.data.row import Row
-from torchtitan.data.sequences import ShuffledCorpus
+from tests.support.loaders import make_loaders, saved_state, take
+from torchtitan.data.batches import Boundaries, collate
+from torchtitan.data.sources import Row, ShuffledCorpus
 from torchtitan.data.tokens.corpus import Corpus
 from torchtitan.data.tokens.formats import token_header
 
@@ -22,20 +17,14 @@ def loaders(tmp_path):
         np.save(tmp_path / f"{index}.npy", tokens)
         shards.append(token_header(tmp_path / f"{index}.npy"))
 
-    def loaders(ranks=1, workers=0, batch=6):
+    def loaders(ranks=1, workers=0, batch=6, state=None):
         source = ShuffledCorpus("numbers", Corpus(shards, 200), 4, "0")
-        layout = Layout(1, 1, ranks, 1, 1, 4, batch, batch // ranks, batch // ranks)
-        config = DataLoaderConfig(num_workers=workers)
-        return [Loader([source], Mixture([1]), layout, rank, torch.device("cpu"), config) for rank in range(ranks)]
+        return make_loaders([source], seq_len=4, batch=batch, ranks=ranks, workers=workers, state=state)
 
     return loaders
 
 
-def take(loaders, steps):
-    return Batch.join([loader.next_batch() for _ in range(steps) for loader in loaders])
-
-
-def test_a_pass_visits_every_whole_sequence_once(loaders):
+def test_an_epoch_visits_every_whole_sample_once(loaders):
     batch = take(loaders(), 9)
     assert torch.equal(batch.labels, batch.inputs + 1)
     for start in (0, 25):
@@ -45,13 +34,11 @@ def test_a_pass_visits_every_whole_sequence_once(loaders):
 @pytest.mark.parametrize("workers", [0, 2])
 def test_the_order_survives_other_ranks_workers_and_batch_sizes(loaders, workers):
     expected = take(loaders(), 7).inputs
-    seen, state = [], {"windows": 0}
+    seen, state = [], None
     for ranks, batch, steps in [(2, 6, 2), (6, 6, 1), (3, 12, 2)]:
-        resumed = loaders(ranks, workers, batch)
-        for loader in resumed:
-            loader.load_state_dict(state)
+        resumed = loaders(ranks, workers, batch, state)
         seen.append(take(resumed, steps).inputs)
-        state = resumed[0].state_dict()
+        state = saved_state(resumed)
     assert torch.equal(torch.cat(seen), expected)
 
 
@@ -65,15 +52,15 @@ def test_the_order_survives_other_ranks_workers_and_batch_sizes(loaders, workers
         (9, [9], [0]),
     ],
 )
-def test_documents_are_numbered_from_their_markers(bos, tokens, documents):
-    assert Boundaries(bos, 9).number_documents(torch.tensor([tokens])).tolist() == [documents]
+def test_documents_are_numbered_from_bos_and_eos(bos, tokens, documents):
+    assert Boundaries(bos, 9).document_ids(torch.tensor([tokens])).tolist() == [documents]
 
 
 @pytest.mark.parametrize(("boundaries", "marked"), [(Boundaries(8, 9), [0, 0, 1, 1]), (Boundaries(), [0, 0, 0, 0])])
-def test_a_row_may_bring_its_own_documents_and_labels(boundaries, marked):
+def test_a_sample_may_have_its_own_document_ids_and_loss_mask(boundaries, marked):
     tokens = np.array([1, 9, 8, 2, 3], np.uint16)
     own = Row(tokens[:4], np.array([0, 1, 1, 2]), np.array([False, True, False, True]))
-    batch = make_batch([Row(tokens), own, Row(tokens[:0])], 4, boundaries)
+    batch = collate([Row(tokens), own, Row(tokens[:0])], 4, boundaries)
     assert batch.inputs.tolist() == [[1, 9, 8, 2], [1, 9, 8, 2], [0, 0, 0, 0]]
     assert batch.labels.tolist() == [[9, 8, 2, 3], [9, -100, 2, -100], [-100] * 4]
     assert batch.documents.tolist() == [marked, [0, 1, 1, 2], [-1] * 4]

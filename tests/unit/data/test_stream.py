@@ -1,6 +1,7 @@
 import gzip
 import http.server
 import json
+import multiprocessing
 import threading
 from collections import Counter
 
@@ -9,11 +10,9 @@ import pyarrow.parquet
 import pytest
 import torch
 
-from torchtitan.batch import Batch
-from torchtitan.config.layout import Layout
+from tests.support import loaders as support
+from tests.support.loaders import load_state, make_loaders, saved_state
 from torchtitan.config.manager import load_config
-from torchtitan.data.loader import Loader
-from torchtitan.data.mixture import Mixture
 from torchtitan.data.streaming import hub_dataset, stream
 from torchtitan.errors import JobError, UserError
 from torchtitan.run import Run
@@ -34,41 +33,55 @@ def write_documents(folder, files, count=200, kind="jsonl", uneven=True):
 
 
 def loaders(settings, ranks=1, workers=0, batch=4, state=None):
-    defaults = {"seq_len": SEQ_LEN, "stream_lanes": 4, "stream_shuffle_documents": 8}
-    config = load_config(overrides={"training": defaults | settings | {"dataloader": {"num_workers": workers}}})
+    defailures = {"seq_len": SEQ_LEN, "stream_lanes": 4, "stream_shuffle_documents": 8}
+    config = load_config(overrides={"training": defailures | settings})
     sources = Run(config).open_data(batch).sources
-    layout = Layout(1, 1, ranks, 1, 1, SEQ_LEN, batch, batch // ranks, batch // ranks)
-    options = (torch.device("cpu"), config.training.dataloader)
-    mixture = Mixture([source.weight for source in config.training.sources] or [1])
-    made = [Loader(sources, mixture, layout, rank, *options) for rank in range(ranks)]
-    for loader in made if state else ():
-        loader.load_state_dict(json.loads(json.dumps(state)))
-    return made
+    weights = [source.weight for source in config.training.sources] or [1]
+    return make_loaders(sources, weights, seq_len=SEQ_LEN, batch=batch, ranks=ranks, workers=workers, state=state)
 
 
 def take(loaders, steps):
-    return Batch.join([loader.next_batch() for _ in range(steps) for loader in loaders]).inputs
-
-
-def saved(loaders):
-    return {key: value for loader in loaders for key, value in loader.state_dict().items()}
+    return support.take(loaders, steps).inputs
 
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize(("files", "kind", "batch"), [(1, "jsonl", 6), (4, "parquet", 12), (33, "jsonl", 6)])
-def test_resumes_at_other_ranks_go_on_exactly_through_several_passes(tmp_path, files, kind, batch, workers):
+def test_resuming_with_other_ranks_is_exact_through_several_passes(tmp_path, files, kind, batch, workers):
     settings = write_documents(tmp_path, files, kind=kind)
     expected = take(loaders(settings, batch=batch), 100)
     seen, state = [], None
     for ranks, steps in [(2, 2), (2, 2), (3, 1), (1, 4), (6, 36), (2, 55)]:
         resumed = loaders(settings, ranks, workers, batch, state)
         seen.append(take(resumed, steps))
-        state = saved(resumed)
+        state = saved_state(resumed)
     assert torch.equal(torch.cat(seen), expected)
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_running_loader_can_load_an_earlier_state_repeatedly(tmp_path, workers):
+    (tmp_path / "local.txt").write_text("".join(map(str, range(99))))
+    settings = {"sources": [write_documents(tmp_path, 4) | {"weight": 3}, {"dataset_path": f"{tmp_path}/local.txt"}]}
+    expected = take(loaders(settings), 40)
+    processes_before = set(multiprocessing.active_children())
+    running = loaders(settings, ranks=2, workers=workers)
+    at_start = saved_state(running)
+    take(running, 15)  # each lane is past its first block, so its position includes the library's state
+    at_step_15, in_memory = saved_state(running), [loader.state_dict() for loader in running]
+    take(running, 25)
+    at_step_40 = saved_state(running)
+
+    load_state(running, at_step_15)
+    assert set(multiprocessing.active_children()) <= processes_before, "the old workers must have stopped"
+    assert torch.equal(take(running, 25), expected[15 * 4 :]) and saved_state(running) == at_step_40
+    for loader, state in zip(running, in_memory, strict=True):
+        loader.load_state_dict(state)
+    assert torch.equal(take(running, 2), expected[15 * 4 : 17 * 4])
+    load_state(running, at_start)
+    assert torch.equal(take(running, 2), expected[: 2 * 4])
+
+
 def numbers(inputs):
-    """Of documents that each fill one sequence."""
+    """The number of each row's document, where a document fills exactly one sample."""
     return [int(bytes(row[2:5].tolist())) for row in inputs]
 
 
@@ -92,7 +105,7 @@ def test_buffered_rows_survive_a_resume(tmp_path, workers):
     settings = write_documents(tmp_path, 1, count=20, uneven=False) | {"stream_lanes": 1}
     unbroken, first = numbers(take(loaders(settings, batch=1), 20)), loaders(settings, 1, workers, 1)
     take(first, 5)
-    assert numbers(take(loaders(settings, 1, workers, 1, saved(first)), 15)) == unbroken[5:]
+    assert numbers(take(loaders(settings, 1, workers, 1, saved_state(first)), 15)) == unbroken[5:]
     assert sorted(unbroken) == list(range(20)) != unbroken
 
 
@@ -150,36 +163,36 @@ def test_a_streams_subset_split_and_field_are_chosen_for_training_and_validation
 
 @pytest.fixture
 def server(tmp_path):
-    """Serves tmp_path on loopback. Requests whose numbers are in `faults` get a 503 or a dropped connection."""
+    """Serves tmp_path on loopback. Requests whose numbers are in `failures` get a 503 or a dropped connection."""
 
     class Handler(http.server.SimpleHTTPRequestHandler):
         def send_head(self):
             state["requests"] += 1
-            if state["requests"] not in state["faults"]:
+            if state["requests"] not in state["failures"]:
                 return super().send_head()
-            state["served"]["faults"] += 1
+            state["served"]["failures"] += 1
             return self.send_error(503) if state["requests"] % 2 else None
 
         def log_message(self, *arguments):
             pass
 
-    state = {"requests": 0, "faults": (), "served": Counter()}
+    state = {"requests": 0, "failures": (), "served": Counter()}
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), lambda *rest: Handler(*rest, directory=tmp_path)) as running:
         threading.Thread(target=running.serve_forever, daemon=True).start()
         yield f"http://127.0.0.1:{running.server_port}", state
         running.shutdown()
 
 
-def test_network_faults_pass_without_changing_the_order(tmp_path, server, monkeypatch):
-    monkeypatch.setattr(hub_dataset, "RETRY_PAUSES", (0.01,) * 7)
+def test_network_errors_are_retried_without_changing_the_order(tmp_path, server, monkeypatch):
+    monkeypatch.setattr(hub_dataset, "RETRY_DELAYS", (0.01,) * 7)
     (address, state), local = server, write_documents(tmp_path, 4)
     expected = take(loaders(local), 80)
     served = local | {"dataset_path": ",".join(f"{address}/{number}.jsonl" for number in range(4))}
     assert torch.equal(take(loaders(served, workers=2), 80), expected)
 
     flaky = loaders(served)
-    state["faults"] = [state["requests"] + later for later in (1, 2, 3, 8, 9, 15, 20, 21)]
-    assert torch.equal(take(flaky, 80), expected) and state["served"]["faults"] >= 5
-    state["faults"] = range(10**6)
+    state["failures"] = [state["requests"] + later for later in (1, 2, 3, 8, 9, 15, 20, 21)]
+    assert torch.equal(take(flaky, 80), expected) and state["served"]["failures"] >= 5
+    state["failures"] = range(10**6)
     with pytest.raises(JobError, match="after 8 tries"):
         take(flaky, 400)

@@ -6,7 +6,7 @@ import torch
 from torch.utils.data import Dataset
 
 from torchtitan.config.schema import DataLoaderConfig
-from torchtitan.data.workers import Workers
+from torchtitan.data.batches import Workers
 
 
 class Traced(Dataset):
@@ -33,7 +33,7 @@ def test_only_persistent_workers_serve_a_second_pass(tmp_path, persistent):
 
 @pytest.mark.timeout(60)
 @pytest.mark.parametrize("ahead", [1, 5])
-def test_a_worker_reads_as_far_ahead_as_asked(tmp_path, ahead):
+def test_a_worker_prefetches_as_many_items_as_configured(tmp_path, ahead):
     items = iter(workers(tmp_path, prefetch_factor=ahead))
     next(items)
     while not (tmp_path / str(ahead)).exists():

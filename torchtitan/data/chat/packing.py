@@ -1,4 +1,8 @@
-"""Packs whole examples into rows. The rows depend on the data and seq_len alone, so they are the same in any layout."""
+"""Packs tokenized conversations into samples, without splitting any.
+
+An *example* is one rendered conversation, or one answer if the chat template rewrites earlier turns. The packing
+depends only on the data and seq_len, so it is the same in every layout.
+"""
 
 import bisect
 import hashlib
@@ -10,56 +14,74 @@ import numpy as np
 
 from torchtitan.data.chat.entry import read_index
 from torchtitan.data.order import shuffled
-from torchtitan.data.row import Row
+from torchtitan.data.sources import Row
 from torchtitan.data.tokens.corpus import TokenShard
 from torchtitan.data.tokens.flagged import FlaggedShard
 from torchtitan.errors import UserError
 from torchtitan.utils.log import logger
 
-_VERSION = 1  # of the packing, which saved positions rest on
-_EXAMPLE = np.dtype([(name, np.int64) for name in ("shard", "start", "length", "trained", "is_first")])
+_PACKING_VERSION = 1  # in the digest, because a saved data position is only valid for the same packing
+_EXAMPLE_DTYPE = np.dtype(
+    [
+        ("shard", np.int64),
+        ("start", np.int64),  # the offset of its first token in the shard
+        ("length", np.int64),
+        ("target_tokens", np.int64),  # how many of its tokens are trained on
+        ("is_first", np.int64),  # whether it is the first example of its conversation
+    ]
+)
 
 
 def best_fit(lengths: np.ndarray, capacity: int) -> np.ndarray:
-    """Each item's row. From the longest on, an item goes where it leaves the least room."""
-    mixed = shuffled(np.arange(len(lengths)), max(1, len(lengths)), "ties")  # neighbours in a file are often alike
-    order = mixed[np.argsort(-lengths[mixed], kind="stable")]
-    rows_with: dict[int, list[int]] = defaultdict(list)  # by the room that is left in them
-    rooms: list[int] = []  # those that some row has, in order
-    chosen, count = [], 0
-    for length in lengths[order].tolist():
-        place = bisect.bisect_left(rooms, length)
-        if place == len(rooms):
-            row, room, count = count, capacity, count + 1
+    """Best-fit-decreasing bin packing. Returns the bin of each item.
+
+    Items are placed from the longest to the shortest, each in the bin where it leaves the least free space.
+    """
+    # Break ties at random, because neighbouring examples in a file are often similar.
+    permutation = shuffled(np.arange(len(lengths)), max(1, len(lengths)), "ties")
+    longest_first = permutation[np.argsort(-lengths[permutation], kind="stable")]
+    bins_by_free_space: dict[int, list[int]] = defaultdict(list)
+    free_spaces: list[int] = []  # the sorted keys of bins_by_free_space that have a bin
+    chosen_bins = []
+    num_bins = 0
+    for length in lengths[longest_first].tolist():
+        index = bisect.bisect_left(free_spaces, length)
+        if index == len(free_spaces):
+            chosen = num_bins
+            free_space = capacity
+            num_bins += 1
         else:
-            room = rooms[place]
-            row = rows_with[room].pop()
-            if not rows_with[room]:
-                del rooms[place]
-        if not rows_with[room - length]:
-            bisect.insort(rooms, room - length)
-        rows_with[room - length].append(row)
-        chosen.append(row)
-    # Shuffled, so that the first rows, which validation.steps takes, are a fair sample.
-    rows = np.empty(len(lengths), np.int64)
-    rows[order] = shuffled(np.array(chosen, np.int64), max(1, count), "rows")
-    return rows
+            free_space = free_spaces[index]
+            chosen = bins_by_free_space[free_space].pop()
+            if not bins_by_free_space[free_space]:
+                del free_spaces[index]
+        remaining = free_space - length
+        if not bins_by_free_space[remaining]:
+            bisect.insort(free_spaces, remaining)
+        bins_by_free_space[remaining].append(chosen)
+        chosen_bins.append(chosen)
+    # Shuffle the bins, because validation.steps takes the first ones, and they must be a fair sample.
+    bins = np.empty(len(lengths), np.int64)
+    bins[longest_first] = shuffled(np.array(chosen_bins, np.int64), max(1, num_bins), "rows")
+    return bins
 
 
 class Examples:
-    """The examples in some cache entries, or a stretch of them."""
+    """The examples in some entries of the token cache, or a contiguous range of them, before packing."""
 
     def __init__(self, shards: Sequence[FlaggedShard], table: np.ndarray) -> None:
-        self.shards, self.table = shards, table
+        self.shards = shards
+        self.table = table  # [examples] of _EXAMPLE_DTYPE
 
     @staticmethod
     def of(shards: Sequence[TokenShard]) -> "Examples":
         flagged = [shard for shard in shards if isinstance(shard, FlaggedShard)]
-        tables = [np.empty(0, _EXAMPLE)]
-        for number, shard in enumerate(flagged):
-            lengths, trained, is_first = read_index(shard).T
-            columns = [np.full(len(lengths), number), lengths.cumsum() - lengths, lengths, trained, is_first]
-            tables.append(np.stack(columns, axis=1).view(_EXAMPLE)[:, 0])
+        tables = [np.empty(0, _EXAMPLE_DTYPE)]
+        for shard_index, shard in enumerate(flagged):
+            lengths, target_tokens, is_first = read_index(shard).T
+            starts = lengths.cumsum() - lengths
+            columns = [np.full(len(lengths), shard_index), starts, lengths, target_tokens, is_first]
+            tables.append(np.stack(columns, axis=1).view(_EXAMPLE_DTYPE)[:, 0])
         return Examples(flagged, np.concatenate(tables))
 
     def __len__(self) -> int:
@@ -68,73 +90,83 @@ class Examples:
 
     @property
     def digest(self) -> str:
-        parts = [_VERSION, [shard.digest for shard in self.shards], len(self.table)]
-        return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+        content = [_PACKING_VERSION, [shard.digest for shard in self.shards], len(self.table)]
+        return hashlib.sha256(repr(content).encode()).hexdigest()[:32]
 
     def split(self, last_share: float) -> tuple["Examples", "Examples"]:
-        """By whole conversations."""
+        """Splits off the last share of the conversations. A conversation's examples stay together."""
         starts = [*np.flatnonzero(self.table["is_first"]).tolist(), len(self.table)]
-        cut = starts[-1 - round((len(starts) - 1) * last_share)]
+        num_conversations = len(starts) - 1
+        cut = starts[num_conversations - round(num_conversations * last_share)]
         return Examples(self.shards, self.table[:cut]), Examples(self.shards, self.table[cut:])
 
     def packed(self, seq_len: int, name: str, role: str) -> "PackedExamples":
-        """Leaves out, with a warning, the examples that are too long or have nothing to train on."""
-        lengths, is_idle = self.table["length"], self.table["trained"] == 0
-        is_long = (lengths > seq_len + 1) & ~is_idle
+        """Drops the examples that are too long or have no target tokens, with a warning, and packs the others.
+
+        `name` is the dataset's name, and `role` is "training" or "validation".
+        """
+        lengths = self.table["length"]
+        has_no_targets = self.table["target_tokens"] == 0
+        is_too_long = (lengths > seq_len + 1) & ~has_no_targets
         reasons = []
-        if is_long.any():
-            longest = lengths[is_long].max()
-            reasons.append(f"{is_long.sum():,} too long for {role}.seq_len = {seq_len:,} (up to {longest:,} tokens)")
-        if is_idle.any():
-            reasons.append(f"{is_idle.sum():,} with nothing to train on (no assistant's turn)")
-        kept = self.table[~(is_long | is_idle)]
+        if is_too_long.any():
+            longest = lengths[is_too_long].max()
+            reasons.append(
+                f"{is_too_long.sum():,} too long for {role}.seq_len = {seq_len:,} (up to {longest:,} tokens)"
+            )
+        if has_no_targets.any():
+            reasons.append(f"{has_no_targets.sum():,} with nothing to train on (no assistant turn)")
+        kept = self.table[~(is_too_long | has_no_targets)]
         if reasons and not len(kept):
             raise UserError(f"{name} has no example for {role}: {' and '.join(reasons)}.")
         if reasons:
-            logger.warning(f"Of the {len(self.table):,} {role} examples in {name}, left out: {' and '.join(reasons)}.")
+            logger.warning(f"Dropped from the {len(self.table):,} {role} examples in {name}: {' and '.join(reasons)}.")
         return PackedExamples(self.shards, kept, seq_len, self.digest)
 
 
 class PackedExamples:
-    """Rows of seq_len + 1 tokens at most, in which each example is a document."""
+    """A `RowDataset` of samples with at most seq_len + 1 tokens, in which each example is a separate document."""
+
+    has_conversations = True
 
     def __init__(self, shards: Sequence[FlaggedShard], table: np.ndarray, seq_len: int, digest: str) -> None:
-        rows = best_fit(table["length"], seq_len + 1)
-        self.shards, self.seq_len, self.digest = shards, seq_len, digest
-        self.table = table[np.argsort(rows, kind="stable")]
-        self._starts = np.concatenate([[0], np.bincount(rows).cumsum()])
+        self.shards = shards
+        self.seq_len = seq_len
+        self.digest = digest
+        sample_of_example = best_fit(table["length"], seq_len + 1)
+        self.table = table[np.argsort(sample_of_example, kind="stable")]  # [examples], grouped by sample
+        self._starts = np.concatenate([[0], np.bincount(sample_of_example).cumsum()])  # [samples + 1], into the table
+        self.count = len(self._starts) - 1
 
     def __len__(self) -> int:
         """The number of tokens."""
         return int(self.table["length"].sum())
 
-    @property
-    def count(self) -> int:
-        return len(self._starts) - 1
+    def count_rows(self, seq_len: int, *, drop_last: bool) -> int:
+        """Packed samples are padded, so there is none to drop."""
+        return self.count
 
-    @property
-    def padding(self) -> float:
-        """The share of the rows' positions that no example fills."""
-        filled = np.add.reduceat(self.table["length"], self._starts[:-1]).clip(max=self.seq_len)
-        return float(1 - filled.mean() / self.seq_len)
-
-    def describe(self) -> str:
+    def describe(self, seq_len: int) -> str:
+        input_tokens = np.add.reduceat(self.table["length"], self._starts[:-1]).clip(max=seq_len)  # [samples]
+        padding = 1 - input_tokens.mean() / seq_len
         return (
-            f"{len(self.table):,} examples of {len(self):,} tokens, {self.table['trained'].sum():,} of them trained "
-            f"on, in {self.count:,} sequences with {self.padding:.1%} padding"
+            f"{len(self.table):,} examples of {len(self):,} tokens, {self.table['target_tokens'].sum():,} of them "
+            f"trained on, in {self.count:,} sequences with {padding:.1%} padding"
         )
 
     def row(self, index: int, seq_len: int) -> Row:
-        parts = [shard.read_flagged(start, stop) for shard, start, stop in self._parts(index, seq_len)]
-        tokens, is_trained = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
-        documents = np.repeat(np.arange(len(parts)), [len(own) for own, _ in parts])
-        return Row(tokens, documents, is_trained, self.files(index, seq_len))
+        examples = [shard.read_flagged(start, stop) for shard, start, stop in self._spans(index, seq_len)]
+        token_arrays, loss_masks = zip(*examples, strict=True)
+        documents = np.repeat(np.arange(len(examples)), [len(tokens) for tokens in token_arrays])
+        return Row(np.concatenate(token_arrays), documents, np.concatenate(loss_masks), self.files(index, seq_len))
 
     def files(self, index: int, seq_len: int) -> list[Path]:
-        paths = (path for shard, start, stop in self._parts(index, seq_len) for path in shard.files(start, stop))
+        """The user's files that this sample came from."""
+        paths = (path for shard, start, stop in self._spans(index, seq_len) for path in shard.files(start, stop))
         return list(dict.fromkeys(paths))
 
-    def _parts(self, index: int, seq_len: int) -> list[tuple[FlaggedShard, int, int]]:
-        assert seq_len == self.seq_len, "the rows were packed for another length"
+    def _spans(self, index: int, seq_len: int) -> list[tuple[FlaggedShard, int, int]]:
+        """The shard, start and stop of each example in a sample."""
+        assert seq_len == self.seq_len, "the examples were packed for another seq_len"
         examples = self.table[self._starts[index] : self._starts[index + 1]].tolist()
         return [(self.shards[shard], start, start + length) for shard, start, length, *_ in examples]

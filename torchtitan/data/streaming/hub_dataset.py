@@ -1,4 +1,4 @@
-"""A dataset that the `datasets` library streams, read in blocks, with retries."""
+"""Finds a dataset through the `datasets` library, and reads its rows in blocks, retrying after network errors."""
 
 import glob
 import hashlib
@@ -24,142 +24,153 @@ from torchtitan.utils.once import once
 
 T = TypeVar("T")
 
-RETRY_PAUSES = (0.5, 1, 2, 4, 8, 16, 30)  # seconds
-_PAUSES_AT_START = 3
+RETRY_DELAYS = (0.5, 1, 2, 4, 8, 16, 30)  # seconds
+_RETRIES_AT_STARTUP = 3  # fewer, so that a wrong address is reported quickly
 _NETWORK_PACKAGES = ("aiohttp", "http", "requests", "urllib", "fsspec")
 
 
 @dataclass
 class StreamedDataset:
-    """A dataset on the hub, at URLs or in local files, as the `datasets` library finds it."""
+    """A dataset on the Hugging Face Hub, at URLs or in local files, as the `datasets` library resolves it."""
 
     config: DatasetConfig
-    usual_split: str
-    left_out: frozenset[FileId] = frozenset()  # local files that are not to be read
-    _resolved: bytes | None = field(default=None, repr=False)
-    _opened: dict[int, Any] = field(default_factory=dict)  # by process: connections do not survive a fork
+    default_split: str
+    excluded_files: frozenset[FileId] = frozenset()  # local files that must not be read
+    _pickled_stream: bytes | None = field(default=None, repr=False)
+    _stream_by_pid: dict[int, Any] = field(default_factory=dict)  # connections do not survive a fork
 
     @property
     def name(self) -> str:
         return " ".join(filter(None, [self.config.dataset, self.config.dataset_subset, self.config.dataset_path]))
 
-    def _arguments(self) -> dict[str, Any]:
-        config, location = self.config, self.config.dataset_path
+    def _load_arguments(self) -> dict[str, Any]:
+        """The arguments that `datasets.load_dataset` would take."""
+        config = self.config
+        location = config.dataset_path
         if not config.dataset.startswith("hf:"):
             split = config.dataset_split or ("train" if config.dataset == "c4" else "validation")
             return {"path": location or "allenai/c4", "name": config.dataset_subset or "en", "split": split}
-        split = config.dataset_split or self.usual_split
+        split = config.dataset_split or self.default_split
         files = location and {split: location.split(",") if "://" in location else str(user_path(location))}
-        return {"path": config.dataset[3:], "name": config.dataset_subset, "data_files": files, "split": split}
+        path = config.dataset.removeprefix("hf:")
+        return {"path": path, "name": config.dataset_subset, "data_files": files, "split": split}
 
     def _builder(self) -> tuple[Any, str]:
+        """The library's DatasetBuilder, and the name of the split."""
         import datasets
 
         datasets.disable_progress_bars()
-        arguments = self._arguments()
+        arguments = self._load_arguments()
         split = arguments.pop("split")
         return datasets.load_dataset_builder(**arguments), split
 
     def open(self) -> Any:
-        """The library's stream. Its files are looked up once, for all ranks and their workers."""
-        if self._resolved is None:
-            pauses = RETRY_PAUSES[:_PAUSES_AT_START]
-            self._resolved, _ = self._once("files", lambda: self.retrying(self._resolve, pauses))
-        if os.getpid() not in self._opened:
-            self._opened = {os.getpid(): pickle.loads(self._resolved)}
-        return self._opened[os.getpid()]
+        """The library's IterableDataset. Its files are listed only once, for all ranks and their workers."""
+        if self._pickled_stream is None:
+            delays = RETRY_DELAYS[:_RETRIES_AT_STARTUP]
+            self._pickled_stream, _ = self._once_per_job(
+                "files", lambda: self.with_retries(self._resolve_files, delays)
+            )
+        if os.getpid() not in self._stream_by_pid:
+            self._stream_by_pid = {os.getpid(): pickle.loads(self._pickled_stream)}
+        return self._stream_by_pid[os.getpid()]
 
-    def _resolve(self) -> tuple[bytes, object]:
-        """The pickled stream, and the hub's file system, which brings its listings to each rank that unpickles it."""
+    def _resolve_files(self) -> tuple[bytes, object]:
+        """The pickled stream, and an HfFileSystem, whose pickle carries its cached listings to all ranks."""
         from huggingface_hub import HfFileSystem
 
-        from torchtitan.data.streaming.text_column import stream_text
+        from torchtitan.data.streaming.text_column import text_only_stream
 
         builder, split = self._builder()
         files = builder.config.data_files or {}
-        if self.left_out:
-            files[split] = [file for file in files[split] if file_id(Path(file)) not in self.left_out]
-        stream = stream_text(builder, split, self.config.text_field, _may_pass)
+        if self.excluded_files:
+            files[split] = [file for file in files[split] if file_id(Path(file)) not in self.excluded_files]
+        stream = text_only_stream(builder, split, self.config.text_field, _is_transient)
         hub = HfFileSystem()
-        for file in {
-            posixpath.dirname(file): file for file in files.get(split, ()) if file.startswith("hf://")
-        }.values():
-            hub.info(file)  # lists its folder, as each reader otherwise would
+        hub_files = [file for file in files.get(split, ()) if file.startswith("hf://")]
+        one_file_by_folder = {posixpath.dirname(file): file for file in hub_files}
+        for file in one_file_by_folder.values():
+            hub.info(file)  # caches the listing of its folder, which every reader would otherwise request
         return pickle.dumps(stream), hub
 
-    def _once(self, what: str, work: Callable[[], T]) -> T:
-        """Do the work once for all ranks, or on each for local files, which can differ between machines."""
-        return work() if self._local_paths() else once((what, self._arguments(), self.config.text_field), work)
+    def _once_per_job(self, what: str, work: Callable[[], T]) -> T:
+        """Runs `work` on one rank and shares the result, except for local files, which can differ between hosts."""
+        return work() if self._local_paths() else once((what, self._load_arguments(), self.config.text_field), work)
 
     def split_files(self) -> list[Path]:
         """The local files that the library resolves this split to."""
         if not self._local_paths():
             return []
-        builder, split = self.retrying(self._builder, RETRY_PAUSES[:_PAUSES_AT_START])
+        builder, split = self.with_retries(self._builder, RETRY_DELAYS[:_RETRIES_AT_STARTUP])
         return [Path(file) for file in (builder.config.data_files or {}).get(split, ()) if "://" not in file]
 
     def _local_paths(self) -> list[Path]:
-        places = filter(None, [self.config.dataset_path, self.config.dataset.partition("hf:")[2]])
-        return [Path(path) for place in places for path in glob.glob(str(user_path(place)), recursive=True)]  # noqa: PTH207
+        patterns = filter(None, [self.config.dataset_path, self.config.dataset.partition("hf:")[2]])
+        return [Path(path) for pattern in patterns for path in glob.glob(str(user_path(pattern)), recursive=True)]  # noqa: PTH207
 
     def local_files(self) -> list[os.stat_result]:
-        """The status of each local file; none for a dataset on the hub or at URLs."""
+        """The `stat` result of each local file. The list is empty for a dataset on the Hub or at URLs."""
         found = {file for path in self._local_paths() for file in (path, *path.rglob("*"))}
         files = [file for file in sorted(found) if has_first_choice_format(file) and file.is_file()]
-        return [file.stat() for file in files if file.suffix != ".md" and file_id(file) not in self.left_out]
+        return [file.stat() for file in files if file.suffix != ".md" and file_id(file) not in self.excluded_files]
 
     def identity(self) -> str:
-        """A hash of its start and its files, as a stream cannot be read through."""
-        return self._start[0]
+        """A hash of its first rows, its number of files and the sizes of local ones. A stream is too large to hash."""
+        return self._identity_and_kind[0]
 
     @property
     def kind(self) -> Kind:
-        """What its first rows hold."""
-        return self._start[1]
+        """Whether it holds text, token ids or conversations, judging by its first rows."""
+        return self._identity_and_kind[1]
 
     @cached_property
-    def _start(self) -> tuple[str, Kind]:
-        return self._once("identity", self._read_start)
+    def _identity_and_kind(self) -> tuple[str, Kind]:
+        return self._once_per_job("identity", self._inspect_first_rows)
 
-    def _read_start(self) -> tuple[str, Kind]:
-        first, name = BlockReader(self, 1, 0, 8, None).read(), self.config.text_field
-        if not first:
+    def _inspect_first_rows(self) -> tuple[str, Kind]:
+        text_field = self.config.text_field
+        first_rows = BlockReader(self, num_shards=1, shard=0, block_rows=8, state=None).read()
+        if not first_rows:
             raise UserError(f"{self.name} is empty.")
-        rows = [row for row in first if not isinstance(row, BrokenRow)]
-        if rows and not any(columns_to_read(row, name) for row in rows):
-            raise UserError(f"{self.name} has no field {name!r}, only {', '.join(rows[0])}. Name one with text_field.")
-        reader = DocumentReader(name, skip_bad=False)
+        rows = [row for row in first_rows if not isinstance(row, BrokenRow)]
+        if rows and not any(columns_to_read(row, text_field) for row in rows):
+            raise UserError(
+                f"{self.name} has no field {text_field!r}, only {', '.join(rows[0])}. Set text_field to one of them."
+            )
+        reader = DocumentReader(text_field, skip_bad=False)
         kind = reader.kind_of_rows(rows)
-        texts = [value_at(row, name) for row in rows] if kind in ("text", None) else rows
+        texts = [value_at(row, text_field) for row in rows] if kind in ("text", None) else rows
         if kind is None and rows and all(isinstance(text, list | dict) for text in texts):
-            next(reader.documents(enumerate(rows, 1), f"{self.name}, row"))  # raises
-        signs = (self.open().num_shards, texts, [file.st_size for file in self.local_files()])
-        return hashlib.sha256(repr(signs).encode()).hexdigest()[:32], kind or "text"
+            next(reader.documents(enumerate(rows, 1), f"{self.name}, row"))  # raises the error that explains the row
+        fingerprint = (self.open().num_shards, texts, [file.st_size for file in self.local_files()])
+        return hashlib.sha256(repr(fingerprint).encode()).hexdigest()[:32], kind or "text"
 
     def documents(self, reader: DocumentReader) -> Iterator[Document]:
-        blocks = BlockReader(self, 1, 0, 1000, None)
+        """All documents once, in file order."""
+        blocks = BlockReader(self, num_shards=1, shard=0, block_rows=1000, state=None)
         rows = (row for block in iter(blocks.read, []) for row in block)
         return reader.documents(enumerate(rows, 1), f"{self.name}, row")
 
-    def retrying(self, work: Callable[[], T], pauses: tuple[float, ...]) -> T:
-        for pause in (*pauses, None):
+    def with_retries(self, work: Callable[[], T], delays: tuple[float, ...]) -> T:
+        """Runs `work`, and after each transient error waits for the next of `delays` and runs it again."""
+        for delay in (*delays, None):
             try:
                 return work()
             except JobError:
                 raise
-            except Exception as error:  # the library passes on those of all its back ends
+            except Exception as error:  # the library lets the exceptions of all its back ends through
                 reason = f"{type(error).__name__}: {str(error)[:300]}"
-                if not _may_pass(error):
+                if not _is_transient(error):
                     raise UserError(f"Cannot stream {self.name}: {reason}") from None
-                if pause is None:
-                    raise JobError(f"Cannot reach {self.name} after {len(pauses) + 1} tries: {reason}") from None
-                logger.warning(f"Reading {self.name} failed ({reason}). Trying again in {pause:g} s.")
-                time.sleep(pause)
-        raise AssertionError("the last try returns or raises")
+                if delay is None:
+                    raise JobError(f"Cannot reach {self.name} after {len(delays) + 1} tries: {reason}") from None
+                logger.warning(f"Reading {self.name} failed ({reason}). Retrying in {delay:g} s.")
+                time.sleep(delay)
+        raise AssertionError("the last attempt returns or raises")
 
 
-def _may_pass(error: BaseException | None) -> bool:
-    """Whether a network fault is behind the error. An answer such as 404 is final."""
+def _is_transient(error: BaseException | None) -> bool:
+    """Whether the error was caused by a network failure that is worth retrying. A response such as 404 is not."""
     while error is not None:
         status = getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", None)
         if isinstance(status, int):
@@ -171,26 +182,35 @@ def _may_pass(error: BaseException | None) -> bool:
 
 
 class BlockReader:
-    """Reads one share of a dataset's files. `state` is the place before the next block."""
+    """Reads every `num_shards`-th file of a dataset, starting with file `shard`, in blocks of `block_rows` rows.
 
-    def __init__(self, streamed: StreamedDataset, shares: int, share: int, rows: int, state: Any) -> None:
-        self.streamed, self.shares, self.share, self.rows, self.state = streamed, shares, share, rows, state
+    `state` is the library's state_dict before the next block, or None at the beginning.
+    """
+
+    def __init__(self, streamed: StreamedDataset, num_shards: int, shard: int, block_rows: int, state: Any) -> None:
+        self.streamed = streamed
+        self.num_shards = num_shards
+        self.shard = shard
+        self.block_rows = block_rows
+        self.state = state
         self._batches: Iterator[dict[str, list[Any]]] | None = None
 
     def read(self) -> list[Any]:
-        """The next rows, each a dict or BrokenRow, or none at the end."""
-        return self.streamed.retrying(self._read, RETRY_PAUSES)
+        """The next block, in which each row is a dict or a BrokenRow. It is empty at the end of the files."""
+        return self.streamed.with_retries(self._read, RETRY_DELAYS)
 
     def _read(self) -> list[Any]:
         from torchtitan.data.streaming.text_column import rows_of
 
-        batches, self._batches = self._batches, None  # after a fault, the next try opens the files again
+        batches = self._batches
+        self._batches = None  # if this attempt fails, the next one reopens the files at `state`
         if batches is None:
-            self._dataset = self.streamed.open().shard(self.shares, self.share, contiguous=False)
+            self._dataset = self.streamed.open().shard(self.num_shards, self.shard, contiguous=False)
             if self.state is not None:
                 self._dataset.load_state_dict(self.state)
-            # Plain iteration would divide the files again among the loader's workers.
-            batches = self._dataset.iter(self.rows)
+            # Not `iter(dataset)`, which would shard the files a second time, among the DataLoader's workers.
+            batches = self._dataset.iter(self.block_rows)
         columns = next(batches, {})
-        self._batches, self.state = batches, self._dataset.state_dict()
+        self._batches = batches
+        self.state = self._dataset.state_dict()
         return rows_of(columns, self.streamed.config.text_field)
