@@ -189,7 +189,7 @@ def test_frozen_weights_have_no_gradient_state_or_reduction_by_hand(estimate):
 PLUGIN = """
 from torchtitan import register_model
 from torchtitan.models.layers import Linear
-from torchtitan.models.llama.model import Llama
+from torchtitan.models.transformer import Llama
 
 
 class Widening(Llama):

@@ -7,8 +7,8 @@ from torch import nn
 
 from torchtitan import register_model
 from torchtitan.models.init import Normal
-from torchtitan.models.llama.model import Block, Llama
 from torchtitan.models.shape import Shape
+from torchtitan.models.transformer import Block, Llama
 
 TINY = {"debugmodel": {"dim": 32, "n_layers": 2, "n_heads": 2}}
 

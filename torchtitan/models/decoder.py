@@ -1,95 +1,61 @@
-"""What every family shares: an embedding, a stack of blocks, a norm and an output head."""
+"""The base class of all models: a token embedding, a stack of blocks, a final norm and an output head."""
 
 from collections.abc import Callable, Collection, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor.parallel import ParallelStyle
 
+from torchtitan.distributed.device import device_name, has_grouped_gemm
 from torchtitan.errors import UserError
 from torchtitan.models.attention import Attend, CausalAttention
-from torchtitan.models.experts import Experts
+from torchtitan.models.experts import Experts, Router
+from torchtitan.models.families import Family
+from torchtitan.models.head import OutputHead
 from torchtitan.models.hugging_face import HuggingFaceFormat
 from torchtitan.models.init import InitialValue, Normal, initialize
 from torchtitan.models.layers import RMSNorm
-from torchtitan.models.loss import OutputHead
 from torchtitan.models.loss_terms import LossTerms
 from torchtitan.models.rope import rotations
 from torchtitan.models.shape import Shape
 
-EMBEDDING_WEIGHT, OUTPUT_WEIGHT = "tok_embeddings.weight", "output.weight"
+EMBEDDING_WEIGHT = "tok_embeddings.weight"
+OUTPUT_WEIGHT = "output.weight"
 
 
 class Decoder(nn.Module):
-    """A subclass supplies the block and its initial values.
+    """A decoder-only transformer. A subclass must implement `make_block` and `block_init`.
 
-    A pipeline stage is this model with modules removed, so a weight has one name in every layout.
+    The model is built on the meta device, then parallelized, and only then given memory, by `materialize`. A pipeline
+    stage is this model with some modules removed, so a weight has the same name in every layout.
     """
 
     shape_type: type[Shape] = Shape
-    hugging_face: type[HuggingFaceFormat] | None = None  # for import and export
-    loss_term_names: tuple[str, ...] = ()  # of the terms that its blocks pass to add_loss
+    hugging_face: type[HuggingFaceFormat] | None = None  # needed for import and export
+    loss_term_names: tuple[str, ...] = ()  # the names of the auxiliary losses that the blocks pass to add_loss
+
+    def __init_subclass__(cls, family: Family | None = None, **options: Any) -> None:
+        """A built-in model takes its shape type and format from the declaration in `families/`."""
+        super().__init_subclass__(**options)
+        if family is not None:
+            cls.shape_type = family.shape_type
+            cls.hugging_face = family.hugging_face
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.shape = shape
         self.loss_terms = LossTerms()
-        self.choice_counts = shape.n_layers, shape.experts_in_a_layer  # the size of the counts that end_step gets
+        self.choice_counts = shape.n_layers, shape.experts_in_a_layer  # the shape of `counts` in end_step
         self.compute_dtype: torch.dtype = torch.float32
+        # Called as make_attention(positions, documents, window). Context parallelism and the KV cache replace it.
         self.make_attention: Callable[[Tensor, Tensor | None, int], Attend] = CausalAttention
+        # On a pipeline stage, the modules of other stages are None, or missing from `layers`.
         self.tok_embeddings: nn.Embedding | None = nn.Embedding(shape.vocab_size, shape.dim)
         self.layers = nn.ModuleDict({str(index): self.make_layer(index) for index in range(shape.n_layers)})
         self.norm: nn.Module | None = RMSNorm(shape.dim, eps=shape.norm_eps)
         self.output: OutputHead | None = OutputHead(shape.dim, shape.vocab_size)
         self.tie_weights()
-
-    def make_block(self) -> nn.Module:
-        """A module called as block(hidden, rotations, attend), which returns the next hidden state."""
-        raise NotImplementedError
-
-    def make_layer(self, layer: int) -> nn.Module:
-        """Takes the place of make_block where blocks differ by layer."""
-        return self.make_block()
-
-    def block_init(self, layer: int, name: str) -> InitialValue:
-        """How a block's parameter or buffer starts, by its name within the block."""
-        raise self._no_initial_value(f"layers.{layer}.{name}")
-
-    def initial_value(self, name: str) -> InitialValue:
-        """How a parameter or buffer starts, by its full name. A subclass adds those that it has outside the blocks."""
-        if name.startswith("layers."):
-            _, layer, inner_name = name.split(".", 2)
-            return self.block_init(int(layer), inner_name)
-        if name == OUTPUT_WEIGHT or (name == EMBEDDING_WEIGHT and self.shape.tie_embeddings):
-            std = self.shape.dim**-0.5
-            return Normal(std, limit=3 * std)
-        if name == EMBEDDING_WEIGHT:
-            return Normal(1.0)
-        if name == "norm.weight":
-            return 1.0
-        raise self._no_initial_value(name)
-
-    def _no_initial_value(self, name: str) -> UserError:
-        method = "block_init(layer, name)" if name.startswith("layers.") else "initial_value(name)"
-        return UserError(f"{name} has no initial value. Return one from {type(self).__name__}.{method}.")
-
-    def block_tensor_plan(self) -> dict[str, ParallelStyle]:
-        """How tensor parallelism splits a block whose input and output are split by position."""
-        raise UserError(f"{type(self).__name__} has no tensor-parallel plan. Set tensor_parallel_degree = 1.")
-
-    def layer_tensor_plan(self, layer: int) -> dict[str, ParallelStyle]:
-        """Takes the place of block_tensor_plan where blocks differ by layer."""
-        return self.block_tensor_plan()
-
-    def end_step(self, counts: Tensor, *, applied: bool) -> dict[str, float]:
-        """Takes the step's counts of its blocks' choices in the whole job, [layers, choices]. Returns metrics.
-
-        State that the model keeps from step to step changes here, and only if the step was applied.
-        """
-        return {}
-
-    def reset_training_state(self) -> None:
-        """Called when a new run has loaded only weights. Resets what `end_step` keeps of the earlier run's steps."""
 
     def forward(
         self,
@@ -99,28 +65,77 @@ class Decoder(nn.Module):
         labels: Tensor | None = None,
         documents: Tensor | None = None,
     ) -> Tensor:
-        """From tokens (or an earlier stage's output) to logits, or with labels to their summed loss.
+        """Returns the logits [batch, seq, vocab_size], or with `labels` [batch, seq] the loss summed over tokens.
 
-        `positions` has a row for each row of x, as a pipeline splits both alike; all its rows are equal.
+        `x` holds token ids [batch, seq]. Between pipeline stages, the input and the output are hidden states instead.
+        `positions` is [batch, seq] with identical rows, because a pipeline splits it into microbatches together with x.
+        `documents` [batch, seq_len] gives the document at each position, and attention stays within a document.
         """
-        where = torch.arange(x.shape[1], device=x.device) if positions is None else positions[0]
+        positions = torch.arange(x.shape[1], device=x.device) if positions is None else positions[0]  # [seq]
         if self.tok_embeddings is not None:
-            x = self.tok_embeddings(x).to(self.compute_dtype)
+            x = self.tok_embeddings(x).to(self.compute_dtype)  # [batch, seq, dim]
         windows = [self.shape.window_of(int(layer)) for layer in self.layers]
-        attend = {window: self.make_attention(where, documents, window) for window in set(windows)}
-        rope = rotations(self.shape, where)
+        attend = {window: self.make_attention(positions, documents, window) for window in set(windows)}
+        rope = rotations(self.shape, positions)
         for (layer, block), window in zip(self.layers.items(), windows, strict=True):
-            x = self.loss_terms.attach(block(x, rope, attend[window]), int(layer), where, documents)
+            x = self.loss_terms.attach(block(x, rope, attend[window]), int(layer), positions, documents)
         if self.norm is not None:
             x = self.norm(x)
         return x if self.output is None else self.output(x, labels)
 
+    # What a subclass implements or overrides.
+
+    def make_block(self) -> nn.Module:
+        """Returns a module that is called as block(hidden, rotations, attend), and returns the next hidden state."""
+        raise NotImplementedError
+
+    def make_layer(self, layer: int) -> nn.Module:
+        """Override this instead of `make_block` if the blocks differ by layer."""
+        return self.make_block()
+
+    def block_init(self, layer: int, name: str) -> InitialValue:
+        """Returns the initial value of a block's parameter or buffer, given its name within the block."""
+        raise self._no_initial_value(f"layers.{layer}.{name}")
+
+    def initial_value(self, name: str) -> InitialValue:
+        """The same as `block_init`, given a full name. Override it for parameters and buffers outside the blocks."""
+        if name.startswith("layers."):
+            _, layer, name_in_block = name.split(".", 2)
+            return self.block_init(int(layer), name_in_block)
+        if name == OUTPUT_WEIGHT or (name == EMBEDDING_WEIGHT and self.shape.tie_embeddings):
+            std = self.shape.dim**-0.5
+            return Normal(std, limit=3 * std)
+        if name == EMBEDDING_WEIGHT:
+            return Normal(1.0)
+        if name == "norm.weight":
+            return 1.0
+        raise self._no_initial_value(name)
+
+    def block_tensor_plan(self) -> dict[str, ParallelStyle]:
+        """Returns a block's plan for `parallelize_module`. The block's input and output are sharded by sequence."""
+        raise UserError(f"{type(self).__name__} has no tensor-parallel plan. Set tensor_parallel_degree = 1.")
+
+    def layer_tensor_plan(self, layer: int) -> dict[str, ParallelStyle]:
+        """Override this as well as `block_tensor_plan` if the blocks differ by layer."""
+        return self.block_tensor_plan()
+
+    def end_step(self, counts: Tensor, *, applied: bool) -> dict[str, float]:
+        """Is called once after each step, and returns metrics.
+
+        `counts` [n_layers, n_experts] holds the step's tokens per expert, summed over all ranks. Update state that
+        lasts from step to step here, and only if the optimizer `applied` the step.
+        """
+        return {}
+
+    def reset_training_state(self) -> None:
+        """Resets the state that `end_step` keeps. Is called when a new run loads only the weights of another run."""
+
     def keep_only(self, module_names: Collection[str]) -> None:
-        """Makes this a pipeline stage. A subclass with parameters outside these modules removes them here too."""
-        modules = self.shape.module_names()
-        if len(module_names) < len(modules) and type(self).keep_only is Decoder.keep_only:
+        """Turns this model into a pipeline stage. Override it to assign parameters outside the usual modules."""
+        all_modules = self.shape.module_names()
+        if len(module_names) < len(all_modules) and type(self).keep_only is Decoder.keep_only:
             for name, _ in self.named_parameters():
-                if not name.startswith(tuple(f"{module}." for module in modules)):
+                if not name.startswith(tuple(f"{module}." for module in all_modules)):
                     raise UserError(
                         f"{name} belongs to no pipeline stage. Move it into the embedding, a block or the norm, "
                         f"or override {type(self).__name__}.keep_only to keep it on one stage."
@@ -132,51 +147,98 @@ class Decoder(nn.Module):
             if f"layers.{index}" not in module_names:
                 del self.layers[index]
 
-    def tie_weights(self) -> None:
-        if self.shape.tie_embeddings and self.tok_embeddings is not None and self.output is not None:
-            self.output.weight = self.tok_embeddings.weight
-
-    def named_weights(self) -> Iterator[tuple[str, nn.Parameter]]:
-        """As named_parameters, but a tied weight has the embedding's name on every stage."""
-        for name, weight in self.named_parameters():
-            yield EMBEDDING_WEIGHT if self.shape.tie_embeddings and name == OUTPUT_WEIGHT else name, weight
-
-    def saved_buffers(self) -> dict[str, Tensor]:
-        """The buffers that a checkpoint holds: all but those registered with persistent=False."""
-        if not (buffers := dict(self.named_buffers())):
-            return {}
-        return {name: buffers[name] for name in self.state_dict() if name in buffers}
-
-    def saved_sizes(self) -> dict[str, torch.Size]:
-        return {name: tensor.shape for name, tensor in (*self.named_weights(), *self.saved_buffers().items())}
+    # What the rest of the framework asks about the blocks, so that it need not know their modules.
 
     def experts(self) -> dict[str, Experts]:
         modules = self.layers.named_modules(prefix="layers")
         return {name: module for name, module in modules if isinstance(module, Experts)}
 
     def hidden_matrices(self) -> set[str]:
-        """The weights of the blocks' linear layers and experts: not embeddings, the head, routers, norms or biases."""
+        """The weights for optimizers such as Muon: those of the blocks' linear layers and experts, but not routers."""
         modules = self.layers.named_modules(prefix="layers")
-        stacks = {name for prefix, experts in self.experts().items() for name, _ in experts.named_parameters(prefix)}
-        return stacks | {f"{name}.weight" for name, module in modules if isinstance(module, nn.Linear)}
+        names = {f"{name}.weight" for name, module in modules if isinstance(module, nn.Linear)}
+        for prefix, experts in self.experts().items():
+            names.update(name for name, _ in experts.named_parameters(prefix))
+        return names
+
+    def matmul_weights(self, layer: int) -> dict[str, Tensor]:
+        """The weight of each plain matmul in a block, by the module name that activation checkpointing matches."""
+        weights: dict[str, Tensor] = {}
+        for name, module in self.layers[str(layer)].named_modules():
+            if isinstance(module, nn.Linear):
+                weights[name] = module.weight
+            elif isinstance(module, Router):
+                weights[f"{name}.gate"] = module.weight  # upstream's configs call it router.gate
+        return weights
+
+    def custom_matmuls(self) -> list[str]:
+        """Describes the blocks' matmuls that are not `nn.Linear` modules, and so are not converted to float8."""
+        return ["the experts and their routers"] if self.experts() else []
+
+    @property
+    def has_graph_breaks(self) -> bool:
+        """Whether torch.compile cannot capture some block as one graph. It is the same on all pipeline stages."""
+        return self.shape.experts_in_a_layer > 0
+
+    def compile_kernels(self, compiler: Callable[[Any], Any]) -> None:
+        """Compiles the kernels that run between a block's graphs. `compiler` allows any number of rows."""
+        for experts in self.experts().values():
+            experts.compile_kernels(compiler)
+
+    def device_warnings(self, device: torch.device) -> Iterator[str]:
+        """Warnings about kernels that this model needs for speed and that the device lacks."""
+        if self.shape.experts_in_a_layer and device.type == "cuda" and not has_grouped_gemm(device, self.compute_dtype):
+            dtype = str(self.compute_dtype).removeprefix("torch.")
+            yield (
+                f"PyTorch has no grouped GEMM for {dtype} on {device_name(device)}: it needs bfloat16 and an H100 or "
+                "B200. The experts run one after another, with a host sync for each matmul, which is much slower."
+            )
+
+    # Weights and buffers.
+
+    def tie_weights(self) -> None:
+        if self.shape.tie_embeddings and self.tok_embeddings is not None and self.output is not None:
+            self.output.weight = self.tok_embeddings.weight
+
+    def named_weights(self) -> Iterator[tuple[str, nn.Parameter]]:
+        """Like `named_parameters`, but a tied weight has the embedding's name on every pipeline stage."""
+        for name, weight in self.named_parameters():
+            is_tied = self.shape.tie_embeddings and name == OUTPUT_WEIGHT
+            yield EMBEDDING_WEIGHT if is_tied else name, weight
+
+    def parameter_count(self) -> int:
+        return sum(weight.numel() for weight in self.parameters())
+
+    def saved_buffers(self) -> dict[str, Tensor]:
+        """The persistent buffers, which checkpoints include."""
+        buffers = dict(self.named_buffers())
+        if not buffers:
+            return {}
+        return {name: buffers[name] for name in self.state_dict() if name in buffers}
+
+    def saved_sizes(self) -> dict[str, torch.Size]:
+        """The size of each of the model's tensors in a checkpoint."""
+        return {name: tensor.shape for name, tensor in (*self.named_weights(), *self.saved_buffers().items())}
 
     def materialize(self, device: torch.device, seed: int | None, buffer_device: torch.device | None = None) -> None:
-        """Leave the meta device. With no seed, the caller loads the weights and the saved buffers.
+        """Moves the model off the meta device, and initializes it.
 
-        Where the weights are offloaded, `buffer_device` is the one that computes, as nothing fetches buffers.
+        Without a seed, only the non-persistent buffers are initialized, and the caller loads the rest. With CPU
+        offload, `buffer_device` is the compute device, because FSDP does not move buffers there.
         """
         self.to_empty(device=device)
         self.tie_weights()  # to_empty unties plain tensors
         for module in self.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(buffer_device or device))
-        saved = self.saved_buffers()
+        persistent = self.saved_buffers()
         for name, buffer in self.named_buffers():
-            if name not in saved and isinstance(self.initial_value(name), Normal):
+            if name not in persistent and isinstance(self.initial_value(name), Normal):
                 raise UserError(
-                    f"The buffer {name} is drawn at random, so a resume needs it saved: make it persistent."
+                    f"The buffer {name} is initialized at random, so resuming needs it in the checkpoint: "
+                    "make it persistent."
                 )
-            if name not in saved or seed is not None:
+            if name not in persistent or seed is not None:
                 self._initialize(name, buffer, seed or 0)
         if seed is not None:
             for name, weight in self.named_weights():
@@ -184,9 +246,10 @@ class Decoder(nn.Module):
 
     def _initialize(self, name: str, tensor: Tensor, seed: int) -> None:
         value: InitialValue | None = self.initial_value(name)
-        if value is None:  # a user's method that ran off its end
+        if value is None:  # a subclass's method ended without a return statement
             raise self._no_initial_value(name)
         initialize(tensor, name, value, seed)
 
-    def parameter_count(self) -> int:
-        return sum(weight.numel() for weight in self.parameters())
+    def _no_initial_value(self, name: str) -> UserError:
+        method = "block_init(layer, name)" if name.startswith("layers.") else "initial_value(name)"
+        return UserError(f"{name} has no initial value. Return one from {type(self).__name__}.{method}.")

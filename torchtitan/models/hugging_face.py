@@ -1,17 +1,23 @@
-"""How a family and transformers name the same sizes and weights. Imports no torch."""
+"""Maps a family's sizes and weights to and from those of transformers. Imports no torch.
 
+`HuggingFaceFormat` covers dense models, and `SparseFormat` adds experts. `hf/` reads and writes the files.
+"""
+
+import math
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from torchtitan.errors import UserError, refuse
-from torchtitan.models.shape import HIGH_FREQUENCY_FACTOR, LOW_FREQUENCY_FACTOR, ORIGINAL_CONTEXT, Shape
+from torchtitan.models.shape import HIGH_FREQUENCY_FACTOR, LOW_FREQUENCY_FACTOR, ORIGINAL_CONTEXT, Shape, SparseShape
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 CONTEXT_KEY = "max_position_embeddings"
-_SIZES = {
+# The key in config.json for each field of Shape.
+_SIZE_KEYS = {
     "dim": "hidden_size",
     "n_layers": "num_hidden_layers",
     "n_heads": "num_attention_heads",
@@ -19,22 +25,24 @@ _SIZES = {
     "ffn_hidden_dim": "intermediate_size",
     "vocab_size": "vocab_size",
 }
-_MAX_LAYERS = 10_000  # as for model.n_layers
 _LLAMA_3_ROPE = {
     "low_freq_factor": LOW_FREQUENCY_FACTOR,
     "high_freq_factor": HIGH_FREQUENCY_FACTOR,
     "original_max_position_embeddings": ORIGINAL_CONTEXT,
 }
+_MAX_LAYERS = 10_000  # the same limit as for model.n_layers
+_MAX_EXPERTS = 2**16  # the same limit as for model.n_experts
+_ROUTER_COUNTS = "moe.router.previous_counts"  # a buffer that transformers does not have
 
 
 class HuggingFaceFormat:
-    """What the built-in families share. A subclass names its transformers class, and adds what differs."""
+    """The mapping for a Llama-like model. A subclass names its transformers class, and overrides what differs."""
 
     model_type: ClassVar[str]
     class_name: ClassVar[str]
-    # What transformers assumes for a key that config.json leaves out.
+    # The values that transformers assumes for keys that config.json leaves out.
     defaults: ClassVar[dict[str, Any]] = {CONTEXT_KEY: 2048}
-    # Keys of config.json for which we can represent only this value.
+    # The keys of config.json for which only this value is supported.
     fixed: ClassVar[dict[str, Any]] = {
         "hidden_act": "silu",
         "attention_dropout": 0,
@@ -44,6 +52,7 @@ class HuggingFaceFormat:
         "transformers_weights": None,
         "is_causal": True,
     }
+    # The name in transformers for each of our weights: outside the blocks, and within a block.
     top_level_names: ClassVar[dict[str, str]] = {
         "tok_embeddings.weight": "model.embed_tokens.weight",
         "norm.weight": "model.norm.weight",
@@ -57,143 +66,258 @@ class HuggingFaceFormat:
         "feed_forward.w2.weight": "mlp.down_proj.weight",
         "feed_forward.w3.weight": "mlp.up_proj.weight",
     }
-    # RoPE pairs adjacent rows of these weights here, and rows half a head apart there.
+    # The rows of these weights are permuted on import and export. Our RoPE rotates pairs of adjacent channels, while
+    # that of transformers pairs channel i with channel i + head_dim / 2.
     rotated: ClassVar[tuple[str, ...]] = ("wq.weight", "wk.weight")
 
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
-        self.names = dict(self.top_level_names)  # theirs by ours, for the whole model
+        self.names = dict(self.top_level_names)  # maps each of our full names to the one in transformers
         for layer in range(shape.n_layers):
-            for ours, theirs in self.names_in_block(layer).items():
-                self.names[f"layers.{layer}.{ours}"] = f"model.layers.{layer}.{theirs}"
+            for name, hf_name in self.names_in_block(layer).items():
+                self.names[f"layers.{layer}.{name}"] = f"model.layers.{layer}.{hf_name}"
 
     def names_in_block(self, layer: int) -> Mapping[str, str]:
         return self.block_names
 
     def export_weight(self, name: str, weight: "Tensor") -> dict[str, "Tensor"]:
-        """The tensors that transformers stores for a whole weight. On the meta device, this gives their sizes."""
+        """Converts a full weight to the tensors that transformers stores. With a meta tensor, it gives their sizes."""
         if name.endswith(self.rotated):
+            # [heads, head_dim / 2, 2, ...] -> [heads, 2, head_dim / 2, ...]
             weight = weight.unflatten(0, (-1, self.shape.head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
         return {self.names[name]: weight}
 
     def import_shard(self, name: str, ranges: list[range], stored: Mapping[str, Any]) -> "Tensor":
-        """Reads these ranges of a weight from the stored tensors, which load only what is sliced out of them."""
-        tensor, head_dim = stored[self.names[name]], self.shape.head_dim
-        spans = [slice(span.start, span.stop) for span in ranges]
+        """Reads one range in each dimension of a weight. The `stored` tensors load only the slices that are taken."""
+        tensor = stored[self.names[name]]
+        slices = [slice(span.start, span.stop) for span in ranges]
         if not name.endswith(self.rotated):
-            return tensor[tuple(spans)]
-        rows, *others = spans
-        first, last = rows.start // head_dim * head_dim, -(-rows.stop // head_dim) * head_dim  # whole heads
-        heads = tensor[(slice(first, last), *others)]
-        paired = heads.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        return paired[rows.start - first : rows.stop - first]
+            return tensor[tuple(slices)]
+        # Rows are permuted within a head, so read whole heads, and cut the shard out of them afterwards.
+        head_dim = self.shape.head_dim
+        rows, *other_slices = slices
+        start = rows.start // head_dim * head_dim
+        stop = math.ceil(rows.stop / head_dim) * head_dim
+        heads = tensor[(slice(start, stop), *other_slices)]
+        # [heads, 2, head_dim / 2, ...] -> [heads, head_dim / 2, 2, ...]
+        permuted = heads.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
+        return permuted[rows.start - start : rows.stop - start]
 
     def as_exported(self, stored: Mapping[str, Any]) -> dict[str, Any]:
-        """The stored tensors under the names that `export_weight` gives, where transformers has other layouts too."""
+        """Presents a folder's tensors as `export_weight` would write them, where transformers also has other forms."""
         return dict(stored)
 
     @classmethod
     def read_sizes(cls, stated: Mapping[str, Any], path: Path) -> dict[str, Any]:
-        """The fields of a Shape, from the content of the config.json at `path`."""
+        """Returns the fields of a Shape. `stated` is the content of the config.json at `path`."""
         config = cls.with_defaults(stated)
         config.setdefault("num_key_value_heads", config.get("num_attention_heads"))
-        rope = _rope_of(config)
+        rope = _rope_parameters(config)
         if not isinstance(rope, dict):
             raise UserError(f"{path}: rope_scaling must be an object.")
-        kind: Any = rope.get("rope_type", rope.get("type", "default"))
-        if kind == "llama3":
+        rope_type: Any = rope.get("rope_type", rope.get("type", "default"))
+        if rope_type == "llama3":
             key = "original_max_position_embeddings"
-            rope = rope | {key: config.get(key, rope.get(key, cls.context_of(config)))}  # in transformers' order
-        counts: dict[str, Any] = {theirs: config.get(theirs) for theirs in _SIZES.values()}
-        counts["head_dim"] = config.get("head_dim", 1)
-        numbers: dict[str, Any] = {
+            rope = rope | {key: config.get(key, rope.get(key, cls.context_of(config)))}  # as transformers resolves it
+
+        integers: dict[str, Any] = {key: config.get(key) for key in _SIZE_KEYS.values()}
+        integers["head_dim"] = config.get("head_dim", 1)
+        floats: dict[str, Any] = {
             "norm_eps": config.get("rms_norm_eps", 1e-6),
             "rope_theta": rope.get("rope_theta", config.get("rope_theta", 10_000.0)),
-            "rope_scaling": rope.get("factor") if kind == "llama3" else 1.0,
+            "rope_scaling": rope.get("factor") if rope_type == "llama3" else 1.0,
         }
         refuse(
-            f"{path}: {key} must be a positive {'integer' if key in counts else 'number'}, not {value!r}."
-            for key, value in (counts | numbers).items()
-            if type(value) not in ((int,) if key in counts else (int, float)) or not 0 < value < float("inf")
+            f"{path}: {key} must be a positive {'integer' if key in integers else 'number'}, not {value!r}."
+            for key, value in (integers | floats).items()
+            if type(value) not in ((int,) if key in integers else (int, float)) or not 0 < value < math.inf
         )
-        if counts["num_hidden_layers"] > _MAX_LAYERS:
+        if integers["num_hidden_layers"] > _MAX_LAYERS:
             raise UserError(f"{path}: num_hidden_layers is over the limit of {_MAX_LAYERS:,}.")
-        refuse(f"{path} has {feature}, which we cannot represent." for feature in cls._foreign(config, rope, kind))
-        sizes = {ours: counts[theirs] for ours, theirs in _SIZES.items()}
+        unsupported = cls._unsupported_features(config, rope, rope_type)
+        refuse(f"{path} has {feature}, which is not supported." for feature in unsupported)
+
+        sizes = {name: integers[key] for name, key in _SIZE_KEYS.items()}
         head_dim = config.get("head_dim", sizes["dim"] // sizes["n_heads"])
-        if head_dim * sizes["n_heads"] != sizes["dim"]:  # otherwise it follows model.dim and model.n_heads
+        if head_dim * sizes["n_heads"] != sizes["dim"]:  # otherwise left unset, to follow model.dim and model.n_heads
             sizes["head_dim"] = head_dim
-        sizes |= {name: float(value) for name, value in numbers.items()}
+        sizes |= {name: float(value) for name, value in floats.items()}
         return sizes | {"tie_embeddings": bool(config.get("tie_word_embeddings"))}
 
     @classmethod
     def with_defaults(cls, stated: Mapping[str, Any]) -> dict[str, Any]:
-        """A null turns a default off, as with Mistral's sliding window."""
+        """Fills in the defaults. A null in config.json removes a default, such as Mistral's sliding window."""
         return {key: value for key, value in {**cls.defaults, **stated}.items() if value is not None}
 
     @classmethod
     def context_of(cls, config: Mapping[str, Any]) -> int:
+        """The context length that a config.json states, or else the default of transformers."""
         stated = config.get(CONTEXT_KEY)
         return int(stated if isinstance(stated, int | float) else cls.defaults[CONTEXT_KEY])
 
     @classmethod
-    def _foreign(cls, config: dict[str, Any], rope: dict[str, Any], rope_kind: str) -> Iterator[str]:
-        for key, value in (cls.fixed | (_LLAMA_3_ROPE if rope_kind == "llama3" else {})).items():
-            if (stated := rope.get(key, config.get(key, value))) != value:
+    def _unsupported_features(cls, config: dict[str, Any], rope: dict[str, Any], rope_type: str) -> Iterator[str]:
+        supported_values = cls.fixed | (_LLAMA_3_ROPE if rope_type == "llama3" else {})
+        for key, supported in supported_values.items():
+            stated = rope.get(key, config.get(key, supported))
+            if stated != supported:
                 yield f"{key} = {stated!r}"
-        if rope_kind not in ("default", "llama3"):
-            yield f"rope_type = {rope_kind!r}"
-        if nested := [key for key in ("full_attention", "sliding_attention") if key in rope]:
-            yield f"rope_parameters of its own for {nested[0]}"
+        if rope_type not in ("default", "llama3"):
+            yield f"rope_type = {rope_type!r}"
+        if layer_types := [key for key in ("full_attention", "sliding_attention") if key in rope]:
+            yield f"rope_parameters of its own for {layer_types[0]}"
 
     def problems(self) -> Iterator[str]:
-        """What the transformers class cannot represent of this shape."""
+        """The reasons why the transformers class cannot represent this shape."""
         yield from ()
 
-    def new_context(self) -> int:
-        """The context of a model without a base."""
+    def default_context_length(self) -> int:
+        """The context length to export for a model that was trained from scratch."""
         return self.defaults[CONTEXT_KEY]
 
     def write_config(self, seq_len: int, base: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        """The base model's config.json, if there is one, with the shape's values."""
+        """Returns the config.json to export: that of the `base` model, if there is one, updated with our sizes."""
         shape = self.shape
-        new = {"architectures": [self.class_name], "model_type": self.model_type, "hidden_act": "silu"}
-        config: dict[str, Any] = dict(base or {**new, CONTEXT_KEY: self.new_context()})
-        config |= {theirs: getattr(shape, ours) for ours, theirs in _SIZES.items()}
+        from_scratch = {
+            "architectures": [self.class_name],
+            "model_type": self.model_type,
+            "hidden_act": "silu",
+            CONTEXT_KEY: self.default_context_length(),
+        }
+        config: dict[str, Any] = dict(base or from_scratch)
+        config |= {key: getattr(shape, name) for name, key in _SIZE_KEYS.items()}
         config |= {"rms_norm_eps": shape.norm_eps, "tie_word_embeddings": shape.tie_embeddings}
         if "head_dim" in self.defaults | config or shape.head_dim * shape.n_heads != shape.dim:
             config["head_dim"] = shape.head_dim
         if seq_len > self.context_of(config):
             config[CONTEXT_KEY] = seq_len
-        return config | _their_rope(shape, config)
+        return config | _rope_keys_to_export(shape, config)
 
 
-def read_window(config: Mapping[str, Any], path: Path) -> int:
-    """From a config with its defaults. 0 means none."""
+class SparseFormat(HuggingFaceFormat):
+    """Adds experts. We stack all experts in one tensor, and transformers stores them one by one, or fused."""
+
+    shape: SparseShape
+    module_name: ClassVar[str]  # the name of the MoE module within a block of transformers
+    expert_names: ClassVar[dict[str, str]]  # the names in transformers for w1, w2 and w3
+
+    def names_in_block(self, layer: int) -> Mapping[str, str]:
+        if layer in self.shape.dense_layers:
+            return self.block_names
+        names = {name: hf_name for name, hf_name in self.block_names.items() if not name.startswith("feed_forward.")}
+        for name, hf_name in self.expert_names.items():
+            names[f"moe.experts.{name}"] = f"{self.module_name}.experts.{{}}.{hf_name}.weight"  # {} is the expert
+        return names | {"moe.router.weight": f"{self.module_name}.gate.weight", _ROUTER_COUNTS: ""}
+
+    def export_weight(self, name: str, weight: "Tensor") -> dict[str, "Tensor"]:
+        if name.endswith(_ROUTER_COUNTS):
+            return {}
+        if ".moe.experts." not in name:
+            return super().export_weight(name, weight)
+        return {self.names[name].format(expert): matrix for expert, matrix in enumerate(weight)}
+
+    def import_shard(self, name: str, ranges: list[range], stored: Mapping[str, Any]) -> "Tensor":
+        import torch
+
+        if name.endswith(_ROUTER_COUNTS):
+            return torch.zeros(len(ranges[0]))
+        if ".moe.experts." not in name:
+            return super().import_shard(name, ranges, stored)
+        experts, *matrix_ranges = ranges
+        slices = tuple(slice(span.start, span.stop) for span in matrix_ranges)
+        return torch.stack([stored[self.names[name].format(expert)][slices] for expert in experts])
+
+    def as_exported(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """Splits fused experts into one matrix for each expert. Every family stores fused experts under `mlp`."""
+        tensors = dict(stored)
+        n_experts, dim, hidden_dim = self.shape.n_experts, self.shape.dim, self.shape.expert_hidden_dim
+        fused_sizes = {"gate_up_proj": [n_experts, 2 * hidden_dim, dim], "down_proj": [n_experts, dim, hidden_dim]}
+        fused_rows = {
+            "w1": ("gate_up_proj", range(hidden_dim)),
+            "w3": ("gate_up_proj", range(hidden_dim, 2 * hidden_dim)),
+            "w2": ("down_proj", range(dim)),
+        }
+        for layer in self.shape.sparse_layers:
+            prefix, hf_prefix = f"layers.{layer}.moe", f"model.layers.{layer}.mlp"
+            fused = {name: stored.get(f"{hf_prefix}.experts.{name}") for name in fused_sizes}
+            if any(tensor is None or tensor.get_shape() != fused_sizes[name] for name, tensor in fused.items()):
+                continue
+            for name in fused:
+                del tensors[f"{hf_prefix}.experts.{name}"]
+            if f"{hf_prefix}.gate.weight" in tensors:
+                tensors[self.names[f"{prefix}.router.weight"]] = tensors.pop(f"{hf_prefix}.gate.weight")
+            for weight, (name, rows) in fused_rows.items():
+                pattern = self.names[f"{prefix}.experts.{weight}"]
+                for expert in range(n_experts):
+                    tensors[pattern.format(expert)] = _ExpertSlice(fused[name], expert, rows)
+        return tensors
+
+    @classmethod
+    def read_sizes(cls, stated: Mapping[str, Any], path: Path) -> dict[str, Any]:
+        config = cls.with_defaults(stated)
+        # transformers accepts either key, for both Mixtral and Qwen3-MoE.
+        keys = [key for key in ("num_experts", "num_local_experts") if stated.get(key) is not None]
+        if len(keys) == 2 and stated[keys[0]] != stated[keys[1]]:
+            raise UserError(f"{path}: num_experts and num_local_experts disagree.")
+        n_experts = read_positive_int(config, keys[0] if keys else "num_local_experts", path, _MAX_EXPERTS)
+        n_active = read_positive_int(config, "num_experts_per_tok", path, n_experts)
+        return super().read_sizes(stated, path) | {"n_experts": n_experts, "n_active_experts": n_active}
+
+    def write_config(self, seq_len: int, base: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """Leaves router_aux_loss_coef unchanged, because the balancing loss of transformers has another formula."""
+        config = super().write_config(seq_len, base)
+        for key in {"num_experts", "num_local_experts"} & config.keys():
+            config[key] = self.shape.n_experts
+        return config | {"num_experts_per_tok": self.shape.n_active_experts}
+
+
+@dataclass(frozen=True)
+class _ExpertSlice:
+    """One expert's matrix within a stored, fused tensor. Like that tensor, it loads only the slices that are taken."""
+
+    fused: Any  # [experts, rows, columns]
+    expert: int
+    rows: range
+
+    def get_shape(self) -> list[int]:
+        return [len(self.rows), self.fused.get_shape()[2]]
+
+    def __getitem__(self, slices: tuple[slice, slice]) -> "Tensor":
+        rows = self.rows[slices[0]]
+        return self.fused[self.expert : self.expert + 1, rows.start : rows.stop, slices[1]][0]
+
+
+def read_positive_int(config: Mapping[str, Any], key: str, path: Path, maximum: int = 2**31) -> int:
+    value = config.get(key)
+    if type(value) is not int or not 0 < value <= maximum:
+        raise UserError(f"{path}: {key} must be an integer from 1 to {maximum:,}, not {value!r}.")
+    return value
+
+
+def read_sliding_window(config: Mapping[str, Any], path: Path) -> int:
+    """Returns 0 for full attention. `config` must have its defaults filled in."""
     window = config.get("sliding_window")
     if window is not None and (type(window) is not int or not 0 < window < 2**63):
         raise UserError(f"{path}: sliding_window must be a positive integer or null, not {window!r}.")
     return window or 0
 
 
-def _rope_of(config: dict[str, Any]) -> Any:
-    """transformers 4 writes the first key and 5 the second. Both obey the first."""
+def _rope_parameters(config: dict[str, Any]) -> Any:
+    """transformers 4 writes rope_scaling, and transformers 5 rope_parameters. Both prefer rope_scaling if it is set."""
     return config.get("rope_scaling") or config.get("rope_parameters") or {}
 
 
-def _their_rope(shape: Shape, config: dict[str, Any]) -> dict[str, Any]:
-    """Always in transformers 4's spelling too, since it and other tools ignore rope_parameters in silence."""
-    rope = dict(_rope_of(config))
+def _rope_keys_to_export(shape: Shape, config: dict[str, Any]) -> dict[str, Any]:
+    """Always includes the keys of transformers 4, because it and other tools silently ignore rope_parameters."""
+    rope = dict(_rope_parameters(config))
     is_scaled = rope.get("rope_type", rope.get("type")) == "llama3"
-    if (rope["factor"] if is_scaled else 1) != shape.rope_scaling:
+    stated_factor = rope["factor"] if is_scaled else 1
+    if stated_factor != shape.rope_scaling:
         is_scaled = shape.rope_scaling != 1
         rope = {"rope_type": "llama3", "factor": shape.rope_scaling, **_LLAMA_3_ROPE} if is_scaled else {}
     rope.pop("rope_theta", None)
     keys: dict[str, Any] = {"rope_theta": shape.rope_theta, "rope_scaling": rope if is_scaled else None}
     if "rope_parameters" in config:
-        keys["rope_parameters"] = {
-            "rope_type": "llama3" if is_scaled else "default",
-            **rope,
-            "rope_theta": shape.rope_theta,
-        }
+        rope_type = "llama3" if is_scaled else "default"
+        keys["rope_parameters"] = {"rope_type": rope_type, **rope, "rope_theta": shape.rope_theta}
     return keys

@@ -1,107 +1,55 @@
-"""The families that `model.name` can name. Imports no torch, so that a configuration is checked without it."""
+"""Finds a model's family and sizes from a config, a checkpoint or a Hugging Face folder. Imports no torch."""
 
-import pkgutil
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torchtitan.config.schema import ModelConfig
-from torchtitan.errors import UserError, did_you_mean
+from torchtitan.errors import UserError, did_you_mean, refuse
+from torchtitan.models.families import Family, llama, mistral, mixtral, qwen2, qwen3, qwen3_moe
 from torchtitan.models.hugging_face import HuggingFaceFormat
-from torchtitan.models.llama import family as llama
-from torchtitan.models.mistral import family as mistral
-from torchtitan.models.mixtral import family as mixtral
-from torchtitan.models.qwen2 import family as qwen2
-from torchtitan.models.qwen3 import family as qwen3
-from torchtitan.models.qwen3_moe import family as qwen3_moe
 from torchtitan.models.shape import Shape, complete_shape
 from torchtitan.utils.files import read_json_object
 from torchtitan.utils.hub import local_folder
 from torchtitan.utils.log import logger
+from torchtitan.utils.registry import Registry
 
 if TYPE_CHECKING:
     from torchtitan.models.decoder import Decoder
 
-
-@dataclass(frozen=True)
-class Architecture:
-    """A model family."""
-
-    build: Callable[[Shape], "Decoder"]
-    flavors: Mapping[str, Mapping[str, Any]]
-    shape_type: type[Shape] = Shape
-    hugging_face: type[HuggingFaceFormat] | None = None
-
-
-def _on_first_use(model_class: str) -> Callable[[Shape], "Decoder"]:
-    return lambda shape: pkgutil.resolve_name(f"torchtitan.models.{model_class}")(shape)
-
-
+# Checkpoints record these names, so they must not change.
 BUILT_IN = {
-    "llama3": Architecture(_on_first_use("llama.model:Llama"), llama.FLAVORS, Shape, llama.LlamaFormat),
-    "mistral": Architecture(
-        _on_first_use("mistral.model:Mistral"), mistral.FLAVORS, mistral.MistralShape, mistral.MistralFormat
-    ),
-    "qwen2": Architecture(_on_first_use("qwen2.model:Qwen2"), qwen2.FLAVORS, qwen2.QwenShape, qwen2.Qwen2Format),
-    "qwen3": Architecture(_on_first_use("qwen3.model:Qwen3"), qwen3.FLAVORS, qwen2.QwenShape, qwen3.Qwen3Format),
-    "qwen3_moe": Architecture(
-        _on_first_use("qwen3_moe.model:Qwen3Moe"), qwen3_moe.FLAVORS, qwen3_moe.Qwen3MoeShape, qwen3_moe.Qwen3MoeFormat
-    ),
-    "mixtral": Architecture(
-        _on_first_use("mixtral.model:Mixtral"), mixtral.FLAVORS, mixtral.MixtralShape, mixtral.MixtralFormat
-    ),
+    "llama3": llama.FAMILY,
+    "mistral": mistral.FAMILY,
+    "qwen2": qwen2.FAMILY,
+    "qwen3": qwen3.FAMILY,
+    "qwen3_moe": qwen3_moe.FAMILY,
+    "mixtral": mixtral.FAMILY,
 }
-_REGISTERED: dict[str, Architecture] = {}
+FAMILIES = Registry("model", BUILT_IN)
 
 
 def register_model(name: str, build: Callable[[Shape], "Decoder"], flavors: Mapping[str, Mapping[str, Any]]) -> None:
-    """Adds a family. `build` is its Decoder subclass; a flavor gives dim, n_layers, n_heads and any other size."""
-    if name in _REGISTERED or name == "llama3":
-        raise UserError(f"There is a model named {name} already.")
-    if name in BUILT_IN:  # a user's own came first, and their checkpoints carry its name
+    """Adds a family. `build` is its Decoder subclass, and each flavor gives dim, n_layers, n_heads and other sizes."""
+    family = Family(build, flavors, getattr(build, "shape_type", Shape), getattr(build, "hugging_face", None))
+    # A plugin may be older than the built-in family of the same name, and its checkpoints record that name.
+    # Only llama3 has always been built in.
+    FAMILIES.register(name, family, may_replace_built_in=name != "llama3")
+    if name in BUILT_IN:
         logger.warning(f"The registered model {name} takes the place of the built-in one.")
-    shape_type, hugging_face = getattr(build, "shape_type", Shape), getattr(build, "hugging_face", None)
-    _REGISTERED[name] = Architecture(build, flavors, shape_type, hugging_face)
 
 
 def is_registered(name: str) -> bool:
-    """Whether the family is a user's own."""
-    return name in _REGISTERED
+    """Whether the family comes from a plugin."""
+    return name in FAMILIES and not FAMILIES.is_built_in(name)
 
 
-def architecture(name: str) -> Architecture:
-    known = BUILT_IN | _REGISTERED
-    if name not in known:
-        raise UserError(f"model.name takes {', '.join(known)}, not {name!r}.{did_you_mean(name, known)}")
-    return known[name]
-
-
-def formats() -> dict[str, type[HuggingFaceFormat]]:
-    """By family, the built-in ones first."""
-    return {name: family.hugging_face for name, family in (BUILT_IN | _REGISTERED).items() if family.hugging_face}
-
-
-def read_folder(folder: Path, preferred: str = "") -> tuple[str, dict[str, Any]]:
-    """The family and the sizes that a folder's config.json describes. Several families may share its model_type."""
-    path, known = folder / "config.json", formats()
-    config = read_json_object(path)
-    for name in (preferred, *known):
-        if name in known and known[name].model_type == config.get("model_type"):
-            return name, known[name].read_sizes(config, path)
-    described = f"model_type {config.get('model_type')!r} {config.get('architectures') or ''}".strip()
-    types = ", ".join(dict.fromkeys(each.model_type for each in known.values()))
-    raise UserError(f"{path} describes {described}; only {types} can be loaded.")
-
-
-def context_of(config: Mapping[str, Any]) -> int:
-    """The longest sequence that a config.json allows."""
-    matching = (each for each in formats().values() if each.model_type == config.get("model_type"))
-    return next(matching, HuggingFaceFormat).context_of(config)
+def architecture(name: str) -> Family:
+    return FAMILIES.lookup(name, "model.name")
 
 
 def resolve_family(model: ModelConfig) -> tuple[str, Mapping[str, Any]]:
-    """The family's name and the flavor's sizes. With the flavor auto, both come from config.json."""
+    """Returns the family's name and the flavor's sizes. With the flavor `auto`, both come from config.json."""
     flavors = architecture(model.name).flavors
     if model.flavor == "auto" and model.hf_assets_path:
         folder = local_folder(model.hf_assets_path, "model.hf_assets_path", ["config.json"])
@@ -126,7 +74,84 @@ def resolve_shape(model: ModelConfig, tokenizer_size: int | None) -> Shape:
 
 
 def saved_shape(name: str, sizes: Mapping[str, Any]) -> Shape:
-    """The shape in a checkpoint's manifest. A size that it lacks has its default."""
-    if name not in BUILT_IN | _REGISTERED:
+    """Builds the shape that a checkpoint's manifest records. Sizes that an older manifest lacks get their defaults."""
+    if name not in FAMILIES:
         raise UserError(f"The model {name} is not built in. Name the module that registers it with --custom_import.")
-    return architecture(name).shape_type(**sizes)
+    return FAMILIES[name].shape_type(**sizes)
+
+
+def formats() -> dict[str, type[HuggingFaceFormat]]:
+    """The Hugging Face format of each family that has one, with the built-in families first."""
+    return {name: family.hugging_face for name, family in FAMILIES.items() if family.hugging_face}
+
+
+def read_folder(folder: Path, preferred: str = "") -> tuple[str, dict[str, Any]]:
+    """Returns the family and the sizes that a Hugging Face folder's config.json describes.
+
+    Several families may share a model_type. The `preferred` one is then chosen if it is among them.
+    """
+    path = folder / "config.json"
+    config = read_json_object(path)
+    known = formats()
+    for name in (preferred, *known):
+        if name in known and known[name].model_type == config.get("model_type"):
+            return name, known[name].read_sizes(config, path)
+    described = f"model_type {config.get('model_type')!r} {config.get('architectures') or ''}".strip()
+    supported = ", ".join(dict.fromkeys(format_type.model_type for format_type in known.values()))
+    raise UserError(f"{path} describes {described}; only {supported} can be loaded.")
+
+
+def context_of(config: Mapping[str, Any]) -> int:
+    """The context length that a config.json states, or else the default of its model_type."""
+    matching = (format_type for format_type in formats().values() if format_type.model_type == config.get("model_type"))
+    return next(matching, HuggingFaceFormat).context_of(config)
+
+
+def hugging_face_format(name: str, shape: Shape) -> HuggingFaceFormat:
+    """Returns the format to export a model with, or raises an error that says why it cannot be exported."""
+    refuse(f"{name} cannot be exported: {problem}" for problem in export_problems(name, shape))
+    format_type = architecture(name).hugging_face
+    assert format_type is not None
+    return format_type(shape)
+
+
+def export_problems(name: str, shape: Shape) -> Iterator[str]:
+    yield from mapping_problems(name, shape)
+    if format_type := architecture(name).hugging_face:
+        yield from format_type(shape).problems()
+
+
+def mapping_problems(name: str, shape: Shape) -> Iterator[str]:
+    """Reports a model whose weights differ from those that its Hugging Face format maps.
+
+    Only a plugin's model can differ, so only then is the model built and torch imported.
+    """
+    family = architecture(name)
+    if family.hugging_face is None:
+        yield "Its class has no Hugging Face format. Set its `hugging_face` to a subclass of HuggingFaceFormat."
+        return
+    if not is_registered(name):
+        return
+    sizes = _checkpoint_sizes(family, shape)
+    mapped = family.hugging_face(shape).names
+    # A model that inherits a built-in format must also keep the sizes of that family's weights.
+    built_in = next((other for other in BUILT_IN.values() if other.hugging_face is family.hugging_face), None)
+    expected = _checkpoint_sizes(built_in, shape) if built_in else sizes
+    tied = {"output.weight"} if shape.tie_embeddings else set()
+    differences = [
+        *(f"has {weight}" for weight in sizes if weight not in mapped),
+        *(f"lacks {weight}" for weight in mapped if weight not in sizes and weight not in tied),
+        *(f"has a {weight} of another size" for weight, size in sizes.items() if expected.get(weight, size) != size),
+    ]
+    if differences:
+        yield (
+            f"Unlike {family.hugging_face.class_name}, it {differences[0]}. Override its class's `hugging_face` with "
+            f"a subclass of {family.hugging_face.__name__} whose block_names and top_level_names map its weights."
+        )
+
+
+def _checkpoint_sizes(family: Family, shape: Shape) -> dict[str, tuple[int, ...]]:
+    import torch
+
+    with torch.device("meta"):
+        return dict(family.build(shape).saved_sizes())

@@ -1,4 +1,4 @@
-"""A model's sizes."""
+"""A model's sizes, which transformers calls its config. Imports no torch."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, fields
@@ -7,18 +7,22 @@ from typing import Any
 from torchtitan.config.schema import ModelConfig
 from torchtitan.errors import UserError, nearest_values
 
-# Fields that no weight's size depends on, so that trained weights can adapt to another value.
+# No weight's size depends on these fields, so trained weights can be fine-tuned with other values.
 ADJUSTABLE = ("rope_theta", "rope_scaling", "norm_eps", "sliding_window", "full_attention_layers", "n_active_experts")
-# Fields that only say how the model is trained, and may change at any time.
+# These fields affect the training loss but not the logits, so they may change at any time.
 _TRAINING_ONLY = ("balance_loss", "router_z_loss")
-_KEYS_FOR_EXPERTS = ("n_experts", "n_active_experts", "expert_hidden_dim", "dense_layers", *_TRAINING_ONLY)
-# Llama 3.1's RoPE scaling, apart from its factor.
-ORIGINAL_CONTEXT, LOW_FREQUENCY_FACTOR, HIGH_FREQUENCY_FACTOR = 8192, 1.0, 4.0
+_EXPERT_KEYS = ("n_experts", "n_active_experts", "expert_hidden_dim", "dense_layers", *_TRAINING_ONLY)
+_MAX_TENSOR_BYTES = 2**63
+
+# The constants of Llama 3.1's RoPE scaling. Its factor is `Shape.rope_scaling`.
+ORIGINAL_CONTEXT = 8192
+LOW_FREQUENCY_FACTOR = 1.0
+HIGH_FREQUENCY_FACTOR = 4.0
 
 
 @dataclass(frozen=True)
 class Shape:
-    """The defaults are Llama 3's. A family subclasses this for other defaults, sizes or FLOPs."""
+    """The sizes of a dense model, with Llama 3's defaults. Subclass it for other defaults, sizes or FLOPs."""
 
     dim: int
     n_layers: int
@@ -30,9 +34,9 @@ class Shape:
     rope_theta: float = 500_000.0
     rope_scaling: float = 8.0
     tie_embeddings: bool = False
-    head_dim: int = 0  # 0: dim / n_heads
-    sliding_window: int = 0  # the positions that a token attends to, itself included; 0: all
-    full_attention_layers: tuple[int, ...] = ()  # these have no window
+    head_dim: int = 0  # 0 means dim / n_heads
+    sliding_window: int = 0  # how many positions a token attends to, including its own; 0 means all
+    full_attention_layers: tuple[int, ...] = ()  # the layers that ignore sliding_window
 
     def __post_init__(self) -> None:
         if not self.head_dim and self.dim % self.n_heads == 0:
@@ -42,42 +46,57 @@ class Shape:
                 object.__setattr__(self, field.name, tuple(value))
 
     def window_of(self, layer: int) -> int:
+        """The layer's sliding window, or 0 for full attention."""
         return 0 if layer in self.full_attention_layers else self.sliding_window
 
     def module_names(self) -> list[str]:
-        """The top-level modules in the order that they run: what a pipeline can divide."""
+        """The top-level modules in the order that they run. Pipeline parallelism splits this list into stages."""
         return ["tok_embeddings", *(f"layers.{index}" for index in range(self.n_layers)), "norm", "output"]
 
     def defining_values(self) -> dict[str, Any]:
-        """The fields that the model's outputs depend on."""
+        """The fields that the model's logits depend on."""
         return {name: value for name, value in asdict(self).items() if name not in _TRAINING_ONLY}
 
     @property
     def experts_in_a_layer(self) -> int:
-        """What expert parallelism can divide."""
+        """The number of experts in each MoE layer, or 0 if there is no such layer."""
         return 0
 
     def active_parameters(self, parameters: int) -> int:
-        """Those of all the parameters that one token uses."""
+        """How many of the model's `parameters` are used for one token."""
         return parameters
+
+    def flops_per_token(self, parameters: int, seq_len: int) -> int:
+        """The FLOPs of forward and backward, counted as usual for MFU: ignoring the causal mask and recomputation."""
+        embedding_only = 0 if self.tie_embeddings else self.vocab_size * self.dim  # a lookup is not a matmul
+        matmul_flops = 6 * (self.active_parameters(parameters) - embedding_only)
+        attended_keys = sum(min(self.window_of(layer) or seq_len, seq_len) for layer in range(self.n_layers))
+        return matmul_flops + 12 * self.n_heads * self.head_dim * attended_keys
+
+    def describe(self, parameters: int) -> str:
+        """The sizes, for the log."""
+        active = f", {self.active_parameters(parameters):,} active" if self.experts_in_a_layer else ""
+        head_size = f" of size {self.head_dim}" if self.head_dim * self.n_heads != self.dim else ""
+        window = f", sliding window {self.sliding_window:,}" if self.sliding_window else ""
+        return (
+            f"{parameters:,} parameters{active} (dim {self.dim}, {self.n_layers} layers, {self.n_heads} heads"
+            f"{head_size}, {self.n_kv_heads} KV heads, {self.describe_feed_forward()}, "
+            f"vocabulary {self.vocab_size:,}{window})"
+        )
 
     def describe_feed_forward(self) -> str:
         return f"FFN {self.ffn_hidden_dim}"
 
     def notices(self, model: ModelConfig) -> Iterator[str]:
-        """Warnings about these sizes, such as of keys that they leave without effect."""
+        """Warnings about these sizes, for example about a config key that has no effect with them."""
         yield from ()
 
-    def flops_per_token(self, parameters: int, seq_len: int) -> int:
-        """Forward and backward, by the usual convention: no credit for causality or recomputation."""
-        looked_up = 0 if self.tie_embeddings else self.vocab_size * self.dim
-        keys = sum(min(self.window_of(layer) or seq_len, seq_len) for layer in range(self.n_layers))
-        return 6 * (self.active_parameters(parameters) - looked_up) + 12 * self.n_heads * self.head_dim * keys
-
     def problems(self) -> Iterator[str]:
-        widest = max(("dim", "ffn_hidden_dim", "vocab_size"), key=lambda name: getattr(self, name))
-        if 4 * self.dim * (rows := getattr(self, widest)) >= 2**63:
-            keys = "model.dim" if widest == "dim" else f"model.dim or model.{widest}"
+        """The reasons why no model can be built with these sizes."""
+        largest = max(("dim", "ffn_hidden_dim", "vocab_size"), key=lambda name: getattr(self, name))
+        rows = getattr(self, largest)
+        if 4 * rows * self.dim >= _MAX_TENSOR_BYTES:
+            keys = "model.dim" if largest == "dim" else f"model.dim or model.{largest}"
             yield (
                 f"A weight of {rows} × {self.dim} takes more than the 2^63 bytes that a tensor can hold. Lower {keys}."
             )
@@ -95,19 +114,86 @@ class Shape:
             )
 
 
+@dataclass(frozen=True)
+class SparseShape(Shape):
+    """The sizes of a mixture-of-experts model."""
+
+    rope_theta: float = 1_000_000.0
+    rope_scaling: float = 1.0
+    n_experts: int = 8
+    n_active_experts: int = 2  # the k of top-k routing
+    expert_hidden_dim: int = 0  # 0 means ffn_hidden_dim
+    dense_layers: tuple[int, ...] = ()  # the layers with one feed-forward of ffn_hidden_dim instead of experts
+    normalize_top_k: bool = True  # whether the weights of a token's k experts are scaled to add up to 1
+    balance_loss: float = 0.01  # the coefficient of the load-balancing loss
+    router_z_loss: float = 0.0  # the coefficient of the router's z-loss
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "expert_hidden_dim", self.expert_hidden_dim or self.ffn_hidden_dim)
+        object.__setattr__(self, "dense_layers", tuple(sorted(set(self.dense_layers))))
+
+    @property
+    def sparse_layers(self) -> list[int]:
+        return [layer for layer in range(self.n_layers) if layer not in self.dense_layers]
+
+    @property
+    def experts_in_a_layer(self) -> int:
+        return self.n_experts if self.sparse_layers else 0
+
+    def active_parameters(self, parameters: int) -> int:
+        inactive_experts = len(self.sparse_layers) * (self.n_experts - self.n_active_experts)
+        return parameters - inactive_experts * 3 * self.dim * self.expert_hidden_dim
+
+    def describe_feed_forward(self) -> str:
+        experts = f"{self.n_active_experts} of {self.n_experts} experts of width {self.expert_hidden_dim}"
+        if not self.dense_layers:
+            return experts
+        return f"{experts} in {len(self.sparse_layers)} layers, {super().describe_feed_forward()} in the others"
+
+    def notices(self, model: ModelConfig) -> Iterator[str]:
+        if model.ffn_hidden_dim not in (None, self.expert_hidden_dim) and not self.dense_layers:
+            yield (
+                "No effect without model.dense_layers: model.ffn_hidden_dim. "
+                "To change the width of the experts, set model.expert_hidden_dim."
+            )
+        if self.n_active_experts == 1 and self.experts_in_a_layer > 1 and self.normalize_top_k:
+            yield (
+                "With model.n_active_experts = 1 the chosen expert's weight is always 1, so the cross-entropy gives "
+                "the routers no gradient, and they never learn which expert suits a token."
+            )
+
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        if self.n_active_experts > self.n_experts:
+            yield (
+                f"model.n_active_experts = {self.n_active_experts} is more than the {self.n_experts} experts. "
+                + nearest_values(self.n_active_experts, lambda active: active <= self.n_experts)
+            )
+        if out_of_range := [layer for layer in self.dense_layers if not 0 <= layer < self.n_layers]:
+            yield f"model.dense_layers has {out_of_range[0]}, but the layers are 0 to {self.n_layers - 1}."
+        if 4 * self.n_experts * self.expert_hidden_dim * self.dim >= _MAX_TENSOR_BYTES:
+            yield "The experts take more than the 2^63 bytes that a tensor can hold. Lower model.expert_hidden_dim."
+
+
 def complete_shape(
     flavor: Mapping[str, Any], model: ModelConfig, tokenizer_size: int | None, shape_type: type[Shape] = Shape
 ) -> Shape:
-    """The flavor's sizes under the configuration's. What neither gives follows from the others."""
-    overrides = {field.name: getattr(model, field.name, None) for field in fields(shape_type)}
-    if unknown := sorted(flavor.keys() - overrides.keys()):
+    """Overrides a flavor's sizes with those that the config sets, and derives the sizes that neither gives."""
+    configured = {field.name: getattr(model, field.name, None) for field in fields(shape_type)}
+    if unknown := sorted(flavor.keys() - configured.keys()):
         raise UserError(f"The flavor {model.flavor} has {unknown[0]}, which the model's `shape_type` has no field for.")
-    for key in _KEYS_FOR_EXPERTS:
-        if key not in overrides and getattr(model, key) is not None:
-            raise UserError(f"model.{key} is set, but {model.name} has no experts. qwen3_moe and mixtral have.")
-    sizes = {**flavor, **{name: value for name, value in overrides.items() if value is not None}}
+    for key in _EXPERT_KEYS:
+        if key not in configured and getattr(model, key) is not None:
+            raise UserError(f"model.{key} is set, but {model.name} has no experts. Only qwen3_moe and mixtral do.")
+    sizes = {**flavor, **{name: value for name, value in configured.items() if value is not None}}
     sizes.setdefault("n_kv_heads", sizes["n_heads"])
-    sizes.setdefault("ffn_hidden_dim", -(-(8 * sizes["dim"] // 3) // 256) * 256)
-    if sizes.setdefault("vocab_size", tokenizer_size) is None:
+    sizes.setdefault("ffn_hidden_dim", _round_up(8 * sizes["dim"] // 3, multiple=256))
+    sizes.setdefault("vocab_size", tokenizer_size)
+    if sizes["vocab_size"] is None:
         raise UserError(f"There is no tokenizer to give {model.flavor} a vocabulary. Set model.vocab_size.")
     return shape_type(**sizes)
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return value + -value % multiple

@@ -15,10 +15,9 @@ from torchtitan.config.manager import load_config
 from torchtitan.config.render import to_table
 from torchtitan.errors import UserError
 from torchtitan.models import attention
-from torchtitan.models.llama.model import Block, Llama
-from torchtitan.models.portability import hugging_face_format
-from torchtitan.models.registry import architecture, read_folder, saved_shape
+from torchtitan.models.registry import architecture, hugging_face_format, read_folder, saved_shape
 from torchtitan.models.shape import Shape
+from torchtitan.models.transformer import Block, Llama
 from torchtitan.parallel.context import deal_positions
 from torchtitan.plan import make_plan
 from torchtitan.run import Run

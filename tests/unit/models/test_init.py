@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from torchtitan.models.init import Normal, fill_normal, initialize
-from torchtitan.models.llama.model import Llama
 from torchtitan.models.shape import Shape
+from torchtitan.models.transformer import Llama
 
 SHAPE = (100, 4500)
 

@@ -4,9 +4,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.reference import llama_logits
 from torchtitan.config.manager import load_config
-from torchtitan.models.llama.model import Llama
 from torchtitan.models.registry import resolve_shape
 from torchtitan.models.shape import Shape
+from torchtitan.models.transformer import Llama
 
 
 def make(seed=0, **sizes):

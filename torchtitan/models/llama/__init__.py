@@ -1,1 +1,1 @@
-"""Llama 3."""
+# TRANSITIONAL

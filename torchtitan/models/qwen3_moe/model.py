@@ -1,9 +1,4 @@
-"""Qwen3-MoE's block: the shared sparse one, with a norm on each head of the queries and keys."""
+# TRANSITIONAL
+from torchtitan.models.moe import Qwen3Moe
 
-from torchtitan.models.qwen3_moe.family import Qwen3MoeFormat, Qwen3MoeShape
-from torchtitan.models.sparse.model import SparseLlama
-
-
-class Qwen3Moe(SparseLlama):
-    shape_type, hugging_face = Qwen3MoeShape, Qwen3MoeFormat
-    qk_norm = True
+__all__ = ["Qwen3Moe"]

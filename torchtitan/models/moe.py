@@ -1,4 +1,7 @@
-"""Llama's block with a mixture of experts in place of the feed-forward."""
+"""The mixture-of-experts transformer: Llama's block with experts instead of the feed-forward, and its families.
+
+The router and the experts themselves are in `experts.py`.
+"""
 
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -7,16 +10,17 @@ from torch.distributed.tensor.parallel import ParallelStyle, SequenceParallel
 
 from torchtitan.models.attention import Attend
 from torchtitan.models.experts import Experts, Router
+from torchtitan.models.families import mixtral, qwen3_moe
 from torchtitan.models.init import InitialValue
 from torchtitan.models.layers import RMSNorm
-from torchtitan.models.llama.model import Attention, Block, Llama, matrix_init
-from torchtitan.models.llama.tensor_plan import block_plan
 from torchtitan.models.loss_terms import BlockOutput
-from torchtitan.models.shape import Shape
-from torchtitan.models.sparse.shape import SparseShape
+from torchtitan.models.shape import Shape, SparseShape
+from torchtitan.models.transformer import Attention, Block, Llama, block_plan, matrix_init
 
 
 class MixtureOfExperts(nn.Module):
+    """Returns the experts' output together with the router's auxiliary losses and its choices."""
+
     def __init__(self, shape: SparseShape) -> None:
         super().__init__()
         self.shape = shape
@@ -25,13 +29,15 @@ class MixtureOfExperts(nn.Module):
 
     def forward(self, x: Tensor) -> BlockOutput:
         routing = self.router(x)
-        # The losses come first. They save tensors, so after the experts they would make recomputation repeat those.
-        terms = {}
+        # The losses save tensors for backward. If they came after the experts, activation checkpointing would have to
+        # recompute all of the experts' work to get those tensors back.
+        terms = {}  # each a loss [batch, seq] and its coefficient
         if coefficient := self.shape.balance_loss:
             terms["balance_loss"] = self.router.balance_loss(routing), coefficient
         if coefficient := self.shape.router_z_loss:
             terms["router_z_loss"] = routing.logits.logsumexp(-1).square(), coefficient
-        return BlockOutput(self.experts.mix(x, routing), terms, routing.choices)
+        output = self.experts.mix(x, routing)  # [batch, seq, dim]
+        return BlockOutput(output, terms, routing.choices)
 
 
 class SparseBlock(nn.Module):
@@ -43,12 +49,14 @@ class SparseBlock(nn.Module):
         self.moe = MixtureOfExperts(shape)
 
     def forward(self, x: Tensor, rotations: Tensor, attend: Attend) -> BlockOutput:
-        x = x + self.attention(self.attention_norm(x), rotations, attend)
-        mixed, terms, choices = self.moe(self.ffn_norm(x))
-        return BlockOutput(x + mixed, terms, choices)
+        x = x + self.attention(self.attention_norm(x), rotations, attend)  # [batch, seq, dim]
+        output, terms, choices = self.moe(self.ffn_norm(x))
+        return BlockOutput(x + output, terms, choices)
 
 
 class SparseLlama(Llama):
+    """The base class of the mixture-of-experts families."""
+
     shape: SparseShape
     shape_type: type[Shape] = SparseShape
     loss_term_names = ("balance_loss", "router_z_loss")
@@ -69,32 +77,47 @@ class SparseLlama(Llama):
         return block_plan(self.qk_norm)
 
     def layer_tensor_plan(self, layer: int) -> dict[str, ParallelStyle]:
-        """A rank routes its own positions, so the experts see tensor-parallel ranks as data-parallel ones."""
+        """Each rank routes its own shard of the sequence, so for the experts, TP acts as more data parallelism."""
         plan = self.block_tensor_plan()
         if layer in self.shape.dense_layers:
             return plan
         plan = {name: style for name, style in plan.items() if not name.startswith("feed_forward")}
-        return plan | {"ffn_norm": SequenceParallel(use_local_output=True), "moe.router": _Replicated()}
-
-    def reset_training_state(self) -> None:
-        for router in (module for module in self.modules() if isinstance(module, Router)):
-            router.previous_counts.zero_()
+        return plan | {"ffn_norm": SequenceParallel(use_local_output=True), "moe.router": _ReplicatedWeights()}
 
     def end_step(self, counts: Tensor, *, applied: bool) -> dict[str, float]:
+        """Gives each router its tokens per expert for the next step's balancing loss, and reports the imbalance."""
         if applied:
             for layer, block in self.layers.items():
-                for router in (module for module in block.modules() if isinstance(module, Router)):
+                for router in _routers(block):
                     router.previous_counts.copy_(counts[int(layer)], non_blocking=True)
         if not counts.any():
             return {}
         layers = self.shape.sparse_layers
-        imbalances = (counts[layers].amax(1) / counts[layers].mean(1)).tolist()
-        by_layer = {f"expert_imbalance/layers.{layer}": each for layer, each in zip(layers, imbalances, strict=True)}
-        return {"expert_imbalance": max(imbalances), **by_layer}
+        imbalances = (counts[layers].amax(1) / counts[layers].mean(1)).tolist()  # the busiest expert over the mean
+        metrics = {"expert_imbalance": max(imbalances)}
+        for index, imbalance in zip(layers, imbalances, strict=True):
+            metrics[f"expert_imbalance/layers.{index}"] = imbalance
+        return metrics
+
+    def reset_training_state(self) -> None:
+        for router in _routers(self):
+            router.previous_counts.zero_()
 
 
-class _Replicated(ParallelStyle):
-    """Every rank has the weights whole. The module takes plain tensors, and its weights by `for_own_tokens`."""
+class Mixtral(SparseLlama, family=mixtral.FAMILY):
+    pass
+
+
+class Qwen3Moe(SparseLlama, family=qwen3_moe.FAMILY):
+    qk_norm = True
+
+
+def _routers(parent: nn.Module) -> list[Router]:
+    return [module for module in parent.modules() if isinstance(module, Router)]
+
+
+class _ReplicatedWeights(ParallelStyle):
+    """Replicates a module's weights. Its inputs stay plain tensors, so it reads its weights with `for_own_tokens`."""
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         for name, weight in module.named_parameters(recurse=False):

@@ -1,8 +1,9 @@
-"""Qwen3's flavors and Hugging Face format. Imports no torch."""
+"""Qwen3: Llama with QK-norm, an RMSNorm on each head of the queries and keys. Imports no torch."""
 
 from typing import Any
 
-from torchtitan.models.qwen2.family import QwenFormat
+from torchtitan.models.families import Family
+from torchtitan.models.families.qwen2 import QwenFormat, QwenShape
 
 _QWEN_3 = {"n_kv_heads": 8, "head_dim": 128, "vocab_size": 151_936}
 
@@ -14,11 +15,15 @@ FLAVORS: dict[str, dict[str, Any]] = {
 
 
 class Qwen3Format(QwenFormat):
-    model_type, class_name = "qwen3", "Qwen3ForCausalLM"
+    model_type = "qwen3"
+    class_name = "Qwen3ForCausalLM"
     defaults = QwenFormat.defaults | {"head_dim": 128}
     fixed = QwenFormat.fixed | {"attention_bias": False}
     block_names = QwenFormat.block_names | {f"attention.{x}_norm.weight": f"self_attn.{x}_norm.weight" for x in "qk"}
     rotated = (*QwenFormat.rotated, "q_norm.weight", "k_norm.weight")
 
-    def new_context(self) -> int:
+    def default_context_length(self) -> int:
         return 40_960
+
+
+FAMILY = Family("torchtitan.models.transformer:Qwen3", FLAVORS, QwenShape, Qwen3Format)

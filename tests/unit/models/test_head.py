@@ -6,13 +6,13 @@ import torch.nn.functional as F
 
 from torchtitan import load_config, register_loss
 from torchtitan.errors import UserError
-from torchtitan.models import loss, objective
-from torchtitan.models.loss import OutputHead
-from torchtitan.models.objective import Objective
+from torchtitan.models import head as head_module
+from torchtitan.models.head import Objective, OutputHead
+from torchtitan.utils.registry import Registry
 
 
 def margin(log_sum_exp, label_logit, labels):
-    """It has no slope in the log-sum-exp, and an infinite one where the label is ignored."""
+    """Its gradient is zero with respect to the log-sum-exp, and infinite where the label is ignored."""
     return (1 + labels % 3) * label_logit.abs().sqrt()
 
 
@@ -40,27 +40,31 @@ def test_a_label_whose_probability_underflows_still_has_its_loss():
 
 
 def test_the_old_ways_to_change_the_loss_name_the_supported_one():
-    for change in (lambda: setattr(OutputHead(1, 2), "softmax", print), lambda: loss.softmax_loss):
+    for change in (lambda: setattr(OutputHead(1, 2), "softmax", print), lambda: head_module.softmax_loss):
         with pytest.raises(UserError, match="register_loss"):
             change()
 
 
 @pytest.mark.parametrize("mixing", [lambda a, b, _: (a - b).mean(), lambda a, b, _: (a - b) / a.sum()])
 def test_a_loss_that_mixes_tokens_is_refused(monkeypatch, mixing):
-    monkeypatch.setattr(objective, "_LOSSES", {})
+    monkeypatch.setattr(head_module, "LOSSES", Registry("loss"))
     register_loss("mixing", mixing)
     with pytest.raises(UserError, match="one value for each token"):
         Objective.of(load_config(["--training.loss", "mixing"]))
 
 
 @pytest.mark.parametrize(("trained", "most", "scored"), [(9, 9, [7, 2]), (9, 12, [7, 5]), (0, 0, []), (9, 8, None)])
-def test_the_head_skips_rows_that_are_not_trained_on(monkeypatch, trained, most, scored):
+def test_the_head_skips_ignored_tokens(monkeypatch, trained, most, scored):
     torch.manual_seed(0)
     head, hidden = OutputHead(16, 50), torch.randn(3, 11, 16, requires_grad=True)
     head.chunk_tokens, head.most_trained = 7, most
     labels = torch.randint(50, (3, 11)).where(torch.randperm(33).view(3, 11) < trained, -100)
-    project, seen = loss._project, []
-    monkeypatch.setattr(loss, "_project", lambda rows, *others: seen.append(len(rows)) or project(rows, *others))
+    compute_logits, seen = head_module._compute_logits, []
+    monkeypatch.setattr(
+        head_module,
+        "_compute_logits",
+        lambda rows, weight, out: seen.append(len(rows)) or compute_logits(rows, weight, out),
+    )
     value, expected = (
         head(hidden, labels),
         F.cross_entropy(head(hidden).flatten(0, 1), labels.flatten(), reduction="sum"),

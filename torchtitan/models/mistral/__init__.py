@@ -1,1 +1,0 @@
-"""Mistral: Llama with a sliding window."""

@@ -1,1 +1,0 @@
-"""Mixtral: Mistral with experts."""

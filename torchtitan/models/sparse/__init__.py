@@ -1,1 +1,0 @@
-"""What the families with experts share."""
