@@ -50,7 +50,10 @@ def expert_fsdp_units(part: Decoder, world: World) -> dict[str, list[SeparateUni
 
 def _expert_mesh(world: World) -> DeviceMesh:
     """Creating this mesh is collective, so pipeline stages that have only dense layers must call this too."""
-    return world.expert_mesh
+    layout = world.layout
+    return world.mesh_with(
+        pipeline=layout.pipeline, replicate=layout.replicate, shard=layout.expert_shards, expert=layout.expert
+    )
 
 
 def _fsdp_placement(layout: Layout, weight: nn.Parameter) -> Shard:
