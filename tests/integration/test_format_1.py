@@ -58,7 +58,7 @@ def test_the_rows_and_losses_are_those_of_the_release_that_saved(jobs, tmp_path,
 
 def test_a_stream_that_was_read_unevenly_resumes_evenly_from_each_lanes_position(jobs, tmp_path):
     job, rows = resume(jobs, tmp_path, "uneven_mix")
-    assert "they now take even turns" in job.output
+    assert "the lanes now advance evenly" in job.output
     old = RUNS["uneven_mix"]["rows"][SAVED_STEP:]
     assert [step[2] for step in rows] == [step[2] for step in old]  # the local source's row
 

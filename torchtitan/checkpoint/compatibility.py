@@ -7,7 +7,7 @@ from torchtitan.checkpoint.manifest import Manifest, RunIdentity
 from torchtitan.checkpoint.start import Start
 from torchtitan.config.render import changed_keys
 from torchtitan.config.schema import CheckpointConfig, Config
-from torchtitan.data.mix_history import obstacles
+from torchtitan.data.mix_history import MixHistory
 from torchtitan.errors import UserError, refuse
 from torchtitan.hf.importing import hf_refusals
 from torchtitan.models.registry import saved_shape
@@ -106,7 +106,8 @@ def _how_to_load_only_weights(options: CheckpointConfig, *, is_resume: bool) -> 
 
 
 def _data_changes(saved: RunIdentity, now: RunIdentity) -> Iterator[str]:
-    yield from dict.fromkeys(obstacles(saved.history, now.history[-1]["sources"]))
+    configured_sources = MixHistory.from_json(now.history).current.sources
+    yield from dict.fromkeys(MixHistory.from_json(saved.history).resume_errors(configured_sources))
     for key in ("training.seq_len", "debug.seed"):
         if saved.data[key] != now.data[key]:
             yield f"{key} was {saved.data[key]} and is now {now.data[key]}"

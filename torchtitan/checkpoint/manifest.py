@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from torchtitan.checkpoint.storage import DCP_METADATA_FILE, MANIFEST_FILE, CheckpointFiles, open_checkpoint
 from torchtitan.config.schema import Config
+from torchtitan.data.mix_history import HistoryJson
 from torchtitan.errors import JobError, UserError
 from torchtitan.models.shape import Shape
 from torchtitan.tokenizers.base import Tokenizer
@@ -50,11 +51,11 @@ class RunIdentity:
     global_batch_size: int
 
     @property
-    def history(self) -> list[Any]:
+    def history(self) -> HistoryJson:
         """The phases of the data mix, as JSON."""
         return self.data["history"]
 
-    def with_history(self, history: list[Any]) -> "RunIdentity":
+    def with_history(self, history: HistoryJson) -> "RunIdentity":
         return replace(self, data=self.data | {"history": history})
 
 
@@ -75,7 +76,7 @@ def describe_run(
             "has_conversations": loader.has_conversations,
             "training.seq_len": config.training.seq_len,
             "debug.seed": config.debug.seed,
-            "history": loader.state_dict()["history"],
+            "history": loader.state.history.to_json(),
         },
         layout=loader.layout.describe(),
         global_batch_size=loader.layout.global_batch_size,

@@ -11,8 +11,8 @@ from torchtitan.checkpoint.manifest import Manifest
 from torchtitan.checkpoint.start import Start
 from torchtitan.checkpoint.state import ModelState, SavedTensors, size_problems
 from torchtitan.config.checks import RESTARTABLE_STATE
-from torchtitan.data.loader import POSITION_KEY, Loader
-from torchtitan.data.mix_history import part_of, place_of_step
+from torchtitan.data.loader import CONSUMED_SAMPLES_KEY, HISTORY_KEY, Loader
+from torchtitan.data.mix_history import HistoryJson, MixHistory
 from torchtitan.distributed.host import HostGroup
 from torchtitan.distributed.shards import local_shard
 from torchtitan.errors import UserError
@@ -139,17 +139,15 @@ def _load_entry(reader: SavedTensors, entry: str, owner: Stateful) -> None:
 def _load_data_position(reader: SavedTensors, manifest: Manifest, loader: Loader, step: int, *, reset: bool) -> None:
     """The loader's keys depend on the saved data mix, so its current state dict cannot serve as a template."""
     history, consumed_samples = read_data_position(reader.folder, manifest, reader)
-
-    def read(names: list[str]) -> dict[str, Any]:
-        return reader.read(dict.fromkeys(names), _LOADER_PREFIX)
-
     if reset:
-        loader.start_afresh(history, step)
-    else:
-        loader.resume(history, consumed_samples, step, reader.keys_under(_LOADER_PREFIX), read)
+        loader.reset(history, step)
+        return
+    position = {HISTORY_KEY: history, CONSUMED_SAMPLES_KEY: consumed_samples}
+    stream_keys = loader.keys_to_load(position, reader.keys_under(_LOADER_PREFIX), step)
+    loader.load_state_dict(position | reader.read(dict.fromkeys(stream_keys), _LOADER_PREFIX), step)
 
 
-def read_data_position(path: Path, manifest: Manifest, reader: SavedTensors | None = None) -> tuple[list[Any], int]:
+def read_data_position(path: Path, manifest: Manifest, reader: SavedTensors | None = None) -> tuple[HistoryJson, int]:
     """The history of a checkpoint's data mix, as JSON, and the number of samples that had been consumed.
 
     Opening a large checkpoint is slow, so without a `reader` the count comes from the manifest if it can.
@@ -157,12 +155,13 @@ def read_data_position(path: Path, manifest: Manifest, reader: SavedTensors | No
     history = manifest.run.history
     is_history_exact = manifest.format_version > 1  # see manifest._upgrade_format_1
     if manifest.weights_only or (is_history_exact and reader is None):
-        return history, place_of_step(history, manifest.step + 1)[1]
+        _phase, consumed_samples = MixHistory.from_json(history).locate_step(manifest.step + 1)
+        return history, consumed_samples
     reader = reader or SavedTensors(path)
-    consumed_samples = reader.read({POSITION_KEY: None}, _LOADER_PREFIX)[POSITION_KEY]
+    consumed_samples = reader.read({CONSUMED_SAMPLES_KEY: None}, _LOADER_PREFIX)[CONSUMED_SAMPLES_KEY]
     if not is_history_exact and consumed_samples != manifest.step * manifest.run.global_batch_size:
         # The batch size changed at an unknown step, so the history can only begin at this checkpoint.
-        history = [part_of(history[0], consumed_samples, manifest.step)]
+        history = MixHistory.from_json(history).starting_at(consumed_samples, manifest.step).to_json()
     return history, consumed_samples
 
 

@@ -30,6 +30,7 @@ from torchtitan.checkpoint.storage import MANIFEST_FILE, CheckpointStorage, open
 from torchtitan.checkpoint.writer import Key, Snapshot, Writer
 from torchtitan.config.render import to_table, to_toml
 from torchtitan.config.schema import Config
+from torchtitan.data.loader import HISTORY_KEY
 from torchtitan.distributed.device import mark_queued_work
 from torchtitan.distributed.host import HostGroup
 from torchtitan.distributed.lost_ranks import LostRank
@@ -108,7 +109,9 @@ class Saver:
         flat_state: dict[Key, Any] = {(name,): weight for name, weight in weights.items()}
         flat_state |= {(entry, key): value for entry, state in states.items() for key, value in state.items()}
         snapshot = Snapshot.of(flat_state)
-        run = self.run.with_history(self.states["dataloader"].state_dict()["history"])
+        # Even a checkpoint with only weights records the data that they were trained on.
+        loader_state = self.states["dataloader"].state_dict() if weights_only else states["dataloader"]
+        run = self.run.with_history(loader_state[HISTORY_KEY])
         manifest = Manifest(step, weights_only, run, to_table(self.config), files={})
         extra_files = self._extra_files(step) if self._host.rank == 0 else {}
         if self.options.async_mode == "disabled":

@@ -21,7 +21,7 @@ from torchtitan.checkpoint.storage import (
 )
 from torchtitan.config.render import changed_keys
 from torchtitan.config.schema import KEYS, Config
-from torchtitan.data.mix_history import known_sources
+from torchtitan.data.mix_history import MixHistory
 from torchtitan.errors import UserError
 from torchtitan.utils.files import user_path
 from torchtitan.utils.hub import local_folder
@@ -104,9 +104,9 @@ class Start:
         """The identities of the data sources whose positions are loaded from the checkpoint."""
         if not (self.manifest and self.has_data_position):
             return set()
-        return {source["identity"] for source in known_sources(self.manifest.run.history)}
+        return {source.identity for source in MixHistory.from_json(self.manifest.run.history).known_sources()}
 
-    def steps_to_archive(self, _folder: object = None) -> list[int]:  # TRANSITIONAL: the argument
+    def steps_to_archive(self) -> list[int]:
         """The checkpoints that this start abandons: the later ones, or all if it does not continue their step count."""
         continues_history = self.stored_step == self.step
         return [step for step in self.saved_steps if step > self.step or not continues_history]

@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from torchtitan.checkpoint.folder import CheckpointFolder
-from torchtitan.checkpoint.manifest import MANIFEST_FILE
 from torchtitan.checkpoint.start import Start
+from torchtitan.checkpoint.storage import MANIFEST_FILE, open_storage
 from torchtitan.config.schema import Config
 from torchtitan.tools.check.probes import Finding, Prober, call_with_timeout
 from torchtitan.utils.files import GIB
@@ -114,9 +113,9 @@ def _nearest_existing(folder: Path) -> Path:
 
 def _prunable_checkpoint_sizes(folder: Path, start: Start) -> list[int]:
     """Returns the sizes of the checkpoints that the run may delete, newest first. It never deletes archived ones."""
-    checkpoints = CheckpointFolder(folder)
-    archived = start.steps_to_archive(checkpoints)
-    paths = [checkpoints.of_step(step) for step in start.saved_steps if step not in archived]
+    storage = open_storage(folder)
+    archived = start.steps_to_archive()
+    paths = [storage.checkpoint(step).path for step in start.saved_steps if step not in archived]
     return [_size_on_disk(path) for path in paths if (path / MANIFEST_FILE).exists()]
 
 
