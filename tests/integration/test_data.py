@@ -18,7 +18,7 @@ from tests.support.reference import llama_logits
 from tests.support.scenarios import full, full_rows, run_scenario
 from torchtitan.checkpoint.manifest import Manifest
 from torchtitan.data.mix_history import rows_of_step
-from torchtitan.data.tokens import cache
+from torchtitan.data.tokens.encoders import TextEncoder
 
 FIXED_WEIGHTS = {"optimizer.lr": 0, "training.steps": 1, "validation.enable": True}
 
@@ -135,8 +135,8 @@ def test_too_little_data_is_refused(jobs, tmp_path, text, message):
 
 
 def tokenize_slowly():
-    real = cache.encode_documents
-    cache.encode_documents = lambda *arguments: print("BUILDING", flush=True) or time.sleep(6) or real(*arguments)
+    real = TextEncoder.encode
+    TextEncoder.encode = lambda *arguments: print("BUILDING", flush=True) or time.sleep(6) or real(*arguments)
 
 
 def test_ranks_that_start_together_build_the_cache_once_and_outlast_their_timeout(jobs, tmp_path):

@@ -12,12 +12,11 @@ from typing import NamedTuple
 
 import torch
 
-from torchtitan.checkpoint.changes import refusals
-from torchtitan.checkpoint.folder import CheckpointFolder
-from torchtitan.checkpoint.identity import describe_run
-from torchtitan.checkpoint.manifest import METRICS_FILE, Manifest
-from torchtitan.checkpoint.restore import saved_position
+from torchtitan.checkpoint.compatibility import compatibility_errors
+from torchtitan.checkpoint.manifest import METRICS_FILE, Manifest, describe_run
+from torchtitan.checkpoint.restore import read_data_position
 from torchtitan.checkpoint.state import SavedTensors
+from torchtitan.checkpoint.storage import open_storage
 from torchtitan.config.layout import Layout, fewest_ranks, resolve_layout
 from torchtitan.config.schema import Config, DataLoaderConfig, SourceConfig
 from torchtitan.config.step_ranges import step_range
@@ -51,12 +50,8 @@ class _Checkpoint(NamedTuple):
 
     def position(self) -> LoaderState:
         """Its data position, without the state of its streams."""
-        manifest = self.manifest
-        if manifest.format_version == 1 and not manifest.weights_only:  # only this needs the tensors, slow to open
-            history, consumed_samples = saved_position(SavedTensors(self.folder), manifest)
-            return LoaderState(MixHistory.from_json(history), consumed_samples)
-        parsed = MixHistory.from_json(manifest.run.history)
-        return LoaderState(parsed, parsed.locate_step(manifest.step + 1)[1])
+        history, consumed_samples = read_data_position(self.folder, self.manifest)
+        return LoaderState(MixHistory.from_json(history), consumed_samples)
 
     def loader_state(self) -> LoaderState:
         tensors = SavedTensors(self.folder)
@@ -173,8 +168,9 @@ class RunData:
 
     @cached_property
     def _own_checkpoints(self) -> list[_Checkpoint]:
-        folder = CheckpointFolder(self.config.checkpoint_folder)
-        return list(filter(None, (_Checkpoint.at(folder.of_step(step)) for step in self.run.start.saved_steps)))
+        storage = open_storage(self.config.checkpoint_folder)
+        checkpoints = (_Checkpoint.at(storage.checkpoint(step).path) for step in self.run.start.saved_steps)
+        return [checkpoint for checkpoint in checkpoints if checkpoint]
 
     @property
     def _checkpoints(self) -> list[_Checkpoint]:
@@ -200,7 +196,9 @@ class RunData:
         identity = describe_run(config, self.run.shape, self.run.inputs.tokenizer, loader, has_text=True)
         # The data position is loaded here, so any exclusion of it has been applied by an earlier launch.
         options = config.checkpoint.model_copy(update={"exclude_from_loading": []})
-        problems = refusals(start.manifest.run, identity, options, weights_only=False, is_resume=self.run.start.is_own)
+        problems = compatibility_errors(
+            start.manifest.run, identity, options, weights_only=False, is_resume=self.run.start.is_own
+        )
         refuse(f"{start.folder}: {problem}" for problem in problems)
         return saved.history.resumed_with(configured, saved.consumed_samples)
 

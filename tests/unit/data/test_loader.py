@@ -6,7 +6,7 @@ from tests.support.loaders import make_loaders, saved_state, take
 from torchtitan.data.batches import Boundaries, collate
 from torchtitan.data.sources import Row, ShuffledCorpus
 from torchtitan.data.tokens.corpus import Corpus
-from torchtitan.data.tokens.formats import token_header
+from torchtitan.data.tokens.formats import read_token_file
 
 
 @pytest.fixture
@@ -15,7 +15,7 @@ def loaders(tmp_path):
     shards = []
     for index, tokens in enumerate(np.split(np.arange(103, dtype=np.uint16), [42])):
         np.save(tmp_path / f"{index}.npy", tokens)
-        shards.append(token_header(tmp_path / f"{index}.npy"))
+        shards.append(read_token_file(tmp_path / f"{index}.npy"))
 
     def loaders(ranks=1, workers=0, batch=6, state=None):
         source = ShuffledCorpus("numbers", Corpus(shards, 200), 4, "0")

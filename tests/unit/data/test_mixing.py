@@ -11,8 +11,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.support.loaders import load_state, make_loaders, saved_state, take
-from torchtitan.checkpoint.changes import refusals
-from torchtitan.checkpoint.identity import RunIdentity
+from torchtitan.checkpoint.compatibility import compatibility_errors
+from torchtitan.checkpoint.manifest import RunIdentity
 from torchtitan.config.schema import CheckpointConfig, TrainingConfig
 from torchtitan.data.loader import LoaderState, read_steps, seek
 from torchtitan.data.mix_history import MixHistory, MixPhase, SourceEntry, rows_of_step
@@ -239,7 +239,7 @@ def test_a_new_rope_theta_is_refused_with_the_key_that_allows_it():
     sizes = dict.fromkeys(("dim", "n_layers", "n_heads", "n_kv_heads", "ffn_hidden_dim", "vocab_size"), 2)
     saved, now = (RunIdentity("llama3", sizes | {"rope_theta": theta}, None, data, "", 4) for theta in (1, 2))
     options = CheckpointConfig(initial_load_path="base", initial_load_model_only=False)
-    (problem,) = refusals(saved, now, options, weights_only=False, is_resume=False)
+    (problem,) = compatibility_errors(saved, now, options, weights_only=False, is_resume=False)
     assert "checkpoint.initial_load_model_only on" in problem and "initial_load_path" not in problem
 
 

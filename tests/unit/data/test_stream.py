@@ -13,7 +13,8 @@ import torch
 from tests.support import loaders as support
 from tests.support.loaders import load_state, make_loaders, saved_state
 from torchtitan.config.manager import load_config
-from torchtitan.data.streaming import hub_dataset, stream
+from torchtitan.data.streaming import hub_dataset
+from torchtitan.data.tokens.encoders import TextEncoder
 from torchtitan.errors import JobError, UserError
 from torchtitan.run import Run
 
@@ -110,8 +111,8 @@ def test_buffered_rows_survive_a_resume(tmp_path, workers):
 
 
 def test_a_rank_tokenizes_only_its_own_lanes(tmp_path, monkeypatch):
-    encoded, real = [], stream.encode_document
-    monkeypatch.setattr(stream, "encode_document", lambda *arguments: encoded.append(1) or real(*arguments))
+    encoded, real = [], TextEncoder.encode_document
+    monkeypatch.setattr(TextEncoder, "encode_document", lambda *arguments: encoded.append(1) or real(*arguments))
     take(loaders(write_documents(tmp_path, 1, uneven=False), ranks=4)[:1], 20)
     assert len(encoded) == 21
 

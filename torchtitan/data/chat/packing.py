@@ -12,11 +12,10 @@ from pathlib import Path
 
 import numpy as np
 
-from torchtitan.data.chat.entry import read_index
 from torchtitan.data.order import shuffled
 from torchtitan.data.sources import Row
+from torchtitan.data.tokens.cache import FlaggedShard
 from torchtitan.data.tokens.corpus import TokenShard
-from torchtitan.data.tokens.flagged import FlaggedShard
 from torchtitan.errors import UserError
 from torchtitan.utils.log import logger
 
@@ -78,7 +77,7 @@ class Examples:
         flagged = [shard for shard in shards if isinstance(shard, FlaggedShard)]
         tables = [np.empty(0, _EXAMPLE_DTYPE)]
         for shard_index, shard in enumerate(flagged):
-            lengths, target_tokens, is_first = read_index(shard).T
+            lengths, target_tokens, is_first = shard.example_index().T
             starts = lengths.cumsum() - lengths
             columns = [np.full(len(lengths), shard_index), starts, lengths, target_tokens, is_first]
             tables.append(np.stack(columns, axis=1).view(_EXAMPLE_DTYPE)[:, 0])

@@ -13,10 +13,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from torchtitan.config.schema import DatasetConfig
-from torchtitan.data.files.discovery import FileId, file_id, has_first_choice_format
-from torchtitan.data.files.documents import Document, DocumentReader
-from torchtitan.data.files.fields import Kind, columns_to_read, value_at
-from torchtitan.data.files.json_rows import BrokenRow
+from torchtitan.data.files.discovery import FileId, file_id, has_preferred_format
+from torchtitan.data.files.documents import DocumentReader
+from torchtitan.data.files.rows import BadRow, RowKind, columns_to_read, get_field, kind_of_rows
 from torchtitan.errors import JobError, UserError
 from torchtitan.utils.files import user_path
 from torchtitan.utils.log import logger
@@ -111,7 +110,7 @@ class StreamedDataset:
     def local_files(self) -> list[os.stat_result]:
         """The `stat` result of each local file. The list is empty for a dataset on the Hub or at URLs."""
         found = {file for path in self._local_paths() for file in (path, *path.rglob("*"))}
-        files = [file for file in sorted(found) if has_first_choice_format(file) and file.is_file()]
+        files = [file for file in sorted(found) if has_preferred_format(file) and file.is_file()]
         return [file.stat() for file in files if file.suffix != ".md" and file_id(file) not in self.excluded_files]
 
     def identity(self) -> str:
@@ -119,37 +118,37 @@ class StreamedDataset:
         return self._identity_and_kind[0]
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> RowKind:
         """Whether it holds text, token ids or conversations, judging by its first rows."""
         return self._identity_and_kind[1]
 
     @cached_property
-    def _identity_and_kind(self) -> tuple[str, Kind]:
+    def _identity_and_kind(self) -> tuple[str, RowKind]:
         return self._once_per_job("identity", self._inspect_first_rows)
 
-    def _inspect_first_rows(self) -> tuple[str, Kind]:
+    def _inspect_first_rows(self) -> tuple[str, RowKind]:
         text_field = self.config.text_field
         first_rows = BlockReader(self, num_shards=1, shard=0, block_rows=8, state=None).read()
         if not first_rows:
             raise UserError(f"{self.name} is empty.")
-        rows = [row for row in first_rows if not isinstance(row, BrokenRow)]
+        rows = [row for row in first_rows if not isinstance(row, BadRow)]
         if rows and not any(columns_to_read(row, text_field) for row in rows):
             raise UserError(
                 f"{self.name} has no field {text_field!r}, only {', '.join(rows[0])}. Set text_field to one of them."
             )
-        reader = DocumentReader(text_field, skip_bad=False)
-        kind = reader.kind_of_rows(rows)
-        texts = [value_at(row, text_field) for row in rows] if kind in ("text", None) else rows
+        kind = kind_of_rows(rows, text_field)
+        texts = [get_field(row, text_field) for row in rows] if kind in ("text", None) else rows
         if kind is None and rows and all(isinstance(text, list | dict) for text in texts):
-            next(reader.documents(enumerate(rows, 1), f"{self.name}, row"))  # raises the error that explains the row
+            reader = DocumentReader(text_field, skip_bad=False)
+            next(reader.read_rows(enumerate(rows, 1), f"{self.name}, row"))  # raises the error that explains the row
         fingerprint = (self.open().num_shards, texts, [file.st_size for file in self.local_files()])
         return hashlib.sha256(repr(fingerprint).encode()).hexdigest()[:32], kind or "text"
 
-    def documents(self, reader: DocumentReader) -> Iterator[Document]:
+    def documents(self, reader: DocumentReader) -> Iterator[Any]:
         """All documents once, in file order."""
         blocks = BlockReader(self, num_shards=1, shard=0, block_rows=1000, state=None)
         rows = (row for block in iter(blocks.read, []) for row in block)
-        return reader.documents(enumerate(rows, 1), f"{self.name}, row")
+        return reader.read_rows(enumerate(rows, 1), f"{self.name}, row")
 
     def with_retries(self, work: Callable[[], T], delays: tuple[float, ...]) -> T:
         """Runs `work`, and after each transient error waits for the next of `delays` and runs it again."""
@@ -196,7 +195,7 @@ class BlockReader:
         self._batches: Iterator[dict[str, list[Any]]] | None = None
 
     def read(self) -> list[Any]:
-        """The next block, in which each row is a dict or a BrokenRow. It is empty at the end of the files."""
+        """The next block, in which each row is a dict or a BadRow. It is empty at the end of the files."""
         return self.streamed.with_retries(self._read, RETRY_DELAYS)
 
     def _read(self) -> list[Any]:

@@ -8,21 +8,18 @@ its rows, and a checkpoint stores each lane's position, so that any rank can res
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from torchtitan.config.schema import TrainingConfig
 from torchtitan.data.files.documents import DocumentReader
-from torchtitan.data.files.fields import as_token_ids
 from torchtitan.data.mix_history import AssignedRows, MixPhase
 from torchtitan.data.order import shuffled
 from torchtitan.data.sources import ReaderState, Row, Source, SourceReader
 from torchtitan.data.streaming.hub_dataset import BlockReader, StreamedDataset
-from torchtitan.data.tokens.tokenization import encode_document
+from torchtitan.data.tokens.encoders import TextEncoder, TokenIdsEncoder
 from torchtitan.errors import UserError
-from torchtitan.tokenizers.base import Tokenizer
 from torchtitan.utils.log import logger
 
 _MIN_FILES_PER_LANE = 8  # with this many files for each lane, it hardly matters that some lanes get one more
@@ -50,10 +47,12 @@ class Stream(Source):
     is_stream = True
 
     def __init__(
-        self, streamed: StreamedDataset, tokenizer: Tokenizer, config: TrainingConfig, key: str, ids_below: int = 0
+        self, streamed: StreamedDataset, encoder: Any, config: TrainingConfig, key: str, ids_below: int | None = None
     ) -> None:
         self.streamed = streamed
-        self.tokenizer, self.ids_below = tokenizer, ids_below
+        if ids_below is not None:  # TRANSITIONAL
+            encoder = TokenIdsEncoder(ids_below) if ids_below else TextEncoder(encoder)
+        self.encoder = encoder
         self.config = config
         self.key = key
         self.name = streamed.name
@@ -82,7 +81,7 @@ class Stream(Source):
         missing = sample_length
         offset = start.offset
         for document, position in self._lane_documents(lane, key, start):
-            tokens = document if self.ids_below else encode_document(document, self.tokenizer)
+            tokens = self.encoder.encode_document(document)
             while len(tokens) - offset >= missing:
                 pieces.append(tokens[offset : offset + missing])
                 offset += missing - 1  # a sample's last token is also the first token of the next one
@@ -95,16 +94,14 @@ class Stream(Source):
 
     def _join(self, pieces: list[np.ndarray]) -> Row:
         """Documents that were given as token ids may lack BOS and EOS, so their boundaries are recorded here."""
-        if not (self.ids_below and self.config.mask_documents):
+        if not (self.encoder.kind == "token ids" and self.config.mask_documents):
             return Row(np.concatenate(pieces))
         documents = np.repeat(np.arange(len(pieces)), [len(piece) for piece in pieces])
         return Row(np.concatenate(pieces), documents)
 
     def _lane_documents(self, lane: int, key: str, position: LanePosition) -> Iterator[tuple[Any, LanePosition]]:
         """Yields a lane's documents endlessly, each with its own position."""
-        reader = DocumentReader(self.streamed.config.text_field, self.config.skip_bad_documents)
-        if self.ids_below:
-            reader.accept = partial(as_token_ids, self.ids_below)
+        reader = DocumentReader(self.streamed.config.text_field, self.config.skip_bad_documents, self.encoder.convert)
         reader.skipped = position.skipped
         lanes_per_group = self.num_lanes // self.num_file_groups
         block_rows = self.config.stream_shuffle_documents * lanes_per_group
@@ -118,7 +115,7 @@ class Stream(Source):
             empty_passes += 1
             while rows := blocks.read():
                 numbered_rows = list(enumerate(rows, position.block * block_rows + 1))[first_row::lanes_per_group]
-                documents = [document for document in reader.documents(numbered_rows, location) if len(document)]
+                documents = [document for document in reader.read_rows(numbered_rows, location) if len(document)]
                 block_key = f"{key}/{lane}/{position.passes}/{position.block}"
                 order = shuffled(np.arange(len(documents)), max(1, len(documents)), block_key)
                 for index in range(position.document, len(documents)):

@@ -20,8 +20,8 @@ import pyarrow
 from datasets.utils.file_utils import xopen as open_url
 
 from torchtitan.data.files.decompression import decompressed, text_stream
-from torchtitan.data.files.fields import columns_to_read, content_of, value_at
-from torchtitan.data.files.json_rows import BrokenRow, json_lines, json_values
+from torchtitan.data.files.parsers import json_lines, json_values
+from torchtitan.data.files.rows import BadRow, columns_to_read, get_field, parse_row
 from torchtitan.errors import UserError
 from torchtitan.utils.files import is_unicode
 
@@ -62,7 +62,7 @@ def text_only_stream(builder: Any, split: str, field: str, is_transient: Callabl
 
 
 def rows_of(columns: dict[str, list[Any]], field: str) -> list[Any]:
-    """Turns a batch of columns into rows, each of which is a dict or a BrokenRow."""
+    """Turns a batch of columns into rows, each of which is a dict or a BadRow."""
     rows = zip(*columns.values(), strict=True)
     if list(columns) == _SCHEMA.names:
         return [{field: text} if other is None else pickle.loads(other) for text, other in rows]
@@ -127,24 +127,24 @@ class _TextTables:
             values = column.to_pylist()
         return self._batch_from_rows({self.field: value} for value in values)
 
-    def _batch_from_rows(self, rows: Iterable[dict[str, Any] | BrokenRow]) -> pyarrow.RecordBatch:
+    def _batch_from_rows(self, rows: Iterable[dict[str, Any] | BadRow]) -> pyarrow.RecordBatch:
         texts = []
         pickled_rows = []
         for row in rows:
-            text = None if isinstance(row, BrokenRow) else value_at(row, self.field)
+            text = None if isinstance(row, BadRow) else get_field(row, self.field)
             is_text = isinstance(text, str) and is_unicode(text)
             texts.append(text if is_text else None)
             pickled_rows.append(None if is_text else pickle.dumps(row))
         return pyarrow.record_batch([texts, pickled_rows], schema=_SCHEMA)
 
-    def _json_rows(self, url: str) -> Iterator[dict[str, Any] | BrokenRow]:
+    def _json_rows(self, url: str) -> Iterator[dict[str, Any] | BadRow]:
         name = _raw_url(url)
         parse = json_lines if re.search(r"\.(jsonl|ndjson)\b", name, re.IGNORECASE) else json_values
         try:
             with open_url(name, "rb", download_config=self.download_config) as file, decompressed(file, name) as stream:
                 for line, row in parse(text_stream(stream)):
-                    content = content_of(row, self.field)
-                    if isinstance(content, BrokenRow):
+                    content = parse_row(row, self.field)
+                    if isinstance(content, BadRow):
                         yield replace(content, reason=f"{name}, line {line}: {content.reason}")
                     else:
                         yield row if isinstance(row, dict) else {self.field: row}
