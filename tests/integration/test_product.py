@@ -100,8 +100,8 @@ def test_the_plugins_in_the_extending_page_train(jobs, tmp_path):
     }
     exact = jobs.run(values | {"training.max_norm": 0.1})
     assert all(exact.column("replayed"))  # so the inverse passed its trial, and was used
-    assert exact.column("objective")[-1] < exact.column("objective")[0]
-    assert exact.column("loss")[-1] < exact.column("smoothed_loss")[-1] < exact.column("loss")[0]
+    first, *_, last = read_metrics(exact.dump)
+    assert last["objective"] < last["loss"] < last["smoothed_loss"] < first["loss"]
     halving = jobs.run(values | {"training.max_norm": 0.1, "optimizer.early_step_clipping": "halving"})
     assert all(halving.column("clipped")) and not any(halving.column("replayed"))
 
