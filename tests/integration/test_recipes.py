@@ -41,7 +41,7 @@ def test_the_recipes_do_what_they_say(tmp_path):
     fast, slow, cool = (column(run, "validation_loss") for run in ("lr-1e-2", "lr-1e-3", "cool"))
     assert cool[40] < fast[30] < slow[30]
     assert column("lr-1e-2", "lr")[30] == 0.01 and column("cool", "lr")[40] < 0.0011
-    assert "builtin goes on after its 120 sequences, with 75% of the rows" in output
+    assert "builtin resumes after 120 sequences, with 75% of the rows" in output
     assert column("long", "loss")[1] < column("lr-1e-2", "loss")[1] - 1
 
     exports = (tmp_path / "my_model", runs / "continued/checkpoint/step-20")
