@@ -1,4 +1,8 @@
-"""Assembles a trainer from a configuration."""
+"""Assembles a trainer: joins the other ranks, resolves the run, and builds the model, optimizer, loader and outputs.
+
+`build_trainer` is the whole sequence. The `build_*` functions below it are its parts, which `eval` and the dry run
+reuse.
+"""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -9,18 +13,19 @@ from torch.distributed.checkpoint.stateful import Stateful
 
 from torchtitan._compat.settings import restoring_settings
 from torchtitan.callbacks.manager import CallbackManager
-from torchtitan.checkpoint.identity import describe_run
-from torchtitan.checkpoint.manager import CheckpointManager
-from torchtitan.checkpoint.restore import CALLBACKS_ENTRY, CLIPPING_ENTRY, SPIKES_ENTRY
+from torchtitan.checkpoint.compatibility import check_start
+from torchtitan.checkpoint.manifest import describe_run
+from torchtitan.checkpoint.restore import CALLBACKS_ENTRY, CLIPPING_ENTRY, SPIKES_ENTRY, restore_on_all_ranks
 from torchtitan.checkpoint.saver import HasState, Saver
 from torchtitan.checkpoint.start import choose_start
 from torchtitan.checkpoint.state import ModelState
+from torchtitan.checkpoint.storage import open_storage
 from torchtitan.config.layout import Layout, resolve_layout
 from torchtitan.config.schema import CommConfig, Config
 from torchtitan.data.batches import Boundaries
-from torchtitan.data.catalog import Data
 from torchtitan.data.loader import Loader
 from torchtitan.data.mixture import Mixture
+from torchtitan.data.preparation import Data
 from torchtitan.data.validation import ValidationBatches
 from torchtitan.distributed.device import emulates_bfloat16, set_determinism
 from torchtitan.distributed.joining import process_group
@@ -40,7 +45,7 @@ from torchtitan.models.shape import Shape
 from torchtitan.optim.container import OptimizerContainer
 from torchtitan.optim.groups import freeze
 from torchtitan.optim.schedule import SchedulerContainer, make_schedule
-from torchtitan.outputs import Outputs, claim_outputs
+from torchtitan.outputs import Outputs, lock_outputs
 from torchtitan.parallel.compile import apply_checkpointing_and_compile
 from torchtitan.parallel.context import SequenceSplit
 from torchtitan.parallel.executor import Executor, LocalExecutor
@@ -59,69 +64,52 @@ from torchtitan.validator import Validator
 
 
 @contextmanager
-def joined_world(config: Config) -> Iterator[tuple[Config, World]]:
-    """Join the job's other ranks. The configuration that it yields computes in a type that all their devices have."""
-    ranks = Ranks.from_environment()
-    import_custom(config.experimental.custom_import)
-    layout = resolve_layout(config, ranks.world_size)
-
-    with restoring_settings(), ExitStack() as stack:
-        hold = stack.enter_context
-        set_determinism(config.debug)
-        hold(explaining_lost_ranks(lambda: ("comm.init_timeout_seconds", config.comm.init_timeout_seconds)))
-        device = hold(process_group(ranks, config.comm, config.job.folder))
-        world = World(layout, device, _with_time_to_compile(config, layout))
-        hold(world.host.sharing_work())
-        hold(explaining_lost_ranks(world.timeout))
-        yield _with_native_compute_type(config, world), world
-
-
-@contextmanager
 def build_trainer(config: Config) -> Iterator[Trainer]:
     """A trainer at the step that it starts or resumes from. Every rank of the job must call this."""
     with joined_world(config) as (config, world), ExitStack() as stack:
-        hold = stack.enter_context  # until the run ends
-        layout, device = world.layout, world.device
-        world.host.on_first(lambda: hold(claim_outputs(config)))  # first, so that no other job changes the checkpoints
+        enter = stack.enter_context  # what is entered stays open until the run ends
+        host, device = world.host, world.device
+        storage = open_storage(config.checkpoint_folder)
+        host.on_first(lambda: enter(lock_outputs(config, storage)))  # before reading what another job could change
 
-        # All that could refuse the run comes before any weight takes memory.
-        run = Run(config, choose_start(config, world.host))
+        # Resolve the run. Everything that can refuse it comes before any weight takes memory.
+        run = Run(config, choose_start(config, host))
         inputs = run.inputs
         plan = run.plan(world.size, device.type, has_conversations=inputs.has_conversations)
         model = build_model(run.config, run.shape, device)
-        data = run.open_data(layout.global_batch_size)
-        run = run.with_length_in_steps(layout, data.sources)
-        config = run.config
-        loader = hold(closing(build_loader(config, inputs, data, world)))
+        data = run.open_data(plan.layout.global_batch_size)
+        run = run.with_length_in_steps(plan.layout, data.sources)
+        config, start = run.config, run.start
+        loader = enter(closing(build_loader(config, inputs, data, world)))
         log_start(run, plan, device, model, data)
         identity = describe_run(config, run.shape, inputs.tokenizer, loader, has_text=not inputs.only_tokens)
-        checkpoints = CheckpointManager(config, run.start, identity, inputs.tokenizer, world)
+        check_start(start, config, identity, None if inputs.only_tokens else inputs.tokenizer)
         template = run.chat_template if loader.has_conversations or config.model.chat_template else None
-        carried = world.host.on_first(
-            lambda: carried_files(config, run.model, run.start, run.configured_tokenizer, template)
-        )
+        model_files = host.on_first(lambda: carried_files(config, run.model, start, run.configured_tokenizer, template))
 
+        # Build this rank's share of the model, and its optimizer. Weights that will be loaded are not initialized.
         parts = build_parts(config, plan, model, world)
-        materialize(parts, config, device, checkpoints.seed)
+        materialize(parts, config, device, seed=None if start.path else config.debug.seed)
         executor = build_executor(config, plan, parts, world)
-        optimizers = hold(closing(OptimizerContainer(parts, plan.groups, config.training, plan.clipping, world)))
+        optimizers = enter(closing(OptimizerContainer(parts, plan.groups, config.training, plan.clipping, world)))
         schedulers = SchedulerContainer(optimizers.optimizers, make_schedule(config))
 
-        state, callbacks, weights = TrainState(), CallbackManager(config), ModelState(parts)
+        # Load the checkpoint. Beside the weights, it has one top-level key for each of these states.
+        train_state = TrainState()
         states: dict[str, Stateful] = {
             "optimizer": optimizers,
             CLIPPING_ENTRY + plan.clipping.route: optimizers.route,
             SPIKES_ENTRY: optimizers.spike_limit,
             "lr_scheduler": schedulers,
             "dataloader": loader,
-            "train_state": state,
+            "train_state": train_state,
         }
-        saved = checkpoints.restore(model, weights, states)
-        all_states: dict[str, HasState] = {**states, CALLBACKS_ENTRY: callbacks}
-        folder = checkpoints.history.folder
-        saver = hold(Saver(config, identity, inputs.tokenizer, folder, weights, all_states, world, carried))
-        outputs = Outputs(config, checkpoints, world)
+        weights = ModelState(parts)
+        restore = partial(restore_on_all_ranks, model=weights, sizes=model.saved_sizes(), states=states, host=host)
+        checkpoint = restore(start)
 
+        callbacks = CallbackManager(config)
+        saved_states: dict[str, HasState] = {**states, CALLBACKS_ENTRY: callbacks}
         flops_per_token = run.shape.flops_per_token(model.parameter_count(), plan.layout.seq_len)
         trainer = Trainer(
             config=config.training,
@@ -131,20 +119,39 @@ def build_trainer(config: Config) -> Iterator[Trainer]:
             optimizers=optimizers,
             schedulers=schedulers,
             loader=loader,
-            state=state,
-            saver=saver,
-            reporter=hold(closing(Reporter(config, world, state.step, flops_per_token))),
-            outputs=outputs,
+            state=train_state,
+            saver=enter(Saver(config, identity, inputs.tokenizer, storage, weights, saved_states, world, model_files)),
+            restore=restore,
+            outputs=Outputs(config, start, storage, world),
+            reporter=enter(closing(Reporter(config, world, train_state.step, flops_per_token))),
             callbacks=callbacks,
             validator=build_validator(config, inputs, data, executor),
-            profile_step=hold(profiling(config.profiling, config.job.folder, world, state.step)),
-            stop_request=hold(listening_for_stop()),
+            profile_step=enter(profiling(config.profiling, config.job.folder, world, train_state.step)),
+            stop_request=enter(listening_for_stop()),
         )
+        # Callbacks create their state from the loaded weights, so their own saved state is loaded last.
         callbacks.on_build(trainer)
-        if saved:
-            world.host.on_all(partial(callbacks.load_from, saved))
-        del saved  # a large model's metadata takes gigabytes
+        callbacks.load_from(checkpoint, host)
+        del checkpoint  # a large model's metadata takes gigabytes
         yield trainer
+
+
+@contextmanager
+def joined_world(config: Config) -> Iterator[tuple[Config, World]]:
+    """Join the job's other ranks. Also yields the config, with a compute dtype that every rank's device supports."""
+    ranks = Ranks.from_environment()
+    import_custom(config.experimental.custom_import)
+    layout = resolve_layout(config, ranks.world_size)
+
+    with restoring_settings(), ExitStack() as stack:
+        enter = stack.enter_context
+        set_determinism(config.debug)
+        enter(explaining_lost_ranks(lambda: ("comm.init_timeout_seconds", config.comm.init_timeout_seconds)))
+        device = enter(process_group(ranks, config.comm, config.job.folder))
+        world = World(layout, device, _with_time_to_compile(config, layout))
+        enter(world.host.sharing_work())
+        enter(explaining_lost_ranks(world.timeout))
+        yield _with_native_compute_type(config, world), world
 
 
 def _with_time_to_compile(config: Config, layout: Layout) -> CommConfig:
@@ -164,7 +171,7 @@ def _with_native_compute_type(config: Config, world: World) -> Config:
 
 
 def build_model(config: Config, shape: Shape, device: torch.device) -> Decoder:
-    """The whole model, on the meta device."""
+    """The whole model on the meta device, where it takes no memory."""
     with torch.device("meta"):
         model = architecture(config.model.name).build(shape).to(getattr(torch, config.training.dtype))
     refuse(
@@ -185,7 +192,7 @@ def build_model(config: Config, shape: Shape, device: torch.device) -> Decoder:
 
 
 def build_parts(config: Config, plan: Plan, model: Decoder, world: World) -> list[Decoder]:
-    """This rank's stages, with each kind of parallelism applied, still on the meta device."""
+    """This rank's pipeline stages, or the whole model, with all parallelism applied and still on the meta device."""
     plan.groups.refuse_empty(model)
     parts = split_into_parts(model, plan.stages, world.pipeline_rank)
     for part in parts:
@@ -200,7 +207,7 @@ def build_parts(config: Config, plan: Plan, model: Decoder, world: World) -> lis
 
 
 def materialize(parts: list[Decoder], config: Config, device: torch.device, seed: int | None) -> None:
-    """Gives this rank's shards memory, and with a seed their initial values."""
+    """Allocate this rank's shards, and initialize them from the seed if there is one."""
     for part in parts:
         part.materialize(
             torch.device("cpu") if config.training.enable_cpu_offload else device, seed, buffer_device=device

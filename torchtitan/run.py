@@ -1,6 +1,6 @@
-"""Resolves a run once: the checkpoint that it starts from, and all that follows from that. Imports no torch.
+"""Resolves a run once: its starting checkpoint, and the tokenizer, model sizes, data and length that follow from it.
 
-Every command starts from a `Run`, so none can disagree with training about the model, tokenizer, data or length.
+Every command starts from a `Run`, so none can disagree with training about any of these. Imports no torch.
 """
 
 import copy
@@ -14,14 +14,13 @@ from torchtitan.checkpoint.assets import chat_template_for, model_with_saved_ass
 from torchtitan.checkpoint.start import Start, preview_start
 from torchtitan.config.layout import Layout
 from torchtitan.config.schema import Config
-from torchtitan.data.catalog import Data, Dataset, find_dataset, open_data
+from torchtitan.data.catalog import Dataset, find_dataset
 from torchtitan.data.chat.template import ChatTemplate
 from torchtitan.data.mix_history import tokens_taken
+from torchtitan.data.preparation import Data, open_data
 from torchtitan.data.sequences import ShuffledCorpus, Source
 from torchtitan.data.tokens.cache import cache_folder
-from torchtitan.data.tokens.from_files import Tokenizing
-from torchtitan.data.unused import data_warnings
-from torchtitan.data.validation_files import without_validation_files
+from torchtitan.data.tokens.loading import EncodingOptions
 from torchtitan.errors import UserError, refuse
 from torchtitan.models.registry import architecture, resolve_family, resolve_shape
 from torchtitan.models.shape import Shape
@@ -33,12 +32,12 @@ from torchtitan.utils.log import logger
 
 @dataclass(frozen=True)
 class Inputs:
-    """The run's datasets, found but not opened, and the tokenizer that fits them and the model."""
+    """The run's datasets, located but not yet opened, and the tokenizer that goes with them."""
 
     tokenizer: Tokenizer | None
     datasets: list[Dataset]
-    validation: Dataset | None  # None too where a share of the training data is held out
-    only_tokens: bool  # no text is read
+    validation: Dataset | None  # None if validation is off, or holds out a share of the training data
+    only_tokens: bool  # every dataset is tokenized already
 
     @property
     def has_conversations(self) -> bool:
@@ -46,24 +45,31 @@ class Inputs:
 
 
 class Run:
-    """Each property is worked out on first use, so a prediction such as `estimate` opens no data."""
+    """A configuration together with the checkpoint that it starts from.
 
-    def __init__(self, config: Config, start: Start | None = None, scored: Shape | None = None) -> None:
-        """Training passes the verified `start`. Without one, the start is previewed, which reads no tensor.
+    Properties are computed on first use, so a command such as `estimate`, which needs only the sizes, opens no data.
+    """
 
-        `scored` is the shape of a saved model that is only evaluated. It has training data only for a held-out share.
+    def __init__(self, config: Config, start: Start | None = None, evaluated_shape: Shape | None = None) -> None:
+        """Training passes the `start` that it has verified. Other commands pass none, and get `preview_start`'s.
+
+        `eval` and `generate` pass `evaluated_shape`, the sizes of a saved model, which then override the config's.
         """
         import_custom(config.experimental.custom_import)
-        self.start, self._scored = start or preview_start(config), scored
-        self.model = model_with_saved_assets(config.model, self.start)  # config.model, with paths that exist
-        if config.model.flavor == "auto" and scored is None:
-            family = {"name": resolve_family(self.model)[0]}  # model_copy makes the key count as set
+        self.start = start or preview_start(config)
+        self._evaluated_shape = evaluated_shape
+        # The [model] section, in which the checkpoint's copies stand in for files that no longer exist.
+        self.model = model_with_saved_assets(config.model, self.start)
+        if config.model.flavor == "auto" and evaluated_shape is None:
+            # The family comes from the Hugging Face config.json. model_copy also marks the key as set.
+            family = {"name": resolve_family(self.model)[0]}
             self.model = self.model.model_copy(update=family)
             config = config.with_section("model", config.model.model_copy(update=family))
         self.config = config
 
     @cached_property
     def configured_tokenizer(self) -> Tokenizer | None:
+        """The tokenizer that the config or the checkpoint names. `inputs.tokenizer` is the one that data uses."""
         return tokenizer_for(self.model, self.config.checkpoint, self.start)
 
     @cached_property
@@ -73,8 +79,8 @@ class Run:
     @cached_property
     def shape(self) -> Shape:
         """The model's sizes. The tokenizer is opened only if nothing else gives the vocabulary."""
-        if self._scored:
-            return self._scored
+        if self._evaluated_shape:
+            return self._evaluated_shape
         flavor = architecture(self.model.name).flavors.get(self.model.flavor)
         needs_tokenizer = flavor is not None and "vocab_size" not in flavor and not self.model.vocab_size
         tokenizer = self.configured_tokenizer if needs_tokenizer else None
@@ -83,7 +89,7 @@ class Run:
     @cached_property
     def inputs(self) -> Inputs:
         training, validation = self.config.training, self.config.validation
-        needs_training_data = self._scored is None or validation.held_out_share
+        needs_training_data = self._evaluated_shape is None or validation.held_out_share
         datasets = [find_dataset(data, "training") for data in training.datasets] if needs_training_data else []
         has_own_validation = validation.enable and not validation.held_out_share
         for_validation = find_dataset(validation, "validation") if has_own_validation else None
@@ -117,18 +123,18 @@ class Run:
         return tokenizer
 
     def plan(self, world_size: int, device_type: str, *, has_conversations: bool = False) -> Plan:
-        """How that many ranks divide the work. Refuses sizes that the layout or a GPU's kernels cannot take."""
+        """How `world_size` ranks divide the work. Refuses sizes that the layout or the GPU kernels cannot handle."""
         plan = make_plan(self.config, self.shape, world_size, device_type)
         if device_type == "cuda":
             refuse(gpu_problems(self.config, self.shape, plan.layout, has_conversations=has_conversations))
         return plan
 
     def open_data(self, global_batch_size: int) -> Data:
-        """Tokenizes what is not in the cache. The batch size is the unit of validation.steps."""
+        """Open the datasets, tokenizing any that are not cached. validation.steps counts batches of this size."""
         config, inputs, training = self.config, self.inputs, self.config.training
         if config.model.chat_template:
             _ = self.chat_template  # checkpoints carry it, so it is checked even where no data needs it
-        tokenizing = Tokenizing(
+        options = EncodingOptions(
             inputs.tokenizer,
             self.shape.vocab_size,
             cache_folder(training.data_cache_path),
@@ -136,29 +142,35 @@ class Run:
             training.mask_documents,
             lambda: self.chat_template,
         )
-        for warning in data_warnings(config, [*inputs.datasets, *filter(None, [inputs.validation])]):
-            logger.warning(warning)
-        datasets = without_validation_files(config, inputs.datasets, tokenizing, self.start.resumed_sources)
-        return open_data(config, datasets, inputs.validation, tokenizing, global_batch_size)
+        resumed_sources = self.start.resumed_sources
+        return open_data(config, inputs.datasets, inputs.validation, options, global_batch_size, resumed_sources)
 
     def with_length_in_steps(self, layout: Layout, sources: Sequence[Source] | None = None) -> "Run":
-        """The same run, with training.steps in place of max_tokens or epochs. Epochs open the data if need be."""
-        training, identity = self.config.training, None
+        """The same run, with training.max_tokens or training.epochs converted into training.steps.
+
+        Counting epochs needs the data, which is opened here unless `sources` are given.
+        """
+        training = self.config.training
         if training.max_tokens:
-            asked, tokens = f"training.max_tokens = {training.max_tokens:,}", Fraction(training.max_tokens)
+            setting = f"training.max_tokens = {training.max_tokens:,}"
+            total_tokens = Fraction(training.max_tokens)
+            counted_source = None  # all of them
         elif training.epochs:
             (source,) = sources or self.open_data(layout.global_batch_size).sources
-            assert isinstance(source, ShuffledCorpus)  # a stream is refused with the configuration
-            asked, identity = f"training.epochs = {training.epochs:g}", source.identity
-            tokens = Fraction(str(training.epochs)) * source.count * layout.seq_len  # as written: 0.1 is one tenth
+            assert isinstance(source, ShuffledCorpus)  # the config checks refuse epochs of a stream
+            setting = f"training.epochs = {training.epochs:g}"
+            epochs = Fraction(str(training.epochs))  # through a string, so that 0.1 is exactly one tenth
+            total_tokens = epochs * source.count * layout.seq_len
+            counted_source = source.identity
         else:
             return self
-        # The steps before the checkpoint count with the batch size that they had.
-        done, manifest = self.start.step, self.start.manifest
-        taken = tokens_taken(manifest.run.history, done, identity) if manifest else 0
-        steps = max(1, done + math.ceil((tokens - taken) / layout.tokens_per_step))
-        behind = f", with {taken:,} tokens of it taken by step {done:,}" if done else ""
-        logger.info(f"Length: {asked} ends at step {steps:,}{behind}")
+
+        # The steps before the checkpoint count with the batch size that they had, which may not be today's.
+        steps_done, manifest = self.start.step, self.start.manifest
+        tokens_done = tokens_taken(manifest.run.history, steps_done, counted_source) if manifest else 0
+        steps = max(1, steps_done + math.ceil((total_tokens - tokens_done) / layout.tokens_per_step))
+        progress = f", with {tokens_done:,} tokens of it taken by step {steps_done:,}" if steps_done else ""
+        logger.info(f"Length: {setting} ends at step {steps:,}{progress}")
         run = copy.copy(self)
         length = {"training.steps": steps, "training.max_tokens": None, "training.epochs": None}
         run.config = self.config.with_values(length)

@@ -1,4 +1,4 @@
-"""What the log says before the first step and after the last."""
+"""The summaries that the log gives before a job's first step and after its last."""
 
 import itertools
 import shlex
@@ -14,7 +14,7 @@ from torchtitan.config.idle import idle_options
 from torchtitan.config.render import to_toml
 from torchtitan.config.schema import Config, TrainingConfig
 from torchtitan.config.step_ranges import step_range
-from torchtitan.data.catalog import Data
+from torchtitan.data.preparation import Data
 from torchtitan.distributed.device import device_name, has_grouped_gemm
 from torchtitan.hf.base_model import stop_ids
 from torchtitan.models.decoder import Decoder
@@ -91,12 +91,12 @@ def _skipping_notices(training: TrainingConfig) -> Iterator[str]:
 
 
 def log_end(trainer: Trainer, seconds: float) -> None:
-    config, state = trainer.saver.config, trainer.state  # the configuration in which the flavor auto has its family
+    config, state = trainer.saver.config, trainer.state  # the resolved config: with flavor auto, it has model.name
     if config.checkpoint.create_seed_checkpoint:
         return
     if not trainer.steps_trained:
-        logger.info(f"Nothing to train: the run is at step {state.step}. Raise training.steps to go on.")
-        last = trainer.saver.folder.of_step(state.step)
+        logger.info(f"Nothing to train: the run is at step {state.step}. Raise training.steps to continue it.")
+        last = trainer.saver.storage.checkpoint(state.step).path
         if config.checkpoint.last_save_in_hf and not (last / "config.json").exists():
             logger.warning(f"{last} holds no Hugging Face model. `torchtitan export` writes one from it.")
         return
@@ -111,7 +111,9 @@ def log_end(trainer: Trainer, seconds: float) -> None:
         logger.info(f"Data used: {line}")
     if trainer.was_stopped:
         is_saved = trainer.saver.last_saved is not None
-        logger.warning("Run the same command to go on." if is_saved else "Nothing was saved: see checkpoint.enable.")
+        logger.warning(
+            "Run the same command to resume." if is_saved else "No checkpoint was written: see checkpoint.enable."
+        )
     else:
         _log_sample(config, trainer)
         logger.info("Next:" + "".join(f"\n  {command}" for command in _next_commands(config, trainer)))
@@ -119,10 +121,10 @@ def log_end(trainer: Trainer, seconds: float) -> None:
 
 def _log_sample(config: Config, trainer: Trainer) -> None:
     model, tokenizer, asked = trainer.executor.parts[0], trainer.saver.tokenizer, config.job.sample_tokens
-    is_plain = trainer.world.size == 1 and not (config.training.enable_cpu_offload or config.model.converters)
-    if asked and not (is_plain and tokenizer):
+    can_generate = trainer.world.size == 1 and not (config.training.enable_cpu_offload or config.model.converters)
+    if asked and not (can_generate and tokenizer):
         logger.warning("job.sample_tokens needs a tokenizer and a plain model on one process; use torchtitan generate.")
-    elif is_plain and tokenizer:
+    elif can_generate and tokenizer:
         is_debug_run = config.model.flavor == "debugmodel" and model.shape.vocab_size == tokenizer.vocab_size
         length = _SAMPLE_TOKENS * is_debug_run if asked is None else asked
         prompt = tokenizer.encode_prompt(_PROMPT)
@@ -134,7 +136,8 @@ def _log_sample(config: Config, trainer: Trainer) -> None:
 
 
 def _next_commands(config: Config, trainer: Trainer) -> Iterator[str]:
-    # The script's environment may not be the active one.
+    """Commands that the user is likely to want next, ready to paste."""
+    # run_train.sh uses a virtual environment that may not be the active one.
     is_on_path = Path(shutil.which("torchtitan") or "").parent == Path(sys.executable).parent
     program = ["torchtitan"] if is_on_path else [sys.executable, "-m", "torchtitan"]
     folder, saved = trainer.outputs.folder, trainer.saver.last_saved

@@ -10,7 +10,10 @@ from torch import Tensor
 
 from torchtitan.batch import Batch
 from torchtitan.callbacks.manager import CallbackManager
+from torchtitan.checkpoint.compatibility import check_start
 from torchtitan.checkpoint.saver import Saver
+from torchtitan.checkpoint.start import Start, choose_rollback
+from torchtitan.checkpoint.state import SavedTensors
 from torchtitan.config.schema import TrainingConfig
 from torchtitan.config.step_ranges import step_range
 from torchtitan.data.loader import Loader
@@ -18,8 +21,8 @@ from torchtitan.distributed.device import seed_generators
 from torchtitan.distributed.garbage import collecting_every
 from torchtitan.distributed.signals import StopRequest
 from torchtitan.distributed.world import World
-from torchtitan.errors import JobError
-from torchtitan.metrics.record import StepRecord, TrainState, ValidationRecord
+from torchtitan.errors import JobError, UserError
+from torchtitan.metrics.record import Sink, StepRecord, TrainState, ValidationRecord
 from torchtitan.metrics.reporter import Reporter
 from torchtitan.optim.container import OptimizerContainer
 from torchtitan.optim.route import StepOutcome
@@ -43,6 +46,7 @@ class Trainer:
     loader: Loader
     state: TrainState
     saver: Saver
+    restore: Callable[[Start], SavedTensors | None]  # loads a checkpoint into all state but the callbacks'
     reporter: Reporter
     outputs: Outputs
     callbacks: CallbackManager
@@ -54,6 +58,8 @@ class Trainer:
     steps_trained: int = field(default=0, init=False)  # by this job, which may have resumed a longer run
     loss_share: Tensor = field(init=False)  # this rank's share of the latest step's loss
     _save_timer_expired: bool = field(default=False, init=False)  # on some rank, by checkpoint.interval_seconds
+    _reload_step: int | None = field(default=None, init=False)  # set by request_reload
+    _output_sinks: list[Sink] = field(default_factory=list, init=False)  # the reporter's sinks that write files
     _has_started: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
@@ -75,18 +81,51 @@ class Trainer:
         if not self._has_started:
             self._before_first_step()
         with collecting_every(self.config.gc_freq, debug=self.config.gc_debug) as collect_garbage:
+            self._reload_if_requested()
             while not (self.is_finished or self.was_stopped):
                 record = self._train_step()
-                self._stop_if_diverged()
-                self._save_if_due()
-                if self._is_validation_due():
-                    record = replace(record, validation=self._validate())
+                if self._reload_step is None:  # otherwise this step is about to be discarded
+                    self._stop_if_diverged()
+                    self._save_if_due()
+                    if self._is_validation_due():
+                        record = replace(record, validation=self._validate())
                 if not record.skipped_listed:  # until a step has really run, the next one may still have to compile
                     self.world.shorten_timeouts()
                 collect_garbage(record.step)
                 self.profile_step(record.step)
                 yield record
+                self._reload_if_requested()
         self._after_last_step()
+
+    def request_reload(self, step: int) -> None:
+        """Before the next step, roll back to the newest intact checkpoint at or before `step`.
+
+        Every rank must call this at the same point: in a callback's hook, or between the records of `steps`. As with
+        checkpoint.load_step, all state is restored, and the later checkpoints and metrics are archived.
+        """
+        if not self.saver.is_on:
+            raise UserError("request_reload needs a run that writes checkpoints. Set checkpoint.enable.")
+        self._reload_step = step
+
+    def _reload_if_requested(self) -> None:
+        if self._reload_step is None:
+            return
+        step, self._reload_step = self._reload_step, None
+        saver, host = self.saver, self.world.host
+        saver.wait()
+        start = choose_rollback(saver.storage, step, host)
+        logger.warning(f"Rolling back from step {self.state.step} to step {start.step}, as requested.")
+        # An earlier job may have written that checkpoint, with other settings.
+        check_start(start, saver.config, saver.run, saver.tokenizer if saver.run.data["has_text"] else None)
+        self.callbacks.load_from(self.restore(start), host)
+        saver.last_saved = start.path
+        for sink in self._output_sinks:
+            self.reporter.sinks.remove(sink)
+            sink.close()
+        self.outputs.restart_from(start)
+        self._open_outputs()  # archives at once, so that a job which is killed now restarts from the same checkpoint
+        for callback in self.callbacks:
+            callback.after_reload(self)
 
     def _before_first_step(self) -> None:
         self._has_started = True
@@ -188,7 +227,8 @@ class Trainer:
     def _open_outputs(self) -> None:
         """Called at the first result to record, so that a job which produces none leaves the dump folder unchanged."""
         if not self.outputs.is_open:
-            self.reporter.sinks += self.outputs.open()
+            self._output_sinks = self.outputs.open()
+            self.reporter.sinks += self._output_sinks
 
     def _save_if_due(self) -> None:
         step = self.state.step

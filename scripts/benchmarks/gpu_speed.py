@@ -19,7 +19,7 @@ import torch  # noqa: E402
 from torchtitan import Config, StepRecord, build_trainer, load_config  # noqa: E402
 from torchtitan.build import build_model  # noqa: E402
 from torchtitan.distributed.device import peak_memory_gib  # noqa: E402
-from torchtitan.metrics.peak_rate import peak_rate  # noqa: E402
+from torchtitan.metrics.reporter import peak_flops  # noqa: E402
 from torchtitan.run import Run  # noqa: E402
 
 GPU = torch.device("cuda", 0)
@@ -37,7 +37,7 @@ TOY_EXPERTS = {"model.n_experts": 8, "model.n_active_experts": 2, "model.expert_
 def report(title: str, config: Config, tokens_per_second: float, memory_gib: float) -> None:
     shape = Run(config).shape
     flops = shape.flops_per_token(build_model(config, shape, GPU).parameter_count(), config.training.seq_len)
-    mfu = tokens_per_second * flops / peak_rate(GPU, torch.bfloat16)[0]
+    mfu = tokens_per_second * flops / peak_flops(GPU, torch.bfloat16)[0]
     print(f"result: {title}: {tokens_per_second:,.0f} tokens/s, MFU {mfu:.1%}, peak {memory_gib:.1f} GiB")
 
 

@@ -38,8 +38,8 @@ def one_round() -> dict[str, dict[str, float]]:
 
 def matrix_rate() -> float:
     device, dtype = ("cuda", "bfloat16") if ON_GPU else ("cpu", "float32")
-    imports = "import torch; from torchtitan.metrics.peak_rate import measured_rate"
-    return float(run_python("-c", f"{imports}; print(measured_rate(torch.device({device!r}), torch.{dtype}, 30))"))
+    imports = "import torch; from torchtitan.metrics.reporter import measure_peak_flops"
+    return float(run_python("-c", f"{imports}; print(measure_peak_flops(torch.device({device!r}), torch.{dtype}, 30))"))
 
 
 def flops_per_token() -> int:

@@ -26,16 +26,16 @@ def use_flex_attention():
 
 
 def forbid_direct_exchange():
-    from torchtitan._compat import gloo
+    from torchtitan._compat import fsdp
     from torchtitan._compat.settings import override
 
-    override(gloo, "_exchange", _forbidden)
+    override(fsdp, "_exchange", _forbidden)
 
 
 def use_default_collectives():
-    from torchtitan._compat import gloo
+    from torchtitan._compat import fsdp
 
-    gloo.MOST_RANKS = 0
+    fsdp.MOST_RANKS = 0
     forbid_direct_exchange()
 
 

@@ -26,7 +26,7 @@ class Spike:
 
 def _enter(environment, output, errors):
     """Turns a child of the fork server into the process that the test asked for."""
-    from torchtitan.metrics import peak_rate
+    from torchtitan.metrics import reporter
 
     os.environ.clear()
     os.environ.update(environment)
@@ -35,7 +35,7 @@ def _enter(environment, output, errors):
             os.dup2(file.fileno(), descriptor)
     torch.set_num_threads(1)
     # The full measurement would take a quarter of a short job's time.
-    peak_rate._LARGEST_SIZE, peak_rate._SETTLING_SECONDS = 128, 0.002
+    reporter._MAX_MATMUL_SIZE, reporter._WARMUP_SECONDS = 128, 0.002
 
 
 def run_command(environment, arguments, folder, cwd):

@@ -87,7 +87,12 @@ class CallbackManager:
                 flat |= flatten_value(f"{name}.{key}", value)
         return flat
 
-    def load_from(self, checkpoint: SavedTensors) -> None:
+    def load_from(self, checkpoint: SavedTensors | None, host: HostGroup) -> None:
+        """Load the callbacks' state, if the run resumes from a checkpoint. Collective."""
+        if checkpoint is not None:
+            host.on_all(lambda: self._load(checkpoint))
+
+    def _load(self, checkpoint: SavedTensors) -> None:
         """A key that the checkpoint lacks keeps its current value, so a callback can be added at a resume."""
         for name, callback in self.by_name.items():
             state = callback.state_dict()
