@@ -22,11 +22,9 @@ from torchtitan.checkpoint.state import ModelState
 from torchtitan.checkpoint.storage import open_storage
 from torchtitan.config.layout import Layout, resolve_layout
 from torchtitan.config.schema import CommConfig, Config
-from torchtitan.data.batches import Boundaries
+from torchtitan.data.batches import Boundaries, ValidationBatches
 from torchtitan.data.loader import Loader
-from torchtitan.data.mixture import Mixture
 from torchtitan.data.preparation import Data
-from torchtitan.data.validation import ValidationBatches
 from torchtitan.distributed.device import emulates_bfloat16, set_determinism
 from torchtitan.distributed.joining import process_group
 from torchtitan.distributed.lost_ranks import explaining_lost_ranks
@@ -49,7 +47,7 @@ from torchtitan.outputs import Outputs, lock_outputs
 from torchtitan.parallel.compile import apply_checkpointing_and_compile
 from torchtitan.parallel.context import SequenceSplit
 from torchtitan.parallel.executor import Executor, LocalExecutor
-from torchtitan.parallel.experts import apply_expert_parallel
+from torchtitan.parallel.experts import apply_expert_parallel, expert_fsdp_units
 from torchtitan.parallel.float8 import apply_float8
 from torchtitan.parallel.fsdp import apply_fsdp
 from torchtitan.parallel.pipeline import PipelineExecutor, split_into_parts
@@ -196,13 +194,13 @@ def build_parts(config: Config, plan: Plan, model: Decoder, world: World) -> lis
     plan.groups.refuse_empty(model)
     parts = split_into_parts(model, plan.stages, world.pipeline_rank)
     for part in parts:
-        if plan.layout.has_experts and world.size > plan.layout.pipeline:
-            apply_expert_parallel(part, world.expert_mesh["expert"])
+        apply_expert_parallel(part, world)
         if plan.layout.tensor > 1:
             apply_tensor_parallel(part, world.mesh["tensor"], config.parallelism)
         apply_checkpointing_and_compile(part, config)
         if plan.layout.needs_fsdp(config.training, world.device.type):
-            apply_fsdp(part, world, config.training, config.parallelism.fsdp_reshard_after_forward)
+            reshard_policy = config.parallelism.fsdp_reshard_after_forward
+            apply_fsdp(part, world, config.training, reshard_policy, expert_fsdp_units(part, world))
     return parts
 
 
@@ -223,8 +221,8 @@ def build_executor(config: Config, plan: Plan, parts: list[Decoder], world: Worl
 
 def build_loader(config: Config, inputs: Inputs, data: Data, world: World) -> Loader:
     training, boundaries = config.training, _boundaries(config, inputs)
-    mixture = Mixture([source.weight for source in training.sources] or [1])
-    return Loader(data.sources, mixture, world.layout, world.data_rank, world.device, training.dataloader, boundaries)
+    weights = [source.weight for source in training.sources] or [1]
+    return Loader(data.sources, weights, world.layout, world.data_rank, world.device, training.dataloader, boundaries)
 
 
 def build_validator(config: Config, inputs: Inputs, data: Data, executor: Executor) -> Validator | None:

@@ -16,9 +16,9 @@ from torchtitan.config.layout import Layout
 from torchtitan.config.schema import Config
 from torchtitan.data.catalog import Dataset, find_dataset
 from torchtitan.data.chat.template import ChatTemplate
-from torchtitan.data.mix_history import tokens_taken
+from torchtitan.data.mix_history import MixHistory
 from torchtitan.data.preparation import Data, open_data
-from torchtitan.data.sequences import ShuffledCorpus, Source
+from torchtitan.data.sources import ShuffledCorpus, Source
 from torchtitan.data.tokens.cache import cache_folder
 from torchtitan.data.tokens.loading import EncodingOptions
 from torchtitan.errors import UserError, refuse
@@ -166,8 +166,10 @@ class Run:
             return self
 
         # The steps before the checkpoint count with the batch size that they had, which may not be today's.
-        steps_done, manifest = self.start.step, self.start.manifest
-        tokens_done = tokens_taken(manifest.run.history, steps_done, counted_source) if manifest else 0
+        steps_done, tokens_done = self.start.step, 0
+        if self.start.manifest:
+            history = MixHistory.from_json(self.start.manifest.run.history)
+            tokens_done = history.consumed_tokens(steps_done, counted_source)
         steps = max(1, steps_done + math.ceil((total_tokens - tokens_done) / layout.tokens_per_step))
         progress = f", with {tokens_done:,} tokens of it taken by step {steps_done:,}" if steps_done else ""
         logger.info(f"Length: {setting} ends at step {steps:,}{progress}")

@@ -15,7 +15,7 @@ from torchtitan.config.render import to_toml
 from torchtitan.config.schema import Config, TrainingConfig
 from torchtitan.config.step_ranges import step_range
 from torchtitan.data.preparation import Data
-from torchtitan.distributed.device import device_name, has_grouped_gemm
+from torchtitan.distributed.device import device_name
 from torchtitan.hf.base_model import stop_ids
 from torchtitan.models.decoder import Decoder
 from torchtitan.models.generation import Sampling, generate
@@ -33,19 +33,14 @@ _PROMPT, _SAMPLE_TOKENS = "The", 120
 
 def log_start(run: Run, plan: Plan, device: torch.device, model: Decoder, data: Data) -> None:
     config, inputs, shape, layout = run.config, run.inputs, run.shape, plan.layout
-    training, parameters = config.training, model.parameter_count()
+    training = config.training
     dtype = training.compute_dtype(device.type)
     pipeline = f" ({plan.stages.describe()}; {layout.microbatches} microbatches)" if layout.pipeline > 1 else ""
     tokenizer = f"{inputs.tokenizer.name}, {inputs.tokenizer.vocab_size:,} tokens" if inputs.tokenizer else "none"
     validation_name = inputs.validation.name if inputs.validation else "held out of the training data"
-    head_size = f" of size {shape.head_dim}" if shape.head_dim * shape.n_heads != shape.dim else ""
-    window = f", sliding window {shape.sliding_window:,}" if shape.sliding_window else ""
-    active = f", {shape.active_parameters(parameters):,} active" if layout.has_experts else ""
     lines = [
         f"Job: {config.job.description}",
-        f"Model: {config.model.name} {config.model.flavor}, {parameters:,} parameters{active} (dim {shape.dim}, "
-        f"{shape.n_layers} layers, {shape.n_heads} heads{head_size}, {shape.n_kv_heads} KV heads, "
-        f"{shape.describe_feed_forward()}, vocabulary {shape.vocab_size:,}{window})",
+        f"Model: {config.model.name} {config.model.flavor}, {shape.describe(model.parameter_count())}",
         f"Layout: {layout.describe()}{pipeline} on {device_name(device)}; {dtype} compute, {training.dtype} weights",
         f"Batch: {layout.local_batch_size} sequences × {layout.data} data-parallel × {layout.accumulation_steps} "
         f"accumulated = {layout.global_batch_size} × {layout.seq_len} = {layout.tokens_per_step:,} tokens a "
@@ -58,13 +53,9 @@ def log_start(run: Run, plan: Plan, device: torch.device, model: Decoder, data: 
     for line in lines:
         logger.info(line)
     (logger.warning if plan.clipping.is_warning else logger.info)(f"Clipping: {plan.clipping.description}")
-    if layout.has_experts and device.type == "cuda" and not has_grouped_gemm(device, getattr(torch, dtype)):
-        logger.warning(
-            f"PyTorch has no grouped GEMM for {dtype} on {device_name(device)}: it needs bfloat16 and an H100 or B200. "
-            "The experts run one after another, with a host sync for each matmul, which is much slower."
-        )
     schedule = make_schedule(config)
     for notice in (
+        *model.device_warnings(device),
         *shape.notices(config.model),
         *plan.stages.notices(),
         *plan.groups.notices(),

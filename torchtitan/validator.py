@@ -7,9 +7,7 @@ import torch
 
 from torchtitan.batch import IGNORED_LABEL
 from torchtitan.config.schema import ValidationConfig
-from torchtitan.data.batches import to_device
-from torchtitan.data.validation import ValidationBatches
-from torchtitan.data.workers import Workers
+from torchtitan.data.batches import ValidationBatches, Workers, to_device
 from torchtitan.metrics.record import ValidationRecord
 from torchtitan.parallel.executor import Executor
 from torchtitan.tokenizers.base import Tokenizer

@@ -67,11 +67,10 @@ def loader_rate(flags: list[str]) -> float:
     import torch
 
     from torchtitan.data.loader import Loader
-    from torchtitan.data.mixture import Mixture
 
     config = load_config([*flags, "--training.seq_len=2048"])
     layout, sources = resolve_layout(config, 1), Run(config).open_data(8).sources
-    loader = Loader(sources, Mixture([1]), layout, 0, torch.device("cpu"), config.training.dataloader)
+    loader = Loader(sources, [1], layout, 0, torch.device("cpu"), config.training.dataloader)
     started = time.perf_counter()
     return sum(loader.next_batch().inputs.numel() for _ in range(2000)) / (time.perf_counter() - started)
 

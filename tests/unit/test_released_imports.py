@@ -54,9 +54,8 @@ def test_a_released_import_path_still_gives_its_names(path):
 
 
 def test_an_old_path_gives_the_same_objects_as_the_new_one():
-    from torchtitan.training.callbacks import Callback
-
     import torchtitan
+    from torchtitan.training.callbacks import Callback
 
     assert Callback is torchtitan.Callback
 

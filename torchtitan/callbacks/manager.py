@@ -8,9 +8,9 @@ from torch.distributed.tensor import DTensor
 
 from torchtitan.callbacks.base import CALLBACKS, Callback
 from torchtitan.callbacks.layer_norms import LayerNormsCallback
+from torchtitan.checkpoint.nested_state import checksum, flatten_value, read_values
 from torchtitan.checkpoint.restore import CALLBACKS_ENTRY
 from torchtitan.checkpoint.state import SavedTensors
-from torchtitan.checkpoint.values import checksum, flatten_value, read_values
 from torchtitan.config.schema import Config
 from torchtitan.distributed.host import HostGroup
 from torchtitan.distributed.shards import local_ranges

@@ -8,7 +8,7 @@ sm90.py      Inductor and Triton, down to binaries for an H100
 counting.py  counts FLOPs, bytes, launches, collectives and host syncs
 fake_step.py runs a step at full width on fake tensors, to be counted
 
-docs/gpu.md says what it can and cannot show. This file imports no torch, since the device must be installed first.
+docs/clusters.md says what it can and cannot show. This file imports no torch, since the device must be installed first.
 """
 
 import hashlib
