@@ -13,7 +13,7 @@ from tests.support import reference
 from tests.support.jobs import read_metrics
 from tests.support.probe import Spike
 from tests.support.scenarios import full_rows, run_scenario
-from torchtitan.optim.layer_norms import LayerNorms
+from torchtitan.optim.norm import LayerNorms
 
 KINDS = ("grad_norm", "weight_norm", "update_norm")
 SPIKES = (Spike(2, LAST, 100), Spike(3, LAST, math.nan), Spike(4, FIRST, 100))

@@ -1,1 +1,15 @@
-"""The optimizer container, its update rules and schedules, and gradient clipping."""
+"""The optimizer: parameter groups, update rules, gradient clipping and learning-rate schedules.
+
+Read `container.py` first. In a step, each gradient goes from the executor through the container and a route to a rule:
+
+    container.py    runs the step, and owns the optimizer state; groups.py assigns weights to parameter groups
+    route.py        the interface of a *route*, which decides how gradients are clipped and when weights are updated
+    clipping/       the routes that update weights during backward
+    weight.py       one parameter with its state, and the `update` and `undo_*` functions that routes call
+    rules/          each optimizer's arithmetic; rounding.py rounds its results to bfloat16
+    norm.py         the global gradient norm, and norms per layer; spikes.py has the threshold for skipping a step
+    schedule.py     the learning rate as a function of the step
+
+A route knows nothing of layouts, and a rule knows nothing of clipping. A new optimizer is an `UpdateRule`, a new way to
+clip is a `OnePass` or a `Route`, and a new schedule is a function. Each has a `register_*` function.
+"""

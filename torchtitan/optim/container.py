@@ -1,8 +1,9 @@
-"""One optimizer for the whole model, however many parts this rank holds. It owns the groups, clipping and state."""
+"""`OptimizerContainer`: one optimizer for all of this rank's model parts, which also owns gradient clipping."""
 
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from types import MappingProxyType
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -16,108 +17,132 @@ from torchtitan.models.decoder import EMBEDDING_WEIGHT, Decoder
 from torchtitan.optim.clipping.routes import ROUTES, Clipping
 from torchtitan.optim.groups import ParamGroups
 from torchtitan.optim.norm import GradientNorm
-from torchtitan.optim.part_optimizer import PartOptimizer, PartOptimizers, refuse_change
 from torchtitan.optim.route import OnGradient, RouteSetup, StepOutcome
 from torchtitan.optim.rules.base import UpdateRule
 from torchtitan.optim.spikes import SpikeLimit
-from torchtitan.optim.weight import SMALLEST_FACTOR, Weight
+from torchtitan.optim.weight import MIN_CLIP_FACTOR, Weight
 from torchtitan.utils.log import logger
 
-# Runs forward and backward, the same way each time, and names each parameter whose gradient is final.
-RunStep = Callable[[Callable[[nn.Parameter], None]], Tensor]
+# Runs forward and backward, with the same result each time, and calls its argument with each parameter whose gradient
+# is final. It returns this rank's shares of values to sum over all ranks, such as the loss.
+ForwardBackward = Callable[[Callable[[nn.Parameter], None]], Tensor]
 
 
 class OptimizerContainer:
+    """The trainer calls `step` with a function that runs forward and backward, and the route decides when to update."""
+
     def __init__(
         self, parts: Sequence[Decoder], groups: ParamGroups, training: TrainingConfig, clipping: Clipping, world: World
     ) -> None:
         _check_parts(parts, in_pipeline=world.layout.pipeline > 1)
-        self.parts, self.world, self.training = parts, world, training
-        # Made now, on all ranks together, since a hook cannot make a process group.
-        needs_stage_group = any(group.rule.needs_whole_matrix for group in groups.all)
-        self._stage_group = world.stage_group if needs_stage_group and world.stage_group.size() > 1 else None
-        self.weights: dict[nn.Parameter, Weight] = {}
-        self.frozen: list[Weight] = []  # only to be measured
-        self._optimizers = PartOptimizers([self._add(part, groups, clipping.implementation) for part in parts])
+        self.parts = parts
+        self.world = world
+        self.training = training
+        # world.stage_group is created on first use. That must be now, on all ranks together, and not in a hook.
+        needs_whole_matrices = any(group.rule.needs_whole_matrix for group in groups.all)
+        self._stage_group = world.stage_group if needs_whole_matrices and world.stage_group.size() > 1 else None
+
+        self.weights: dict[nn.Parameter, Weight] = {}  # the trainable ones
+        self.frozen: list[Weight] = []  # only for metrics.layer_norms
+        self._optimizers = _FixedTuple([self._add_part(part, groups, clipping.implementation) for part in parts])
         weights = list(self.weights.values())
-        for rule in dict.fromkeys(weight.rule for weight in weights):
-            own = [weight for weight in weights if weight.rule is rule]
-            bound = rule.for_run(own, world, parts[0].compute_dtype)
-            for weight in own:
-                weight.rule = bound
-        norm = GradientNorm(weights, world, training.norm_type)
+        _bind_rules(weights, world, parts[0].compute_dtype)
+
         self.spike_limit = SpikeLimit(training.spike_sigma, training.norm_type)
         setup = RouteSetup(
-            weights,
-            norm,
-            groups.config,
-            training.max_norm,
-            clipping.frees_gradients,
-            clipping.can_undo,
-            self.spike_limit,
-            groups.compile_backend,
+            weights=weights,
+            norm=GradientNorm(weights, world, training.norm_type),
+            config=groups.config,
+            max_norm=training.max_norm,
+            frees_gradients=clipping.frees_gradients,
+            can_undo=clipping.can_undo,
+            spike_limit=self.spike_limit,
+            compile_backend=groups.compile_backend,
         )
         self.route = ROUTES[clipping.route](setup)
-        self._is_offloaded = clipping.in_backward and training.enable_cpu_offload
-        # A second thread's NCCL collectives would interleave with backward's in another order on each rank.
-        exchanges_on_gpus = self._stage_group is not None and world.device.type == "cuda"
-        overlaps = self._is_offloaded and not exchanges_on_gpus
-        if self._is_offloaded and not overlaps:
-            logger.warning("A rule that exchanges whole matrices between GPUs steps within backward, without overlap.")
-        self._worker = ThreadPoolExecutor(1, thread_name_prefix="optimizer") if overlaps else None
+        self._steps_on_host_in_backward = clipping.in_backward and training.enable_cpu_offload
+        self._worker = self._make_worker() if self._steps_on_host_in_backward else None
 
-    optimizers = property(lambda self: self._optimizers, refuse_change, doc="One PartOptimizer for each model part.")
-
-    @property
-    def lr(self) -> float:
-        """The rate of the coming step, for parameters in no group of their own."""
-        return float(self._optimizers[0].param_groups[0]["lr"])
-
-    def _add(self, part: Decoder, groups: ParamGroups, implementation: str) -> PartOptimizer:
-        # Every part has every group, so that the first is always the default one.
-        own = {group: {**group.options, "implementation": implementation, "params": []} for group in groups.all}
-        tie_is_cut = part.shape.tie_embeddings and None in (part.tok_embeddings, part.output)
-        weights, group_of = [], groups.assign(part)
+    def _add_part(self, part: Decoder, groups: ParamGroups, implementation: str) -> "PartOptimizer":
+        # Every model part gets every group, even an empty one, so that the first is always the default group.
+        param_groups = {
+            group: {**group.options, "implementation": implementation, "params": []} for group in groups.all
+        }
+        group_of = groups.assign(part)
+        is_tie_split = part.shape.tie_embeddings and (part.tok_embeddings is None or part.output is None)
+        weights = []
         for name, parameter in part.named_weights():
-            is_shared = tie_is_cut and name == EMBEDDING_WEIGHT
-            is_second_copy = is_shared and part.tok_embeddings is None
+            on_two_stages = is_tie_split and name == EMBEDDING_WEIGHT
+            is_second_copy = on_two_stages and part.tok_embeddings is None
             if not parameter.requires_grad:
                 self.frozen.append(Weight(name, parameter, {}, UpdateRule(), is_second_copy=is_second_copy))
                 continue
             group = group_of[name]
-            own[group]["params"].append(parameter)
-            self.weights[parameter] = weight = Weight(
+            param_groups[group]["params"].append(parameter)
+            weight = Weight(
                 name,
                 parameter,
-                own[group],
+                param_groups[group],
                 group.rule,
                 index=len(self.weights),
                 seed=groups.seed,
-                on_two_stages=is_shared,
+                on_two_stages=on_two_stages,
                 is_second_copy=is_second_copy,
                 stage_group=self._stage_group if group.rule.needs_whole_matrix else None,
             )
+            self.weights[parameter] = weight
             weights.append(weight)
-        return PartOptimizer(list(own.values()), weights)
+        return PartOptimizer(list(param_groups.values()), weights)
 
-    def step(self, run: RunStep, observe: OnGradient | None = None) -> StepOutcome:
-        """Take one training step. `run` is called once, or twice where the step has to be replayed.
+    def _make_worker(self) -> ThreadPoolExecutor | None:
+        """A thread that updates offloaded weights while backward continues."""
+        if self._stage_group is not None and self.world.device.type == "cuda":
+            # Its NCCL collectives would interleave with backward's in a different order on each rank.
+            logger.warning("A rule that exchanges whole matrices between GPUs steps within backward, without overlap.")
+            return None
+        return ThreadPoolExecutor(1, thread_name_prefix="optimizer")
 
-        `observe` sees each gradient's local shard once, before it is clipped.
+    @property
+    def optimizers(self) -> tuple["PartOptimizer", ...]:
+        """Each model part's parameter groups and state, in the form of a torch.optim.Optimizer."""
+        return self._optimizers
+
+    @optimizers.setter
+    def optimizers(self, value: object) -> None:
+        _refuse_change()
+
+    @property
+    def lr(self) -> float:
+        """The default parameter group's learning rate in the next step."""
+        return float(self._optimizers[0].param_groups[0]["lr"])
+
+    def step(self, forward_backward: ForwardBackward, observe: OnGradient | None = None) -> StepOutcome:
+        """Takes one training step. `forward_backward` is called once, or twice if the route replays the step.
+
+        `observe` sees this rank's shard of each gradient once, before it is clipped.
         """
-        self._refuse_late_freezing()
-        observers = iter([observe])  # a replay finds none left
-        outcome = self.route.step(lambda on_gradient: self._backward(run, next(observers, None), on_gradient))
-        self._refuse_clipping_to_nothing(outcome)
-        self.spike_limit.enter(outcome.grad_norm)
+        self._check_trainable_weights_unchanged()
+        n_passes = 0
+
+        def backward(on_gradient: OnGradient) -> Tensor:
+            nonlocal n_passes
+            n_passes += 1
+            return self._run_pass(forward_backward, on_gradient, observe if n_passes == 1 else None)
+
+        outcome = self.route.step(backward)
+        self._check_clip_factor(outcome)
+        self.spike_limit.record(outcome.grad_norm)
         return outcome
 
-    def _backward(self, run: RunStep, observe: OnGradient | None, on_gradient: OnGradient) -> Tensor:
-        waiting = dict(self.weights)
-        queued: list[Future[None]] = []
+    def _run_pass(
+        self, forward_backward: ForwardBackward, on_gradient: OnGradient, observe: OnGradient | None
+    ) -> Tensor:
+        """Runs forward and backward once, and moves each final gradient from its parameter to the route."""
+        pending = dict(self.weights)
+        futures: list[Future[None]] = []
 
         @torch.no_grad()
-        def hand_over(weight: Weight, gradient: Tensor, wait_for_copy: Callable[[], None] | None = None) -> None:
+        def pass_to_route(weight: Weight, gradient: Tensor, wait_for_copy: Callable[[], None] | None) -> None:
             if wait_for_copy:
                 wait_for_copy()
             shard = local_shard(gradient).contiguous()
@@ -125,47 +150,51 @@ class OptimizerContainer:
                 observe(weight, shard)
             on_gradient(weight, shard)
 
-        def take(parameter: nn.Parameter) -> None:
-            gradient, parameter.grad = parameter.grad, None
-            if parameter not in waiting or gradient is None:
-                raise RuntimeError(f"the gradient of {self.weights[parameter].name} was final twice in a step")
-            weight = waiting.pop(parameter)
-            # An offloaded gradient may still be on its way to the host.
-            wait_for_copy = mark_queued_work(self.world.device) if self._is_offloaded else None
+        def on_final(parameter: nn.Parameter) -> None:
+            gradient = parameter.grad
+            parameter.grad = None
+            if parameter not in pending or gradient is None:
+                raise RuntimeError(f"the gradient of {self.weights[parameter].name} was reported twice in one step")
+            weight = pending.pop(parameter)
+            # An offloaded gradient's copy to the host may still be in flight.
+            wait_for_copy = mark_queued_work(self.world.device) if self._steps_on_host_in_backward else None
             if self._worker:
-                queued.append(self._worker.submit(hand_over, weight, gradient, wait_for_copy))
+                futures.append(self._worker.submit(pass_to_route, weight, gradient, wait_for_copy))
             else:
-                hand_over(weight, gradient, wait_for_copy)
+                pass_to_route(weight, gradient, wait_for_copy)
 
-        shares = run(take)
-        for work in queued:
-            work.result()
-        if waiting:
-            name = next(iter(waiting.values())).name
-            raise JobError(f"{name} got no gradient, so it would never train. Use it, or name it in model.frozen.")
+        shares = forward_backward(on_final)
+        for future in futures:
+            future.result()
+        if pending:
+            name = next(iter(pending.values())).name
+            raise JobError(f"{name} got no gradient, so it would never train. Use it, or list it in model.frozen.")
         return shares
 
-    def _refuse_late_freezing(self) -> None:
-        now = {name for part in self.parts for name, _ in _trained(part)}
-        if changed := sorted(now ^ {weight.name for weight in self.weights.values()}):
+    def _check_trainable_weights_unchanged(self) -> None:
+        trainable = {name for part in self.parts for name in _trainable(part)}
+        if changed := sorted(trainable ^ {weight.name for weight in self.weights.values()}):
             raise UserError(
-                f"{changed[0]} was frozen, thawed, added or removed after the trainer was built, which the optimizer "
-                "cannot follow. Set model.frozen; it may change at a resume."
+                f"{changed[0]} was frozen, unfrozen, added or removed after the trainer was built, which the optimizer "
+                "does not support. Set model.frozen, which may change when a run resumes."
             )
 
-    def _refuse_clipping_to_nothing(self, outcome: StepOutcome) -> None:
-        """With ordinary settings only a spike gets here, and that is no reason to stop."""
+    def _check_clip_factor(self, outcome: StepOutcome) -> None:
+        """Refuses settings under which clipping makes the gradients underflow.
+
+        With ordinary settings only a huge spike can do that, and a spike is no reason to stop the run.
+        """
         max_norm, norm_type = self.training.max_norm, self.training.norm_type
-        if not outcome.clipped or outcome.skipped or not (norm_type < 1 or max_norm < 1e-30):
-            return
-        if max_norm < SMALLEST_FACTOR * outcome.grad_norm:
+        has_extreme_settings = norm_type < 1 or max_norm < 1e-30
+        was_clipped = outcome.clipped and not outcome.skipped
+        if has_extreme_settings and was_clipped and max_norm < MIN_CLIP_FACTOR * outcome.grad_norm:
             raise UserError(
-                f"Clipping a gradient norm of {outcome.grad_norm:.3g} to {max_norm:g} leaves nothing of the "
-                f"gradient in float32. Raise training.max_norm or training.norm_type, which is {norm_type:g}."
+                f"Clipping a gradient norm of {outcome.grad_norm:.3g} to {max_norm:g} makes the gradients underflow "
+                f"in float32. Raise training.max_norm or training.norm_type, which is {norm_type:g}."
             )
 
     def state_dict(self) -> dict[str, Any]:
-        """The live tensors, by parameter name. Hyperparameters come from the configuration."""
+        """The live state tensors, by parameter name. Hyperparameters are not saved; they come from the config."""
         return {
             f"state.{weight.name}.{key}": tensor
             for weight in self.weights.values()
@@ -173,31 +202,36 @@ class OptimizerContainer:
         }
 
     def check_saved(self, saved: Collection[str]) -> None:
-        """Refuse a checkpoint whose keys, as state_dict names them, are another rule's."""
-        keys_of: dict[str, set[str]] = {}
-        for name, _, key in (entry.removeprefix("state.").rpartition(".") for entry in saved):
-            keys_of.setdefault(name, set()).add(key)
+        """Given the keys of a saved `state_dict`, refuses a checkpoint in which a weight had another update rule."""
+        saved_keys: dict[str, set[str]] = {}
+        for entry in saved:
+            name, _, key = entry.removeprefix("state.").rpartition(".")
+            saved_keys.setdefault(name, set()).add(key)
         for weight in self.weights.values():
-            if keys_of.get(weight.name, set(weight.state)) != set(weight.state):
+            if weight.name in saved_keys and saved_keys[weight.name] != set(weight.state):
                 raise UserError(
                     f"{weight.name} was trained with another optimizer than {weight.group['name']}: its saved state is "
-                    f"{', '.join(sorted(keys_of[weight.name]))}. Set optimizer.name and param_groups back, or start "
-                    "the state afresh with --checkpoint.exclude_from_loading optimizer."
+                    f"{', '.join(sorted(saved_keys[weight.name]))}. Restore optimizer.name and param_groups, or reset "
+                    "the state with --checkpoint.exclude_from_loading optimizer."
                 )
-        if thawed := [weight.name for weight in self.weights.values() if weight.name not in keys_of]:
-            logger.info(f"{len(thawed)} weights were frozen, such as {thawed[0]}, so their state starts afresh")
+        if unfrozen := [weight.name for weight in self.weights.values() if weight.name not in saved_keys]:
+            logger.info(
+                f"{len(unfrozen)} weights, such as {unfrozen[0]}, were frozen in the checkpoint, so they start with "
+                "new optimizer state"
+            )
 
     @torch.no_grad()
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """A weight that has no entries gets fresh state, made from the values that it has now."""
+        """Replaces all state. A weight without entries gets initial state, which may depend on its current values."""
         for weight in self.weights.values():
             prefix = f"state.{weight.name}."
-            own = {key: state[prefix + key] for key in weight.state} if prefix + "step" in state else None
-            for key, tensor in (own or weight.fresh_state()).items():
+            is_saved = prefix + "step" in state
+            tensors = {key: state[prefix + key] for key in weight.state} if is_saved else weight.initial_state()
+            for key, tensor in tensors.items():
                 weight.local_state[key].copy_(local_shard(tensor))
 
     def reset_state(self) -> None:
-        """Make every weight's state anew, from the values that it has now."""
+        """Gives every weight initial state. Call it after the weights are loaded."""
         self.load_state_dict({})
 
     def close(self) -> None:
@@ -205,8 +239,8 @@ class OptimizerContainer:
             self._worker.shutdown(cancel_futures=True)
 
 
-def _trained(part: Decoder) -> list[tuple[str, nn.Parameter]]:
-    return [(name, weight) for name, weight in part.named_weights() if weight.requires_grad]
+def _trainable(part: Decoder) -> dict[str, nn.Parameter]:
+    return {name: parameter for name, parameter in part.named_weights() if parameter.requires_grad}
 
 
 def _check_parts(parts: Sequence[Decoder], *, in_pipeline: bool) -> None:
@@ -214,11 +248,51 @@ def _check_parts(parts: Sequence[Decoder], *, in_pipeline: bool) -> None:
         raise ValueError("an optimizer needs at least one model part")
     seen: set[nn.Parameter] = set()
     for index, part in enumerate(parts):
-        trained = {parameter for _, parameter in _trained(part)}
-        if not (trained or in_pipeline):  # a stage may hold only frozen weights
+        parameters = set(_trainable(part).values())
+        if not parameters and not in_pipeline:  # a pipeline stage may hold only frozen weights
             raise ValueError(f"model part {index} has no parameter to train")
-        if any(parameter.is_meta for parameter in trained):
+        if any(parameter.is_meta for parameter in parameters):
             raise ValueError(f"model part {index} is still on the meta device")
-        if trained & seen:
+        if parameters & seen:
             raise ValueError(f"model part {index} shares a parameter with another, which would step it twice")
-        seen |= trained
+        seen |= parameters
+
+
+def _bind_rules(weights: Sequence[Weight], world: World, compute_dtype: torch.dtype) -> None:
+    for rule in dict.fromkeys(weight.rule for weight in weights):
+        weights_of_rule = [weight for weight in weights if weight.rule is rule]
+        bound_rule = rule.bind(weights_of_rule, world, compute_dtype)
+        for weight in weights_of_rule:
+            weight.rule = bound_rule
+
+
+def _refuse_change(*args: Any, **kwargs: Any) -> NoReturn:
+    raise UserError(
+        "The trainer updates weights through update rules, so this would have no effect. For another optimizer, use "
+        "torchtitan.register_optimizer and optimizer.name; for groups, optimizer.param_groups; to act on a step, "
+        "torchtitan.register_callback. A group's lr and options can be set between steps."
+    )
+
+
+class PartOptimizer(torch.optim.Optimizer):
+    """A view of one model part's parameter groups and state, for code that expects a torch.optim.Optimizer.
+
+    A group's options can be set, and state tensors can be changed in place. Any other change would have no effect on
+    training, so it raises an error.
+    """
+
+    def __init__(self, groups: Sequence[dict[str, Any]], weights: Sequence[Weight]) -> None:
+        super().__init__(list(groups), {})
+        state = {weight.parameter: weight.state for weight in weights}
+        vars(self).update(param_groups=tuple(self.param_groups), state=MappingProxyType(state))
+        for name in ("add_param_group", "load_state_dict", "register_step_pre_hook", "register_step_post_hook"):
+            vars(self)[name] = _refuse_change
+
+    def step(self, closure: Any = None) -> NoReturn:
+        _refuse_change()
+
+
+class _FixedTuple(tuple[PartOptimizer, ...]):
+    """Gives the same explanation to code that tries to change it like a list."""
+
+    __setitem__ = __delitem__ = append = extend = insert = pop = remove = clear = _refuse_change

@@ -1,141 +1,151 @@
-"""The learning rate: a pure function of the step. The built-in one is warm-up, a stable stretch, then decay."""
+"""Learning-rate schedules: pure functions from the step, counted from 1, to a factor on the peak learning rate."""
 
 import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torchtitan.config.schema import Config, LRSchedulerConfig
-from torchtitan.errors import UserError, did_you_mean
+from torchtitan.errors import UserError
+from torchtitan.utils.registry import Registry
 
 if TYPE_CHECKING:
     from torch.optim import Optimizer
 
-_CURVES = {
+Schedule = Callable[[int], float]
+
+# Each falls from 1 to 0 as the decay's progress goes from 0 to 1.
+_DECAY_CURVES: dict[str, Callable[[float], float]] = {
     "linear": lambda progress: 1 - progress,
     "sqrt": lambda progress: 1 - math.sqrt(progress),
     "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
 }
 
 
-@dataclass(frozen=True)
-class Schedule:
-    config: LRSchedulerConfig
-    training_steps: int
-
-    @property
-    def total(self) -> int:
-        return self.config.total_steps or self.training_steps
-
-    @property
-    def warmup(self) -> int:
-        return min(self.config.warmup_steps, self.total)
-
-    @property
-    def asked_decay(self) -> int:
-        ratio = self.config.decay_ratio
-        return self.total - self.warmup if ratio is None else round(self.total * ratio)
-
-    @property
-    def decay(self) -> int:
-        return min(self.asked_decay, self.total - self.warmup)
-
-    def factor(self, step: int) -> float:
-        """The share of the peak rate that a step uses. Steps count from 1."""
-        if step <= self.warmup:
-            return step / self.warmup
-        past_peak = step - (self.total + 1 - self.decay)
-        if past_peak <= 0 or self.decay == 0:
-            return 1.0
-        floor = self.config.min_lr_factor
-        return floor + (1 - floor) * _CURVES[self.config.decay_type](min(1.0, past_peak / self.decay))
-
-    def notices(self) -> Iterator[str]:
-        if self.warmup < self.config.warmup_steps:
-            yield f"The warm-up of {self.config.warmup_steps} steps is cut to the schedule's {self.total}."
-        if self.decay < self.asked_decay:
-            yield f"The decay of {self.asked_decay} steps is cut to the {self.decay} that follow warm-up."
-        if self.total < self.training_steps:
-            last = self.factor(self.total + 1)
-            yield f"The schedule ends at step {self.total}; later steps use {last:g} × the peak rate."
+def warmup_stable_decay(
+    step: int, warmup_steps: int, total_steps: int, decay_ratio: float | None, decay_type: str, min_lr_factor: float
+) -> float:
+    """The built-in schedule, "wsd". The decay's first step uses the peak rate, and the one after its last the floor."""
+    warmup, decay = _phase_lengths(warmup_steps, total_steps, decay_ratio)
+    if step <= warmup:
+        return step / warmup
+    steps_into_decay = step - (total_steps + 1 - decay)
+    if steps_into_decay <= 0 or decay == 0:
+        return 1.0
+    progress = min(1.0, steps_into_decay / decay)
+    return min_lr_factor + (1 - min_lr_factor) * _DECAY_CURVES[decay_type](progress)
 
 
-_REGISTERED: dict[str, tuple[Callable[..., float], dict[str, str]]] = {}
+def _phase_lengths(warmup_steps: int, total_steps: int, decay_ratio: float | None) -> tuple[int, int]:
+    """The steps of warm-up and of decay, shortened to fit the schedule."""
+    warmup = min(warmup_steps, total_steps)
+    after_warmup = total_steps - warmup
+    return warmup, after_warmup if decay_ratio is None else min(round(total_steps * decay_ratio), after_warmup)
+
+
+class _Entry(NamedTuple):
+    function: Callable[..., float]
+    keys: dict[str, str]  # the config key that supplies each of the function's arguments after the step
+
+
+def _make_entry(function: Callable[..., float], keys: dict[str, str]) -> _Entry:
+    arguments = list(inspect.signature(function).parameters)[1:]
+    by_name = {name: f"lr_scheduler.{name}" for name in arguments if name in LRSchedulerConfig.model_fields}
+    return _Entry(function, by_name | keys)
+
+
+SCHEDULES = Registry("schedule", {"wsd": _make_entry(warmup_stable_decay, {})})
 
 
 def register_schedule(name: str, factor: Callable[..., float], **keys: str) -> None:
-    """`factor(step, ...)` is the share of the peak rate, and `lr_scheduler.name` can then name it.
+    """Lets `lr_scheduler.name` name the function `factor(step, ...)`.
 
     Its other arguments get the [lr_scheduler] keys of their names, or those that `keys` gives, as in power="my.power".
     """
-    if name == "wsd" or name in _REGISTERED:
-        raise UserError(f"There is a schedule named {name} already.")
-    arguments = list(inspect.signature(factor).parameters)[1:]
-    own = {argument: f"lr_scheduler.{argument}" for argument in arguments if argument in LRSchedulerConfig.model_fields}
-    _REGISTERED[name] = factor, own | keys
+    SCHEDULES.register(name, _make_entry(factor, keys))
 
 
-class RegisteredSchedule:
-    def __init__(self, config: Config) -> None:
-        self.name, self.last_step = config.lr_scheduler.name, config.training.steps
-        self.function, keys = _REGISTERED[self.name]
-        values = config.with_values(
-            {"lr_scheduler.total_steps": config.lr_scheduler.total_steps or config.training.steps}
-        )
-        self.arguments = {argument: values.value_of(key) for argument, key in keys.items()}
-        offered = (f"lr_scheduler.{field}" for field in LRSchedulerConfig.model_fields if field != "name")
-        self.unread = [key for key in offered if config.sets(key) and key not in keys.values()]
+def build_schedule(config: Config) -> Schedule:
+    """The configured schedule, with its arguments bound."""
+    name = config.lr_scheduler.name
+    function, keys = SCHEDULES.lookup(name, "lr_scheduler.name")
+    arguments = {
+        argument: _total_steps(config) if key == "lr_scheduler.total_steps" else config.value_of(key)
+        for argument, key in keys.items()
+    }
 
-    def factor(self, step: int) -> float:
-        factor = float(self.function(min(step, self.last_step), **self.arguments))
+    def schedule(step: int) -> float:
+        if not SCHEDULES.is_built_in(name):
+            # The rate is also set after the last step, where a user's function need not be defined.
+            step = min(step, config.training.steps)
+        factor = float(function(step, **arguments))
         if not 0 <= factor < math.inf:
-            raise UserError(
-                f"The schedule {self.name} gives {factor} at step {step}. It must be finite and not negative."
-            )
+            raise UserError(f"The schedule {name} gives {factor} at step {step}. It must be finite and not negative.")
         return factor
 
-    def notices(self) -> Iterator[str]:
-        if self.unread:
-            yield f"No effect with the schedule {self.name}: {', '.join(self.unread)}."
+    return schedule
 
 
-def make_schedule(config: Config) -> Schedule | RegisteredSchedule:
-    name, names = config.lr_scheduler.name, ["wsd", *_REGISTERED]
-    if name not in names:
-        raise UserError(f"lr_scheduler.name takes {', '.join(names)}, not {name!r}.{did_you_mean(name, names)}")
-    return Schedule(config.lr_scheduler, config.training.steps) if name == "wsd" else RegisteredSchedule(config)
+def _total_steps(config: Config) -> int:
+    return config.lr_scheduler.total_steps or config.training.steps
 
 
-class Scheduler:
-    """Sets one optimizer's rates. They follow from the step alone, so nothing can go stale at a resume."""
+def schedule_notices(config: Config) -> Iterator[str]:
+    """Warnings about [lr_scheduler] keys that are ignored, or that do not fit the length of the run."""
+    section = config.lr_scheduler
+    function, keys = SCHEDULES.lookup(section.name, "lr_scheduler.name")
+    all_keys = [f"lr_scheduler.{field}" for field in LRSchedulerConfig.model_fields if field != "name"]
+    if ignored := [key for key in all_keys if config.sets(key) and key not in keys.values()]:
+        yield f"No effect with the schedule {section.name}: {', '.join(ignored)}."
+    if function is not warmup_stable_decay:
+        return
 
-    def __init__(self, optimizer: "Optimizer", schedule: Schedule | RegisteredSchedule) -> None:
-        self.groups, self.schedule = optimizer.param_groups, schedule
-        self.peaks = [group["lr"] for group in self.groups]
-
-    def prepare(self, step: int) -> None:
-        for group, peak in zip(self.groups, self.peaks, strict=True):
-            group["lr"] = peak * self.schedule.factor(step)
+    total = _total_steps(config)
+    warmup, decay = _phase_lengths(section.warmup_steps, total, section.decay_ratio)
+    if warmup < section.warmup_steps:
+        yield f"The warm-up of {section.warmup_steps} steps is cut to the schedule's {total}."
+    if section.decay_ratio is not None and decay < (requested := round(total * section.decay_ratio)):
+        yield f"The decay of {requested} steps is cut to the {decay} that follow warm-up."
+    if total < config.training.steps:
+        final_factor = build_schedule(config)(total + 1)
+        yield f"The schedule ends at step {total}; later steps use {final_factor:g} × the peak learning rate."
 
 
 class SchedulerContainer:
-    """One scheduler for each model part, saved as one entry whatever the number of parts."""
+    """Sets the learning rate of every parameter group of every model part.
 
-    def __init__(self, optimizers: Sequence["Optimizer"], schedule: Schedule | RegisteredSchedule) -> None:
-        self.schedulers = [Scheduler(optimizer, schedule) for optimizer in optimizers]
-        self._move_to(0)
+    The rates follow from the step count and the config alone, so the count is the only state, whatever the layout.
+    """
+
+    def __init__(self, optimizers: Sequence["Optimizer"], schedule: Schedule) -> None:
+        self.schedule = schedule
+        self._groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+        self._peak_lrs = [group["lr"] for group in self._groups]
+        self._set_steps_done(0)
 
     def step(self) -> None:
-        self._move_to(self.steps_done + 1)
+        self._set_steps_done(self.steps_done + 1)
 
-    def _move_to(self, steps_done: int) -> None:
+    def _set_steps_done(self, steps_done: int) -> None:
         self.steps_done = steps_done
-        for scheduler in self.schedulers:
-            scheduler.prepare(steps_done + 1)
+        factor = self.schedule(steps_done + 1)
+        for group, peak_lr in zip(self._groups, self._peak_lrs, strict=True):
+            group["lr"] = peak_lr * factor
 
     def state_dict(self) -> dict[str, Any]:
-        return {"last_epoch": self.steps_done}
+        return {"last_epoch": self.steps_done}  # the key of torch's LRScheduler
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._move_to(state["last_epoch"])
+        """An empty state restarts the schedule."""
+        self._set_steps_done(state.get("last_epoch", 0))
+
+
+class make_schedule:  # TRANSITIONAL
+    def __init__(self, config: Config) -> None:
+        self.config, self.factor = config, build_schedule(config)
+
+    def __call__(self, step: int) -> float:
+        return self.factor(step)
+
+    def notices(self) -> Iterator[str]:
+        return schedule_notices(self.config)

@@ -1,30 +1,41 @@
-"""The recent gradient norms, and the limit past which a step is a spike."""
+"""The threshold for `training.spike_sigma`: a step whose gradient norm exceeds it is a spike, and is skipped."""
 
 import math
 import statistics
 from collections import deque
 from typing import Any
 
-WINDOW, WARMUP = 128, 64
-LEAST_SAFE_SIGMA = 2  # under √3, capped norms lift the limit ever less, so it may never reach a lasting rise
+WINDOW = 128  # the number of recent norms that set the threshold
+WARMUP = 64  # there is no threshold until this many are recorded
+# With a sigma under √3, each capped norm raises the threshold less than the last, so it may never reach a lasting rise.
+LEAST_SAFE_SIGMA = 2
 
 
 class SpikeLimit:
-    """It keeps the norms even at a sigma of 0, so that a run which goes back to turn it on has a limit at once."""
+    """The mean of the recent gradient norms, plus `sigma` standard deviations.
+
+    Norms are recorded even at a sigma of 0, so that a run that rolls back to turn skipping on has a threshold at once.
+    """
 
     def __init__(self, sigma: float, norm_type: float) -> None:
-        self.sigma, self.norm_type = sigma, norm_type
+        self.sigma = sigma
+        self.norm_type = norm_type
         self.norms: deque[float] = deque(maxlen=WINDOW)
 
     def current(self) -> float:
-        """For the coming step; inf where there is none."""
+        """The threshold for the next step, or inf if there is none."""
         if not self.sigma or len(self.norms) < WARMUP:
             return math.inf
-        # Equal norms give no scale, and a limit at their mean could never rise.
-        return statistics.fmean(self.norms) + self.sigma * (statistics.stdev(self.norms) or math.inf)
+        deviation = statistics.stdev(self.norms)
+        if deviation == 0:  # equal norms give no scale, and a threshold at their mean could never rise
+            return math.inf
+        return statistics.fmean(self.norms) + self.sigma * deviation
 
-    def enter(self, norm: float) -> None:
-        """A spike enters at the limit. Whole, a few would lift it over themselves; left out, no rise would pass."""
+    def record(self, norm: float) -> None:
+        """Records min(norm, threshold).
+
+        Raw spikes would inflate the threshold, and dropping them would stop it from following a real rise.
+        """
         if math.isfinite(norm):
             self.norms.append(min(norm, self.current()))
 
@@ -32,4 +43,6 @@ class SpikeLimit:
         return {"norms": list(self.norms), "norm_type": self.norm_type}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.norms = deque(state["norms"] if state["norm_type"] == self.norm_type else (), maxlen=WINDOW)
+        """An empty state, or one of another norm type, resets the history."""
+        is_comparable = state.get("norm_type") == self.norm_type
+        self.norms = deque(state["norms"] if is_comparable else (), maxlen=WINDOW)

@@ -1,4 +1,4 @@
-"""One parameter as the optimizer sees it, and the three things done to it: update, and the two halves of an undo."""
+"""`Weight`, one parameter with its optimizer state, and what a route does to weights: update them, or undo that."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -16,46 +16,48 @@ from torchtitan.optim.rounding import RandomBits
 from torchtitan.optim.rules.base import State, UpdateRule
 
 T = TypeVar("T")
-SMALLEST_FACTOR = 1 / torch.finfo(torch.float32).max  # a fused kernel takes the inverse, as a float32
+MIN_CLIP_FACTOR = 1 / torch.finfo(torch.float32).max  # the fused Adam kernel takes its inverse, as a float32
 
 
 @dataclass(eq=False)
 class Weight:
     name: str
     parameter: nn.Parameter
-    group: dict[str, Any]  # its parameter group: lr, and the options of the rule
+    group: dict[str, Any]  # its parameter group: "lr", and the rule's options
     rule: UpdateRule
-    index: int = 0  # among this rank's weights
+    index: int = 0  # among this rank's trainable weights
     seed: int = 0  # for stochastic rounding
-    on_two_stages: bool = False  # tied, in a pipeline
-    is_second_copy: bool = False  # the last stage's copy of such a weight
+    on_two_stages: bool = False  # a tied embedding, of which the first and the last pipeline stage each hold a copy
+    is_second_copy: bool = False  # the last stage's copy of that weight
     stage_group: dist.ProcessGroup | None = None  # the ranks that share it, if its rule needs the whole matrix
-    on_change: Callable[["Weight", Tensor], None] | None = None  # gets what each update takes from this rank's shard
+    on_update: Callable[["Weight", Tensor], None] | None = None  # gets old − new values of the local shard
 
     def __post_init__(self) -> None:
-        replicas = replicated_axes(self.parameter)
-        self.is_first_replica = not any(replicas.values())
-        self.is_counted = self.is_first_replica and not self.is_second_copy  # these shards make up the model once
-        # Data-parallel replicas see the same gradients in the same order; these other copies do not.
-        self.is_replicated_over_tp_or_pp = "tensor" in replicas or self.on_two_stages
-        # Made now and not at the first step, so that it can be saved and loaded as it is.
-        self.state: State = MappingProxyType(self.fresh_state())
+        replica_index = replicated_axes(self.parameter)
+        self.is_first_replica = not any(replica_index.values())
+        # Over all ranks, the shards for which this is true contain each element of the model exactly once.
+        self.is_counted = self.is_first_replica and not self.is_second_copy
+        # Data-parallel replicas see the same gradients in the same order. Replicas over TP or PP do not.
+        self.is_replicated_over_tp_or_pp = "tensor" in replica_index or self.on_two_stages
+        # The state is created now and not at the first step, so that a checkpoint can be loaded into it.
+        self.state: State = MappingProxyType(self.initial_state())
         self.local_state: State = MappingProxyType({key: local_shard(tensor) for key, tensor in self.state.items()})
         self.step = self.state["step"]
 
     @torch.no_grad()
-    def fresh_state(self) -> dict[str, Tensor]:
+    def initial_state(self) -> dict[str, Tensor]:
+        """New optimizer state, which a rule may derive from the weight's current values."""
         weight = self.parameter.detach()
         state = {"step": torch.zeros((), device=weight.device), **self.rule.make_state(weight, self.group)}
         for key, tensor in state.items():
-            is_like_the_weight = type(tensor) is type(weight) and tensor.shape == weight.shape
-            if tensor.ndim and not (is_like_the_weight or self.rule.needs_whole_matrix):
+            is_like_weight = type(tensor) is type(weight) and tensor.shape == weight.shape
+            if tensor.ndim and not (is_like_weight or self.rule.needs_whole_matrix):
                 raise UserError(
                     f"{self.group['name']}'s {key} must be a scalar or be made with torch.zeros_like(weight), so that "
-                    "it is sharded as the weight is. Other shapes need needs_whole_matrix = True."
+                    "it is sharded like the weight. Other shapes need needs_whole_matrix = True."
                 )
-            if isinstance(tensor, DTensor) and not is_like_the_weight:
-                state[key] = tensor.full_tensor()  # state of another shape is whole on every rank
+            if isinstance(tensor, DTensor) and not is_like_weight:
+                state[key] = tensor.full_tensor()  # state of another shape is replicated
         return state
 
     def __getattr__(self, key: str) -> Any:
@@ -66,21 +68,22 @@ class Weight:
 
     @property
     def has_unlike_twin(self) -> bool:
-        """The older name of is_replicated_over_tp_or_pp."""
+        """The former name of `is_replicated_over_tp_or_pp`, kept for users' routes."""
         return self.is_replicated_over_tp_or_pp
 
     @property
     def block(self) -> str:
-        """The top-level module that holds it, such as layers.3."""
-        return ".".join(self.name.split(".")[: 2 if self.name.startswith("layers.") else 1])
+        """The top-level module that holds the weight, such as layers.3 or output."""
+        depth = 2 if self.name.startswith("layers.") else 1
+        return ".".join(self.name.split(".")[:depth])
 
     @property
     def values(self) -> Tensor:
-        """This rank's shard. Not cached: FSDP moves it into padded or pinned memory at its first forward."""
+        """This rank's shard. Not cached, because FSDP moves it into padded or pinned memory in the first forward."""
         return local_shard(self.parameter)
 
     def random_bits(self, key: str = "") -> RandomBits | None:
-        """For rounding this step's values, or a state tensor of the same shape. None where that is float32."""
+        """This step's bits for rounding the values or state[key]. None unless that is bfloat16 and weight-shaped."""
         shard = self.local_state[key] if key else self.values
         if shard.dtype != torch.bfloat16 or shard.shape != self.values.shape:
             return None
@@ -88,43 +91,47 @@ class Weight:
         return RandomBits(f"{self.seed}/{self.name}/{key}", self.step, self.parameter.shape, ranges, shard.device)
 
 
-Gradients = Mapping[Weight, Tensor]
+Gradients = Mapping[Weight, Tensor]  # local shards
 
 
 @torch.no_grad()
 def update(
     gradients: Gradients, factor: float = 1.0, found_inf: Tensor | None = None, *, unless: Tensor | None = None
 ) -> None:
-    """Step the weights with their gradients times `factor`. A factor other than 1 may overwrite the gradients.
+    """Steps the weights with their gradients times `factor`. A factor other than 1 may overwrite the gradients.
 
-    `found_inf`, a float32 zero or one, declines the update without the host having to look.
-    `unless` is its older name.
+    `found_inf` is a float32 scalar, as in PyTorch's fused optimizers: if it is 1, the update is skipped without a host
+    sync. `unless` is its former name, kept for users' routes.
     """
-    for of_group in _by_group(gradients):
-        before = {weight: weight.values.clone() for weight in of_group if weight.on_change}
-        next(iter(of_group)).rule.apply(of_group, factor, unless if found_inf is None else found_inf)
-        for weight in of_group:
-            if weight.on_change:
-                weight.on_change(weight, before.pop(weight).sub_(weight.values))
+    if found_inf is None:
+        found_inf = unless
+    for rule, batch in _batches(gradients):
+        old_values = {weight: weight.values.clone() for weight in batch if weight.on_update}
+        rule.apply(batch, factor, found_inf)
+        for weight in batch:
+            if weight.on_update:
+                weight.on_update(weight, old_values.pop(weight).sub_(weight.values))
 
 
 @torch.no_grad()
 def undo_weights(steps: Mapping[Weight, int]) -> None:
-    """Take each weight's update of that number out of its values."""
-    for of_group in _by_group(steps):
-        next(iter(of_group)).rule.revert_weights(of_group)
+    """The first half of an undo: restores the values. `steps` holds the number of each weight's latest update."""
+    for rule, batch in _batches(steps):
+        rule.revert_weights(batch)
 
 
 @torch.no_grad()
 def undo_state(weight: Weight, gradient: Tensor, step: int) -> None:
-    """After undo_weights."""
+    """The second half of an undo: restores the optimizer state, given the gradient of update number `step`."""
     weight.rule.revert_state(weight, gradient, step)
     weight.step.sub_(1)
 
 
-def _by_group(items: Mapping[Weight, T]) -> list[dict[Weight, T]]:
-    """Weights whose change is watched go block by block, so that no more than one block is copied at once."""
-    groups: dict[tuple[int, str], dict[Weight, T]] = {}
+def _batches(items: Mapping[Weight, T]) -> list[tuple[UpdateRule, dict[Weight, T]]]:
+    """Splits weights by parameter group. Those with `on_update` are also split by block, to copy less at a time."""
+    batches: dict[tuple[int, str], tuple[UpdateRule, dict[Weight, T]]] = {}
     for weight, item in items.items():
-        groups.setdefault((id(weight.group), weight.block if weight.on_change else ""), {})[weight] = item
-    return list(groups.values())
+        key = id(weight.group), weight.block if weight.on_update else ""
+        _, batch = batches.setdefault(key, (weight.rule, {}))
+        batch[weight] = item
+    return list(batches.values())

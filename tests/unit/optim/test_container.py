@@ -1,3 +1,4 @@
+import copy
 import gc
 import operator
 import threading
@@ -30,7 +31,7 @@ def test_it_is_stateful_and_reading_its_state_takes_no_step(jobs):
         assert state["state.layers.0.attention.wq.weight.step"] == 1
 
 
-def test_parts_are_checked_at_once(jobs):
+def test_invalid_model_parts_are_refused(jobs):
     config = load_config()
     with trainer_for(jobs) as trainer:
         groups = ParamGroups(config)
@@ -79,7 +80,7 @@ def test_changes_to_the_optimizers_that_would_have_no_effect_raise(jobs):
             trainer.run()
 
 
-def test_a_rate_that_is_set_between_steps_is_applied_and_logged(jobs):
+def test_a_learning_rate_that_is_set_between_steps_is_applied_and_logged(jobs):
     with trainer_for(jobs, {"training.steps": 2}) as trainer:
         steps, weight = trainer.steps(), trainer.executor.parts[0].norm.weight
         next(steps)
@@ -98,7 +99,7 @@ def test_closing_ends_the_worker_thread(jobs):
 
 
 @pytest.mark.parametrize("changes", [{"training.max_norm": 1e-300}, {"training.norm_type": 0.08}])
-def test_clipping_that_leaves_nothing_of_the_gradient_is_refused(jobs, changes):
+def test_clipping_that_makes_the_gradients_underflow_is_refused(jobs, changes):
     with trainer_for(jobs, changes) as trainer, pytest.raises(UserError, match=r"Raise training.max_norm or"):
         trainer.run()
 
@@ -109,7 +110,7 @@ def test_a_clip_value_beyond_float32_clips_nothing(jobs):
         assert not next(trainer.steps()).clipped
 
 
-def test_a_trainer_that_is_dropped_lets_go_of_the_moments(jobs):
+def test_deleting_a_trainer_frees_the_moments(jobs):
     with trainer_for(jobs, {"optimizer.early_step_in_backward": True, "training.steps": 2}) as trainer:
         trainer.run()
         model = trainer.executor.parts[0]
@@ -131,7 +132,7 @@ def test_muons_momentum_is_the_configured_one(jobs):
 
 
 @pytest.mark.parametrize("excluded", [None, ["optimizer"]])
-def test_state_that_starts_afresh_is_made_from_the_loaded_weights(jobs, monkeypatch, excluded):
+def test_state_that_is_reset_is_made_from_the_loaded_weights(jobs, monkeypatch, excluded):
     saving = jobs.values({"checkpoint.enable": True, "training.steps": 1})
     with trainer_for(jobs, saving) as trainer:
         trainer.run()
@@ -140,3 +141,24 @@ def test_state_that_starts_afresh_is_made_from_the_loaded_weights(jobs, monkeypa
     monkeypatch.setattr(AdamW, "make_state", lambda self, weight, group: {"anchor": weight.clone()})
     with trainer_for(jobs, changes) as trainer:
         assert all(torch.equal(weight.anchor, weight.values) for weight in trainer.optimizers.weights.values())
+
+
+@pytest.mark.parametrize("route", ["median", "adaptive"])
+def test_loading_in_mid_run_replaces_all_live_state(jobs, route):
+    settings = {"optimizer.early_step_in_backward": True, "optimizer.early_step_clipping": route, "model.n_layers": 1}
+    with trainer_for(jobs, settings | {"optimizer.clip_warmup": 2, "training.max_norm": 100}) as trainer:
+        container, steps = trainer.optimizers, trainer.steps()
+        owners = container, container.route, container.spike_limit, trainer.schedulers
+
+        def snapshot():
+            return copy.deepcopy([*(owner.state_dict() for owner in owners), container.lr])
+
+        initial = snapshot()
+        next(steps)
+        after_one_step = snapshot()
+        of_another_norm = [{}, after_one_step[1] | {"norm_type": 1}, after_one_step[2] | {"norm_type": 1}, {}]
+        for states, expected in ((after_one_step, after_one_step), ([{}] * 4, initial), (of_another_norm, initial)):
+            next(steps), next(steps)
+            for owner, state in zip(owners, states, strict=False):
+                owner.load_state_dict(state)
+            torch.testing.assert_close(snapshot(), expected, rtol=0, atol=0)

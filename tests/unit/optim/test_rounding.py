@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from torchtitan.config.schema import Config, OptimizerConfig
 from torchtitan.optim.groups import ParamGroups
-from torchtitan.optim.rounding import RandomBits, store
+from torchtitan.optim.rounding import RandomBits, bits_of_rows, store
 from torchtitan.optim.weight import Weight, undo_state, undo_weights, update
 
 CPU = torch.device("cpu")
@@ -17,7 +17,7 @@ def rounded(values, ranges=None, step=1, key="w"):
     ranges = ranges or [range(size) for size in values.shape]
     shard = values[tuple(slice(span.start, span.stop) for span in ranges)].contiguous()
     target = torch.empty_like(shard, dtype=torch.bfloat16)
-    store(target, shard, RandomBits(key, torch.tensor(float(step)), values.shape, ranges, CPU).of_rows())
+    store(target, shard, bits_of_rows(RandomBits(key, torch.tensor(float(step)), values.shape, ranges, CPU)))
     return target
 
 
@@ -88,7 +88,7 @@ def test_a_slow_second_moment_still_decays():
 
 
 @pytest.mark.parametrize("name", ["AdamW", "Adam"])
-def test_bfloat16_moments_follow_float32_can_decline_and_restore_the_weight(name):
+def test_bfloat16_moments_follow_float32_honour_found_inf_and_restore_the_weight(name):
     exact, low = adam_weight(name=name), adam_weight(name=name, state_dtype="bfloat16")
     for gradient in torch.randn(5, 40, 50, generator=torch.Generator().manual_seed(1)):
         before = low.values.detach().clone()
@@ -96,6 +96,6 @@ def test_bfloat16_moments_follow_float32_can_decline_and_restore_the_weight(name
         assert torch.equal(low.values, before)
         for weight in (exact, low):
             update({weight: gradient.clone()}, 0.5)
-    assert 0 < (low.values - exact.values).abs().max() < 5 * 8e-4 * 2**-7  # steps × rate × a rounding
+    assert 0 < (low.values - exact.values).abs().max() < 5 * 8e-4 * 2**-7  # steps × lr × one rounding error
     undo_weights({low: 5})
     torch.testing.assert_close(low.values.detach(), before, rtol=3e-7, atol=1e-9)

@@ -18,11 +18,11 @@ def skips(limit, norms):
     verdicts = []
     for norm in norms:
         verdicts.append(norm > limit.current())
-        limit.enter(norm)
+        limit.record(norm)
     return verdicts
 
 
-def test_the_limit_needs_64_finite_norms_and_goes_by_the_last_128():
+def test_the_limit_needs_64_finite_norms_and_uses_the_last_128():
     limit, norms = SpikeLimit(6, 2), calm(200)
     skips(limit, [*norms[:63], math.nan, math.inf])
     assert limit.current() == math.inf
@@ -32,7 +32,7 @@ def test_the_limit_needs_64_finite_norms_and_goes_by_the_last_128():
     assert limit.current() == pytest.approx(np.mean(norms[-128:]) + 6 * np.std(norms[-128:], ddof=1))
 
 
-def test_spikes_do_not_lift_the_limit_over_themselves():
+def test_spikes_do_not_inflate_the_limit():
     assert skips(SpikeLimit(6, 2), calm(128) + [1000] * 10 + [10]) == [False] * 128 + [True] * 11
 
 

@@ -1,4 +1,4 @@
-"""The inverse of an update, over the hyperparameters that the guard lets through."""
+"""The inverse of an update, over the hyperparameters with which the route exact is allowed."""
 
 import torch
 from hypothesis import assume, given, settings

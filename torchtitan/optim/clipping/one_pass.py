@@ -1,4 +1,4 @@
-"""Routes that never replay, at the price of an update that differs from ordinary clipping's."""
+"""One-pass routes: they clip each tensor as it arrives and never replay, so they differ from ordinary clipping."""
 
 import math
 import statistics
@@ -9,67 +9,74 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchtitan.optim.bundles import Bundles
+from torchtitan.config.routes import ROUTE_TRAITS
 from torchtitan.optim.clipping.exact import Exact
-from torchtitan.optim.norm import clip_factor, combine, tensor_norm
-from torchtitan.optim.route import Backward, Deferred, Route, RouteSetup, StepOutcome
+from torchtitan.optim.norm import clip_factor, combine_norms, tensor_norm
+from torchtitan.optim.route import Backward, Deferred, GradientBuckets, Route, RouteSetup, StepOutcome
 from torchtitan.optim.weight import Weight, update
 from torchtitan.utils.log import logger
 
 
 class OnePass(Route):
-    """Steps each tensor as it arrives, and leaves out those that are not finite.
+    """Clips and applies each gradient as it arrives, and skips those that are not finite. Subclasses implement `clip`.
 
-    Ranks first agree on the whole tensor's norm, so that all shards and replicas decide alike.
+    Ranks first all-gather the norms of a tensor's shards, so that all its shards and replicas are clipped alike.
     """
 
     def __init__(self, setup: RouteSetup) -> None:
         super().__init__(setup)
-        self.norm.whole_tensors()  # makes the process group now, which a hook cannot do
-        is_alone = self.norm.world.stage_group.size() == 1
-        self.bundles = Bundles(() if is_alone else setup.weights)
+        self.norm.whole_tensors()  # creates the process group now, which cannot be done from a backward hook
+        needs_collectives = self.norm.world.stage_group.size() > 1
+        self.buckets = GradientBuckets(setup.weights if needs_collectives else ())
 
     @abstractmethod
     def clip(self, weight: Weight, gradient: Tensor, norm: Tensor) -> Tensor | bool:
-        """Change this rank's shard in place, and say whether that did anything.
+        """Changes this rank's shard of a gradient in place, and returns whether it was clipped.
 
-        `norm` is the whole tensor's, and may not be finite. Reading it on the host would stall a GPU.
+        `norm` is the whole tensor's, and may not be finite. Keep it on the device, since reading it stalls a GPU.
         """
 
     def step(self, backward: Backward) -> StepOutcome:
-        clipped, stepped = self.norm.pieces.new_zeros(2)
+        n_clipped, n_updated = self.norm.shard_norms.new_zeros(2)
 
-        def step_at_once(gradients: dict[Weight, Tensor]) -> None:
+        def on_bucket(gradients: dict[Weight, Tensor]) -> None:
             for weight, gradient in gradients.items():
                 self.norm.measure(weight, gradient)
             norms = self.norm.whole_tensors(list(gradients))
             for (weight, gradient), norm in zip(gradients.items(), norms, strict=True):
-                finite = norm.isfinite()
-                clipped.add_(finite & self.clip(weight, gradient, norm))
-                stepped.add_(finite)
-                update({weight: gradient}, found_inf=(~finite).float())
+                is_finite = norm.isfinite()
+                n_clipped.add_(is_finite & self.clip(weight, gradient, norm))
+                n_updated.add_(is_finite)
+                update({weight: gradient}, found_inf=(~is_finite).float())
 
-        shares = backward(self.bundles.collecting(step_at_once))
-        norm, (any_clipped, any_stepped, *sums) = self.norm.total(clipped, stepped, shares)
-        partial = any_stepped > 0 and not math.isfinite(norm)
-        return StepOutcome(norm, sums, clipped=any_clipped > 0, partial=partial)
+        shares = backward(self.buckets.collecting(on_bucket))
+        grad_norm, (clipped_anywhere, updated_anywhere, *sums) = self.norm.total(n_clipped, n_updated, shares)
+        is_partial = updated_anywhere > 0 and not math.isfinite(grad_norm)
+        return StepOutcome(grad_norm, sums, clipped=clipped_anywhere > 0, partial=is_partial)
 
     def true_clipping(self) -> Route:
-        """For the steps in which a route has no history to go by."""
+        """A route that clips by the global norm, for the first steps of a route that needs a history."""
         return Exact(self.setup) if self.setup.can_undo else Deferred(self.setup)
 
-    def is_of_this_norm(self, history: dict[str, Any]) -> bool:
-        if history["norm_type"] != self.norm.p:
-            logger.info("The clipping route starts without a history, as training.norm_type has changed")
-        return history["norm_type"] == self.norm.p
+    def comparable_history(self, state: dict[str, Any]) -> dict[str, Any]:
+        """A loaded state, or an empty one if its norms are of another type than the run's."""
+        if state and state["norm_type"] != self.norm.p:
+            logger.info("The clipping route's history is reset, because training.norm_type has changed")
+            return {}
+        return state
 
 
 def scale_down(gradient: Tensor, factor: Tensor) -> Tensor:
+    """Multiplies the gradient in place by min(factor, 1), and returns whether that changed it."""
     gradient.mul_(factor.clamp(max=1).float())
     return factor < 1
 
 
 class Off(OnePass):
+    """Does not clip."""
+
+    traits = ROUTE_TRAITS["off"]
+
     def clip(self, weight: Weight, gradient: Tensor, norm: Tensor) -> bool:
         return False
 
@@ -77,38 +84,47 @@ class Off(OnePass):
 class Value(OnePass):
     """Clamps each element."""
 
+    traits = ROUTE_TRAITS["value"]
+
     def clip(self, weight: Weight, gradient: Tensor, norm: Tensor) -> Tensor:
         limit = min(self.setup.config.clip_value, torch.finfo(gradient.dtype).max)
-        beyond = tensor_norm(gradient, math.inf) > limit
+        is_clipped = tensor_norm(gradient, math.inf) > limit
         gradient.clamp_(-limit, limit)
-        return beyond
+        return is_clipped
 
 
 class Running(OnePass):
-    """Scales a tensor by the norm of this rank's tensors so far, extrapolated by their share of elements."""
+    """Estimates the global norm from this rank's gradients so far, extrapolated by their share of all elements."""
+
+    traits = ROUTE_TRAITS["running"]
 
     def __init__(self, setup: RouteSetup) -> None:
         super().__init__(setup)
         world = self.norm.world
-        own = sum(weight.parameter.numel() for weight in setup.weights if not weight.is_second_copy)
-        self.model_elements = sum(world.host.gather(own)) * world.layout.pipeline // world.size
+        stage_elements = sum(weight.parameter.numel() for weight in setup.weights if not weight.is_second_copy)
+        # Every rank of a stage reports the same whole tensors, so divide by the ranks per stage.
+        self.model_elements = sum(world.host.gather(stage_elements)) * world.layout.pipeline // world.size
 
     def step(self, backward: Backward) -> StepOutcome:
-        self.seen_norm, self.seen_elements = self.norm.pieces.new_zeros(2)
+        self.seen_norm, self.seen_elements = self.norm.shard_norms.new_zeros(2)
         return super().step(backward)
 
     def clip(self, weight: Weight, gradient: Tensor, norm: Tensor) -> Tensor:
         elements = torch.full_like(norm, weight.parameter.numel())
-        if not weight.on_two_stages:  # its copies have different pasts, so each goes by itself alone
-            self.seen_norm.copy_(combine(torch.stack([self.seen_norm, norm.nan_to_num(0, 0)]), self.norm.p))
+        # The two copies of a tied weight follow different gradients, so each is clipped by its own norm alone.
+        if not weight.on_two_stages:
+            self.seen_norm.copy_(combine_norms(torch.stack([self.seen_norm, norm.nan_to_num(0, 0)]), self.norm.p))
             self.seen_elements.add_(elements * norm.isfinite())
-            norm, elements = self.seen_norm, self.seen_elements
+            norm = self.seen_norm
+            elements = self.seen_elements
         estimate = norm * (self.model_elements / elements) ** (1 / self.norm.p)
         return scale_down(gradient, self.setup.max_norm / (estimate + 1e-6))
 
 
 class Median(OnePass):
-    """Scales all tensors by the median norm of the last steps."""
+    """Estimates the global norm as the median of the last `clip_window` steps' norms."""
+
+    traits = ROUTE_TRAITS["median"]
 
     def __init__(self, setup: RouteSetup) -> None:
         super().__init__(setup)
@@ -133,37 +149,40 @@ class Median(OnePass):
         return {"norms": list(self.norms), "norm_type": self.norm.p}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self.is_of_this_norm(state):
-            self.norms = deque(state["norms"], maxlen=self.norms.maxlen)
+        self.norms = deque(self.comparable_history(state).get("norms", ()), maxlen=self.norms.maxlen)
 
 
 class Adaptive(OnePass):
     """AdaGC: limits each tensor's norm by a moving average of its own clipped norms."""
 
-    HEADROOM, DECAY = 1.04, 0.99
+    traits = ROUTE_TRAITS["adaptive"]
+    HEADROOM = 1.04
+    DECAY = 0.99
 
     def __init__(self, setup: RouteSetup) -> None:
         super().__init__(setup)
-        self.warmup_done = 0
-        self.averages = torch.full_like(self.norm.pieces, math.inf)  # inf: no gradient seen yet
+        self.warmup_done = 0  # steps
+        self.averages = torch.full_like(self.norm.shard_norms, math.inf)  # inf until a weight has had a gradient
 
     def step(self, backward: Backward) -> StepOutcome:
         if self.warmup_done >= self.setup.config.clip_warmup:
             return super().step(backward)
+        # Warm-up clips by the global norm, and starts each average at the tensor's smallest clipped norm.
         outcome = self.true_clipping().step(backward)
         if not outcome.skipped:
             self.warmup_done += 1
             norms = self.norm.whole_tensors() * clip_factor(outcome.grad_norm, self.setup.max_norm)
-            # A limit of zero would freeze the tensor for good.
+            # Ignore norms of zero, since a limit of zero would freeze the tensor forever.
             self.averages.copy_(self.averages.minimum(norms.where(norms > 0, math.inf)))
         return outcome
 
     def clip(self, weight: Weight, gradient: Tensor, norm: Tensor) -> Tensor:
         average = self.averages[weight.index]
         limit = self.HEADROOM * average
-        moved = self.DECAY * average + (1 - self.DECAY) * norm.minimum(limit)
-        counts = norm.isfinite() & (norm > 0)
-        average.copy_(moved.where(average.isfinite(), norm).where(counts, average))
+        updated = self.DECAY * average + (1 - self.DECAY) * norm.minimum(limit)
+        is_usable = norm.isfinite() & (norm > 0)
+        updated = torch.where(average.isfinite(), updated, norm)  # a first norm starts the average
+        average.copy_(torch.where(is_usable, updated, average))
         return scale_down(gradient, limit / norm)
 
     def state_dict(self) -> dict[str, Any]:
@@ -171,8 +190,7 @@ class Adaptive(OnePass):
         return {"warmup_done": self.warmup_done, "norm_type": self.norm.p, **averages}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if not self.is_of_this_norm(state):
-            return
-        self.warmup_done = state["warmup_done"]
+        history = self.comparable_history(state)
+        self.warmup_done = history.get("warmup_done", 0)
         for weight in self.setup.weights:
-            self.averages[weight.index] = state[f"average.{weight.name}"]
+            self.averages[weight.index] = history.get(f"average.{weight.name}", math.inf)

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from torchtitan.config import schema
 from torchtitan.config.layout import Layout
 from torchtitan.config.routes import ROUTE_TRAITS, RouteTraits
 from torchtitan.config.schema import TrainingConfig
+from torchtitan.errors import UserError
 from torchtitan.optim.clipping.exact import Exact
 from torchtitan.optim.clipping.one_pass import Adaptive, Median, Off, Running, Value
 from torchtitan.optim.groups import ParamGroups
@@ -28,9 +28,10 @@ ROUTES: Registry[type[Route]] = Registry(
 
 def register_route(name: str, route: type[Route]) -> None:
     """Lets `optimizer.early_step_clipping` name a subclass of `OnePass` or `Route`."""
+    if not (isinstance(route, type) and issubclass(route, Route)):
+        raise UserError(f"register_route takes a subclass of OnePass or of Route, not {route!r}.")
     ROUTES.register(name, route)
     ROUTE_TRAITS.register(name, route.traits)
-    getattr(schema, "CLIPPING_ROUTES", []).append(name)  # TRANSITIONAL
 
 
 @dataclass(frozen=True)

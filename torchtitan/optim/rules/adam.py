@@ -1,23 +1,29 @@
-"""Adam and AdamW on PyTorch's kernels, and the inverse of their update."""
+"""Adam and AdamW, and the inverse of their update.
+
+In float32 the update is PyTorch's kernel. With bfloat16 moments or weights it is `_update_chunk`, which computes in
+float32 and rounds only to store. The functions that end in `_chunk` are compiled if compile.components has "optimizer".
+"""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
 from torchtitan._compat.compiler import compile_for_any_rows
-from torchtitan.optim.rounding import SLOWEST_DECAY, as_rows, drawn, rounding_error, store
-from torchtitan.optim.rules.base import Group, UpdateRule
-from torchtitan.optim.weight import SMALLEST_FACTOR, Gradients, Weight
+from torchtitan.optim.rounding import MAX_BETA_FOR_NEAREST, as_matrix, bits_of_rows, rounding_error, store
+from torchtitan.optim.rules.base import Group, State, UpdateRule
+from torchtitan.optim.weight import MIN_CLIP_FACTOR, Gradients, Weight
 
 # Undoing an update divides by both betas and by 1 − lr × weight_decay, and needs β1² < β2.
 MIN_BETA = 0.1
 MAX_BETA_RATIO = 0.995
 MAX_DECAY_PER_STEP = 0.5
-# Elements of the float32 temporaries. On a CPU, the smaller chunk stays in cache from one operation to the next.
-_CACHED_CHUNK, _LARGE_CHUNK = 1 << 17, 1 << 24
+
+# The size of the float32 temporaries, in elements. A CPU's chunk stays in cache from one operation to the next.
+_CPU_CHUNK_SIZE = 1 << 17
+_LARGE_CHUNK_SIZE = 1 << 24
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
@@ -25,126 +31,172 @@ class Adam(UpdateRule):
     """Adds its weight decay to the gradient."""
 
     options = ("betas", "eps", "weight_decay", "implementation", "state_dtype", "compile.optimizer_backend")
-    decays_the_weight = False
-    amplifies_residue = False  # its inverse clamps the first moment by the second
+    decoupled_weight_decay = False
+    amplifies_residue = False  # undo_state clamps the first moment by the second
 
     def make_state(self, weight: Tensor, group: Group) -> dict[str, Tensor]:
         step = torch.zeros((), device=weight.device if group["implementation"] == "fused" else "cpu")
         return {"step": step, **{key: torch.zeros_like(weight, dtype=group["state_dtype"]) for key in _MOMENTS}}
 
-    def apply(self, gradients: Gradients, factor: float, found_inf: Tensor | None) -> None:
-        first = next(iter(gradients))
-        if not first.values.dtype == first.group["state_dtype"] == torch.float32:
-            for weight, gradient in gradients.items():
-                self._apply_in_chunks(weight, gradient, factor, found_inf)
+    def update(self, weight: Tensor, gradient: Tensor, state: State, group: Group) -> None:
+        before_update = {**state, "step": state["step"] - 1}  # PyTorch's kernel counts the step itself
+        self._torch_adam([weight], [gradient], [before_update], group)
+
+    def undo_weight(self, weight: Tensor, state: State, group: Group, step: int) -> None:
+        beta1, beta2 = group["betas"]
+        backend = group["compile.optimizer_backend"]
+        step_size = group["lr"] / (1 - beta1**step)
+        bias_correction2_sqrt = math.sqrt(1 - beta2**step)
+        decay_factor = 1.0 - group["lr"] * group["weight_decay"] if self.decoupled_weight_decay else None
+        undo = compile_for_any_rows(_undo_weight_chunk, backend)
+        for _, chunks in _chunks(weight, *_moments(state), is_compiled=backend is not None):
+            undo(*chunks, step_size, bias_correction2_sqrt, float(group["eps"]), decay_factor)
+
+    def undo_state(self, weight: Tensor, gradient: Tensor, state: State, group: Group, step: int) -> None:
+        if step == 1:
+            for moment in _moments(state):
+                moment.zero_()
             return
-        group, divisor = first.group, None
-        is_fused = group["implementation"] == "fused"
-        if factor != 1.0 and is_fused and factor >= SMALLEST_FACTOR:
-            divisor = torch.full_like(first.step, 1 / factor)
-        elif factor != 1.0:
+        beta1, beta2 = group["betas"]
+        backend = group["compile.optimizer_backend"]
+        bound = moment_bound(beta1, beta2, step - 1)
+        coupled_decay = None if self.decoupled_weight_decay else float(group["weight_decay"])
+        undo = compile_for_any_rows(_undo_moments_chunk, backend)
+        for _, chunks in _chunks(weight, gradient, *_moments(state), is_compiled=backend is not None):
+            undo(*chunks, beta1, beta2, beta1 - 1, beta2 - 1, bound, coupled_decay)
+
+    def why_no_undo(self, group: Group) -> str | None:
+        beta1, beta2 = group["betas"]
+        # The batched kernels move the weight by the moments as they are stored, so bfloat16 state is no obstacle.
+        if not self.has_batched_kernels and (reason := super().why_no_undo(group)):
+            return reason
+        if min(beta1, beta2) < MIN_BETA:
+            return f"an update with a beta under {MIN_BETA} cannot be undone safely"
+        if beta1**2 > MAX_BETA_RATIO * beta2:
+            return f"an update with beta1² over {MAX_BETA_RATIO} × beta2 cannot be undone safely"
+        return why_weight_decay_is_irreversible(group) if self.decoupled_weight_decay else None
+
+    def apply(self, gradients: Gradients, clip_factor: float, found_inf: Tensor | None) -> None:
+        """`update` for many weights in one kernel, which also clips the gradients and honours `found_inf`."""
+        weights = list(gradients)
+        group = weights[0].group
+        if weights[0].values.dtype != torch.float32 or group["state_dtype"] != torch.float32:
+            for weight, gradient in gradients.items():
+                self._low_precision_adam(weight, gradient, clip_factor, found_inf)
+            return
+        grad_scale = None  # the fused kernel divides the gradients by it
+        if clip_factor != 1.0 and group["implementation"] == "fused" and clip_factor >= MIN_CLIP_FACTOR:
+            grad_scale = torch.full_like(weights[0].step, 1 / clip_factor)
+        elif clip_factor != 1.0:
             for gradient in gradients.values():
-                gradient.mul_(factor)
+                gradient.mul_(clip_factor)
+        values = [weight.values for weight in weights]
+        states = [weight.local_state for weight in weights]
+        self._torch_adam(values, list(gradients.values()), states, group, grad_scale, found_inf)
+
+    # The undo methods accept bfloat16 moments, so these two need not make float32 copies as the default ones do.
+
+    def revert_weights(self, steps: Mapping[Weight, int]) -> None:
+        for weight, step in steps.items():
+            self.undo_weight(weight.values, weight.local_state, weight.group, step)
+
+    def revert_state(self, weight: Weight, gradient: Tensor, step: int) -> None:
+        self.undo_state(weight.values, gradient, weight.local_state, weight.group, step)
+
+    def _torch_adam(
+        self,
+        weights: list[Tensor],
+        gradients: list[Tensor],
+        states: Sequence[State],
+        group: Group,
+        grad_scale: Tensor | None = None,
+        found_inf: Tensor | None = None,
+    ) -> None:
         adam(
-            [weight.values for weight in gradients],
-            list(gradients.values()),
-            [weight.local_state["exp_avg"] for weight in gradients],
-            [weight.local_state["exp_avg_sq"] for weight in gradients],
-            [],
-            [weight.step for weight in gradients],
-            fused=is_fused,
+            params=weights,
+            grads=gradients,
+            exp_avgs=[state["exp_avg"] for state in states],
+            exp_avg_sqs=[state["exp_avg_sq"] for state in states],
+            max_exp_avg_sqs=[],
+            state_steps=[state["step"] for state in states],
+            fused=group["implementation"] == "fused",
             foreach=group["implementation"] == "foreach",
-            grad_scale=divisor,
+            grad_scale=grad_scale,
             found_inf=found_inf,
             lr=group["lr"],
             beta1=group["betas"][0],
             beta2=group["betas"][1],
             eps=group["eps"],
             weight_decay=group["weight_decay"],
-            decoupled_weight_decay=self.decays_the_weight,
+            decoupled_weight_decay=self.decoupled_weight_decay,
             amsgrad=False,
             maximize=False,
         )
 
-    def _apply_in_chunks(self, weight: Weight, gradient: Tensor, factor: float, found_inf: Tensor | None) -> None:
-        """For bfloat16 moments or weights: computes in float32, and rounds only to store."""
-        group, (beta1, beta2) = weight.group, weight.group["betas"]
-        backend = group["compile.optimizer_backend"]
-        found_inf = torch.zeros_like(weight.step) if found_inf is None else found_inf
-        options = factor, group["lr"], beta1, beta2, 1 - beta1, 1 - beta2, group["eps"], group["weight_decay"]
-        begin_update = compile_for_any_rows(_begin_update, backend)
-        scalars = begin_update(weight.step, found_inf, *map(float, options), decoupled=self.decays_the_weight)
-
-        slow = [key for key, beta in zip(_MOMENTS, (beta1, beta2), strict=True) if beta > SLOWEST_DECAY]
-        bits = [*(weight.random_bits(key) if key in slow else None for key in _MOMENTS), weight.random_bits()]
-        update = compile_for_any_rows(_update, backend)
-        shards = weight.values, gradient, *_moments(weight)
-        for rows, chunks in _chunks(*shards, is_compiled=backend is not None, has_random_bits=any(bits)):
-            update(*chunks, *(drawn(each, rows) for each in bits), scalars=scalars, decoupled=self.decays_the_weight)
-
-    def why_no_undo(self, group: Group) -> str | None:
+    def _low_precision_adam(
+        self, weight: Weight, gradient: Tensor, clip_factor: float, found_inf: Tensor | None
+    ) -> None:
+        group = weight.group
         beta1, beta2 = group["betas"]
-        if min(beta1, beta2) < MIN_BETA:
-            return f"an update with a beta under {MIN_BETA} cannot be undone safely"
-        if beta1**2 > MAX_BETA_RATIO * beta2:
-            return f"an update with beta1² over {MAX_BETA_RATIO} × beta2 cannot be undone safely"
-        return why_decay_is_final(group) if self.decays_the_weight else None
-
-    def revert_weights(self, steps: Mapping[Weight, int]) -> None:
-        for weight, step in steps.items():
-            group, lr, (beta1, beta2) = weight.group, weight.group["lr"], weight.group["betas"]
-            backend = group["compile.optimizer_backend"]
-            shrink = 1.0 - lr * group["weight_decay"] if self.decays_the_weight else None
-            scalars = lr / (1 - beta1**step), math.sqrt(1 - beta2**step), float(group["eps"]), shrink
-            for _, chunks in _chunks(weight.values, *_moments(weight), is_compiled=backend is not None):
-                compile_for_any_rows(_undo_weight, backend)(*chunks, *scalars)
-
-    def revert_state(self, weight: Weight, gradient: Tensor, step: int) -> None:
-        group, (beta1, beta2) = weight.group, weight.group["betas"]
-        if step == 1:
-            for moment in _moments(weight):
-                moment.zero_()
-            return
         backend = group["compile.optimizer_backend"]
-        decay = None if self.decays_the_weight else float(group["weight_decay"])
-        scalars = beta1, beta2, beta1 - 1, beta2 - 1, moment_bound(beta1, beta2, step - 1), decay
-        for _, chunks in _chunks(weight.values, gradient, *_moments(weight), is_compiled=backend is not None):
-            compile_for_any_rows(_undo_moments, backend)(*chunks, *scalars)
+        decoupled = self.decoupled_weight_decay
+        if found_inf is None:
+            found_inf = torch.zeros_like(weight.step)
+        options = clip_factor, group["lr"], beta1, beta2, 1 - beta1, 1 - beta2, group["eps"], group["weight_decay"]
+        begin_update = compile_for_any_rows(_begin_update, backend)
+        scalars = begin_update(weight.step, found_inf, *map(float, options), decoupled=decoupled)
+
+        random_bits = [
+            weight.random_bits("exp_avg") if beta1 > MAX_BETA_FOR_NEAREST else None,
+            weight.random_bits("exp_avg_sq") if beta2 > MAX_BETA_FOR_NEAREST else None,
+            weight.random_bits(),
+        ]
+        update = compile_for_any_rows(_update_chunk, backend)
+        shards = weight.values, gradient, *_moments(weight.local_state)
+        for rows, chunks in _chunks(*shards, is_compiled=backend is not None, has_random_bits=any(random_bits)):
+            update(*chunks, *(bits_of_rows(bits, rows) for bits in random_bits), scalars=scalars, decoupled=decoupled)
 
 
 class AdamW(Adam):
-    decays_the_weight = True
+    """Decays the weight directly."""
+
+    decoupled_weight_decay = True
 
 
 def _begin_update(
     step: Tensor,
     found_inf: Tensor,
-    factor: float,
+    clip_factor: float,
     lr: float,
     beta1: float,
     beta2: float,
-    first_rate: float,
-    second_rate: float,
+    one_minus_beta1: float,
+    one_minus_beta2: float,
     eps: float,
     weight_decay: float,
     *,
     decoupled: bool,
 ) -> Tensor:
-    """Counts the update in `step`, and returns the scalars of `_update`, on the device.
+    """Increments `step`, and returns the scalars of `_update_chunk`. If `found_inf` is 1, they make it a no-op."""
+    applies = 1 - found_inf
+    count = step.add_(applies).clamp(min=1).double()
+    applied_decay = applies * weight_decay
+    applied_lr = applies * lr
+    bias_correction2_sqrt = (1 - beta2**count).sqrt()
+    scalars = (
+        applies * clip_factor,
+        applied_decay,
+        applies * one_minus_beta1,
+        applies * one_minus_beta2,
+        1 - applied_lr * applied_decay * decoupled,
+        applied_lr * bias_correction2_sqrt / (1 - beta1**count),
+        bias_correction2_sqrt * eps,
+    )
+    return torch.stack([scalar.float() for scalar in scalars])  # one tensor, so that this compiles to one kernel
 
-    Where `found_inf` declines the update, they make it change nothing.
-    """
-    taken = 1 - found_inf
-    count = step.add_(taken).clamp(min=1).double()
-    decay, rate = taken * weight_decay, taken * lr
-    root = (1 - beta2**count).sqrt()
-    for_moments = taken * factor, decay, taken * first_rate, taken * second_rate
-    for_weight = 1 - rate * decay * decoupled, rate * root / (1 - beta1**count), root * eps
-    return torch.stack([scalar.float() for scalar in (*for_moments, *for_weight)])  # compiled, one kernel
 
-
-def _update(
-    values: Tensor,
+def _update_chunk(
+    weight: Tensor,
     gradient: Tensor,
     m: Tensor,
     v: Tensor,
@@ -155,29 +207,37 @@ def _update(
     scalars: Tensor,
     decoupled: bool,
 ) -> None:
-    factor, decay, first_rate, second_rate, shrink, step_size, eps = scalars.unbind()
-    # A gradient that is not finite comes with a factor of zero. Each form is the faster one in its mode.
+    """`m` and `v` are the two moments. All tensors but `scalars` are [rows, columns]."""
+    clip_factor, weight_decay, one_minus_beta1, one_minus_beta2, decay_factor, step_size, eps = scalars.unbind()
+    # A non-finite gradient comes with a clip factor of zero, and must become zero. Each form is faster in its mode.
     g = gradient.float()
-    g = (torch.where(factor > 0, g, 0) if torch.compiler.is_compiling() else g.nan_to_num()).mul_(factor)
+    g = torch.where(clip_factor > 0, g, 0) if torch.compiler.is_compiling() else g.nan_to_num()
+    g.mul_(clip_factor)
     if not decoupled:
-        g.addcmul_(values, decay)
-    store(m, m.float().lerp_(g, first_rate), m_bits)
-    store(v, v.float().lerp_(g.mul_(g), second_rate), v_bits)
-    # The weight moves by the moments as they are stored, so that they can restore it.
+        g.addcmul_(weight, weight_decay)
+    store(m, m.float().lerp_(g, one_minus_beta1), m_bits)
+    store(v, v.float().lerp_(g.mul_(g), one_minus_beta2), v_bits)
+    # Move the weight by the moments as they are stored, after rounding, so that undo_weight can restore it from them.
     direction = m.to(torch.float32, copy=True).div_(v.to(torch.float32, copy=True).sqrt_().add_(eps))
-    store(values, values.float().mul_(shrink).addcmul_(direction, step_size, value=-1), weight_bits)
+    store(weight, weight.float().mul_(decay_factor).addcmul_(direction, step_size, value=-1), weight_bits)
 
 
-def _undo_weight(
-    values: Tensor, m: Tensor, v: Tensor, step_size: float, root: float, eps: float, shrink: float | None
+def _undo_weight_chunk(
+    weight: Tensor,
+    m: Tensor,
+    v: Tensor,
+    step_size: float,
+    bias_correction2_sqrt: float,
+    eps: float,
+    decay_factor: float | None,
 ) -> None:
-    values.addcdiv_(m.float(), v.float().sqrt().div_(root).add_(eps), value=step_size)
-    if shrink is not None:
-        values.div_(shrink)
+    weight.addcdiv_(m.float(), v.float().sqrt().div_(bias_correction2_sqrt).add_(eps), value=step_size)
+    if decay_factor is not None:
+        weight.div_(decay_factor)
 
 
-def _undo_moments(
-    values: Tensor,
+def _undo_moments_chunk(
+    weight: Tensor,
     g: Tensor,
     stored_m: Tensor,
     stored_v: Tensor,
@@ -188,42 +248,48 @@ def _undo_moments(
     bound: float,
     coupled_decay: float | None,
 ) -> None:
-    m, v = stored_m.float(), stored_v.float()
+    m = stored_m.float()
+    v = stored_v.float()
     if coupled_decay is not None:
-        g = g + values * coupled_decay
+        g = g + weight * coupled_decay
     noise = v * rounding_error(stored_v.dtype)
     v.addcmul_(g, g, value=beta2_minus_one)
-    store(stored_v, v.masked_fill_(v <= noise, 0).div_(beta2))  # a moment that was zero is zero again
-    # A replayed gradient differs a little from the first, so v can vanish where m does not.
-    largest_m = v.sqrt().mul_(bound)
-    store(stored_m, m.add_(g, alpha=beta1_minus_one).div_(beta1).clamp_(-largest_m, largest_m))
+    store(stored_v, v.masked_fill_(v <= noise, 0).div_(beta2))  # a moment that was zero becomes exactly zero again
+    # A replayed gradient differs slightly from the first, so v can vanish where m does not. Clamp m, or the next
+    # update would divide it by almost zero.
+    max_m = v.sqrt().mul_(bound)
+    store(stored_m, m.add_(g, alpha=beta1_minus_one).div_(beta1).clamp_(-max_m, max_m))
 
 
-def why_decay_is_final(group: Group) -> str | None:
+def why_weight_decay_is_irreversible(group: Group) -> str | None:
     if group["lr"] * group["weight_decay"] > MAX_DECAY_PER_STEP:
         return f"an update with lr × weight_decay over {MAX_DECAY_PER_STEP} cannot be undone safely"
     return None
 
 
 def moment_bound(beta1: float, beta2: float, steps: float = math.inf) -> float:
-    """After this many steps, true moments have |m| ≤ this × √v, by the Cauchy-Schwarz inequality."""
+    """After `steps` updates, Adam's moments satisfy |m| ≤ bound × √v, by the Cauchy-Schwarz inequality."""
     ratio = beta1**2 / beta2
-    young = min(1, 1.5 * (1 - ratio**steps))  # after one step they lie on the exact bound, so leave room to round
-    return (1 - beta1) * math.sqrt(young / ((1 - beta2) * (1 - ratio)))
+    # The bound is tighter in the first steps. After one step the moments lie exactly on it, so 1.5 allows for rounding.
+    early_factor = min(1, 1.5 * (1 - ratio**steps))
+    return (1 - beta1) * math.sqrt(early_factor / ((1 - beta2) * (1 - ratio)))
 
 
-def _moments(weight: Weight) -> list[Tensor]:
-    return [weight.local_state[key] for key in _MOMENTS]
+def _moments(state: State) -> list[Tensor]:
+    return [state[key] for key in _MOMENTS]
 
 
 def _chunks(*shards: Tensor, is_compiled: bool, has_random_bits: bool = False) -> Iterator[tuple[slice, list[Tensor]]]:
-    """The same rows of each, few enough that temporaries do not raise the peak."""
-    matrices = [as_rows(shard) for shard in shards]
-    height, width = matrices[0].shape
+    """Yields the same rows of each shard, in chunks so small that float32 temporaries do not raise peak memory."""
+    matrices = [as_matrix(shard) for shard in shards]
+    n_rows, n_columns = matrices[0].shape
+    if n_columns == 0:
+        return
     if not is_compiled:
-        elements = _CACHED_CHUNK if shards[0].is_cpu else _LARGE_CHUNK
+        chunk_size = _CPU_CHUNK_SIZE if shards[0].is_cpu else _LARGE_CHUNK_SIZE
     else:  # a fused kernel's only temporaries are the random bits
-        elements = _LARGE_CHUNK if has_random_bits else height * width
-    at_once = max(1, elements // max(1, width))
-    for rows in (slice(start, start + at_once) for start in range(0, height * bool(width), at_once)):
+        chunk_size = _LARGE_CHUNK_SIZE if has_random_bits else n_rows * n_columns
+    rows_per_chunk = max(1, chunk_size // n_columns)
+    for start in range(0, n_rows, rows_per_chunk):
+        rows = slice(start, start + rows_per_chunk)
         yield rows, [matrix[rows].detach() for matrix in matrices]

@@ -1,4 +1,4 @@
-"""The interface of an optimizer's arithmetic."""
+"""`UpdateRule`, the interface of an optimizer's arithmetic."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -12,96 +12,125 @@ if TYPE_CHECKING:
     from torchtitan.distributed.world import World
     from torchtitan.optim.weight import Gradients, Weight
 
-State = Mapping[str, Tensor]
-Group = Mapping[str, Any]
+State = Mapping[str, Tensor]  # one weight's optimizer state
+Group = Mapping[str, Any]  # its parameter group: "name", "lr" and the rule's options
+
+_UNDO_METHODS = ("undo_weight", "undo_state")
+_BATCHED_METHODS = ("apply", "revert_weights", "revert_state")
 
 
 class UpdateRule:
-    """Write `make_state` and `update`. With `undo_weight` and `undo_state` too, it steps in backward under `exact`.
+    """An optimizer. Implement `make_state` and `update`; add `undo_weight` and `undo_state` for the route `exact`.
 
-    The methods change plain float32 tensors in place: this rank's shards, or with `needs_whole_matrix` the whole
-    tensors. A rule keeps nothing on itself, since only its state is saved.
+    The methods change plain float32 tensors in place. These are this rank's shards, or the whole tensors if
+    `needs_whole_matrix` is set. A rule must keep nothing on `self` between steps, since only its state is checkpointed.
     """
 
-    # What it reads of its group beside "lr": betas, eps, weight_decay, momentum, state_dtype, or any dotted key.
+    # What it reads from its group besides "lr": betas, eps, weight_decay, momentum, state_dtype, or any dotted key.
     options: tuple[str, ...] = ()
-    # An element's update depends on other elements, as through a norm.
+    # Set this if an element's update depends on other elements, for example through a norm.
     needs_whole_matrix = False
     # Keys of the state that every update overwrites before it reads them, so that an undo need not restore them.
     scratch_state: tuple[str, ...] = ()
-    # If set, this rule takes only the blocks' matrices, and the rule of that name takes the rest.
+    # If set, this rule gets only the blocks' matrices, and the optimizer of that name gets the other weights.
     rule_for_the_rest: str | None = None
-    # It may turn what an undo leaves in state that was zero into a full-size update, so `exact` restores the zeros.
+    # An undo leaves rounding error in state that was zero, and a rule that normalizes its update would blow that up to
+    # full size. Unless this is false, the route `exact` therefore records zero rows of the state and restores them.
     amplifies_residue = True
 
     def make_state(self, weight: Tensor, group: Group) -> dict[str, Tensor]:
-        """Scalars, and tensors made by torch.zeros_like(weight), which are sharded as the weight is.
+        """Returns scalars, and tensors made by torch.zeros_like(weight), which are sharded like the weight.
 
-        With `needs_whole_matrix`, tensors of any other shape too. Every rank holds those whole.
+        With `needs_whole_matrix`, tensors may have any other shape too. Those are replicated on every rank.
         """
         return {}
 
     def update(self, weight: Tensor, gradient: Tensor, state: State, group: Group) -> None:
-        """Take one step with a clipped gradient. state["step"] counts the updates, this one included."""
+        """Takes one step with a clipped gradient. state["step"] counts the updates, including this one."""
         raise NotImplementedError
 
     def undo_weight(self, weight: Tensor, state: State, group: Group, step: int) -> None:
-        """Take update number `step` out of the weight, by the state that it left. The gradient is gone by now."""
+        """Reverts the weight's update number `step`, from the state after it. The gradient has been freed by now."""
         raise NotImplementedError
 
     def undo_state(self, weight: Tensor, gradient: Tensor, state: State, group: Group, step: int) -> None:
-        """Then take the gradient out of the state. It comes from a replay, so its last bits may differ."""
+        """Reverts the state, after `undo_weight`. The gradient comes from a replay, so its last bits may differ."""
         raise NotImplementedError
 
     def why_no_undo(self, group: Group) -> str | None:
+        """The reason why an update with these options cannot be undone, or None if it can."""
         if type(self).undo_weight is UpdateRule.undo_weight:
             return f"{group['name']} has no undo_weight and undo_state"
-        is_rounded = group.get("state_dtype") == torch.bfloat16
-        return f"{group['name']}'s state is rounded to bfloat16 after it has moved the weight" if is_rounded else None
+        if group.get("state_dtype") == torch.bfloat16:
+            return f"{group['name']}'s state is rounded to bfloat16 after it has moved the weight"
+        return None
 
     def state_bytes(self, weight: Tensor, group: Group) -> int:
-        """For the estimate, from a whole weight on the meta device."""
+        """For the estimator: the size of the state, given a whole weight on the meta device."""
         return sum(tensor.nbytes for tensor in self.make_state(weight, group).values() if tensor.ndim)
 
     def flops(self, weight: Tensor) -> float:
-        """For the estimate: the arithmetic in an update's matrix products, if it has any."""
+        """For the estimator: the FLOPs of an update's matmuls, if it has any."""
         return 0.0
 
-    # A step calls only the methods below, and they call those above.
-    # A rule that works on many weights at once overrides them.
+    # A training step calls only the batched methods below. By default they call the methods above for each weight.
+    # Adam and Muon override them to compute the same result with fused kernels and less communication.
 
-    def for_run(self, weights: Sequence["Weight"], world: "World", compute_dtype: torch.dtype) -> "UpdateRule":
-        """The rule that steps these weights, which are all that this rank has of it."""
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """Gives up inherited batched kernels if a subclass overrides a method that they would bypass."""
+        super().__init_subclass__(**kwargs)
+        if cls.apply is UpdateRule.apply:
+            return
+        kernel_class = next(base for base in cls.__mro__ if "apply" in vars(base))
+        overridden = [
+            name for name in ("update", *_UNDO_METHODS) if getattr(cls, name) is not getattr(kernel_class, name)
+        ]
+        to_reset = list(_BATCHED_METHODS) if overridden else []
+        if overridden == ["update"]:  # the inherited inverse is that of another update
+            to_reset += _UNDO_METHODS
+        for name in to_reset:
+            setattr(cls, name, getattr(UpdateRule, name))
+
+    @property
+    def has_batched_kernels(self) -> bool:
+        return type(self).apply is not UpdateRule.apply
+
+    def bind(self, weights: Sequence["Weight"], world: "World", compute_dtype: torch.dtype) -> "UpdateRule":
+        """The instance that will step `weights`, which are all of this rank's weights that use this rule."""
         return self
 
-    def revert_weights(self, steps: Mapping["Weight", int]) -> None:
-        def undo(weight: "Weight", values: Tensor, state: State, _: list[Tensor]) -> None:
-            self.undo_weight(values, state, weight.group, steps[weight])
+    def apply(self, gradients: "Gradients", clip_factor: float, found_inf: Tensor | None) -> None:
+        """Updates weights of one parameter group. If `found_inf` is 1, nothing may change; reading it would sync."""
 
-        for_each_weight(dict.fromkeys(steps, ()), undo)
-
-    def revert_state(self, weight: "Weight", gradient: Tensor, step: int) -> None:
-        def undo(weight: "Weight", values: Tensor, state: State, gradients: list[Tensor]) -> None:
-            self.undo_state(values, gradients[0], state, weight.group, step)
-
-        for_each_weight({weight: [gradient]}, undo)
-
-    def apply(self, gradients: "Gradients", factor: float, found_inf: Tensor | None) -> None:
-        """Step weights of one group.
-
-        Where `found_inf` is 1 nothing may change, and the host must not have to read it.
-        """
-
-        def update(weight: "Weight", values: Tensor, state: State, gradients: list[Tensor]) -> None:
-            clipped = gradients[0] * factor  # a copy in any case, as the gradient may be needed again
-            changed, before = [values, *state.values()], []
+        def update(weight: "Weight", values: Tensor, state: State, gradient: Tensor | None) -> None:
+            assert gradient is not None
+            clipped = gradient * clip_factor  # always a copy, since the route may need the gradient again
+            tensors = [values, *state.values()]
+            backups = []
             if found_inf is not None:
                 clipped = torch.where(found_inf.bool(), 0, clipped)
-                before = [tensor.clone() for tensor in changed]
+                backups = [tensor.clone() for tensor in tensors]
             state["step"].add_(1)
             self.update(values, clipped, state, weight.group)
             if found_inf is not None:
-                for tensor, old in zip(changed, before, strict=True):
-                    tensor.copy_(torch.where(found_inf.bool(), old, tensor))
+                for tensor, backup in zip(tensors, backups, strict=True):
+                    tensor.copy_(torch.where(found_inf.bool(), backup, tensor))
 
-        for_each_weight({weight: [gradient] for weight, gradient in gradients.items()}, update)
+        for_each_weight(gradients, update)
+
+    def revert_weights(self, steps: Mapping["Weight", int]) -> None:
+        """`undo_weight` for weights of one parameter group, each with the number of the update to revert."""
+
+        def undo(weight: "Weight", values: Tensor, state: State, gradient: Tensor | None) -> None:
+            self.undo_weight(values, state, weight.group, steps[weight])
+
+        for_each_weight(dict.fromkeys(steps), undo)
+
+    def revert_state(self, weight: "Weight", gradient: Tensor, step: int) -> None:
+        """`undo_state` for one weight, given this rank's shard of its gradient."""
+
+        def undo(weight: "Weight", values: Tensor, state: State, gradient: Tensor | None) -> None:
+            assert gradient is not None
+            self.undo_state(values, gradient, state, weight.group, step)
+
+        for_each_weight({weight: gradient}, undo)

@@ -1,13 +1,18 @@
+"""Which clipping route a configuration gets, and what the log says about it."""
+
 import itertools
 
 import pytest
 
 from torchtitan.config.layout import resolve_layout
 from torchtitan.config.manager import load_config
-from torchtitan.config.schema import CLIPPING_ROUTES, KEYS
-from torchtitan.optim.clipping.routes import ROUTES, decide_clipping
+from torchtitan.config.routes import ROUTE_TRAITS
+from torchtitan.config.schema import KEYS
+from torchtitan.errors import UserError
+from torchtitan.optim.clipping.exact import Exact
+from torchtitan.optim.clipping.one_pass import OnePass
+from torchtitan.optim.clipping.routes import ROUTES, decide_clipping, register_route
 from torchtitan.optim.groups import ParamGroups
-from torchtitan.optim.rules.registry import BUILT_IN
 
 
 def decide(flags):
@@ -42,10 +47,37 @@ def test_one_line_says_what_runs_why_and_what_it_gains(flags, route, words):
     assert clipping.route == route and words in clipping.description and "\n" not in clipping.description
 
 
-def test_no_combination_is_changed_in_silence():
+def test_no_combination_is_changed_silently():
     names = ("optimizer.early_step_clipping", "optimizer.name", "optimizer.implementation", "training.dtype")
-    for values in itertools.product(CLIPPING_ROUTES, BUILT_IN, *(KEYS[name].choices for name in names[2:])):
+    routes = filter(ROUTES.is_built_in, ROUTES)
+    for values in itertools.product(routes, ("AdamW", "Adam", "Muon"), *(KEYS[name].choices for name in names[2:])):
         clipping = decide(" ".join(f"--{name} {value}" for name, value in zip(names, values, strict=True)))
         assert clipping.route in ROUTES
         assert (clipping.route != values[0]) == ("rerouted" in clipping.description)
         assert (clipping.implementation != values[2]) == ("fused in place" in clipping.description)
+
+
+def test_each_built_in_route_has_the_traits_that_the_config_checks_see():
+    assert {name: route.traits for name, route in ROUTES.items()} == ROUTE_TRAITS
+
+
+@pytest.fixture
+def register_mine():
+    yield lambda base: register_route("mine", type("Mine", (base,), {}))
+    del ROUTES["mine"], ROUTE_TRAITS["mine"]
+
+
+def test_a_users_route_is_taken_for_a_one_pass_route_by_default(register_mine):
+    register_mine(OnePass)
+    clipping = decide("--optimizer.early_step_clipping mine --training.dtype bfloat16")
+    assert clipping.route == "mine" and clipping.frees_gradients and not clipping.replays
+    assert decide("--optimizer.early_step_clipping mine --training.max_norm 0").route == "off"
+    with pytest.raises(UserError, match="spike_sigma"):
+        decide("--optimizer.early_step_clipping mine --training.spike_sigma 6")
+
+
+def test_a_users_route_that_declares_the_traits_of_exact_is_treated_like_it(register_mine):
+    register_mine(Exact)
+    clipping = decide("--optimizer.early_step_clipping mine --training.max_norm 0 --training.spike_sigma 6")
+    assert clipping.route == "mine" and clipping.replays
+    assert decide("--optimizer.early_step_clipping mine --training.dtype bfloat16").route == "deferred"
