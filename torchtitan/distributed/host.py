@@ -98,12 +98,9 @@ class HostGroup:
         store = dist.PrefixStore(prefix, self.group.get_group_store())
         return sharing_through(JobStore(store, self.rank, self.size), self.timeout_seconds)
 
-    def explaining_lost_ranks(self) -> AbstractContextManager[None]:  # TRANSITIONAL: inline into _communicate
-        return explaining_lost_ranks(lambda: ("comm.file_timeout_seconds", self.timeout_seconds))
-
     def _communicate(self, collective: Callable[..., object], *args: Any, **kwargs: Any) -> None:
         if self.size > 1:
-            with self.explaining_lost_ranks():
+            with explaining_lost_ranks(lambda: ("comm.file_timeout_seconds", self.timeout_seconds)):
                 collective(*args, **kwargs, group=self.group)
 
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch.distributed as dist
 
-from torchtitan.data.tokens import cache
+from torchtitan.data.tokens import loading
 from torchtitan.data.tokens.corpus import TokenShard
-from torchtitan.data.tokens.formats import token_header
+from torchtitan.data.tokens.formats import read_token_file
 from torchtitan.errors import JobError, UserError
 from torchtitan.utils.store import JobStore, MissingRanksError, once, sharing_through
 
@@ -66,9 +66,10 @@ def test_ranks_without_a_common_cache_hash_each_token_file_once(tmp_path, monkey
     paths = [tmp_path / f"{number}.npy" for number in range(7)]
     for number, path in enumerate(paths):
         np.save(path, np.arange(number, 50, dtype=np.uint16))
-    hashed, all_at_work = [], threading.Barrier(4)
-
-    expected, content_digest = [token_header(path).content_digest(50) for path in paths], TokenShard.content_digest
+    expected = [read_token_file(path).content_digest(50) for path in paths]
+    content_digest = TokenShard.content_digest
+    hashed = []
+    all_at_work = threading.Barrier(4)
 
     def counted(file, vocab_size):
         hashed.append(file.path)
@@ -77,11 +78,11 @@ def test_ranks_without_a_common_cache_hash_each_token_file_once(tmp_path, monkey
         return content_digest(file, vocab_size)
 
     def digests(rank):
-        files = [token_header(path) for path in paths]
-        cache.add_digests(files, 50, tmp_path / f"cache-{rank}")
+        files = [read_token_file(path) for path in paths]
+        loading.add_digests(files, 50, tmp_path / f"cache-{rank}")
         return [file.digest for file in files]
 
     monkeypatch.setattr(TokenShard, "content_digest", counted)
-    monkeypatch.setattr(cache, "_MOST_BATCHES", 4)
+    monkeypatch.setattr(loading, "_MAX_DIGEST_BATCHES", 4)
     assert [rank.result() for rank in on_ranks(digests)] == [expected] * 4
     assert sorted(hashed) == paths
