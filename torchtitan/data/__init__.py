@@ -2,7 +2,8 @@
 
 A *sample* is one training sequence of seq_len + 1 tokens, and a *source* is one dataset of the training mix.
 
-    catalog.py       finds and opens the configured datasets; `register_dataset` adds one
+    catalog.py       finds the configured datasets; `register_dataset` adds one
+    preparation.py   opens them as sources and validation data
     files/           reads documents and conversations from the user's files
     tokens/          token files, and the cache of tokenized text
     chat/            renders conversations and packs them into samples

@@ -2,9 +2,9 @@
 
 The data position is an immutable value, `LoaderState`. Everything else is built on one iterator:
 
-    read_steps(sources, state, rows)    yields the samples of each step, together with the state after that step
-    seek(sources, state, history, step) returns the state before a later step; it reads only streams
-    Loader                              runs `read_steps` for this rank's rows, in worker processes, and collates them
+    read_steps   yields the samples of each step, together with the state after that step
+    seek         moves a state forward to any later step, and reads only streams to do so
+    Loader       runs `read_steps` for this rank's rows, in worker processes, and collates them
 """
 
 import copy
@@ -32,7 +32,6 @@ from torchtitan.utils.log import logger
 CONSUMED_SAMPLES_KEY = "windows"
 HISTORY_KEY = "history"
 STREAM_KEY_PREFIX = "source."
-POSITION_KEY = CONSUMED_SAMPLES_KEY  # TRANSITIONAL
 
 SourcesByNumber = Mapping[int, Source]  # by SourceEntry.number
 StreamStates = Mapping[int, ReaderState]  # by SourceEntry.number
@@ -127,7 +126,6 @@ class Loader:
         self.boundaries = boundaries_for(boundaries, has_conversations=self.has_conversations)
         self.rows = chunk_of(range(layout.global_batch_size), layout.data, data_rank)  # of the global batch
         self._worker_outputs: Generator[_WorkerOutput, None, None] | None = None
-        self.history: HistoryJson = []  # TRANSITIONAL
         self.reset([], step=0)
 
     def next_batch(self) -> Batch:
@@ -224,17 +222,9 @@ class Loader:
         # The readers add the state of new streams, and leave out the lanes of other ranks, which would become stale.
         readers = _open_readers(self._sources_by_number(state), state, self.rows)
         self.state = replace(state, stream_states={**state.stream_states, **_reader_states(readers)})
-        self.history[:] = state.history.to_json()  # TRANSITIONAL
 
     def _sources_by_number(self, state: LoaderState) -> SourcesByNumber:
         return {entry.number: source for entry, source in zip(state.history.current.sources, self.sources, strict=True)}
-
-    def start_afresh(self, history: HistoryJson, step: int) -> None:  # TRANSITIONAL
-        self.reset(history, step)
-
-    def resume(self, history: HistoryJson, position: int, step: int, saved: Any, read: Any) -> None:  # TRANSITIONAL
-        values = {HISTORY_KEY: history, CONSUMED_SAMPLES_KEY: position}
-        self.load_state_dict(values | read(self.keys_to_load(values, saved, step)), step)
 
 
 @dataclass

@@ -284,29 +284,3 @@ def _match_sources(known: Sequence[SourceEntry], configured: Sequence[SourceEntr
 
 def _rename(fields: dict[str, Any], new_names: dict[str, str]) -> dict[str, Any]:
     return {new_names.get(name, name): value for name, value in fields.items()}
-
-
-# TRANSITIONAL: everything below
-Phase = dict[str, Any]
-SourceInPhase = dict[str, Any]
-continued = None
-
-
-def tokens_taken(history: HistoryJson, step: int, identity: str | None = None) -> int:
-    return MixHistory.from_json(history).consumed_tokens(step, identity)
-
-
-def part_of(phase: dict[str, Any], row: int, step: int) -> dict[str, Any]:
-    return MixHistory.from_json([phase]).starting_at(row, step).to_json()[0]
-
-
-def place_of_step(history: HistoryJson, step: int) -> tuple[int, int]:
-    return MixHistory.from_json(history).locate_step(step)
-
-
-def known_sources(history: HistoryJson) -> list[dict[str, Any]]:
-    return [asdict(source) for source in MixHistory.from_json(history).known_sources()]
-
-
-def obstacles(history: HistoryJson, wanted: list[dict[str, Any]]) -> Iterator[str]:
-    return MixHistory.from_json(history).resume_errors([SourceEntry(**_rename(s, _FIELD_NAMES)) for s in wanted])

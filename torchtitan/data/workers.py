@@ -1,4 +1,0 @@
-# TRANSITIONAL
-from torchtitan.data.batches import Workers
-
-__all__ = ["Workers"]
