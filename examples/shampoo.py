@@ -11,8 +11,8 @@ from torch import Tensor
 from torchtitan import UpdateRule, register_optimizer
 
 State, Group = Mapping[str, Tensor], Mapping[str, float]
-DAMPING = 0.01  # a share of the mean eigenvalue, which keeps the inverse root well conditioned
-UPDATE_RMS = 0.2  # about that of AdamW's update, so that its learning rate carries over
+DAMPING = 0.01  # added as a fraction of the mean eigenvalue, to keep the inverse root well conditioned
+UPDATE_RMS = 0.2  # about the RMS of AdamW's update, so that AdamW's learning rate carries over
 
 
 def inverse_fourth_root(factor: Tensor) -> Tensor:
@@ -26,15 +26,15 @@ class Shampoo(UpdateRule):
     """Preconditions the momentum M as L^-1/4 M R^-1/4, where L averages G Gᵀ and R averages Gᵀ G."""
 
     options = ("momentum", "weight_decay")
-    needs_whole_matrix = True  # so one rank updates each matrix, and different ranks take different ones
-    rule_for_the_rest = "AdamW"  # embeddings, the head and vectors
+    needs_whole_matrix = True  # each matrix is then gathered and updated on one owner rank
+    rule_for_the_rest = "AdamW"  # for embeddings, the head and vectors
 
     def make_state(self, weight: Tensor, group: Group) -> dict[str, Tensor]:
         *experts, rows, columns = weight.shape
         left, right = (torch.zeros(*experts, size, size, device=weight.device) for size in (rows, columns))
         return {"momentum": torch.zeros_like(weight), "left": left, "right": right}  # only the momentum is sharded
 
-    def averaged(self, gradient: Tensor) -> dict[str, Tensor]:
+    def statistics(self, gradient: Tensor) -> dict[str, Tensor]:
         return {"momentum": gradient, "left": gradient @ gradient.mT, "right": gradient.mT @ gradient}
 
     def direction(self, state: State) -> Tensor:
@@ -43,16 +43,16 @@ class Shampoo(UpdateRule):
         return UPDATE_RMS * direction / rms.clamp(min=1e-12)
 
     def update(self, weight: Tensor, gradient: Tensor, state: State, group: Group) -> None:
-        for key, value in self.averaged(gradient).items():
+        for key, value in self.statistics(gradient).items():
             state[key].lerp_(value, 1 - group["momentum"])
         weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(self.direction(state), alpha=group["lr"])
 
-    # The direction follows from the state alone, so an update can be undone after its gradient is freed.
+    # The direction depends on the state alone, so an update can be undone after its gradient is freed.
     def undo_weight(self, weight: Tensor, state: State, group: Group, step: int) -> None:
         weight.add_(self.direction(state), alpha=group["lr"]).div_(1 - group["lr"] * group["weight_decay"])
 
     def undo_state(self, weight: Tensor, gradient: Tensor, state: State, group: Group, step: int) -> None:
-        for key, value in self.averaged(gradient).items():
+        for key, value in self.statistics(gradient).items():
             state[key].sub_(value, alpha=1 - group["momentum"]).div_(group["momentum"])
 
 

@@ -1,4 +1,4 @@
-"""Two optimizers that do not ship: Signum as an update rule, and RMSprop from torch.optim.
+"""Two custom optimizers: Signum as an update rule, and RMSprop from torch.optim.
 
 torchtitan train --experimental.custom_import examples/signum.py --optimizer.name Signum --optimizer.lr 2e-4 \
     --optimizer.early_step_in_backward
@@ -33,7 +33,7 @@ class Signum(UpdateRule):
         state["momentum"].lerp_(gradient, 1 - self.beta)
         weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(self.direction(state, group), alpha=group["lr"])
 
-    # The two halves of the inverse are optional. They let it step in backward with exact clipping.
+    # These two methods invert `update`. They are optional, and let the rule step in backward with exact clipping.
     def undo_weight(self, weight: Tensor, state: State, group: Group, step: int) -> None:
         weight.add_(self.direction(state, group), alpha=group["lr"]).div_(1 - group["lr"] * group["weight_decay"])
 

@@ -1,4 +1,4 @@
-"""A dataset and a clipping route of one's own.
+"""A custom dataset and a custom clipping route.
 
 torchtitan train --experimental.custom_import examples/sums_and_halving.py --training.dataset sums \
     --optimizer.early_step_in_backward --optimizer.early_step_clipping halving

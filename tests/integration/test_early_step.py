@@ -15,7 +15,7 @@ from tests.support.scenarios import SCHEDULES, assert_same_training, full, run_s
 from torchtitan.optim import container
 
 FIRST, LAST, MIDDLE = "output.weight", "tok_embeddings.weight", "layers.2.feed_forward.w1.weight"
-# Each size in the first tensor to be ready, in the last, and in rows that only one rank holds.
+# A spike of each size in the first gradient to arrive, in the last, and in rows that only one rank holds.
 SPIKES = tuple(
     Spike(2 + 4 * (3 * kind + place), name, factor, first_row)
     for kind, factor in enumerate((30, 10_000, math.nan))
@@ -98,21 +98,21 @@ def test_each_weight_moves_once_by_a_clipped_gradient(jobs, scenario):
     torch.testing.assert_close(job.whole("exp_avg"), expected, rtol=1e-4, atol=1e-9)
 
 
-def test_where_most_steps_replay_the_user_is_told_once(jobs):
+def test_frequent_replays_cause_one_warning(jobs):
     job = run_scenario(jobs, "early", {"training.max_norm": 0.01, "training.steps": 25})
     assert job.output.count("20 of the last 20 steps clipped") == 1
     assert "steps clipped, and" not in run_scenario(jobs, "early").output
 
 
 def reference_rule(name, max_norm):
-    """The route's rule in plain terms. It returns the names of the tensors to leave out."""
+    """A plain implementation of the route. Its function returns the names of the tensors to skip."""
     history, averages = [], {}
 
     def clip(gradients):
         norms = {key: gradient.double().norm().item() for key, gradient in gradients.items()}
-        total, left_out = math.hypot(*norms.values()), [key for key in norms if not math.isfinite(norms[key])]
+        total, skipped = math.hypot(*norms.values()), [key for key in norms if not math.isfinite(norms[key])]
         warming = len(history) < {"median": 1, "adaptive": 3}.get(name, 0)
-        for key in norms.keys() - left_out:
+        for key in norms.keys() - skipped:
             if warming:
                 gradients[key] *= min(1, max_norm / total)
                 averages[key] = min(averages.get(key, math.inf), gradients[key].norm().item())
@@ -123,8 +123,8 @@ def reference_rule(name, max_norm):
             elif name == "adaptive":
                 gradients[key] *= min(1, 1.04 * averages[key] / norms[key])
                 averages[key] = 0.99 * averages[key] + 0.01 * gradients[key].norm().item()
-        history.extend([] if left_out else [total])
-        return left_out
+        history.extend([] if skipped else [total])
+        return skipped
 
     return clip
 
@@ -158,7 +158,7 @@ def test_running_scales_by_the_norm_so_far(jobs):
 
 
 @pytest.mark.parametrize("scenario", ["pp=2 tied", *full("ddp=2 tp=2")])
-def test_running_keeps_replicas_alike_and_nan_out(jobs, scenario):
+def test_running_keeps_replicas_identical_and_finite(jobs, scenario):
     limits = {"training.steps": 10, "training.max_norm": 0.5}
     job = run_scenario(jobs, scenario, route("running") | limits, spikes=ROUTE_SPIKES)
     assert all(tensor.isfinite().all() for key in ("weights", "exp_avg_sq") for tensor in job.whole(key).values())
@@ -184,15 +184,15 @@ def test_a_routes_history_is_in_the_checkpoint(jobs, name):
 
 
 @pytest.mark.parametrize("name", ["median", "adaptive"])
-def test_a_history_of_another_norm_is_dropped(jobs, name):
+def test_a_history_of_another_norm_type_is_reset(jobs, name):
     settings = route(name) | {"checkpoint.enable": True, "model.n_layers": 1, "training.max_norm": 5}
     settings["job.dump_folder"] = jobs.run(settings | {"training.steps": 3}).dump
     resumed = jobs.run(settings | {"training.steps": 4, "training.norm_type": 1})
-    assert resumed.column("replayed") == [True]  # as in a first step, which has nothing to go by
+    assert resumed.column("replayed") == [True]  # as in a first step, which has no history
 
 
-def report_steps():
-    """Makes a rank print, at each gradient's arrival, its thread and how many earlier gradients still live."""
+def report_arrivals():
+    """Prints, as each gradient arrives, the thread's name and how many earlier gradients are still alive."""
     real, storages = container.local_shard, []
 
     def watched(gradient):
@@ -206,7 +206,7 @@ def report_steps():
 
 
 def arrivals(jobs, scenario):
-    job = run_scenario(jobs, scenario, {"training.steps": 2}, prepare=report_steps)
+    job = run_scenario(jobs, scenario, {"training.steps": 2}, prepare=report_arrivals)
     return [line.split()[1:] for line in job.output.splitlines() if line.startswith("arrival")]
 
 

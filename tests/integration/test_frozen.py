@@ -46,7 +46,7 @@ def route(name):
         *full_rows(("tp=2", FLOAT8), ("fsdp=2 early", FLOAT8)),
     ],
 )
-def test_a_save_of_one_rank_resumes_with_the_same_weights_frozen(jobs, first_steps, tmp_path, scenario, extra):
+def test_a_checkpoint_from_one_rank_resumes_with_the_same_weights_frozen(jobs, first_steps, tmp_path, scenario, extra):
     alone = " ".join(word for word in scenario.split() if word in ("tied", "inf-norm"))
     settings = SETTINGS | extra | {"lr_scheduler.total_steps": 3}
     if (key := repr((alone, extra))) not in first_steps:
@@ -81,5 +81,5 @@ def test_what_is_frozen_may_change_at_a_resume(jobs):
     counts = job.whole("step")
     assert not any(name.startswith("layers.1.") for name in counts)
     assert all(count == (1 if name.startswith(FROZEN) else 3) for name, count in counts.items())
-    thawed, factor = "tok_embeddings.weight", 0.3 / job.column("grad_norm")[0]
-    torch.testing.assert_close(job.whole("exp_avg")[thawed], 0.1 * factor * job.whole("gradients")[thawed])
+    unfrozen, factor = "tok_embeddings.weight", 0.3 / job.column("grad_norm")[0]
+    torch.testing.assert_close(job.whole("exp_avg")[unfrozen], 0.1 * factor * job.whole("gradients")[unfrozen])

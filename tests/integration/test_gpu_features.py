@@ -47,7 +47,7 @@ def test_fsdps_own_collectives_train_as_the_reference_does(jobs, scenario):
 @pytest.mark.skipif(ON_GPU, reason="stands in for GPUs")
 @pytest.mark.parametrize("scenario", ["tp=2 flex masked", *full("fsdp=2 tp=2 ac bf16")])
 def test_async_tensor_parallelism_fuses_six_of_a_blocks_eight_collectives(jobs, scenario):
-    """The two that stay sum the gradients of several products, in backward."""
+    """The two that stay sum the gradients of several matmuls, in backward."""
     job = run_scenario(jobs, f"{scenario} inductor async-tp", SHORT | {"compile.components": ["model"]})
     graphs = re.findall(r"(\d+) collectives fused, (\d+) plain", job.output)
     # A compiled checkpoint repeats forward's collectives in the backward graph, but for the last, which is unused.
@@ -65,7 +65,7 @@ def test_async_tensor_parallelism_fuses_six_of_a_blocks_eight_collectives(jobs, 
         *full_rows(("bf16", "tensorwise"), ("tp=2", "tensorwise")),
     ],
 )
-def test_float8_rounds_but_trains_alike(jobs, scenario, recipe):
+def test_float8_rounds_but_trains_similarly(jobs, scenario, recipe):
     job = run_scenario(jobs, scenario, EMULATED | {"quantize.linear.float8.recipe_name": recipe})
     assert_rounded_to_float8(jobs, job)
 

@@ -1,4 +1,4 @@
-"""One seed, one run: every scenario matches one process and the reference loop, stepping early or not."""
+"""One seed, one run: every scenario matches one process and the reference loop, stepping in backward or not."""
 
 import itertools
 
@@ -60,7 +60,7 @@ PAIRS = [
     "ddp=2 fsdp=2 tp=2",
     "pp=2 LoopedBFS fsdp=2 tp=2 accumulate ac-op compile tied offload never bf16 masked",
 ]
-# bfloat16's tolerance could hide a fault, so those scenarios also run in float32, uncompiled.
+# bfloat16's tolerance could hide a bug, so those scenarios also run in float32, uncompiled.
 PAIRS_IN_FLOAT32 = [scenario.replace(" bf16", "").replace(" compile", "") for scenario in PAIRS if "bf16" in scenario]
 # Those of upstream's integration tests that the lists above lack.
 UPSTREAM = [
@@ -68,7 +68,7 @@ UPSTREAM = [
     *("fsdp=2 cp=2", "ddp=2 cp=2", "fsdp=2 workers", "pp=2 fsdp=2 1F1B", "pp=2 fsdp=2 GPipe", "pp=2 tp=2"),
     *("ddp=2 fsdp=2", "fsdp=2 tp=2 cp=2 offload", "pp=2 fsdp=2 offload"),
 ]
-# Without recomputation or compiling, which keep backward whole, the split meets each kind of sharding.
+# A split backward with each kind of sharding. Activation checkpointing or compiling would prevent the split.
 SPLIT_BACKWARD = [
     "pp=2 InterleavedZeroBubble ddp=2",
     "pp=2 ZBVZeroBubble fsdp=2 tied",
@@ -90,13 +90,13 @@ SLOW = [
     "pp=2 DualPipeV tp=2",
     "fsdp=2 bf16-weights",
 ]
-# On many ranks the two ways share one launch, and one run.
+# On many ranks, one launch covers both stepping modes: the run switches between them at a resume.
 WIDE = [scenario for scenario in SLOW if settings_of(scenario)[1] >= 4]
-# A resume would compile again on all eight ranks. Their float32 twins take the twenty steps, both ways.
+# A resume would compile again on all eight ranks. Their float32 twins run all 20 steps in both modes.
 WIDE_COMPILED = [scenario for scenario in WIDE if "compile" in scenario]
 WIDE_EAGER = [scenario for scenario in WIDE if scenario not in WIDE_COMPILED]
 BOTH_WAYS = [f"{each}{stepping}" for each in (*QUICK, *SLOW) if each not in WIDE for stepping in ("", " early")]
-# The default suite runs each quick scenario one way, in turn.
+# The default suite runs each quick scenario in one of the two modes, alternating.
 DEFAULT = [f"{scenario}{' early' * (index % 2)}" for index, scenario in enumerate(QUICK)]
 # Long enough for steps that clip and steps that do not.
 SHORT_RUNS = [(scenario, 20 if "tied" in scenario else 7) for scenario in DEFAULT]
@@ -113,7 +113,7 @@ def test_matches_the_reference(jobs, scenario, steps):
 
 @pytest.mark.full
 @pytest.mark.parametrize(("scenario", "starts_early"), list(zip(WIDE_EAGER, itertools.cycle([False, True]))))
-def test_matches_the_reference_through_a_resume_that_steps_the_other_way(jobs, scenario, starts_early):
+def test_matches_the_reference_through_a_resume_that_switches_the_stepping_mode(jobs, scenario, starts_early):
     switch = 10 if "tied" in scenario else 6  # so that some steps clip on each side
     saving = {"checkpoint.enable": True, "lr_scheduler.total_steps": 20}
     legs = [

@@ -1,4 +1,4 @@
-"""Muon follows a whole-matrix reference in every layout, and bfloat16 state and weights keep one seed, one run."""
+"""Muon follows a whole-matrix reference in every layout, also with bfloat16 state and weights."""
 
 import math
 
@@ -21,7 +21,7 @@ SPIKES = (
 
 
 class PlainMuon(torch.optim.AdamW):
-    """Takes the weights in the reference's groups, one in each."""
+    """Expects the reference's parameter groups, which hold one weight each."""
 
     @torch.no_grad()
     def step(self):
@@ -72,7 +72,7 @@ def test_with_nothing_clipped_muon_in_backward_is_the_same_bit_for_bit(jobs, sce
     torch.testing.assert_close(early.whole("weights"), ordinary.whole("weights"), rtol=0, atol=0)
 
 
-def test_state_resumes_in_another_layout_and_type_but_not_under_another_rule(jobs):
+def test_state_resumes_in_another_layout_and_dtype_but_not_under_another_rule(jobs):
     settings = MUON | WIDE | {"checkpoint.enable": True, "lr_scheduler.total_steps": 6, "training.steps": 6}
     unbroken, settings["job.dump_folder"] = jobs.run(settings), jobs.new_folder("dump")
     for steps, scenario, dtype in ((2, "fsdp=2 early", "float32"), (4, "tp=2", "bfloat16"), (5, "early", "float32")):
@@ -98,7 +98,7 @@ def test_exact_with_bfloat16_state_follows_ordinary_clipping(jobs, name, scenari
 @pytest.mark.parametrize(
     ("name", "scenario"), [("AdamW", "ddp=2"), *full_rows(("Muon", "ddp=2 tp=2"), ("Adam", "pp=2 tied"))]
 )
-def test_bfloat16_norms_learn_and_replicas_round_alike(jobs, name, scenario):
+def test_bfloat16_norms_learn_and_replicas_round_identically(jobs, name, scenario):
     settings = {"optimizer.name": name, "model.n_layers": 1, "training.steps": 8, "optimizer.lr": 8e-4}
     weights = run_scenario(jobs, f"{scenario} bf16-weights", settings).whole("weights")  # checks the replicas
     assert all((weight != 1).any() for name, weight in weights.items() if "norm" in name)

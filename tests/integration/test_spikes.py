@@ -1,4 +1,4 @@
-"""Spikes and listed steps are skipped, alike in every layout and stepping mode."""
+"""Spikes and training.skip_steps are skipped identically in every layout, whether or not stepping in backward."""
 
 import math
 import os
@@ -35,7 +35,7 @@ def unbroken(jobs):
 
 @pytest.fixture(scope="module")
 def oracle(unbroken):
-    """The rule in plain terms."""
+    """A plain implementation of spike skipping."""
     window, steps = [], iter(range(1, 77))
 
     def clip(gradients):
@@ -78,7 +78,7 @@ def test_skipped_steps_follow_the_reference_and_are_logged_and_counted(unbroken,
     "scenario", ["fsdp=2 early", *full("pp=2 early", "pp=2 ZBVZeroBubble", "tp=2 early", "offload early")]
 )
 def test_the_recent_norms_resume_in_any_layout_and_mode(jobs, unbroken, oracle, scenario):
-    """The first step after the resume is listed, and is saved and validated before any other has run."""
+    """The first step after the resume is in skip_steps, and is checkpointed and validated before any other has run."""
     start = {"checkpoint.initial_load_path": unbroken.dump / "checkpoint/step-67", "checkpoint.interval": 68}
     start |= {"checkpoint.initial_load_model_only": False, "validation.enable": True, "validation.freq": 68}
     job = run_scenario(jobs, scenario, SKIPPING | start | {"validation.steps": 1}, spikes=SPIKES)
@@ -94,7 +94,7 @@ def trainer_for(jobs, changes):
 
 
 def scale_last_gradient(trainer, factors):
-    """By the step."""
+    """`factors` maps a step to the factor on its embedding gradient."""
     run, parameter = trainer.executor.forward_backward, trainer.executor.parts[0].tok_embeddings.weight
 
     def scaled(batch, on_final):
@@ -126,7 +126,7 @@ def test_a_skipped_step_leaves_weights_and_state_as_they_were(jobs, name, dtype,
         torch.testing.assert_close(live, before, rtol=0, atol=0)
         spike = next(steps)
         assert spike.skipped and spike.skipped_spike and spike.replayed == in_backward
-    for key, tensor in live.items():  # an undo is exact but for a rounding or two
+    for key, tensor in live.items():  # an undo is exact up to a few rounding errors
         error = (tensor.float() - before[key].float()).norm()
         assert error <= in_backward * 8 * torch.finfo(tensor.dtype).eps * before[key].float().norm(), key
 
@@ -154,7 +154,7 @@ def test_a_signal_stops_and_saves_among_listed_steps(jobs):
     assert "No effect in a run of 20 steps: 30 in training.skip_steps" in job.output
 
 
-def test_another_list_of_steps_goes_back_again(jobs, unbroken, tmp_path):
+def test_changing_skip_steps_rolls_back_again(jobs, unbroken, tmp_path):
     back = SKIPPING | {"job.dump_folder": shutil.copytree(unbroken.dump, tmp_path / "run"), "checkpoint.load_step": 67}
 
     def start_of(listed):
@@ -166,7 +166,7 @@ def test_another_list_of_steps_goes_back_again(jobs, unbroken, tmp_path):
     assert [start_of(listed) for listed in ("68-75", "68 - 75", "68-76")] == [67, 76, 67]
 
 
-def test_the_recent_norms_start_afresh_with_the_optimizer(jobs, unbroken):
+def test_the_recent_norms_are_reset_with_the_optimizer(jobs, unbroken):
     start = {"checkpoint.initial_load_path": unbroken.dump / "checkpoint/step-67"}
     start |= {"checkpoint.initial_load_model_only": False, "checkpoint.exclude_from_loading": "optimizer"}
     with trainer_for(jobs, SKIPPING | start) as trainer:
@@ -174,7 +174,7 @@ def test_the_recent_norms_start_afresh_with_the_optimizer(jobs, unbroken):
 
 
 def test_with_corrupt_batches_it_ends_nearer_to_the_clean_run_than_clipping_does(jobs):
-    """A corrupt batch is one byte over and over, as from a damaged stretch of a file."""
+    """A corrupt batch is one byte over and over, as from a corrupt stretch of a file."""
     steps, corrupt = 100, [66, 67, 68, 75, 76, 77]
     settings = {"model.n_layers": 1, "model.n_heads": 2, "model.vocab_size": None, "training.dataset_path": None}
     settings |= {"training.seq_len": 16, "training.global_batch_size": 16, "training.local_batch_size": 16}

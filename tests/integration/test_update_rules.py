@@ -1,4 +1,4 @@
-"""Optimizers that do not ship follow a plain loop, in any layout, through spikes and a resume."""
+"""Custom optimizers follow a plain loop, in any layout, through spikes and a resume."""
 
 import math
 from functools import partial
@@ -75,7 +75,7 @@ RULES = {
         *full_rows(*(("RowNormalized", each) for each in ("single", "pp=2 tp=2 tied", "ddp=2 fsdp=2", "cp=2 offload"))),
     ],
 )
-def test_a_rule_of_ones_own_steps_in_backward_as_in_a_plain_loop(jobs, name, scenario):
+def test_a_custom_rule_steps_in_backward_as_in_a_plain_loop(jobs, name, scenario):
     module, plain, logged = RULES[name]
     settings = SETTINGS | {"experimental.custom_import": module, "optimizer.name": name, "checkpoint.enable": True}
     settings["lr_scheduler.total_steps"] = 6
@@ -88,7 +88,7 @@ def test_a_rule_of_ones_own_steps_in_backward_as_in_a_plain_loop(jobs, name, sce
     assert logged in first.output and first.column("clipped")[1] and first.column("skipped")[3]
 
 
-def test_another_rule_at_a_resume_is_refused_with_the_way_ahead(jobs):
+def test_another_rule_at_a_resume_is_refused_and_the_error_names_the_fix(jobs):
     settings = SETTINGS | {"experimental.custom_import": SIGNUM, "checkpoint.enable": True}
     settings["job.dump_folder"] = jobs.run(settings | {"training.steps": 1}).dump
     settings["optimizer.param_groups"] = [{"pattern": "layers.1.*", "name": "Signum"}]
@@ -126,7 +126,7 @@ def test_each_whole_matrix_is_updated_on_one_rank_with_state_of_any_shape(jobs, 
     assert [sharded.output.count(f"updated on rank {rank}") for rank in (0, 1)] == [14, 14]
     for key in ("weights", "rows"):
         torch.testing.assert_close(sharded.whole(key), single.whole(key), rtol=0, atol=1e-6)
-    # Assembling the weights checks that the replicas have rounded alike.
+    # Assembling the weights checks that the replicas have rounded identically.
     replicated = run_scenario(jobs, "ddp=2 bf16-weights", settings | {"optimizer.name": "RowScaled"})
     assert replicated.whole("weights")["norm.weight"].dtype == torch.bfloat16
     refused = jobs.run(settings | {"optimizer.name": "Adafactor"}, status=2).output

@@ -3,8 +3,8 @@
 import torch
 
 from torchtitan import register_model
-from torchtitan.models.qwen3_moe.family import FLAVORS
-from torchtitan.models.qwen3_moe.model import Qwen3Moe
+from torchtitan.models.families.qwen3_moe import FLAVORS
+from torchtitan.models.moe import Qwen3Moe
 
 # By layer. In the first, whole ranks get nothing at degrees 2 and 4.
 BUSY = {0: [0, 1, 2, 3, 4, 5], 2: [0, 2, 3, 5, 6, 7, 10, 11]}

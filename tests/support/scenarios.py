@@ -21,7 +21,7 @@ SCHEDULES = ("GPipe", "1F1B", "Interleaved1F1B", "LoopedBFS", "InterleavedZeroBu
 WORDS = {
     **{name: {"parallelism.pipeline_parallel_schedule": name} for name in SCHEDULES},
     "early": {"optimizer.early_step_in_backward": True},
-    # At the usual rate this model is chaotic: moving its initial weights by one ulp moves the norm by 0.05%.
+    # At the usual learning rate this model is chaotic: moving its initial weights by one ulp moves the norm by 0.05%.
     "tied": {"model.tie_embeddings": True, "optimizer.lr": 5e-4, "training.max_norm": 3},
     "offload": {"training.enable_cpu_offload": True},
     "bf16": {"training.mixed_precision_param": "bfloat16"},
@@ -70,7 +70,7 @@ WORDS = {
     "workers": {"training.dataloader.num_workers": 2},
     "tensorboard": {"metrics.enable_tensorboard": True},
 }
-# Words that send CPU ranks down a GPU's path. A GPU takes it unasked.
+# Words that send CPU ranks down a GPU's path. A GPU takes that path by default.
 GPU_PATHS = {
     "flex": gpu_paths.use_flex_attention,
     "default-collectives": gpu_paths.use_default_collectives,
@@ -78,7 +78,7 @@ GPU_PATHS = {
 }
 WORDS = {word: {} for word in GPU_PATHS} | WORDS
 # Loss; relative gradient norm; first gradients, which in bfloat16 is a share of their largest element;
-# the last weights, as a share of how far they moved. Adam's first steps go by a gradient's sign, which may flip.
+# the last weights, as a share of how far they moved. Adam's first steps follow a gradient's sign, which may flip.
 # A bfloat16 rounding is 4e-3 of a value, which on a loss of 6 is 2.4e-2. bfloat16 weights also drop small updates.
 TOLERANCES = {
     "float32": (1e-4, 1e-3, 1e-6, 1e-2),

@@ -1,4 +1,4 @@
-"""float8 matrix products in the blocks, through torchao."""
+"""float8 matmuls for the blocks' linear layers, through torchao."""
 
 from dataclasses import replace
 
@@ -23,28 +23,27 @@ def apply_float8(model: Decoder, config: Config, device: torch.device) -> None:
     if not (has_hardware or options.emulate or is_dry_run):
         raise UserError("float8 needs an H100-class GPU. To try it here, add --quantize.linear.float8.emulate.")
     if options.enable_fsdp_float8_all_gather or options.precompute_float8_dynamic_scale_for_fsdp:
-        logger.warning("FSDP gathers weights in the compute type, not in float8; they are cast after the gather.")
+        logger.warning("FSDP gathers weights in the compute dtype, not in float8; they are cast after the gather.")
 
-    unit, converted = 16 * config.parallelism.tensor_parallel_degree, []
+    multiple = 16 * config.parallelism.tensor_parallel_degree  # float8 GEMMs need each shard's sizes to divide by 16
+    converted = []
 
-    def converts(module: nn.Module, name: str) -> bool:
-        # The head is left out: its product is part of the chunked loss.
+    def should_convert(module: nn.Module, name: str) -> bool:
+        # The head is never converted, because its matmul happens inside the chunked loss.
         if not name.startswith("layers.") or any(pattern in name for pattern in options.filter_fqns):
             return False
-        if not isinstance(module, nn.Linear) or module.in_features % unit or module.out_features % unit:
+        if not isinstance(module, nn.Linear) or module.in_features % multiple or module.out_features % multiple:
             return False
         converted.append(name)
         return True
 
     recipe_name = options.recipe_name or "tensorwise"
     if recipe_name.startswith("rowwise") and config.compile.compiles("model"):
-        keep_precision_casts()  # or, fused with RMSNorm, it can stall and then give NaN (pytorch#150859)
-    recipe = Float8LinearConfig.from_recipe_name(recipe_name)
-    convert_to_float8_training(
-        model, module_filter_fn=converts, config=replace(recipe, emulate=not has_hardware or options.emulate)
-    )
+        keep_precision_casts()  # otherwise, fused with RMSNorm, the loss can stall and then become NaN (pytorch#150859)
+    recipe = replace(Float8LinearConfig.from_recipe_name(recipe_name), emulate=options.emulate or not has_hardware)
+    convert_to_float8_training(model, module_filter_fn=should_convert, config=recipe)
     if not converted:
-        raise UserError(f"float8 found no linear layer outside filter_fqns whose sizes are multiples of {unit}.")
-    if model.experts():
-        logger.warning("float8 leaves the experts and their routers in the compute type.")
-    logger.info(f"float8: {len(converted)} linear layers, those whose sizes are multiples of {unit}")
+        raise UserError(f"float8 found no linear layer outside filter_fqns whose sizes are multiples of {multiple}.")
+    for description in model.custom_matmuls():
+        logger.warning(f"float8 leaves {description} in the compute dtype.")
+    logger.info(f"float8: {len(converted)} linear layers, those whose sizes are multiples of {multiple}")

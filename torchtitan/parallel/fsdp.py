@@ -11,8 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 
-from torchtitan._compat import gloo
-from torchtitan._compat.fsdp import allow_two_reduce_scatters
+from torchtitan._compat import fsdp as fsdp_compat
 from torchtitan.config.schema import TrainingConfig
 from torchtitan.distributed.world import World
 from torchtitan.models.decoder import Decoder
@@ -31,11 +30,9 @@ def apply_fsdp(
     world: World,
     training: TrainingConfig,
     reshard_policy: str,
-    separate_units: Mapping[str, Sequence[SeparateUnit]] | None = None,
+    separate_units: Mapping[str, Sequence[SeparateUnit]],
 ) -> None:
     """Makes the embedding, each block and the head an FSDP unit. `separate_units` is keyed like `part.layers`."""
-    if separate_units is None:  # TRANSITIONAL
-        separate_units = _transitional_expert_units(part, world)
     reduce_dtype = getattr(torch, training.mixed_precision_reduce)
     # Inputs are not cast, because RoPE's table is an input of each block and must stay float32.
     options: dict[str, Any] = {
@@ -52,8 +49,8 @@ def apply_fsdp(
         # Both calls are needed, on every module.
         module.set_gradient_divide_factor(1.0)
         module.set_force_sum_reduction_for_comms(True)
-        if dist.get_backend() == "gloo" and mesh.shape[-1] <= gloo.MOST_RANKS:
-            gloo.exchange_directly(module)
+        if dist.get_backend() == "gloo" and mesh.shape[-1] <= fsdp_compat.MOST_RANKS:
+            fsdp_compat.exchange_directly(module)
         return module
 
     # A weight that the embedding and the head share has to be in one unit, so it is left to the root.
@@ -75,7 +72,7 @@ def apply_fsdp(
     root = shard(part, world.mesh, reshard_last)
 
     if any(separate_units.values()) and dist.get_backend() != "gloo":
-        allow_two_reduce_scatters(root)  # a block and its separate unit finish backward at the same time
+        fsdp_compat.allow_two_reduce_scatters(root)  # a block and its separate unit finish backward together
     _set_prefetching(prefetch_groups)
 
 
@@ -96,19 +93,3 @@ def _move_hooks_around_block(inner: nn.Module, block: nn.Module) -> None:
     """
     inner.forward = block.forward
     block.forward = lambda *inputs: inner(*inputs)
-
-
-def _transitional_expert_units(part: Decoder, world: World) -> dict[str, list[SeparateUnit]]:  # TRANSITIONAL
-    from torchtitan.models.experts import Experts
-
-    layout, mesh = world.layout, world.expert_mesh if part.shape.experts_in_a_layer else world.mesh
-
-    def placement(weight: nn.Parameter) -> Shard:
-        experts, rows, _ = weight.shape
-        is_even = experts // layout.expert % layout.expert_shards == 0
-        return Shard(0 if is_even or rows % layout.expert_shards else 1)
-
-    return {
-        layer: [SeparateUnit(module, mesh, placement) for module in block.modules() if isinstance(module, Experts)]
-        for layer, block in part.layers.items()
-    }

@@ -7,7 +7,7 @@ from torchtitan.optim.norm import clip_factor, tensor_norm
 
 
 @pytest.mark.parametrize("p", [0.5, 1, 2, 3, 50, math.inf])
-def test_a_norm_keeps_its_digits(p):
+def test_a_norm_keeps_its_precision(p):
     torch.manual_seed(0)
     gradient = torch.randn(2000, 1000)
     expected = torch.linalg.vector_norm(gradient.double(), p).item() * 1e-9

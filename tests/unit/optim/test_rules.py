@@ -129,9 +129,7 @@ def test_a_built_in_rules_documented_methods_equal_its_batched_kernels(built_in)
     rule = type("Mine", (Recording, built_in), {})()
     check_rule(rule, OPTIONS)
     assert rule.why_no_undo(OPTIONS) is None
-    assert "rounded" in rule.why_no_undo(
-        OPTIONS | {"state_dtype": torch.bfloat16}
-    )
+    assert "rounded" in rule.why_no_undo(OPTIONS | {"state_dtype": torch.bfloat16})
     calls.clear()
     initial, *gradients = torch.randn(4, 6, 5, generator=torch.Generator().manual_seed(1))
     batched, documented = bound_weight(built_in(), initial), bound_weight(rule, initial)

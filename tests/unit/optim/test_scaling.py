@@ -39,9 +39,9 @@ class Counting(TorchDispatchMode):
         return operation(*args, **(kwargs or {}))
 
 
-class CalmWorld(World):
+class WorldWithZeroNorm(World):
     def read(self, values):
-        return [0.0] * len(values)  # fake peers send nothing to go by
+        return [0.0] * len(values)  # fake peers send no real values
 
 
 def count_a_step(route, world_size):
@@ -50,7 +50,7 @@ def count_a_step(route, world_size):
     plan = make_plan(config, shape, world_size, "cpu")
     start_fake_group(0, world_size)
     try:
-        world = CalmWorld(plan.layout, cpu, config.comm)
+        world = WorldWithZeroNorm(plan.layout, cpu, config.comm)
         parts = build_parts(config, plan, build_model(config, shape, cpu), world)
         materialize(parts, config, cpu, seed=0)
         executor = build_executor(config, plan, parts, world)

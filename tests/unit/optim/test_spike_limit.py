@@ -15,11 +15,11 @@ def calm(steps, mean=1.0):
 
 
 def skips(limit, norms):
-    verdicts = []
+    is_skipped = []
     for norm in norms:
-        verdicts.append(norm > limit.current())
+        is_skipped.append(norm > limit.current())
         limit.record(norm)
-    return verdicts
+    return is_skipped
 
 
 def test_the_limit_needs_64_finite_norms_and_uses_the_last_128():
@@ -38,8 +38,8 @@ def test_spikes_do_not_inflate_the_limit():
 
 @pytest.mark.parametrize(("sigma", "rise", "most"), [(6, 10, 30), (LEAST_SAFE_SIGMA, 1.5, 400)])
 def test_a_lasting_rise_is_accepted_in_the_end(sigma, rise, most):
-    verdicts = skips(SpikeLimit(sigma, 2), calm(128) + calm(most, rise))[128:]
-    assert verdicts[0] and not all(verdicts)
+    is_skipped = skips(SpikeLimit(sigma, 2), calm(128) + calm(most, rise))[128:]
+    assert is_skipped[0] and not all(is_skipped)
 
 
 def test_equal_norms_set_no_limit():
@@ -57,6 +57,6 @@ def test_norms_are_kept_while_it_is_off_and_dropped_for_another_norm_type():
 @pytest.mark.parametrize("route", ["value", "running", "median", "adaptive", "off"])
 def test_the_one_pass_routes_refuse_it(route):
     flags = ["--training.spike_sigma=6", f"--optimizer.early_step_clipping={route}"]
-    assert load_config(flags).training.spike_sigma == 6  # the route is idle
+    assert load_config(flags).training.spike_sigma == 6  # the route is not in use
     with pytest.raises(UserError, match=rf"training\.spike_sigma .* route {route} "):
         load_config([*flags, "--optimizer.early_step_in_backward"])

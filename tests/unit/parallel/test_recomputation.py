@@ -1,4 +1,4 @@
-"""What the keys of activation checkpointing and compiling do to a block."""
+"""What the activation checkpointing and compile options do to a block."""
 
 from collections import Counter
 
@@ -24,7 +24,7 @@ def prepared(options, change_input=None):
     return model
 
 
-def products_in_backward(**options):
+def matmuls_in_backward(**options):
     return operations_in_backward(prepared(options))[torch.ops.aten.mm.default]
 
 
@@ -52,12 +52,12 @@ def operations_in_backward(model):
         ({"mode": "selective", "selective_ac_option": "op", "per_op_sac_force_recompute_mm_shapes_by_fqns": ["wk"]}, 8),
     ],
 )
-def test_how_many_of_two_blocks_products_are_recomputed(options, recomputed):
-    assert products_in_backward(**options) - products_in_backward() == recomputed
+def test_how_many_of_two_blocks_matmuls_are_recomputed(options, recomputed):
+    assert matmuls_in_backward(**options) - matmuls_in_backward() == recomputed
 
 
 @pytest.mark.parametrize("preserve", [False, True])
-def test_dropout_is_recomputed_alike_only_with_the_random_state(preserve):
+def test_dropout_is_recomputed_identically_only_with_the_random_state(preserve):
     def gradient(options):
         model = prepared(options, torch.nn.functional.dropout)
         torch.manual_seed(0)
@@ -101,7 +101,7 @@ def test_only_the_named_components_are_compiled(component):
     ],
 )
 def test_checkpointing_by_operation_knows_biased_layers_and_routers(family, changes, recomputed):
-    def matmuls_in_backward(mode):
+    def matmul_counts(mode):
         values = {
             "model.name": family,
             "model.dim": 32,
@@ -117,4 +117,4 @@ def test_checkpointing_by_operation_knows_biased_layers_and_routers(family, chan
         counts = operations_in_backward(model)
         return Counter({name: counts[getattr(torch.ops.aten, name).default] for name in ("mm", "addmm")})
 
-    assert matmuls_in_backward("selective") - matmuls_in_backward("none") == recomputed
+    assert matmul_counts("selective") - matmul_counts("none") == recomputed
