@@ -1,4 +1,4 @@
-"""`torchtitan prepare`: tokenize the configured data into the cache, ahead of the run."""
+"""`torchtitan prepare`: tokenizes the configured data into the cache, so that the run can start at once."""
 
 import time
 from collections.abc import Sequence
@@ -13,8 +13,10 @@ from torchtitan.utils.log import log_to_console, logger
 def main(arguments: Sequence[str]) -> int:
     config = read_config("prepare", arguments)
     log_to_console()
-    started, batch_size = time.perf_counter(), config.training.global_batch_size
+    started = time.perf_counter()
+    batch_size = config.training.global_batch_size
     if batch_size < 0 and config.validation.enable and config.validation.steps > 0:
+        # The cache key of streamed validation data includes its length, which then depends on the number of ranks.
         world_size = whole_number_from("WORLD_SIZE", 0) or whole_number_from("NGPU", fewest_ranks(config))
         batch_size = resolve_layout(config, world_size).global_batch_size
         logger.info(f"validation.steps counts batches of {batch_size} sequences, as with NGPU = {world_size}.")

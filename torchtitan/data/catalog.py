@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torchtitan.config.schema import DatasetConfig
 from torchtitan.data.chat.packing import Examples
@@ -21,7 +21,7 @@ from torchtitan.data.tokens.corpus import Corpus
 from torchtitan.data.tokens.document_starts import enable_document_starts
 from torchtitan.data.tokens.loading import EncodingOptions, identify_files, open_documents, open_files
 from torchtitan.errors import UserError, did_you_mean
-from torchtitan.utils.registry import Registry
+from torchtitan.utils.plugins import Registry
 
 ReadTexts = Callable[[str | None], Iterable[str]]
 
@@ -147,12 +147,3 @@ def _read_builtin(modules: list[Path], reader: DocumentReader) -> Iterator[TextD
 
     yield from ((text,) for _, text in sorted(topics.items()))
     yield from ((path.read_text(encoding="utf-8", errors="replace"),) for path in modules)
-
-
-Data = Any  # TRANSITIONAL
-
-
-def open_data(config: Any, training: Any, validation: Any, how: Any, batch_size: int) -> Any:  # TRANSITIONAL
-    from torchtitan.data import preparation
-
-    return preparation.open_data(config, training[0], validation, how, batch_size, training[1])

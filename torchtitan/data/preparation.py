@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 
 from torchtitan.config.schema import Config, ValidationConfig
 from torchtitan.data.catalog import Dataset, find_dataset
-from torchtitan.data.chat.packing import Examples, PackedExamples
+from torchtitan.data.chat.packing import Examples
 from torchtitan.data.files.discovery import FileId, file_id, format_paths, is_named_for_validation
-from torchtitan.data.sequences import ShuffledCorpus, Source
+from torchtitan.data.sources import RowDataset, ShuffledCorpus, Source
 from torchtitan.data.streaming.stream import Stream
 from torchtitan.data.tokens.corpus import Corpus
+from torchtitan.data.tokens.encoders import TextEncoder, TokenIdsEncoder
 from torchtitan.data.tokens.loading import EncodingOptions, are_files_cached
 from torchtitan.errors import UserError
 from torchtitan.utils.log import logger
@@ -26,7 +27,7 @@ class Data:
     """A run's opened datasets."""
 
     sources: list[Source]
-    validation: list[Corpus | PackedExamples]
+    validation: list[RowDataset]
 
 
 def open_data(
@@ -51,10 +52,7 @@ def open_data(
     for index, dataset in enumerate(training):
         shuffle_key = f"{config.debug.seed}/{index}"
         if dataset.is_read_during_training:
-            ids_below = options.vocab_size if dataset.kind == "token ids" else 0
-            sources.append(
-                Stream(dataset.streamed, options.require_tokenizer(), config.training, shuffle_key, ids_below)
-            )
+            sources.append(Stream(dataset.streamed, _stream_encoder(dataset, options), config.training, shuffle_key))
             continue
         kept, held_out = dataset.open(options).split(config.validation.held_out_share or 0)
         sources.append(_training_source(dataset.name, kept, len(held_out), config.training.seq_len, shuffle_key))
@@ -69,6 +67,12 @@ def open_data(
     if any(len(corpus) < 2 for corpus in validation_data):
         raise UserError("The validation data is empty. Check validation.dataset_path, or raise held_out_share.")
     return Data(sources, validation_data)
+
+
+def _stream_encoder(dataset: Dataset, options: EncodingOptions) -> TextEncoder | TokenIdsEncoder:
+    if dataset.kind == "token ids":
+        return TokenIdsEncoder(options.vocab_size)
+    return TextEncoder(options.require_tokenizer())
 
 
 def _training_source(
@@ -86,7 +90,7 @@ def _training_source(
     return source
 
 
-def _pack_if_conversations(tokens: Corpus | Examples, seq_len: int, name: str, section: str) -> Corpus | PackedExamples:
+def _pack_if_conversations(tokens: Corpus | Examples, seq_len: int, name: str, section: str) -> RowDataset:
     return tokens.packed(seq_len, name, section) if isinstance(tokens, Examples) else tokens
 
 

@@ -16,17 +16,14 @@ from transformers import AutoTokenizer
 
 from tests.support import chat, tokenizers
 from tests.support.chat import talk, write_rows
+from tests.support.loaders import make_loaders, saved_state, take
 from torchtitan.batch import PADDING, Batch
-from torchtitan.config.layout import Layout
 from torchtitan.config.manager import load_config
 from torchtitan.data.batches import Boundaries
 from torchtitan.data.chat.packing import best_fit
 from torchtitan.data.chat.template import ChatTemplate
-from torchtitan.data.loader import Loader
-from torchtitan.data.mixture import Mixture
 from torchtitan.errors import UserError
 from torchtitan.run import Run
-from torchtitan.tokenizers.conversion import hugging_face_files
 from torchtitan.tokenizers.loading import find_tokenizer
 from torchtitan.tokenizers.tiktoken import byte_tokenizer
 
@@ -61,7 +58,9 @@ def opened(training, model=None, validation=None):
 def examples_of(corpus):
     """Each example's tokens and labels, sorted."""
     found = []
-    for row in (corpus.row(index, corpus.seq_len) for index in range(corpus.count)):
+    for row in (
+        corpus.row(index, corpus.seq_len) for index in range(corpus.count_rows(corpus.seq_len, drop_last=False))
+    ):
         labels = np.where(row.trained, row.tokens.astype(int), -100)
         found += [
             (row.tokens[row.documents == n].tolist(), labels[row.documents == n].tolist()) for n in {*row.documents}
@@ -81,16 +80,6 @@ def shown(corpus, tokenizer=None):
 
 def trained_on(training, **model):
     return opened(training, model or None).sources[0].corpus
-
-
-def batches(sources, steps, ranks=1, workers=0, state=None, boundaries=None, seq_len=400):
-    layout = Layout(1, 1, ranks, 1, 1, seq_len, 4, 4 // ranks, 4 // ranks)
-    options = load_config(overrides={"training.dataloader.num_workers": workers}).training.dataloader
-    mixture, cpu = Mixture([1] * len(sources)), torch.device("cpu")
-    loaders = [Loader(sources, mixture, layout, rank, cpu, options, boundaries) for rank in range(ranks)]
-    for loader in loaders if state else ():
-        loader.load_state_dict(state)
-    return [Batch.join([loader.next_batch() for loader in loaders]) for _ in range(steps)], loaders[0].state_dict()
 
 
 @pytest.mark.parametrize("style", ["chatml", "llama3", "mistral", "qwen3"])
@@ -113,7 +102,7 @@ def test_generation_blocks_mark_what_transformers_marks(folders):
 
 def test_a_rank_file_and_tools_give_the_tokens_of_transformers(tmp_path):
     ranks = str(tokenizers.write_rank_file(Path("ranks.model")))
-    for name, content in hugging_face_files(find_tokenizer(ranks, "")).items():
+    for name, content in find_tokenizer(ranks, "").hugging_face_files().items():
         Path(name).write_bytes(content)
     Path("llama.jinja").write_text(chat.LLAMA_3)
     theirs = AutoTokenizer.from_pretrained(tmp_path, chat_template=chat.LLAMA_3)
@@ -132,7 +121,7 @@ def test_a_message_that_contains_a_special_token_stays_text(folders, style):
     plain, tricky = sorted(
         (tokens for tokens, _ in examples_of(trained_on(path, tokenizer_path=tokenizer.name))), key=len
     )
-    special = set(tokenizer.special.values()) - {tokenizer.special.get("<unk>")}
+    special = set(tokenizer.special_tokens.values()) - {tokenizer.special_tokens.get("<unk>")}
     assert [token for token in tricky if token in special] == [token for token in plain if token in special]
     assert tokenizer.decode(tricky).count(tokenizer.decode(tokenizer.encode(spelled))) == 2
 
@@ -265,11 +254,12 @@ def test_a_mix_with_text_is_the_same_in_any_layout_and_after_a_resume(boundaries
     write_rows(Path("chat.jsonl"), chat.conversations(40))
     write_rows(Path("text.jsonl"), [{"text": "some text " * 9}] * 30)
     sources = opened({"sources": [{"dataset_path": "chat.jsonl"}, {"dataset_path": "text.jsonl"}]}).sources
-    whole, _ = batches(sources, 5, boundaries=boundaries)
-    first, state = batches(sources, 2, ranks=4, boundaries=boundaries)
-    rest, _ = batches(pickle.loads(pickle.dumps(sources)), 3, workers=2, state=state, boundaries=boundaries)
-    torch.testing.assert_close(*([vars(batch) for batch in each] for each in (first + rest, whole)), rtol=0, atol=0)
-    batch = Batch.join(whole)
+    sizes = {"weights": [1, 1], "seq_len": 400, "batch": 4, "boundaries": boundaries}
+    batch = take(make_loaders(sources, **sizes), 5)
+    four_ranks = make_loaders(sources, ranks=4, **sizes)
+    before = take(four_ranks, 2)
+    resumed = make_loaders(pickle.loads(pickle.dumps(sources)), workers=2, state=saved_state(four_ranks), **sizes)
+    torch.testing.assert_close(vars(Batch.join([before, take(resumed, 3)])), vars(batch), rtol=0, atol=0)
     assert np.array_equal(batch.is_trained, batch.labels != -100) and batch.is_trained[1::2].all()
     assert batch.documents[1::2].any() == bool(boundaries)
     assert torch.equal(batch.documents == PADDING, batch.inputs == 0) and (batch.inputs == 0).any()
@@ -314,11 +304,11 @@ def test_rows_of_ids_are_concatenated_unchanged_and_each_is_a_document(dataset):
     training |= {"stream_lanes": 1, "stream_shuffle_documents": 1} if dataset != "local" else {}
     for masks in (False, True):
         sources = opened(training | {"mask_documents": masks}, {"vocab_size": 70_049}).sources
-        (batch,), _ = batches(sources, 1, boundaries=Boundaries(), seq_len=12)
+        batch = take(make_loaders(sources, seq_len=12, batch=4, boundaries=Boundaries()), 1)
         assert sorted(batch.inputs.tolist()) == ids[:-1].reshape(4, 12).tolist()
         assert torch.equal(batch.documents.diff() != 0, (batch.inputs[:, 1:] % 7 == 0) & masks)
     with pytest.raises(UserError, match=r"(line|row) 7: token 70048 is outside the vocabulary of 70048"):
-        batches(opened(training, {"vocab_size": 70_048}).sources, 1, seq_len=12)
+        take(make_loaders(opened(training, {"vocab_size": 70_048}).sources, seq_len=12, batch=4), 1)
 
 
 def test_labels_that_mask_token_ids_are_refused():

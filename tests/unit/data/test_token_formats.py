@@ -11,22 +11,18 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support import token_files as write
+from tests.support.loaders import make_loaders
 from tests.unit.data.test_cache import bytes_read_by
-from torchtitan.config.layout import Layout
 from torchtitan.config.manager import load_config
-from torchtitan.config.schema import DataLoaderConfig, DatasetConfig
-from torchtitan.data.batches import Boundaries
+from torchtitan.config.schema import DatasetConfig
+from torchtitan.data.batches import Boundaries, ValidationBatches
 from torchtitan.data.catalog import find_dataset
 from torchtitan.data.files.discovery import find_files
-from torchtitan.data.loader import Loader
-from torchtitan.data.mixture import Mixture
 from torchtitan.data.tokens.loading import EncodingOptions
-from torchtitan.data.validation import ValidationBatches
 from torchtitan.errors import UserError
 from torchtitan.run import Run
 
@@ -61,9 +57,9 @@ def batches(path, token_dtype, masks):
     """Two passes of training and all of validation."""
     keys = {"dataset_path": str(path)} | ({"token_dtype": token_dtype} if token_dtype else {})
     data = data_of({"sources": [keys], "mask_documents": masks}, keys | {"enable": True})
-    boundaries, layout = Boundaries(BOS, EOS) if masks else None, Layout(1, 1, 1, 1, 1, 7, 26, 26, 26)
+    boundaries = Boundaries(BOS, EOS) if masks else None
     sources = pickle.loads(pickle.dumps(data.sources))  # as a spawned worker gets them
-    loader = Loader(sources, Mixture([1]), layout, 0, torch.device("cpu"), DataLoaderConfig(), boundaries)
+    (loader,) = make_loaders(sources, seq_len=7, batch=26, boundaries=boundaries)
     both = loader.next_batch(), ValidationBatches(data.validation, 7, 16, None, 0, 1, boundaries)[0]
     counted = [(batch, batch.labels >= 0) for batch in both]
     return [tensor[where].tolist() for batch, where in counted for tensor in vars(batch).values() if tensor is not None]

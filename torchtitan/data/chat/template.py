@@ -77,9 +77,9 @@ class ChatTemplate:
             raise UserError(f"{name} has several chat templates, and no default. Name one with model.chat_template.")
 
         config = TokenizerSettings(settings).values if settings else {}
-        tokens = tokenizer.markers() | {key: token_text(config[key]) for key in config if key.endswith("_token")}
+        tokens = tokenizer.bos_eos_tokens() | {key: token_text(config[key]) for key in config if key.endswith("_token")}
         self.variables = {key: token for key, token in tokens.items() if token is not None}
-        longest_first = sorted(tokenizer.special, key=len, reverse=True)
+        longest_first = sorted(tokenizer.special_tokens, key=len, reverse=True)
         self._special_token = re.compile(f"(?P<escape>{_ESCAPE}?)(?P<token>{'|'.join(map(re.escape, longest_first))})")
         try:
             self.ending = self._probe_ending()  # the text that follows an answer
@@ -95,7 +95,7 @@ class ChatTemplate:
         """The first special token that follows an answer."""
         _, _, from_first_special = self.ending.partition(SPECIAL_MARK)
         match = self._special_token.match(from_first_special)
-        return self.tokenizer.special[match["token"]] if match else None
+        return self.tokenizer.special_tokens[match["token"]] if match else None
 
     def examples(self, conversation: Conversation) -> list[Example]:
         """Usually one example. A template that rewrites earlier turns, as Qwen3's does, gives one for each answer."""

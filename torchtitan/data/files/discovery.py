@@ -170,9 +170,6 @@ def has_preferred_format(path: Path) -> bool:
     return _has_preferred_format_in_any_compression(path) and path.suffix.lower() not in _FALLBACK_COMPRESSIONS
 
 
-has_first_choice_format = has_preferred_format  # TRANSITIONAL
-
-
 def _has_preferred_format_in_any_compression(path: Path) -> bool:
     return format_of(path) is not None and _without_compression(path).suffix.lower() not in _FALLBACK_TOKEN_FORMATS
 

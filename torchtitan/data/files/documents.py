@@ -122,20 +122,6 @@ class DocumentReader:
                 other_lines = ((other,) for other in lines if is_unicode(other))
                 self._skip_or_raise(UNDECODABLE, f"{path}, line {first_line + index}", other_lines)
 
-    # TRANSITIONAL
-    def documents(self, rows: Iterable[NumberedRow], location: str) -> Iterator[Any]:
-        self.convert = getattr(self, "accept", self.convert)
-        return self.read_rows(rows, location)
-
-    # TRANSITIONAL
-    def kind_of_rows(self, rows: Iterable[Any]) -> RowKind | None:
-        return kind_of_rows(rows, self.text_field)
-
-    accept: Any  # TRANSITIONAL
-
-
-Document = TextDocument  # TRANSITIONAL
-
 
 def _is_usable(document: Any) -> bool:
     if isinstance(document, tuple):  # text

@@ -30,7 +30,7 @@ from torchtitan.data.tokens import checksums
 from torchtitan.data.tokens.corpus import TokenShard
 from torchtitan.data.tokens.encoders import FLAG_BIT, Encoder
 from torchtitan.errors import UserError
-from torchtitan.utils.files import draft_of, flush_to_disk, user_path, write_atomically
+from torchtitan.utils.files import commit, staging, user_path
 from torchtitan.utils.log import logger
 
 FORMAT_VERSION = 2
@@ -196,20 +196,15 @@ class CacheEntry:
     def _write(
         self, *, expected_digest: str | None = None, on_progress: ProgressCallback | None = None
     ) -> "CachedShard | None":
-        temporary = draft_of(self.path)
-        try:
-            record, table = self._encode_to(temporary, on_progress)
-            flush_to_disk(temporary)
+        with staging(self.path) as staged:
+            record, table = self._encode_to(staged, on_progress)
             # A record of the same tokens is kept, because another machine may already be using it.
             existing = self.load()
             if existing is None or existing.digest != record.digest:
                 self.record_path.unlink(missing_ok=True)
             if expected_digest not in (None, record.digest):
                 raise UserError("Its source no longer gives the tokens that the run started with.")
-            temporary.replace(self.path)
-        finally:
-            temporary.unlink(missing_ok=True)
-        return self._commit(record, table)
+            return self._commit(record, table, staged)
 
     def _encode_to(self, path: Path, on_progress: ProgressCallback | None) -> tuple[CacheRecord, bytes]:
         """Writes the source's tokens to `path`, and returns their record and checksum table."""
@@ -234,9 +229,12 @@ class CacheEntry:
         )
         return record, checksummer.table()
 
-    def _commit(self, record: CacheRecord, checksum_table: bytes) -> "CachedShard | None":
-        write_atomically(self.checksums_path, checksum_table)
-        write_atomically(self.record_path, record.to_json())
+    def _commit(self, record: CacheRecord, table: bytes, staged_tokens: Path | None = None) -> "CachedShard | None":
+        with staging(self.checksums_path) as staged_table, staging(self.record_path) as staged_record:
+            staged_table.write_bytes(table)
+            staged_record.write_bytes(record.to_json())
+            renames = {staged_tokens: self.path} if staged_tokens else {}
+            commit(renames | {staged_table: self.checksums_path, staged_record: self.record_path})
         return self.find()
 
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchtitan.data.row import Row
+from torchtitan.data.sources import Row
 from torchtitan.errors import UserError
 
 # These three define the digests that checkpoints store, so they must not change.
@@ -140,7 +140,9 @@ class TokenShard:
 
 
 class Corpus:
-    """The concatenated tokens of several shards, or the range `span` of them."""
+    """The concatenated tokens of several shards, or the range `span` of them. It is a `RowDataset`."""
+
+    has_conversations = False
 
     def __init__(self, shards: Sequence[TokenShard], vocab_size: int, span: range | None = None) -> None:
         self.shards = [shard for shard in shards if shard.length]
@@ -157,6 +159,14 @@ class Corpus:
         identities = [shard.identity for shard in self.shards]
         return hashlib.sha256(repr((identities, self.span)).encode()).hexdigest()[:32]
 
+    def count_rows(self, seq_len: int, *, drop_last: bool) -> int:
+        """The number of sequences. `drop_last` leaves out a final one that is shorter than seq_len + 1 tokens."""
+        num_labels = len(self) - 1
+        return num_labels // seq_len if drop_last else -(-num_labels // seq_len)
+
+    def describe(self, seq_len: int) -> str:
+        return f"{len(self):,} tokens in {self.count_rows(seq_len, drop_last=True):,} sequences"
+
     def split(self, held_out_share: float) -> tuple["Corpus", "Corpus"]:
         """The tokens to train on, and the held-out tokens at the end."""
         cut = len(self) - round(len(self) * held_out_share)
@@ -166,7 +176,7 @@ class Corpus:
 
     def sample_rows(self) -> Iterator[Row]:
         """About a million tokens spread evenly over the corpus, or all of a smaller one."""
-        num_rows = -(-(len(self) - 1) // _SAMPLE_TOKENS)
+        num_rows = self.count_rows(_SAMPLE_TOKENS, drop_last=False)
         if num_rows > 0:
             for index in sorted({sample * num_rows // _NUM_SAMPLES for sample in range(_NUM_SAMPLES)}):
                 yield self.row(index, _SAMPLE_TOKENS)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from torchtitan.data.files.discovery import format_paths
-from torchtitan.data.row import Row
+from torchtitan.data.sources import Row
 from torchtitan.data.tokens.cache import FlaggedShard
 from torchtitan.data.tokens.corpus import Corpus, FindDocumentStarts, TokenShard
 from torchtitan.data.tokens.formats import TokenFile

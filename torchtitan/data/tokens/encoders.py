@@ -93,7 +93,7 @@ class TextEncoder(Encoder):
         for document in documents:
             if self.tokenizer.bos_id is not None:
                 batch.append(self.tokenizer.bos_id)
-            for piece in self.tokenizer.cut(document):
+            for piece in self.tokenizer.split_document(document):
                 batch.append(piece)
                 size += len(piece) + 16  # the constant lets empty documents fill a batch too
                 if size >= _BATCH_CHARACTERS:
@@ -105,7 +105,7 @@ class TextEncoder(Encoder):
             yield batch
 
     def _encode_batch(self, batch: _TextBatch) -> np.ndarray:
-        encoded = iter(self.tokenizer.encode_pieces([item for item in batch if isinstance(item, str)]))
+        encoded = iter(self.tokenizer.encode_batch([item for item in batch if isinstance(item, str)]))
         boundaries = {token: np.array([token], self.dtype) for token in self._boundary_ids}
         arrays = [next(encoded) if isinstance(item, str) else boundaries[item] for item in batch]
         return np.concatenate(arrays, dtype=self.dtype, casting="unsafe")

@@ -68,9 +68,6 @@ def read_token_file(path: Path, token_dtype: str | None = None, section: str = "
     return file
 
 
-token_header = read_token_file  # TRANSITIONAL
-
-
 def _read_header(path: Path, size: int, token_dtype: str | None) -> TokenFile | None:
     """The file as its header or its sidecar files describe it, or None if it has neither."""
     suffix = path.suffix.lower()

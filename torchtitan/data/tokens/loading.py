@@ -21,7 +21,7 @@ from torchtitan.errors import UserError
 from torchtitan.tokenizers.base import Tokenizer
 from torchtitan.utils.files import MEBIBYTE, write_atomically
 from torchtitan.utils.log import logger, terminal
-from torchtitan.utils.once import once_each
+from torchtitan.utils.store import once_each
 
 # Files are grouped into cache entries of about this size, so that an interruption loses only one entry and several
 # ranks can tokenize at once.

@@ -1,4 +1,0 @@
-# TRANSITIONAL
-from torchtitan.data.tokens.cache import FlaggedShard
-
-__all__ = ["FlaggedShard"]
