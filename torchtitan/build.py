@@ -4,9 +4,9 @@
 reuse.
 """
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from functools import partial
 
 import torch
 from torch.distributed.checkpoint.stateful import Stateful
@@ -17,8 +17,8 @@ from torchtitan.checkpoint.compatibility import check_start
 from torchtitan.checkpoint.manifest import describe_run
 from torchtitan.checkpoint.restore import CALLBACKS_ENTRY, CLIPPING_ENTRY, SPIKES_ENTRY, restore_on_all_ranks
 from torchtitan.checkpoint.saver import HasState, Saver
-from torchtitan.checkpoint.start import choose_start
-from torchtitan.checkpoint.state import ModelState
+from torchtitan.checkpoint.start import Start, choose_start
+from torchtitan.checkpoint.state import ModelState, SavedTensors
 from torchtitan.checkpoint.storage import open_storage
 from torchtitan.config.layout import Layout, resolve_layout
 from torchtitan.config.schema import CommConfig, Config
@@ -42,7 +42,7 @@ from torchtitan.models.registry import architecture
 from torchtitan.models.shape import Shape
 from torchtitan.optim.container import OptimizerContainer
 from torchtitan.optim.groups import freeze
-from torchtitan.optim.schedule import SchedulerContainer, make_schedule
+from torchtitan.optim.schedule import SchedulerContainer, build_schedule
 from torchtitan.outputs import Outputs, lock_outputs
 from torchtitan.parallel.compile import apply_checkpointing_and_compile
 from torchtitan.parallel.context import SequenceSplit
@@ -90,7 +90,7 @@ def build_trainer(config: Config) -> Iterator[Trainer]:
         materialize(parts, config, device, seed=None if start.path else config.debug.seed)
         executor = build_executor(config, plan, parts, world)
         optimizers = enter(closing(OptimizerContainer(parts, plan.groups, config.training, plan.clipping, world)))
-        schedulers = SchedulerContainer(optimizers.optimizers, make_schedule(config))
+        schedulers = SchedulerContainer(optimizers.optimizers, build_schedule(config))
 
         # Load the checkpoint. Beside the weights, it has one top-level key for each of these states.
         train_state = TrainState()
@@ -103,7 +103,7 @@ def build_trainer(config: Config) -> Iterator[Trainer]:
             "train_state": train_state,
         }
         weights = ModelState(parts)
-        restore = partial(restore_on_all_ranks, model=weights, sizes=model.saved_sizes(), states=states, host=host)
+        restore = _restore_function(weights, model, states, optimizers)
         checkpoint = restore(start)
 
         callbacks = CallbackManager(config)
@@ -150,6 +150,23 @@ def joined_world(config: Config) -> Iterator[tuple[Config, World]]:
         enter(world.host.sharing_work())
         enter(explaining_lost_ranks(world.timeout))
         yield _with_native_compute_type(config, world), world
+
+
+def _restore_function(
+    weights: ModelState, model: Decoder, states: dict[str, Stateful], optimizers: OptimizerContainer
+) -> Callable[[Start], SavedTensors | None]:
+    """A function that loads a start into the live state: when the job begins, and again at each reload."""
+    sizes = model.saved_sizes()
+    # A checkpoint from a job with other clipping settings lacks these, and a reload must then reset them.
+    initial = [(owner, copy.deepcopy(owner.state_dict())) for owner in (optimizers.route, optimizers.spike_limit)]
+
+    def restore(start: Start) -> SavedTensors | None:
+        if start.rolls_back:
+            for owner, state in initial:
+                owner.load_state_dict(copy.deepcopy(state))
+        return restore_on_all_ranks(start, weights, sizes, states, optimizers.world.host)
+
+    return restore
 
 
 def _with_time_to_compile(config: Config, layout: Layout) -> CommConfig:

@@ -21,7 +21,7 @@ from torchtitan.models.decoder import Decoder
 from torchtitan.models.generation import Sampling, generate
 from torchtitan.models.portability import export_problems
 from torchtitan.models.registry import is_registered
-from torchtitan.optim.schedule import make_schedule
+from torchtitan.optim.schedule import schedule_notices
 from torchtitan.optim.spikes import LEAST_SAFE_SIGMA, WARMUP
 from torchtitan.plan import Plan
 from torchtitan.run import Run
@@ -53,14 +53,13 @@ def log_start(run: Run, plan: Plan, device: torch.device, model: Decoder, data: 
     for line in lines:
         logger.info(line)
     (logger.warning if plan.clipping.is_warning else logger.info)(f"Clipping: {plan.clipping.description}")
-    schedule = make_schedule(config)
     for notice in (
         *model.device_warnings(device),
         *shape.notices(config.model),
         *plan.stages.notices(),
         *plan.groups.notices(),
         *plan.groups.frozen_notices(model),
-        *schedule.notices(),
+        *schedule_notices(config),
         *_skipping_notices(training),
         *idle_options(config, layout, device.type),
     ):
