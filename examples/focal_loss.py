@@ -1,4 +1,4 @@
-"""A loss of one's own, with a key of its own: focal loss, which gives less weight to easy tokens.
+"""A custom loss with its own config key: focal loss, which gives less weight to easy tokens.
 
 torchtitan train --experimental.custom_import examples/focal_loss.py --training.loss focal --focal.gamma 1.5
 """
@@ -16,9 +16,9 @@ class FocalOptions:
 
 
 def focal(log_sum_exp: Tensor, label_logit: Tensor, labels: Tensor, gamma: float) -> Tensor:
-    """Each argument has one value for each token, and so has the result. Autograd finds the gradient."""
+    """The tensor arguments and the result are all [tokens]. Autograd computes the gradient."""
     log_probability = label_logit - log_sum_exp
-    error_probability = (1 - log_probability.exp()).clamp(min=1e-6)  # a power has no finite slope at zero
+    error_probability = (1 - log_probability.exp()).clamp(min=1e-6)  # for gamma < 1, the gradient at 0 is infinite
     return -(error_probability**gamma) * log_probability
 
 

@@ -1,4 +1,4 @@
-"""A block with a tensor-parallel plan: a norm before and after each half, and a squared-ReLU feed-forward.
+"""A custom model with a tensor-parallel plan. It has a norm before and after each sublayer, and a ReLU² feed-forward.
 
 torchtitan train --experimental.custom_import examples/sandwich.py --model.name sandwich
 """
@@ -20,7 +20,8 @@ from torchtitan.models.shape import Shape
 class Block(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.head_dim, width = shape.head_dim, shape.n_heads * shape.head_dim
+        self.head_dim = shape.head_dim
+        width = shape.n_heads * shape.head_dim
         self.norms = nn.ModuleList(RMSNorm(shape.dim, shape.norm_eps) for _ in range(4))
         self.wq, self.wo = Linear(shape.dim, width), Linear(width, shape.dim)
         self.wk, self.wv = (Linear(shape.dim, shape.n_kv_heads * shape.head_dim) for _ in range(2))
@@ -28,7 +29,7 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, rotations: Tensor, attend: Attend) -> Tensor:
         normed = self.norms[0](x)
-        # The count of heads is inferred, as a rank has only some of them.
+        # [batch, seq, heads, head_dim]. The number of heads is inferred, because a rank holds only some of them.
         q, k, v = (layer(normed).unflatten(-1, (-1, self.head_dim)) for layer in (self.wq, self.wk, self.wv))
         x = x + self.norms[1](self.wo(attend(rotate(q, rotations), rotate(k, rotations), v).flatten(2)))
         return x + self.norms[3](self.down(F.relu(self.up(self.norms[2](x))).square()))
@@ -42,12 +43,12 @@ class Sandwich(Decoder):
         return 1.0 if name.startswith("norms.") else Normal(0.02)
 
     def block_tensor_plan(self) -> dict[str, ParallelStyle]:
-        by_position = Shard(1)  # how a block's input and output are split
+        by_sequence = Shard(1)  # a block's input and output are sharded along the sequence
         return {
             **{f"norms.{index}": SequenceParallel(use_local_output=True) for index in range(4)},
-            **{name: ColwiseParallel(input_layouts=by_position) for name in ("wq", "wk", "wv")},
-            "up": ColwiseParallel(input_layouts=by_position, use_local_output=False),  # so that any width divides
-            **{name: RowwiseParallel(output_layouts=by_position) for name in ("wo", "down")},
+            **{name: ColwiseParallel(input_layouts=by_sequence) for name in ("wq", "wk", "wv")},
+            "up": ColwiseParallel(input_layouts=by_sequence, use_local_output=False),  # allows uneven shards
+            **{name: RowwiseParallel(output_layouts=by_sequence) for name in ("wo", "down")},
         }
 
 

@@ -1,27 +1,27 @@
-"""How a job's ranks and batch are divided. A layout that cannot work is refused here."""
+"""The layout: a job's parallel degrees and batch sizes. `plan.py` checks them against the model. Imports no torch."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from torchtitan.config.schema import Config, TrainingConfig
-from torchtitan.errors import nearest_multiples, nearest_values, refuse
+from torchtitan.config.schema import Config, ParallelismConfig, TrainingConfig
+from torchtitan.errors import nearest_multiples, refuse
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Degrees from the outermost to the innermost: neighbouring ranks share a tensor-parallel group."""
+    """The degrees are in the order of the device mesh's dimensions, so a tensor-parallel group has adjacent ranks."""
 
     pipeline: int
-    replicate: int
-    shard: int
+    replicate: int  # data parallelism with replicated weights, as in DDP
+    shard: int  # data parallelism with sharded weights: FSDP
     context: int
     tensor: int
     seq_len: int
-    global_batch_size: int
-    local_batch_size: int
-    microbatch_size: int  # the rows of one forward call
-    expert: int = 1  # adds no ranks: they are neighbours among those of shard × context × tensor
+    global_batch_size: int  # the sequences of one optimizer step
+    local_batch_size: int  # the sequences of one data-parallel rank in one accumulation step
+    microbatch_size: int  # the sequences of one forward call
+    expert: int = 1  # adds no ranks: an expert-parallel group is made of adjacent ranks of shard × context × tensor
     has_experts: bool = False
 
     @property
@@ -30,21 +30,22 @@ class Layout:
 
     @property
     def data(self) -> int:
-        """Ranks that read different rows."""
+        """The data-parallel degree: the number of ranks that read different sequences."""
         return self.replicate * self.shard
 
     @property
     def ranks_with_same_rows(self) -> int:
+        """The number of ranks that read the same sequences."""
         return self.world_size // self.data
 
     @property
     def weight_shards(self) -> int:
-        """Context-parallel ranks share their weights as FSDP ranks do."""
+        """The number of ranks that FSDP shards a weight over, which includes the context-parallel ones."""
         return self.shard * self.context
 
     @property
     def expert_shards(self) -> int:
-        """The ranks over which FSDP shards the experts that expert parallelism gave them."""
+        """The number of ranks that FSDP shards the experts over, after expert parallelism has divided them."""
         return self.weight_shards * self.tensor // self.expert
 
     @property
@@ -53,7 +54,7 @@ class Layout:
 
     @property
     def microbatches(self) -> int:
-        """In one pass through the pipeline."""
+        """The number of pipeline microbatches in one accumulation step."""
         return self.local_batch_size // self.microbatch_size
 
     @property
@@ -61,27 +62,35 @@ class Layout:
         return self.global_batch_size * self.seq_len
 
     def needs_fsdp(self, training: TrainingConfig, device_type: str) -> bool:
-        # In a pipeline, FSDP lets all microbatches in flight share one cast copy of the weights.
-        shares_casts = self.pipeline > 1 and training.compute_dtype(device_type) != training.dtype
-        shares_weights = self.replicate * self.weight_shards > 1 or (self.has_experts and self.expert_shards > 1)
-        return shares_weights or training.enable_cpu_offload or shares_casts
+        reduces_gradients = self.replicate * self.weight_shards > 1 or (self.has_experts and self.expert_shards > 1)
+        # In a mixed-precision pipeline, FSDP lets all microbatches in flight share one cast copy of the weights.
+        shares_cast_weights = self.pipeline > 1 and training.compute_dtype(device_type) != training.dtype
+        return reduces_gradients or training.enable_cpu_offload or shares_cast_weights
 
     def reshards_after_forward(self, policy: str) -> bool:
         return policy == "always" or (policy == "default" and self.pipeline == 1)
 
     def describe(self) -> str:
-        names = ("PP", "replicate", "FSDP", "CP", "TP")
-        degrees = (self.pipeline, self.replicate, self.shard, self.context, self.tensor)
-        used = [f"{name}={degree}" for name, degree in zip(names, degrees, strict=True) if degree > 1]
-        return (" × ".join(used) or "one process") + f", EP={self.expert}" * (self.expert > 1)
+        degrees = {
+            "PP": self.pipeline,
+            "replicate": self.replicate,
+            "FSDP": self.shard,
+            "CP": self.context,
+            "TP": self.tensor,
+        }
+        text = " × ".join(f"{name}={degree}" for name, degree in degrees.items() if degree > 1) or "one process"
+        return f"{text}, EP={self.expert}" if self.expert > 1 else text
 
 
 def resolve_layout(config: Config, world_size: int) -> Layout:
+    """FSDP takes all ranks that the other degrees leave. Raises an error if the degrees do not fit the world size."""
     parallelism, training = config.parallelism, config.training
-    refuse(_degree_problems(config, world_size))
-    pipeline, replicate, context, tensor = _fixed_degrees(config).values()
+    refuse(_degree_problems(parallelism, world_size))
+    pipeline, replicate, context, tensor = _fixed_degrees(parallelism).values()
     shard = world_size // (pipeline * replicate * context * tensor)
-    local, asked = training.local_batch_size, training.global_batch_size
+    global_batch_size = training.global_batch_size
+    if global_batch_size <= 0:  # the default: no gradient accumulation
+        global_batch_size = training.local_batch_size * replicate * shard
     return Layout(
         pipeline=pipeline,
         replicate=replicate,
@@ -89,94 +98,46 @@ def resolve_layout(config: Config, world_size: int) -> Layout:
         context=context,
         tensor=tensor,
         seq_len=training.seq_len,
-        global_batch_size=asked if asked > 0 else local * replicate * shard,
-        local_batch_size=local,
-        microbatch_size=parallelism.pipeline_parallel_microbatch_size if pipeline > 1 else local,
+        global_batch_size=global_batch_size,
+        local_batch_size=training.local_batch_size,
+        microbatch_size=parallelism.pipeline_parallel_microbatch_size if pipeline > 1 else training.local_batch_size,
         expert=parallelism.expert_parallel_degree,
     )
 
 
 def fewest_ranks(config: Config) -> int:
-    options = config.parallelism
-    shard, expert = options.data_parallel_shard_degree, options.expert_parallel_degree
+    """The smallest world size that the configured degrees allow."""
+    parallelism = config.parallelism
+    shard = parallelism.data_parallel_shard_degree
     if shard < 0:  # FSDP supplies the ranks that expert parallelism needs beyond those of CP × TP
-        shard = expert // math.gcd(expert, options.context_parallel_degree * options.tensor_parallel_degree)
-    return math.prod(_fixed_degrees(config).values()) * shard
+        expert = parallelism.expert_parallel_degree
+        shard = expert // math.gcd(expert, parallelism.context_parallel_degree * parallelism.tensor_parallel_degree)
+    return math.prod(_fixed_degrees(parallelism).values()) * shard
 
 
-def _fixed_degrees(config: Config) -> dict[str, int]:
-    kinds = ("pipeline_parallel", "data_parallel_replicate", "context_parallel", "tensor_parallel")
-    return {f"{kind}_degree": config.value_of(f"parallelism.{kind}_degree") for kind in kinds}
+def _fixed_degrees(parallelism: ParallelismConfig) -> dict[str, int]:
+    """The degrees that do not depend on the world size, by their config keys."""
+    return {
+        "pipeline_parallel_degree": parallelism.pipeline_parallel_degree,
+        "data_parallel_replicate_degree": parallelism.data_parallel_replicate_degree,
+        "context_parallel_degree": parallelism.context_parallel_degree,
+        "tensor_parallel_degree": parallelism.tensor_parallel_degree,
+    }
 
 
-def _degree_problems(config: Config, world_size: int) -> Iterator[str]:
-    degrees = _fixed_degrees(config)
-    shard = config.parallelism.data_parallel_shard_degree
-    if shard > 0:
-        degrees["data_parallel_shard_degree"] = shard
-    product = math.prod(degrees.values())
-    if world_size % product or (shard > 0 and product != world_size):
-        terms = " × ".join(f"{name} {degree}" for name, degree in degrees.items() if degree > 1 or shard > 0)
-        if shard > 0:
-            need = f"exactly {product} ranks"
-            fix = f"Start {product}, or leave data_parallel_shard_degree at -1."
-        else:
-            need, fix = f"a multiple of {product} ranks", nearest_multiples(world_size, product)
-        yield f"The layout ({terms}) needs {need}, but the world size (NGPU) is {world_size}. {fix}"
-
-
-def batch_problems(layout: Layout) -> Iterator[str]:
-    local, data, whole = layout.local_batch_size, layout.data, layout.global_batch_size
-    if whole % (local * data):
-        other_fix = ""
-        if whole % data == 0:
-            smaller = max(rows for rows in range(1, local) if whole % (rows * data) == 0)
-            other_fix = f" To keep it, set training.local_batch_size = {smaller}."
-        yield (
-            f"training.global_batch_size = {whole} is not a multiple of local_batch_size {local} × "
-            f"{data} data-parallel ranks. {nearest_multiples(whole, local * data)}{other_fix}"
-        )
-    if local % layout.microbatch_size:
-        yield (
-            f"parallelism.pipeline_parallel_microbatch_size = {layout.microbatch_size} does not divide "
-            f"training.local_batch_size = {local}. "
-            + nearest_values(layout.microbatch_size, lambda size: local % size == 0)
-        )
-
-
-def sequence_problems(config: Config, layout: Layout, name: str, seq_len: int) -> Iterator[str]:
-    balanced = layout.context > 1 and config.parallelism.context_parallel_load_balancer != "none"
-    unit = layout.context * math.lcm(layout.tensor, 2 if balanced else 1)
-    if seq_len % unit:
-        yield (
-            f"{name} = {seq_len} must be a multiple of {unit} to split evenly under {layout.describe()}. "
-            + nearest_multiples(seq_len, unit)
-        )
-
-
-def head_problems(config: Config, layout: Layout, n_heads: int, n_kv_heads: int) -> Iterator[str]:
-    if n_kv_heads % layout.tensor:
-        yield (
-            f"parallelism.tensor_parallel_degree = {layout.tensor} must divide the model's {n_heads} heads "
-            f"and {n_kv_heads} KV heads. " + nearest_values(layout.tensor, lambda n: n_kv_heads % n == 0)
-        )
-    elif config.parallelism.context_parallel_rotate_method == "alltoall":
-        heads = n_heads // layout.tensor
-        if heads % layout.context:
-            yield (
-                f"With alltoall, parallelism.context_parallel_degree = {layout.context} must divide a rank's "
-                f"{heads} heads. {nearest_values(layout.context, lambda n: heads % n == 0)} "
-                'context_parallel_rotate_method = "allgather" takes any degree.'
-            )
-
-
-def expert_problems(layout: Layout, n_experts: int) -> Iterator[str]:
-    degree, ranks = layout.expert, layout.weight_shards * layout.tensor
-    key = f"parallelism.expert_parallel_degree = {degree}"
-    if degree > 1 and not n_experts:
-        yield f"{key}, but the model has no experts. Set it to 1."
-    elif n_experts % degree or ranks % degree:
-        yield (
-            f"{key} must divide both the {n_experts} experts and the {ranks} ranks of FSDP × CP × TP, as it adds no "
-            "ranks. " + nearest_values(degree, lambda other: n_experts % other == ranks % other == 0)
-        )
+def _degree_problems(parallelism: ParallelismConfig, world_size: int) -> Iterator[str]:
+    degrees = _fixed_degrees(parallelism)
+    is_shard_set = parallelism.data_parallel_shard_degree > 0
+    if is_shard_set:
+        degrees["data_parallel_shard_degree"] = parallelism.data_parallel_shard_degree
+    ranks = math.prod(degrees.values())
+    if is_shard_set and world_size != ranks:
+        need = f"exactly {ranks} ranks"
+        fix = f"Start {ranks}, or leave data_parallel_shard_degree at -1."
+    elif world_size % ranks:
+        need = f"a multiple of {ranks} ranks"
+        fix = nearest_multiples(world_size, ranks)
+    else:
+        return
+    factors = " × ".join(f"{name} {degree}" for name, degree in degrees.items() if degree > 1 or is_shard_set)
+    yield f"The layout ({factors}) needs {need}, but the world size (NGPU) is {world_size}. {fix}"

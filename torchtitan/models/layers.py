@@ -1,6 +1,6 @@
-"""Layers that compute in their input's type, whatever the type of their weights.
+"""Basic layers that cast their weights to the dtype of their input.
 
-Mixed precision is then one cast, after the embedding, and works alike with and without FSDP.
+Mixed precision therefore needs only one cast, after the embedding, and works the same with and without FSDP.
 """
 
 from typing import Any
@@ -26,30 +26,30 @@ class Linear(nn.Linear):
 class RMSNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight.to(x.dtype)
-        # The compiler, and DTensor's rules, do best with the ordinary operation.
+        # torch.compile and DTensor work best with the built-in operation.
         if x.is_cpu and x.dtype == torch.float32 and not (torch.compiler.is_compiling() or isinstance(x, DTensor)):
-            return _LeanRMSNorm.apply(x, weight, self.eps)
+            return _MemoryEfficientRMSNorm.apply(x, weight, self.eps)
         return F.rms_norm(x, self.normalized_shape, weight, self.eps)
 
 
 def swiglu(gate: Tensor, up: Tensor, down: nn.Module) -> Tensor:
-    """Backward recomputes the activation and the product, and stops short of `down`'s own matrix product."""
+    """down(silu(gate) * up). To save memory, backward recomputes the input of `down`, but not its matmul."""
 
     def project(gate: Tensor, up: Tensor) -> Tensor:
         return down(F.silu(gate) * up)
 
-    if torch.compiler.is_compiling() or not isinstance(down, Linear):  # float8's layer would run whole again
+    if torch.compiler.is_compiling() or not isinstance(down, Linear):  # float8 would repeat its matmul too
         return project(gate, up)
     return checkpoint(project, gate, up, use_reentrant=False, preserve_rng_state=False)
 
 
 def linear_to_float32(x: Tensor, weight: Tensor) -> Tensor:
-    """F.linear whose result is never rounded to the type of its operands."""
+    """F.linear with a float32 result, which is never rounded to the dtype of its operands."""
     return F.linear(x, weight) if x.dtype == torch.float32 else _LinearToFloat32.apply(x, weight)
 
 
 class _LinearToFloat32(torch.autograd.Function):
-    """On a GPU, the GEMM writes float32 from bfloat16 operands. PyTorch has no backward for that."""
+    """On a GPU, a GEMM can write float32 from bfloat16 operands, but PyTorch has no backward for that."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
@@ -65,11 +65,12 @@ class _LinearToFloat32(torch.autograd.Function):
         return gradient @ weight, gradient.flatten(0, -2).T @ x.flatten(0, -2)
 
 
-class _LeanRMSNorm(torch.autograd.Function):
-    """A CPU has no fused kernel, and autograd would keep the normalized input beside the input."""
+class _MemoryEfficientRMSNorm(torch.autograd.Function):
+    """A CPU has no fused RMSNorm kernel, and autograd would save the normalized input as well as the input."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        # scale = 1 / sqrt(mean(x²) + eps), [..., 1]
         scale = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(eps).rsqrt_()
         ctx.save_for_backward(x, weight, scale)
         return (x * scale).mul_(weight)
@@ -78,6 +79,8 @@ class _LeanRMSNorm(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
         x, weight, scale = ctx.saved_tensors
         scaled = gradient * scale
-        product = scaled * x
-        along_x = (product @ weight)[..., None] * scale.square() / x.shape[-1]
-        return scaled.mul_(weight).addcmul_(x, along_x, value=-1), product.flatten(0, -2).sum(0), None
+        per_token_weight_gradient = scaled * x
+        # `scale` depends on x too, which removes this multiple of x from the input's gradient.
+        along_x = (per_token_weight_gradient @ weight)[..., None] * scale.square() / x.shape[-1]
+        x_gradient = scaled.mul_(weight).addcmul_(x, along_x, value=-1)
+        return x_gradient, per_token_weight_gradient.flatten(0, -2).sum(0), None

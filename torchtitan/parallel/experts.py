@@ -22,14 +22,11 @@ from torchtitan.parallel.all_to_all import all_to_all
 from torchtitan.parallel.fsdp import SeparateUnit
 
 
-def apply_expert_parallel(part: Decoder, world: World | DeviceMesh) -> None:
+def apply_expert_parallel(part: Decoder, world: World) -> None:
     """Divides the experts among the EP ranks. Does nothing for a dense model, or if each stage has only one rank."""
-    if isinstance(world, DeviceMesh):  # TRANSITIONAL, as is the annotation
-        mesh = world
-    elif not part.shape.experts_in_a_layer or world.size == world.layout.pipeline:
+    if not part.shape.experts_in_a_layer or world.size == world.layout.pipeline:
         return
-    else:
-        mesh = _expert_mesh(world)["expert"]
+    mesh = _expert_mesh(world)["expert"]
     for experts in part.experts().values():
         for name, weight in experts.named_parameters():
             shard = distribute_tensor(weight.detach(), mesh, [Shard(0)], src_data_rank=None)
@@ -139,6 +136,3 @@ class ExpertCost:
         if not is_checkpointed:
             return 4
         return 5 if early_stop else 6
-
-
-expected_ranks_per_token = _expected_ranks_per_token  # TRANSITIONAL

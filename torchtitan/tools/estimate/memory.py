@@ -1,201 +1,297 @@
-"""A rank's memory: what is alive at each of the moments where a step can peak."""
+"""Estimates peak memory. It adds up what is allocated at each point where a step can peak, and takes the largest."""
 
 from collections.abc import Iterator
 from dataclasses import astuple, dataclass
 
 from torchtitan.models.attention import cpu_attends_in_blocks
-from torchtitan.parallel.schedule_file import ScheduleFile
-from torchtitan.parallel.stages import V_SHAPED
+from torchtitan.parallel.stages import V_SHAPED, ScheduleFile
 from torchtitan.tools.estimate.job import Job, Layer
 from torchtitan.tools.estimate.weights import total
+
+_FLOAT32 = 4  # bytes; FSDP reduces gradients in float32, and the head accumulates its gradient in float32
 
 
 @dataclass(frozen=True)
 class Memory:
-    """In bytes. Buffers are gathered and cast weights, the loss's chunks, and communication."""
+    """A rank's tensors at one point of a step, in bytes."""
 
     weights: float
     gradients: float
     optimizer: float
     activations: float
-    buffers: float
+    buffers: float  # all-gathered and cast weights, the loss's chunks, and communication buffers
 
     @property
     def total(self) -> float:
         return sum(astuple(self))
 
 
-def fullest_rank(job: Job) -> Memory:
-    moments = (moment for rank in range(job.layout.pipeline) for moment in _Rank(job, rank).moments())
-    return max(moments, key=lambda memory: memory.total)
+def peak_memory(job: Job) -> Memory:
+    """The peak of the rank that needs the most."""
+    peaks = (peak for rank in range(job.layout.pipeline) for peak in _RankMemory(job, rank).possible_peaks())
+    return max(peaks, key=lambda memory: memory.total)
 
 
-class _Rank:
+class _RankMemory:
+    """The memory of one rank at a given place in the pipeline."""
+
     def __init__(self, job: Job, pipeline_rank: int) -> None:
-        self.job, self.rank, self.stages = job, pipeline_rank, job.plan.stages.of_rank(pipeline_rank)
         config, layout = job.config, job.layout
-        self.uses_fsdp = layout.needs_fsdp(config.training, job.device_type)
-        self.casts = job.compute_bytes != job.master_bytes and not self.uses_fsdp
-        self.is_compiled = config.compile.compiles("model")
-        self.hidden = job.hidden_bytes
-        # Parameter counts are those of one tensor-parallel rank, before FSDP shards them.
-        weights = total(job.stages[stage].weights for stage in self.stages)
-        self.own, self.unsharded = weights / layout.tensor, weights.unsharded(layout)
-        of_module = job.model.weights.of_module
-        self.embedding, self.head = of_module["tok_embeddings"] / layout.tensor, of_module["output"] / layout.tensor
-        self.layers = {layer for stage in self.stages for layer in job.stages[stage].layers}  # one of each kind
+        self.job = job
+        self.rank = pipeline_rank
+        self.stages = job.plan.stages.of_rank(pipeline_rank)
         self.last_stage = len(job.plan.stages.modules) - 1
-        self.gradient_bytes = job.compute_bytes if self.uses_fsdp else job.master_bytes  # as backward makes them
+        self.has_head = self.last_stage in self.stages
+        self.layers = {layer for stage in self.stages for layer in job.stages[stage].layers}  # one of each kind
 
-    def moments(self) -> Iterator[Memory]:
-        job, layout, compute = self.job, self.job.layout, self.job.compute_bytes
-        stays_on_host = job.config.training.enable_cpu_offload and job.device_type == "cuda"
-        share = 0 if stays_on_host else 1 / layout.weight_shards
-        shard_bytes, own, head, tied = share * job.master_bytes, self.own, self.head, job.shape.tie_embeddings
-        frees = job.plan.clipping.frees_gradients and job.plan.clipping.route != "deferred"
-        block = max((layer.weights.unsharded(layout).parameters for layer in self.layers), default=0)
-        trained_block = max((layer.weights.unsharded(layout).trained for layer in self.layers), default=0.0)
+        self.uses_fsdp = layout.needs_fsdp(config.training, job.device_type)
+        self.reshards = self.uses_fsdp and layout.reshards_after_forward(config.parallelism.fsdp_reshard_after_forward)
+        self.reduces_in_backward = self.uses_fsdp and layout.pipeline == 1  # a pipeline reduces after all microbatches
+        self.is_compiled = config.compile.compiles("model")
+        self.is_tied = job.shape.tie_embeddings
+        self.frees_gradients = job.plan.clipping.frees_gradients
 
-        # Gradients that are there before this microbatch's backward starts.
-        resident = own.trained * shard_bytes if layout.accumulation_steps > 1 else 0
-        if layout.pipeline > 1:  # FSDP reduces only at the end
-            resident = resident + self.unsharded.trained * 4 if self.uses_fsdp else own.trained * shard_bytes
-        growing = 0 if resident or frees else shard_bytes
+        # Parameter counts. They are those of one tensor-parallel rank, before FSDP shards them.
+        weights = total(job.stages[stage].weights for stage in self.stages)
+        self.own = weights / layout.tensor
+        self.unsharded = weights.unsharded(layout)
+        self.embedding = job.model.weights.by_module["tok_embeddings"] / layout.tensor
+        self.head = job.model.weights.by_module["output"] / layout.tensor
+        blocks = [layer.weights.unsharded(layout) for layer in self.layers]
+        self.largest_block = max((block.parameters for block in blocks), default=0.0)
+        self.largest_trained_block = max((block.trained for block in blocks), default=0.0)
 
-        gathered = 0.0
-        reshards = self.uses_fsdp and layout.reshards_after_forward(job.config.parallelism.fsdp_reshard_after_forward)
-        if self.uses_fsdp:
-            gathered = compute * (2 * block + head.parameters * tied if reshards else self.unsharded.parameters)
-        has_head = self.last_stage in self.stages
-        fixed = gathered + self._transfer_buffers()
-        kept = self._kept_activations()
-        if job.plan.stages.schedule in ("GPipe", "LoopedBFS") and layout.accumulation_steps == 1:
-            kept -= min(resident, kept / layout.microbatches)  # the first backward frees one as it makes the other
+        # The fraction of those parameters that is stored on the device, and the resulting bytes per parameter.
+        self.shard_fraction = 0 if job.offloads_from_gpu else 1 / layout.weight_shards
+        self.shard_bytes = self.shard_fraction * job.master_bytes
+        self.gradient_bytes = job.compute_bytes if self.uses_fsdp else job.master_bytes  # as backward produces them
 
-        def moment(gradients: float, activations: float, buffers: float) -> Memory:
-            weights, state = own.parameters * shard_bytes, (own.state_bytes - own.replicated_state_bytes) * share
-            state += 0 if stays_on_host else own.replicated_state_bytes * layout.tensor
-            return Memory(weights, resident + gradients, state, activations, fixed + buffers)
+        # Sizes in bytes.
+        self.head_gradient = self.head.trained * self.gradient_bytes
+        self.accumulated_gradients = self._accumulated_gradients()
+        self.gathered_weights = self._gathered_weights()
+        self.activations = self._saved_activations()
+        # What stays allocated for each parameter once backward has produced its gradient.
+        self.new_gradient_bytes = 0 if self.accumulated_gradients or self.frees_gradients else self.shard_bytes
 
-        head_gradient = head.trained * self.gradient_bytes
-        if has_head:
-            head_gathered = compute * head.parameters * (self.uses_fsdp and layout.pipeline == 1)
-            staging = head_gathered * (layout.weight_shards > 1)
-            own_copy = head_gathered * (gathered < compute * self.unsharded.parameters and not tied)
-            freed_block = compute * block * (reshards and layout.pipeline == 1)  # both are, until backward's prefetch
-            yield moment(0, kept, self._loss_bytes() + staging + own_copy - 2 * freed_block)
-            if self.uses_fsdp and layout.pipeline == 1:
-                yield moment(head_gradient, kept, 4 * head.trained + own_copy - freed_block)  # its reduction
+    def possible_peaks(self) -> Iterator[Memory]:
+        if self.has_head:
+            yield from self._during_loss()
+        yield from self._during_backward()
+        yield from self._during_update()
 
-        # Backward through the last block, and through the first.
-        waiting = head_gradient if tied and layout.pipeline == 1 else growing * head.trained * has_head
-        reduces = self.uses_fsdp and layout.pipeline == 1
-        # FSDP holds a unit's float32 gradients until it reduces the next. A block's own unit follows its experts'.
-        outside_experts = (layer.weights.trained - layer.weights.trained_in_experts for layer in self.layers)
-        holds_both = layout.has_experts and job.device_type == "cuda"  # on GPUs, so that compute need not wait
-        reducing = (trained_block if holds_both else max(outside_experts, default=0) / layout.tensor) * 4 * reduces
-        block_gradient = trained_block * (compute if self.uses_fsdp else job.master_bytes / 2)
-        working = max(map(self._working, self.layers), default=0)
-        whole_block = max(map(self._whole_block, self.layers), default=0)
+    def _memory(self, gradients: float, activations: float, buffers: float) -> Memory:
+        """Adds what is allocated throughout the step."""
+        job, own = self.job, self.own
+        state = (own.state_bytes - own.replicated_state_bytes) * self.shard_fraction
+        if not job.offloads_from_gpu:
+            state += own.replicated_state_bytes * job.layout.tensor
+        return Memory(
+            weights=own.parameters * self.shard_bytes,
+            gradients=self.accumulated_gradients + gradients,
+            optimizer=state,
+            activations=activations,
+            buffers=self.gathered_weights + self._pipeline_buffers() + buffers,
+        )
+
+    def _during_loss(self) -> Iterator[Memory]:
+        compute_bytes = self.job.compute_bytes
+        all_gather_buffer = gathered_head = freed_block = 0.0
+        if self.reduces_in_backward:
+            head_bytes = compute_bytes * self.head.parameters
+            if self.job.layout.weight_shards > 1:
+                all_gather_buffer = head_bytes
+            if self.gathered_weights < compute_bytes * self.unsharded.parameters and not self.is_tied:
+                gathered_head = head_bytes  # gathered_weights does not include it
+            if self.reshards:
+                freed_block = compute_bytes * self.largest_block
+
+        # Both blocks in gathered_weights are freed by now, until backward prefetches the first of them.
+        buffers = self._loss_buffers() + all_gather_buffer + gathered_head - 2 * freed_block
+        yield self._memory(0, self.activations, buffers)
+        if self.reduces_in_backward:  # the reduce-scatter of the head's gradient
+            buffers = _FLOAT32 * self.head.trained + gathered_head - freed_block
+            yield self._memory(self.head_gradient, self.activations, buffers)
+
+    def _during_backward(self) -> Iterator[Memory]:
+        job, layout = self.job, self.job.layout
         recomputes = job.config.activation_checkpoint.mode != "none"
-        yield moment(waiting, kept + working + whole_block * recomputes, block_gradient + reducing)
-        if layout.pipeline == 1:
-            blocks = waiting + growing * (own.trained - head.trained - self.embedding.trained * (not tied))
-            yield moment(blocks, whole_block + working, reducing + block_gradient * self.uses_fsdp)
-            if reduces:  # the copy for a block's reduction, which is made once its gathered weights are freed
-                copying = block_gradient + trained_block * 4 - compute * block * reshards
-                yield moment(waiting, kept - whole_block * (not recomputes), copying)
-                yield moment(blocks, 0, copying)
-            # The embedding's gradient comes last. Tied, it is added to the head's into a third tensor.
-            made = self.embedding.trained * self.gradient_bytes * (2 if tied else 1)
-            reduced = ((4 + shard_bytes) * self.embedding.trained + reducing) * self.uses_fsdp
-            yield moment(blocks + made, self.hidden, reduced - gathered * (not tied))
+        block_activations = max(map(self._block_activations, self.layers), default=0)
+        temporaries = max(map(self._backward_temporaries, self.layers), default=0)
+        block_gradient = self.largest_trained_block * (job.compute_bytes if self.uses_fsdp else job.master_bytes / 2)
+        reducing = self._reduce_scatter_buffers()
 
-        # The update of the largest weight.
-        in_backward = job.plan.clipping.route != "deferred"
+        # In the last block, all activations are still allocated, and only the head has a gradient.
+        if self.is_tied and layout.pipeline == 1:
+            head_gradient = self.head_gradient  # it waits, unsharded, for the embedding's
+        else:
+            head_gradient = self.new_gradient_bytes * self.head.trained if self.has_head else 0
+        activations = self.activations + temporaries + (block_activations if recomputes else 0)
+        yield self._memory(head_gradient, activations, block_gradient + reducing)
+        if layout.pipeline > 1:
+            return
+
+        # In the first block, the other blocks' activations are freed, and their gradients exist.
+        trained_in_blocks = self.own.trained - self.head.trained - (0 if self.is_tied else self.embedding.trained)
+        gradients = head_gradient + self.new_gradient_bytes * trained_in_blocks
+        buffers = reducing + (block_gradient if self.uses_fsdp else 0)
+        yield self._memory(gradients, block_activations + temporaries, buffers)
+
+        # After each of those two blocks, FSDP frees its gathered weights and copies its gradients for the reduction.
+        if self.reduces_in_backward:
+            freed_block = job.compute_bytes * self.largest_block if self.reshards else 0
+            buffers = block_gradient + self.largest_trained_block * _FLOAT32 - freed_block
+            yield self._memory(head_gradient, self.activations - (0 if recomputes else block_activations), buffers)
+            yield self._memory(gradients, 0, buffers)
+
+        # The embedding's gradient comes last. If it is tied, adding it to the head's allocates a third tensor.
+        embedding_gradient = self.embedding.trained * self.gradient_bytes * (2 if self.is_tied else 1)
+        buffers = (_FLOAT32 + self.shard_bytes) * self.embedding.trained + reducing if self.uses_fsdp else 0
+        freed_weights = 0 if self.is_tied else self.gathered_weights
+        yield self._memory(gradients + embedding_gradient, job.hidden_bytes, buffers - freed_weights)
+
+    def _during_update(self) -> Iterator[Memory]:
+        """The optimizer's update of the weight that needs the most temporary memory."""
+        job = self.job
         updates = [update for stage in self.stages for update in job.stages[stage].updates]
-        if updates and not stays_on_host:
-            update = max(each.on_one_of(layout.weight_shards * layout.tensor, in_backward) for each in updates)
-            if frees:
-                yield moment(head.trained * shard_bytes, kept, update)
-            else:
-                yield moment(growing * own.trained, 0, update - gathered)
+        if not updates or job.offloads_from_gpu:
+            return
+        shards = job.layout.weight_shards * job.layout.tensor
+        largest = max(update.per_rank(shards, job.plan.clipping.updates_in_backward) for update in updates)
+        if self.frees_gradients:  # at the start of backward
+            yield self._memory(self.head.trained * self.shard_bytes, self.activations, largest)
+        else:
+            yield self._memory(self.new_gradient_bytes * self.own.trained, 0, largest - self.gathered_weights)
 
-    def _working(self, layer: Layer) -> float:
-        """What a block's backward needs beyond what the block kept, its weights' gradients aside."""
-        cost, tensor = layer.cost, self.job.layout.tensor
-        sharded = cost.working - self.is_compiled * cost.product_inputs
-        sharded += round(self.job.sent_to_experts(layer))  # as they are sent, and as they arrive
-        return sharded * self.job.microbatch_tokens / tensor + 2 * self.hidden * (tensor - 1)  # gathered gradients
+    def _accumulated_gradients(self) -> float:
+        """The gradients that earlier microbatches have left when a backward pass starts."""
+        layout = self.job.layout
+        sharded = self.own.trained * self.shard_bytes
+        from_earlier_passes = sharded if layout.accumulation_steps > 1 else 0
+        if layout.pipeline == 1:
+            return from_earlier_passes
+        if self.uses_fsdp:  # the gradients stay unsharded until the pipeline's last microbatch
+            return from_earlier_passes + self.unsharded.trained * _FLOAT32
+        return sharded
 
-    def _whole_block(self, layer: Layer) -> float:
-        """What a block keeps for backward, for one microbatch, when nothing is recomputed."""
+    def _gathered_weights(self) -> float:
+        """The weights that FSDP has all-gathered: all of them, or with resharding this block's and the next one's."""
+        if not self.uses_fsdp:
+            return 0.0
+        if not self.reshards:
+            return self.job.compute_bytes * self.unsharded.parameters
+        return self.job.compute_bytes * (2 * self.largest_block + (self.head.parameters if self.is_tied else 0))
+
+    def _reduce_scatter_buffers(self) -> float:
+        """FSDP holds a unit's float32 gradients until it reduces those of the next unit.
+
+        A block with experts is two units. The experts' is first. On GPUs both are held, so that compute need not wait.
+        """
+        job = self.job
+        if not self.reduces_in_backward:
+            return 0
+        if job.layout.has_experts and job.device_type == "cuda":
+            return self.largest_trained_block * _FLOAT32
+        outside_experts = (layer.weights.trained - layer.weights.trained_in_experts for layer in self.layers)
+        return max(outside_experts, default=0) / job.layout.tensor * _FLOAT32
+
+    def _pipeline_buffers(self) -> float:
+        """For each microbatch, a stage has one buffer to receive its input, and one for its output's gradient."""
+        senders = sum(stage > 0 for stage in self.stages) + sum(stage < self.last_stage for stage in self.stages)
+        return senders * self.job.layout.microbatches * self.job.hidden_bytes
+
+    def _loss_buffers(self) -> float:
+        """One chunk of logits, the head's gradient and cast weight, and the gathered hidden state with its gradient."""
+        job, compute_bytes, tensor = self.job, self.job.compute_bytes, self.job.layout.tensor
+        if job.config.compile.compiles("loss"):
+            bytes_per_logit = 2 * compute_bytes
+        else:
+            bytes_per_logit = (4 if compute_bytes == _FLOAT32 else 8) + (4 if tensor > 1 else 0)
+        chunk_tokens = min(job.config.training.chunk_tokens(job.device_type), job.microbatch_tokens)
+        logits = chunk_tokens * job.shape.vocab_size / tensor * bytes_per_logit
+        head = _FLOAT32 * self.head.trained
+        if compute_bytes != _FLOAT32:
+            head += compute_bytes * self.head.parameters
+        if job.config.parallelism.disable_loss_parallel:  # every rank gathers the whole head
+            head *= tensor
+        return logits + head + 2 * job.hidden_bytes * tensor
+
+    def _backward_temporaries(self, layer: Layer) -> float:
+        """What a block's backward needs beyond its saved activations and the gradients of its weights."""
+        job, cost, tensor = self.job, layer.cost, self.job.layout.tensor
+        per_token = cost.backward_temporaries
+        if self.is_compiled:
+            per_token -= cost.recomputed_matmul_inputs
+        per_token += round(cost.experts.all_to_all_bytes(job.layout))  # rows exist both as sent and as received
+        gathered_gradients = 2 * job.hidden_bytes * (tensor - 1)
+        return per_token * job.microbatch_tokens / tensor + gathered_gradients
+
+    def _block_activations(self, layer: Layer) -> float:
+        """What a block saves for backward for one microbatch, without activation checkpointing."""
         job, layout, cost = self.job, self.job.layout, layer.cost
         if not cost.backward_flops:
             return 0
-        sharded = self.is_compiled * cost.product_inputs
+        # The bytes per token that the trace does not see, as it runs one uncompiled rank with a GPU's kernels.
+        extra = cost.recomputed_matmul_inputs if self.is_compiled else 0
         if job.config.parallelism.context_parallel_rotate_method == "allgather":
-            sharded += cost.keys_and_values * (layout.context - 1)
+            extra += cost.keys_and_values * (layout.context - 1)
         if layout.tensor > 1 and not self.is_compiled and job.device_type == "cpu":
-            sharded += cost.norm_inputs  # DTensors take the plain norm
+            extra += cost.norm_inputs  # DTensors use the unfused RMSNorm
         if job.device_type == "cpu" and cpu_attends_in_blocks(layout.seq_len) and layout.context == 1:
-            sharded += cost.queries  # the blocks' outputs, beside their concatenation
-        kept = (cost.kept.on_one_of(layout.tensor) + sharded / layout.tensor) * job.microbatch_tokens
-        return kept + self.casts * layer.weights.parameters / layout.tensor * job.compute_bytes
+            extra += cost.queries  # the outputs of the query blocks are saved as well as their concatenation
+        saved = (cost.saved.per_rank(layout.tensor) + extra / layout.tensor) * job.microbatch_tokens
+        if job.compute_bytes != job.master_bytes and not self.uses_fsdp:  # each layer saves its cast weight
+            saved += layer.weights.parameters / layout.tensor * job.compute_bytes
+        return saved
 
-    def _kept_by(self, layer: Layer) -> float:
-        recompute, job, cost = self.job.config.activation_checkpoint, self.job, layer.cost
-        if not (whole_block := self._whole_block(layer)):
+    def _saved_by_block(self, layer: Layer) -> float:
+        """What a block saves for backward for one microbatch, with the job's activation checkpointing."""
+        job, checkpointing = self.job, self.job.config.activation_checkpoint
+        everything = self._block_activations(layer)
+        if not everything:
             return 0
-        if recompute.mode == "memory_budget":
-            return self.hidden + recompute.memory_budget * (whole_block - self.hidden)
-        if recompute.by_operation:
-            return cost.kept_by_operation.on_one_of(job.layout.tensor) * job.microbatch_tokens
-        return self.hidden if layer.is_checkpointed else whole_block
+        if checkpointing.mode == "memory_budget":
+            return job.hidden_bytes + checkpointing.memory_budget * (everything - job.hidden_bytes)
+        if checkpointing.by_operation:
+            return layer.cost.saved_per_op.per_rank(job.layout.tensor) * job.microbatch_tokens
+        return job.hidden_bytes if layer.is_checkpointed else everything
 
-    def _kept_activations(self) -> float:
-        in_flight, kept = self._in_flight(), 0.0
+    def _saved_activations(self) -> float:
+        """What all microbatches in flight have saved for backward."""
+        job = self.job
+        in_flight = self._microbatches_in_flight()
+        saved = 0.0
         for stage, microbatches in in_flight.items():
-            layers = self.job.stages[stage].layers
-            kept += microbatches * (sum(count * self._kept_by(layer) for layer, count in layers.items()) + self.hidden)
-        # Each earlier microbatch on the last stage holds the gradient that the loss made for the head.
-        head_gradient = self.head.trained * self.gradient_bytes
-        return kept + max(0, in_flight.get(self.last_stage, 0) - 1) * head_gradient
+            by_blocks = sum(count * self._saved_by_block(layer) for layer, count in job.stages[stage].layers.items())
+            saved += microbatches * (by_blocks + job.hidden_bytes)
+        # The head computes its gradient in forward, so each earlier microbatch on the last stage holds one.
+        saved += max(0, in_flight.get(self.last_stage, 0) - 1) * self.head_gradient
+        if job.plan.stages.schedule in ("GPipe", "LoopedBFS") and job.layout.accumulation_steps == 1:
+            # No gradient exists before the first backward, which frees one microbatch while it allocates them.
+            saved -= min(self.accumulated_gradients, saved / job.layout.microbatches)
+        return saved
 
-    def _in_flight(self) -> dict[int, float]:
-        """For each stage, the microbatches between forward and backward when the most are."""
+    def _microbatches_in_flight(self) -> dict[int, float]:
+        """For each of this rank's stages, the microbatches between forward and backward, when their total peaks."""
         layout, schedule, stages = self.job.layout, self.job.plan.stages.schedule, self.stages
-        count, later_ranks = layout.microbatches, layout.pipeline - 1 - self.rank
+        microbatches = layout.microbatches
+        later_ranks = layout.pipeline - 1 - self.rank
         if isinstance(schedule, ScheduleFile):
-            live, most = dict.fromkeys(stages, 0.0), dict.fromkeys(stages, 0.0)
+            live = dict.fromkeys(stages, 0.0)
+            peak = dict(live)
             for action in schedule.rows[self.rank]:
-                live[action.stage] += {"F": 1, "I": 0}.get(action.kind, -1)
-                most = max(most, dict(live), key=lambda counts: sum(counts.values()))
-            return most
+                live[action.stage] += {"F": 1, "I": 0}.get(action.kind, -1)  # B and W free the activations
+                peak = max(peak, dict(live), key=lambda counts: sum(counts.values()))
+            return peak
         if schedule in ("GPipe", "LoopedBFS"):
-            return dict.fromkeys(stages, count)
+            return dict.fromkeys(stages, microbatches)
         if schedule in V_SHAPED:
-            late = self.rank + 1
-            return {stages[0]: min(count, 2 * layout.pipeline - late), stages[1]: min(count, late)}
+            on_second = self.rank + 1
+            on_first = 2 * layout.pipeline - on_second
+            return {stages[0]: min(microbatches, on_first), stages[1]: min(microbatches, on_second)}
         if schedule == "1F1B":
-            return {stages[0]: min(count, later_ranks + 1)}
-        a_round = count // max(1, count // layout.pipeline)
-        last = 2 * later_ranks + 1 if schedule == "Interleaved1F1B" else layout.pipeline
-        return {**dict.fromkeys(stages[:-1], min(count, a_round)), stages[-1]: min(count, last)}
-
-    def _transfer_buffers(self) -> float:
-        """A stage has a buffer for each microbatch's input, and one for its output's gradient."""
-        neighbours = sum((stage > 0) + (stage < self.last_stage) for stage in self.stages)
-        return neighbours * self.job.layout.microbatches * self.hidden
-
-    def _loss_bytes(self) -> float:
-        job, compute, tensor = self.job, self.job.compute_bytes, self.job.layout.tensor
-        chunk = min(job.config.training.chunk_tokens(job.device_type), job.microbatch_tokens)
-        if job.config.compile.compiles("loss"):
-            per_logit = 2 * compute
-        else:
-            per_logit = (4 if compute == 4 else 8) + 4 * (tensor > 1)
-        head = 4 * self.head.trained + compute * self.head.parameters * (compute != 4)
-        copies = tensor if job.config.parallelism.disable_loss_parallel else 1
-        logits = chunk * job.shape.vocab_size / tensor * per_logit
-        return logits + head * copies + 2 * self.hidden * tensor
+            return {stages[0]: min(microbatches, later_ranks + 1)}
+        # The interleaved schedules run the microbatches in rounds.
+        per_round = microbatches // max(1, microbatches // layout.pipeline)
+        on_last = 2 * later_ranks + 1 if schedule == "Interleaved1F1B" else layout.pipeline
+        return {**dict.fromkeys(stages[:-1], min(microbatches, per_round)), stages[-1]: min(microbatches, on_last)}

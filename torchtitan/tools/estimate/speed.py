@@ -1,25 +1,31 @@
-"""The model of a step's time, which gives both a run's duration and the ranking of layouts."""
+"""Estimates a step's time from its FLOPs and its communication. It gives a run's duration, and ranks layouts."""
 
 from dataclasses import astuple, dataclass
 
 from torchtitan.tools.estimate.job import Job, Layer
 
-# Typical of an H100 cluster, in bytes a second for one GPU.
-GPUS_IN_A_MACHINE, _WITHIN_A_MACHINE, _BETWEEN_MACHINES = 8, 300e9, 40e9
-_TO_THE_HOST, _HOST_MEMORY, _GPU_MEMORY = 25e9, 25e9, 2.5e12
-_CLIPPED_SHARE = 0.02  # of a healthy run's steps
-_TOKENS_FOR_HALF_SPEED = 256  # small products leave a GPU idle
+GPUS_PER_NODE = 8
+# Typical bandwidths of an H100 cluster, in bytes per second for one GPU.
+_INTRA_NODE = 300e9
+_INTER_NODE = 40e9
+_GPU_TO_HOST = 25e9
+_HOST_MEMORY = 25e9
+_GPU_MEMORY = 2.5e12
+
+_CLIPPED_FRACTION = 0.02  # of the steps of a healthy run
+_TOKENS_FOR_HALF_SPEED = 256  # a matmul with this few rows reaches half the speed of a large one
+_FLOAT32 = 4  # bytes; gradients are reduced in float32
 
 
 @dataclass(frozen=True)
 class Hardware:
     peak_tflops: float
-    mfu: float  # the share of the peak that large kernels reach while they run
+    mfu: float  # the fraction of the peak that large kernels reach while they run
 
 
 @dataclass(frozen=True)
 class StepTime:
-    """In seconds. Of communication and the host's work, only what does not hide behind compute."""
+    """In seconds. Communication and the host's work count only where they do not overlap with compute."""
 
     compute: float
     recomputation: float
@@ -34,146 +40,186 @@ class StepTime:
         return sum(astuple(self))
 
 
-def seconds_at_peak(job: Job, hardware: Hardware) -> float:
-    """A step's time at an MFU of 100%, with FLOPs counted as the run's log counts them."""
-    return job.shape.flops_per_token(job.parameters, job.layout.seq_len) * _seconds_a_flop(job, hardware)
-
-
-def _seconds_a_flop(job: Job, hardware: Hardware) -> float:
-    """What one FLOP for each token adds to a step, at the peak rate."""
-    return job.layout.tokens_per_step / (job.layout.world_size * hardware.peak_tflops * 1e12)
-
-
-def pipeline_bubble(job: Job) -> float:
-    """The share of a step that a rank waits, with equal stages and a backward of twice a forward."""
-    stages, layout = job.plan.stages, job.layout
-    idle = float(layout.pipeline - 1)
-    if stages.splits_backward:
-        idle /= 3  # the weights' half of backward fills the rest
-    return idle / (idle + layout.microbatches * len(stages.ranks) / layout.pipeline)
-
-
-def _flops(job: Job) -> tuple[float, float, float]:
-    """For each token: forward, backward and recomputation."""
-    head = job.model.weights.of_module["output"]
-    forward, backward, recomputation = 2 * head.parameters, 2 * (head.parameters + head.trained), 0.0
-    for layer, count in job.layers.items():
-        weighted = count * _slowdown_by_experts(job, layer)
-        forward += weighted * layer.cost.forward_flops
-        backward += weighted * layer.cost.backward_flops
-        recomputation += weighted * layer.cost.forward_flops * job.recomputed_share(layer)
-    return forward, backward, recomputation
-
-
-def _slowdown_by_experts(job: Job, layer: Layer) -> float:
-    """An expert gets only some of the tokens, so its products are small. Expert parallelism pools several ranks'."""
-    if not layer.cost.dispatched:
-        return 1.0
-    layout, assignments = job.layout, layer.cost.dispatched / (job.shape.dim * job.compute_bytes)
-    rows = job.microbatch_tokens / layout.tensor * assignments * layout.expert / job.shape.experts_in_a_layer
-    return 1 + layer.cost.expert_flops / layer.cost.forward_flops * _TOKENS_FOR_HALF_SPEED / rows
-
-
-def traffic(job: Job) -> dict[str, float]:
-    """Bytes that a typical rank sends in a step, and that offload copies to and from its host."""
-    layout, parallelism = job.layout, job.config.parallelism
-    own, passes = job.model.weights.whole / (layout.pipeline * layout.tensor), layout.accumulation_steps
-    hidden = job.hidden_bytes * layout.microbatches * passes
-    tokens = job.microbatch_tokens * layout.microbatches * passes
-    gathers = 2 * layout.microbatches if layout.reshards_after_forward(parallelism.fsdp_reshard_after_forward) else 1
-    tensor = context = dispatched = 0.0
-    for layer, count in job.layers.items():
-        block = layer.cost
-        runs = count * (1 + bool(block.backward_flops) + job.recomputed_share(layer)) / layout.pipeline
-        tensor += runs * block.tensor_collectives
-        dispatched += count / layout.pipeline * _expert_all_to_alls(job, layer) * job.sent_to_experts(layer)
-        if parallelism.context_parallel_rotate_method == "allgather":
-            context += runs * block.keys_and_values * (layout.context - 1)
-        else:
-            context += runs * (2 * block.queries + block.keys_and_values) * (1 - 1 / layout.context)
-    of_experts = gathers * job.compute_bytes * own.in_experts + 4 * own.trained_in_experts
-    of_the_rest = gathers * job.compute_bytes * own.parameters + 4 * own.trained - of_experts
-    sharded = of_the_rest * (1 - 1 / layout.weight_shards)
-    sharded += of_experts * layout.tensor / layout.expert * (1 - 1 / layout.expert_shards)
-    # An expert that is whole on one rank stays there.
-    are_whole = layout.replicate == 1 and job.shape.experts_in_a_layer % (layout.expert * layout.expert_shards) == 0
-    exchanged = max(0, job.shard.updated_whole - job.shard.trained_in_experts * are_whole)
-    offloads = job.config.training.enable_cpu_offload and job.device_type == "cuda"
-    return {
-        "fsdp": sharded * passes,
-        "replicate": 2 * 4 * own.trained / layout.weight_shards * (1 - 1 / layout.replicate),
-        "tensor": hidden * (layout.tensor - 1) * tensor,
-        "context": tokens * context / layout.tensor,
-        "experts": tokens * dispatched / layout.tensor * (1 - 1 / layout.expert),
-        "pipeline": hidden * 2 * (len(job.plan.stages.ranks) - 1) / layout.pipeline,
-        # To the rank that works on a matrix, and back to every replica.
-        "optimizer": exchanged * job.compute_bytes * 2 * (layout.world_size > layout.pipeline),
-        "offload": (gathers * job.shard.parameters + job.shard.trained) * job.master_bytes * passes * offloads,
-    }
-
-
-def _expert_all_to_alls(job: Job, layer: Layer) -> int:
-    """Out and back in forward, and again in backward. Recomputation that stops early leaves out the way back."""
-    if not layer.cost.backward_flops:
-        return 2
-    if not layer.is_checkpointed:
-        return 4
-    return 5 if job.config.activation_checkpoint.early_stop else 6
-
-
-def can_replay(job: Job) -> bool:
-    clipping, training = job.plan.clipping, job.config.training
-    return clipping.route == "exact" and clipping.frees_gradients and bool(training.max_norm or training.spike_sigma)
-
-
-def step_time(job: Job, hardware: Hardware, replayed_share: float = _CLIPPED_SHARE) -> StepTime:
-    """The mean over a run in which this share of the steps is replayed, if the job replays at all."""
+def step_time(job: Job, hardware: Hardware, replayed_fraction: float = _CLIPPED_FRACTION) -> StepTime:
+    """The mean time of a step. If the job's clipping route replays steps, it replays `replayed_fraction` of them."""
     layout = job.layout
     efficiency = job.microbatch_tokens / (job.microbatch_tokens + _TOKENS_FOR_HALF_SPEED * layout.tensor**0.5)
-    seconds_a_flop = _seconds_a_flop(job, hardware) / (hardware.mfu * efficiency)
-    forward, backward, recomputation = (flops * seconds_a_flop for flops in _flops(job))
+    seconds_per_flop = _seconds_per_flop(job, hardware) / (hardware.mfu * efficiency)
+    forward, backward, recomputation = (flops * seconds_per_flop for flops in _flops_per_token(job))
     compute = forward + backward
     busy = compute + recomputation
 
+    # Sending weights and gradients mostly overlaps with other layers' compute. Sending activations blocks it.
     seconds = {kind: size / _bandwidth(job, kind) for kind, size in traffic(job).items()}
-    # Weights and gradients travel while other layers compute; activations are waited for.
-    weights = seconds.pop("fsdp") + seconds.pop("replicate") + seconds.pop("offload")
-    exposed = max(weights - busy, weights / 10) if layout.pipeline == 1 else weights / 2
-    activations = sum(seconds.values())
-    bubble = (busy + activations) * (1 / (1 - pipeline_bubble(job)) - 1)
-    host, optimizer = _host_seconds(job, busy - forward), _optimizer_seconds(job, hardware)
-    replays = replayed_share * (busy + activations + exposed + 2 * optimizer) if can_replay(job) else 0.0
-    return StepTime(compute, recomputation, activations + exposed, bubble, host, optimizer, replays)
+    overlapping = seconds.pop("fsdp") + seconds.pop("replicate") + seconds.pop("offload")
+    exposed = max(overlapping - busy, overlapping / 10) if layout.pipeline == 1 else overlapping / 2
+    blocking = sum(seconds.values())
+
+    bubble = (busy + blocking) * (1 / (1 - pipeline_bubble(job)) - 1)
+    host = _host_seconds(job, backward_seconds=busy - forward)
+    optimizer = _optimizer_seconds(job, hardware)
+    # A replay repeats forward and backward, undoes the update, and applies it again.
+    replays = replayed_fraction * (busy + blocking + exposed + 2 * optimizer) if can_replay(job) else 0.0
+    return StepTime(compute, recomputation, blocking + exposed, bubble, host, optimizer, replays)
 
 
-def _optimizer_seconds(job: Job, hardware: Hardware) -> float:
-    """The rules' matrix products, and a pass over the weights, gradients and state unless those are on the host."""
-    layout, whole = job.layout, job.model.weights.whole
-    working = layout.world_size // layout.pipeline
-    if job.plan.clipping.route != "deferred":  # block by block
-        working = min(working, job.model.matrices_in_a_block or 1)
-    products = whole.update_flops / (layout.pipeline * working * hardware.peak_tflops * 1e12 * hardware.mfu)
-    passed = 3 * job.shard.trained * job.master_bytes + 2 * job.shard.state_bytes
-    return products + (0 if job.offloaded_bytes else passed / _GPU_MEMORY)
+def seconds_at_peak(job: Job, hardware: Hardware) -> float:
+    """A step's time at an MFU of 100%, with FLOPs counted as the training log counts them."""
+    return job.shape.flops_per_token(job.parameters, job.layout.seq_len) * _seconds_per_flop(job, hardware)
+
+
+def can_replay(job: Job) -> bool:
+    training = job.config.training
+    return job.plan.clipping.replays and bool(training.max_norm or training.spike_sigma)
+
+
+def pipeline_bubble(job: Job) -> float:
+    """The fraction of a step that a rank is idle, if the stages are equal and backward costs twice forward."""
+    stages, layout = job.plan.stages, job.layout
+    idle = float(layout.pipeline - 1)
+    if stages.splits_backward:
+        idle /= 3  # computing the weight gradients fills the rest
+    return idle / (idle + layout.microbatches * len(stages.ranks) / layout.pipeline)
+
+
+def traffic(job: Job) -> dict[str, float]:
+    """The bytes that an average rank sends in a step, by purpose. For offload, it counts both directions."""
+    layout = job.layout
+    trained = job.model.weights.whole.trained / (layout.pipeline * layout.tensor)
+    hidden_bytes = job.hidden_bytes * layout.microbatches * layout.accumulation_steps
+    tokens = job.microbatch_tokens * layout.microbatches * layout.accumulation_steps
+
+    # Sums over this rank's blocks: the number of TP collectives, and the bytes per token of CP and EP.
+    tensor_collectives = context_bytes = expert_bytes = 0.0
+    for layer, count in job.layers.items():
+        cost = layer.cost
+        passes = (2 if cost.backward_flops else 1) + job.recomputed_fraction(layer)
+        block_passes = count * passes / layout.pipeline
+        tensor_collectives += block_passes * cost.tensor_collectives
+        if job.config.parallelism.context_parallel_rotate_method == "allgather":
+            context_bytes += block_passes * cost.keys_and_values * (layout.context - 1)
+        else:  # the queries, keys and values, and the output, which has the size of the queries
+            context_bytes += block_passes * (2 * cost.queries + cost.keys_and_values) * (1 - 1 / layout.context)
+        all_to_alls = cost.experts.all_to_all_count(
+            has_backward=cost.backward_flops > 0,
+            is_checkpointed=layer.is_checkpointed,
+            early_stop=job.config.activation_checkpoint.early_stop,
+        )
+        expert_bytes += count / layout.pipeline * all_to_alls * cost.experts.all_to_all_bytes(layout)
+
+    return {
+        "fsdp": _fsdp_traffic(job),
+        "replicate": 2 * _FLOAT32 * trained / layout.weight_shards * (1 - 1 / layout.replicate),
+        "tensor": hidden_bytes * (layout.tensor - 1) * tensor_collectives,
+        "context": tokens * context_bytes / layout.tensor,
+        "experts": tokens * expert_bytes / layout.tensor * (1 - 1 / layout.expert),
+        "pipeline": hidden_bytes * 2 * (len(job.plan.stages.ranks) - 1) / layout.pipeline,
+        "optimizer": _optimizer_traffic(job),
+        "offload": _offload_traffic(job),
+    }
+
+
+def _all_gathers(job: Job) -> int:
+    """How often FSDP all-gathers each weight in one accumulation step."""
+    reshards = job.layout.reshards_after_forward(job.config.parallelism.fsdp_reshard_after_forward)
+    return 2 * job.layout.microbatches if reshards else 1
+
+
+def _fsdp_traffic(job: Job) -> float:
+    """The all-gathers of weights and the reduce-scatters of gradients. Experts are sharded over ranks of their own."""
+    layout = job.layout
+    own = job.model.weights.whole / (layout.pipeline * layout.tensor)
+    gathered_bytes = _all_gathers(job) * job.compute_bytes
+    experts = gathered_bytes * own.in_experts + _FLOAT32 * own.trained_in_experts
+    others = gathered_bytes * own.parameters + _FLOAT32 * own.trained - experts
+    sent = others * (1 - 1 / layout.weight_shards)
+    sent += experts * layout.tensor / layout.expert * (1 - 1 / layout.expert_shards)
+    return sent * layout.accumulation_steps
+
+
+def _optimizer_traffic(job: Job) -> float:
+    """A rule that needs a whole matrix sends the shards to the matrix's owner rank, and the result to every replica."""
+    layout = job.layout
+    if layout.world_size == layout.pipeline:
+        return 0.0
+    parameters = job.shard.updated_whole
+    if layout.replicate == 1 and job.shape.experts_in_a_layer % (layout.expert * layout.expert_shards) == 0:
+        parameters -= job.shard.trained_in_experts  # each expert is whole on one rank, and is updated there
+    return max(0, parameters) * job.compute_bytes * 2
+
+
+def _offload_traffic(job: Job) -> float:
+    if not job.offloads_from_gpu:
+        return 0.0
+    elements = _all_gathers(job) * job.shard.parameters + job.shard.trained
+    return elements * job.master_bytes * job.layout.accumulation_steps
 
 
 def _bandwidth(job: Job, kind: str) -> float:
     if kind == "offload":
-        return _TO_THE_HOST
+        return _GPU_TO_HOST
     layout = job.layout
-    spans = {"tensor": layout.tensor, "context": layout.tensor * layout.context, "experts": layout.expert}
-    spans |= {"fsdp": layout.tensor * layout.weight_shards, "optimizer": layout.world_size // layout.pipeline}
-    return _WITHIN_A_MACHINE if spans.get(kind, layout.world_size) <= GPUS_IN_A_MACHINE else _BETWEEN_MACHINES
+    # How many consecutive ranks each kind of process group spans.
+    spans = {
+        "tensor": layout.tensor,
+        "context": layout.tensor * layout.context,
+        "experts": layout.expert,
+        "fsdp": layout.tensor * layout.weight_shards,
+        "optimizer": layout.world_size // layout.pipeline,
+    }
+    return _INTRA_NODE if spans.get(kind, layout.world_size) <= GPUS_PER_NODE else _INTER_NODE
+
+
+def _seconds_per_flop(job: Job, hardware: Hardware) -> float:
+    """The time that one more FLOP per token adds to a step, at peak speed."""
+    return job.layout.tokens_per_step / (job.layout.world_size * hardware.peak_tflops * 1e12)
+
+
+def _flops_per_token(job: Job) -> tuple[float, float, float]:
+    """The FLOPs of forward, backward and recomputation. Those of small matmuls are weighted by their slowdown."""
+    head = job.model.weights.by_module["output"]
+    forward = 2 * head.parameters
+    backward = 2 * (head.parameters + head.trained)
+    recomputation = 0.0
+    for layer, count in job.layers.items():
+        weight = count * _small_matmul_slowdown(job, layer)
+        forward += weight * layer.cost.forward_flops
+        backward += weight * layer.cost.backward_flops
+        recomputation += weight * layer.cost.forward_flops * job.recomputed_fraction(layer)
+    return forward, backward, recomputation
+
+
+def _small_matmul_slowdown(job: Job, layer: Layer) -> float:
+    """An expert gets only some of the tokens, so its matmuls are smaller and less efficient than a dense layer's."""
+    experts = layer.cost.experts
+    if not experts.dispatched_bytes:
+        return 1.0
+    rows = experts.rows_per_expert(job.layout, job.microbatch_tokens, token_bytes=job.shape.dim * job.compute_bytes)
+    return 1 + experts.forward_flops / layer.cost.forward_flops * _TOKENS_FOR_HALF_SPEED / rows
+
+
+def _optimizer_seconds(job: Job, hardware: Hardware) -> float:
+    """The update rules' matmuls, plus reading and writing the weights, gradients and state if they are on the GPU."""
+    layout = job.layout
+    busy_ranks = layout.world_size // layout.pipeline
+    if job.plan.clipping.updates_in_backward:  # only one block's matrices are updated at a time
+        busy_ranks = min(busy_ranks, job.model.matrices_per_block or 1)
+    flops_per_second = layout.pipeline * busy_ranks * hardware.peak_tflops * 1e12 * hardware.mfu
+    matmul_seconds = job.model.weights.whole.update_flops / flops_per_second
+    if job.offloaded_bytes:
+        return matmul_seconds
+    accessed_bytes = 3 * job.shard.trained * job.master_bytes + 2 * job.shard.state_bytes
+    return matmul_seconds + accessed_bytes / _GPU_MEMORY
 
 
 def _host_seconds(job: Job, backward_seconds: float) -> float:
-    """With offload the host accumulates gradients and steps the weights, at the speed of its memory."""
+    """With offload, the host accumulates the gradients and updates the weights, limited by its memory bandwidth."""
     if not job.offloaded_bytes:
         return 0.0
-    passes = job.layout.accumulation_steps
-    gradients = job.shard.trained * job.master_bytes
-    accumulation = 3 * gradients * (passes - 1) / _HOST_MEMORY  # two reads and a write
-    update = 2 * (2 * gradients + job.shard.state_bytes) / _HOST_MEMORY  # a read and a write
-    if job.plan.clipping.route != "deferred":  # a worker thread steps during the last backward
-        update = max(0.0, update - backward_seconds / (passes * job.layout.microbatches))
+    accumulation_steps = job.layout.accumulation_steps
+    gradient_bytes = job.shard.trained * job.master_bytes
+    accumulation = 3 * gradient_bytes * (accumulation_steps - 1) / _HOST_MEMORY  # two reads and a write
+    update = 2 * (2 * gradient_bytes + job.shard.state_bytes) / _HOST_MEMORY  # a read and a write
+    if job.plan.clipping.updates_in_backward:  # a worker thread updates during the last microbatch's backward
+        update = max(0.0, update - backward_seconds / (accumulation_steps * job.layout.microbatches))
     return accumulation + update

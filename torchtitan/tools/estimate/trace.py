@@ -1,11 +1,11 @@
-"""What each block computes and keeps for backward, found by running one of each kind on the meta device."""
+"""Measures each block's FLOPs and activation memory, by running its forward and backward on the meta device."""
 
 from collections.abc import Hashable
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import partial
-from unittest.mock import patch
+from typing import NamedTuple
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor, UntypedStorage, nn
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel
 from torch.utils.checkpoint import checkpoint
 
+from torchtitan._compat.settings import temporary_override
 from torchtitan._compat.tracing import GroupedProductsOfAnyType, Watching, fused_attention, fused_norms
 from torchtitan.config.schema import ActivationCheckpointConfig
 from torchtitan.errors import UserError
@@ -20,106 +21,125 @@ from torchtitan.models.decoder import Decoder
 from torchtitan.models.experts import Experts
 from torchtitan.models.rope import rotations
 from torchtitan.parallel.activation_checkpoint import apply_activation_checkpointing
+from torchtitan.parallel.experts import ExpertCost
 
-# Meta tensors cost nothing. With this many tokens, all that does not grow with the batch rounds to 0 bytes a token.
+# Meta tensors take no memory. With this many tokens, whatever does not grow with the batch rounds to 0 bytes per token.
 _TOKENS = 2**36
 
 
 @dataclass(frozen=True)
-class Kept:
-    """Bytes for each token."""
+class SavedActivations:
+    """The bytes per token that a block saves for backward."""
 
     sharded: int = 0  # tensor parallelism divides these
-    replicated: int = 0  # each of its ranks has these whole
+    replicated: int = 0  # every tensor-parallel rank has all of these
 
-    def on_one_of(self, tensor_ranks: int) -> float:
+    def per_rank(self, tensor_ranks: int) -> float:
         return self.sharded / tensor_ranks + self.replicated
 
 
 @dataclass(eq=False)
 class BlockCost:
-    """For each token, in FLOPs or in bytes."""
+    """One block's costs per token. They are in bytes, unless the name says otherwise."""
 
     forward_flops: int = 0
     backward_flops: int = 0
-    kept: Kept = Kept()  # from forward until backward, the block's input included
-    working: int = 0  # the most that backward holds beyond that
-    product_inputs: int = 0  # those that the block recomputes on its own, and the compiler keeps
+    saved: SavedActivations = SavedActivations()  # without activation checkpointing; includes the block's input
+    backward_temporaries: int = 0  # the peak of backward, beyond what was saved
+    recomputed_matmul_inputs: int = 0  # the block recomputes these itself, but a compiled block saves them
     norm_inputs: int = 0
     queries: int = 0
     keys_and_values: int = 0
-    tensor_collectives: int = 0  # of the hidden state, in forward
-    dispatched: int = 0  # the rows that go to experts
-    active_experts: int = 0
-    expert_flops: int = 0  # in forward
-    flops_repeated_with_early_stop: int = 0  # by a checkpoint around the block
-    # With checkpointing by operation:
-    kept_by_operation: Kept = Kept()
-    flops_repeated_by_operation: int = 0
+    tensor_collectives: int = 0  # the number of all-gathers and reduce-scatters of the hidden state in forward
+    experts: ExpertCost = field(default_factory=ExpertCost)
+    # With activation checkpointing of the whole block:
+    recomputed_flops_with_early_stop: int = 0
+    # With per-op selective activation checkpointing:
+    saved_per_op: SavedActivations = SavedActivations()
+    recomputed_flops_per_op: int = 0
 
 
-def trace_blocks(model: Decoder, seq_len: int, recompute: ActivationCheckpointConfig) -> list[BlockCost]:
-    """One cost for each layer. The model is changed, and of no use afterwards."""
-    in_blocks = {weight for block in model.layers.values() for weight in block.parameters()}
-    late = {weight for name in ("norm", "output") for weight in model.get_submodule(name).parameters()}
-    late -= set(model.get_submodule("tok_embeddings").parameters())
-    # Backward stops at the first weight that trains.
-    needs_gradient = any(weight.requires_grad for weight in set(model.parameters()) - in_blocks - late)
-    kinds = []
-    examples: dict[tuple[Hashable, bool, int], tuple[int, bool]] = {}
-    for layer, block in model.layers.items():
-        kinds.append(kind := (_kind(block), needs_gradient, model.shape.window_of(int(layer))))
-        examples.setdefault(kind, (int(layer), needs_gradient))
-        needs_gradient = needs_gradient or any(weight.requires_grad for weight in block.parameters())
+class _BlockKind(NamedTuple):
+    """Blocks of the same kind have the same costs, so only one of them is traced."""
 
-    costs = {kind: _Trace(model, seq_len).run(*example) for kind, example in examples.items()}
-    for kind, example in examples.items():
-        repeated = _Trace(model, seq_len, is_checkpointed=True).run(*example).backward_flops
-        costs[kind].flops_repeated_with_early_stop = repeated - costs[kind].backward_flops
-    if recompute.selective_ac_option == "op":
-        apply_activation_checkpointing(model, recompute.model_copy(update={"mode": "selective"}))
-        for kind, example in examples.items():
-            checkpointed = _Trace(model, seq_len).run(*example)
-            repeated = checkpointed.backward_flops - costs[kind].backward_flops
-            costs[kind] = replace(
-                costs[kind], kept_by_operation=checkpointed.kept, flops_repeated_by_operation=repeated
-            )
+    structure: Hashable
+    input_needs_gradient: bool
+    window: int
+
+
+def trace_blocks(model: Decoder, seq_len: int, checkpointing: ActivationCheckpointConfig) -> list[BlockCost]:
+    """Returns the cost of each layer. This modifies the model, which cannot be used afterwards."""
+    kinds = _block_kinds(model)
+    examples = {kind: kinds.index(kind) for kind in kinds}  # the first layer of each kind
+
+    def trace(kind: _BlockKind, *, is_checkpointed: bool = False) -> BlockCost:
+        return _Trace(model, seq_len, is_checkpointed=is_checkpointed).run(examples[kind], kind.input_needs_gradient)
+
+    costs = {kind: trace(kind) for kind in examples}
+    for kind, cost in costs.items():
+        cost.recomputed_flops_with_early_stop = trace(kind, is_checkpointed=True).backward_flops - cost.backward_flops
+    if checkpointing.selective_ac_option == "op":
+        apply_activation_checkpointing(model, checkpointing.model_copy(update={"mode": "selective"}))
+        for kind, cost in costs.items():
+            per_op = trace(kind)
+            cost.saved_per_op = per_op.saved
+            cost.recomputed_flops_per_op = per_op.backward_flops - cost.backward_flops
     return [costs[kind] for kind in kinds]
 
 
 def tensor_plan(model: Decoder, layer: int) -> dict[str, ParallelStyle]:
-    """Empty if the model has none."""
+    """The layer's tensor-parallel plan, which is empty if the model has none."""
     try:
         return model.layer_tensor_plan(layer)
     except UserError:
         return {}
 
 
-def _kind(block: nn.Module) -> Hashable:
-    """Equal for blocks with the same modules, settings and weights."""
+def _block_kinds(model: Decoder) -> list[_BlockKind]:
+    in_blocks = set(model.layers.parameters())
+    after_blocks = {weight for name in ("norm", "output") for weight in model.get_submodule(name).parameters()}
+    after_blocks -= set(model.get_submodule("tok_embeddings").parameters())
+    # Backward ends at the earliest weight that is not frozen.
+    needs_gradient = any(weight.requires_grad for weight in set(model.parameters()) - in_blocks - after_blocks)
+    kinds = []
+    for layer, block in model.layers.items():
+        kinds.append(_BlockKind(_structure(block), needs_gradient, model.shape.window_of(int(layer))))
+        needs_gradient = needs_gradient or any(weight.requires_grad for weight in block.parameters())
+    return kinds
+
+
+def _structure(block: nn.Module) -> Hashable:
+    """A value that is equal for blocks with the same module types, scalar attributes and weight shapes."""
     modules = tuple(
-        (type(module), *(item for item in vars(module).items() if isinstance(item[1], int | float | str)))
+        (type(module), *((name, value) for name, value in vars(module).items() if isinstance(value, int | float | str)))
         for module in block.modules()
     )
     return modules, tuple((weight.shape, weight.requires_grad) for weight in block.parameters())
 
 
 class _Trace:
-    """One forward and one backward of a block."""
+    """Runs one forward and one backward pass of a block, and watches each operation."""
 
     def __init__(self, model: Decoder, seq_len: int, *, is_checkpointed: bool = False) -> None:
+        self.model = model
+        self.seq_len = seq_len
+        self.batch_size = _TOKENS // seq_len
         self.is_checkpointed = is_checkpointed
-        self.model, self.seq_len, self.rows = model, seq_len, _TOKENS // seq_len
-        self.cost, self.in_forward, self.peak = BlockCost(), True, 0
+        self.cost = BlockCost()
+        self.in_forward = True
+        # The bytes per token of each storage that is still allocated, and the peak of their sum.
         self.live: WeakKeyDictionary[UntypedStorage, int] = WeakKeyDictionary()
+        self.peak = 0
         self.replicated: WeakSet[UntypedStorage] = WeakSet()
-        self.product_inputs: WeakSet[UntypedStorage] = WeakSet()
+        self.matmul_inputs: WeakSet[UntypedStorage] = WeakSet()
 
     def run(self, layer: int, needs_gradient: bool) -> BlockCost:
-        block, window = self.model.layers[str(layer)], self.model.shape.window_of(layer) or self.seq_len
+        block = self.model.layers[str(layer)]
+        window = self.model.shape.window_of(layer) or self.seq_len
         try:
             with ExitStack() as stack:
-                self._watch_collectives(block, tensor_plan(self.model, layer), stack)
+                self._watch_experts(block, stack)
+                self._watch_tensor_collectives(block, tensor_plan(self.model, layer), stack)
                 stack.enter_context(fused_norms(self._on_norm))
                 stack.enter_context(GroupedProductsOfAnyType())
                 stack.enter_context(Watching(self._on_operation))
@@ -134,70 +154,86 @@ class _Trace:
     def _forward_and_backward(self, block: nn.Module, needs_gradient: bool, window: int) -> None:
         model, cost = self.model, self.cost
         rope = rotations(model.shape, torch.arange(self.seq_len, device="meta"))
-        x = torch.empty(self.rows, self.seq_len, model.shape.dim, dtype=model.compute_dtype, device="meta")
+        x = torch.empty(self.batch_size, self.seq_len, model.shape.dim, dtype=model.compute_dtype, device="meta")
         self.live.clear()
-        # Cloned, since the graph would hold on to a leaf whether or not backward needs it.
         forward = partial(checkpoint, block, use_reentrant=False) if self.is_checkpointed else block
+        # The input is cloned, because the graph would keep a leaf alive even if backward does not need it.
         output = forward(x.requires_grad_(needs_gradient).clone(), rope, partial(self._attend, window))
         hidden = output if isinstance(output, Tensor) else output.hidden
-        del self.live[hidden.untyped_storage()]  # the next block's input
+        del self.live[hidden.untyped_storage()]  # it counts as the next block's input
 
         self.in_forward = False
-        kept = self.peak = sum(self.live.values())
+        saved = sum(self.live.values())
         replicated = sum(self.live.get(storage, 0) for storage in self.replicated)
-        cost.kept = Kept(kept - replicated, replicated)
-        cost.product_inputs -= sum(self.live.get(storage, 0) for storage in self.product_inputs)
+        cost.saved = SavedActivations(saved - replicated, replicated)
+        # The matmul inputs that are still allocated were saved. The others will be recomputed.
+        cost.recomputed_matmul_inputs -= sum(self.live.get(storage, 0) for storage in self.matmul_inputs)
+
+        self.peak = saved
         if hidden.requires_grad:
             hidden.backward(torch.empty_like(hidden))
-        cost.working = self.peak - kept
+        cost.backward_temporaries = self.peak - saved
 
     def _per_token(self, amount: int) -> int:
-        return amount // (self.rows * self.seq_len)
+        return amount // (self.batch_size * self.seq_len)
 
     def _on_operation(self, inputs: list[Tensor], outputs: list[Tensor], flops: int) -> None:
-        known = {id(tensor.untyped_storage()) for tensor in inputs}
+        input_storages = {id(tensor.untyped_storage()) for tensor in inputs}
         for storage in (tensor.untyped_storage() for tensor in outputs):
-            if id(storage) not in known:
+            if id(storage) not in input_storages:  # otherwise it is a view, or the operation is in place
                 self.live[storage] = self._per_token(storage.nbytes())
         self.peak = max(self.peak, sum(self.live.values()))
         if not self.in_forward:
             self.cost.backward_flops += self._per_token(flops)
             return
         self.cost.forward_flops += self._per_token(flops)
-        if flops and inputs[-1].requires_grad and (storage := inputs[-2].untyped_storage()) not in self.product_inputs:
-            self.product_inputs.add(storage)
-            self.cost.product_inputs += self.live.get(storage, 0)
+        if flops and inputs[-1].requires_grad:  # a matmul of an input with a weight that is trained
+            storage = inputs[-2].untyped_storage()
+            if storage not in self.matmul_inputs:
+                self.matmul_inputs.add(storage)
+                self.cost.recomputed_matmul_inputs += self.live.get(storage, 0)
 
     def _on_norm(self, x: Tensor) -> None:
-        self.cost.norm_inputs += self._per_token(x.nbytes) * self.in_forward
+        if self.in_forward:
+            self.cost.norm_inputs += self._per_token(x.nbytes)
 
     def _attend(self, window: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         if self.in_forward:
             self.cost.queries += self._per_token(queries.nbytes)
             self.cost.keys_and_values += self._per_token(keys.nbytes + values.nbytes)
-        return fused_attention(queries, keys[:, :window], values[:, :window])  # as many keys as a query sees
+        return fused_attention(queries, keys[:, :window], values[:, :window])  # only as many keys as a query attends to
 
-    def _dispatch(self, experts: Experts, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
-        before = self.cost.forward_flops
-        outputs = experts.compute(tokens, choices, weights)
-        if self.in_forward:
-            self.cost.active_experts = choices.shape[1]
-            self.cost.dispatched += self._per_token(tokens.nbytes) * choices.shape[1]
-        self.cost.expert_flops += self.cost.forward_flops - before
-        return outputs
+    def _watch_experts(self, block: nn.Module, stack: ExitStack) -> None:
+        def dispatch(experts: Experts, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+            flops_before = self.cost.forward_flops
+            outputs = experts.compute(tokens, choices, weights)
+            if self.in_forward:
+                cost = self.cost.experts
+                cost.n_experts = experts.n_experts
+                cost.n_active = choices.shape[1]
+                cost.dispatched_bytes += self._per_token(tokens.nbytes) * cost.n_active
+                cost.forward_flops += self.cost.forward_flops - flops_before
+            return outputs
 
-    def _watch_collectives(self, block: nn.Module, plan: dict[str, ParallelStyle], stack: ExitStack) -> None:
-        """A column-wise layer's input has been gathered, and a row-wise layer's output has yet to be scattered."""
+        for module in block.modules():
+            if isinstance(module, Experts):
+                stack.enter_context(temporary_override(module, "dispatch", dispatch))
 
-        def note(tensor: Tensor) -> None:
-            self.cost.tensor_collectives += self.in_forward and tensor.untyped_storage() not in self.replicated
-            self.replicated.add(tensor.untyped_storage())
+    def _watch_tensor_collectives(self, block: nn.Module, plan: dict[str, ParallelStyle], stack: ExitStack) -> None:
+        """TP all-gathers a column-wise layer's input and reduce-scatters a row-wise layer's output.
 
-        for experts in (module for module in block.modules() if isinstance(module, Experts)):
-            stack.enter_context(patch.object(experts, "dispatch", self._dispatch))
+        Every rank holds these two tensors at full size. Layers that share an input share one all-gather.
+        """
+
+        def record(tensor: Tensor) -> None:
+            storage = tensor.untyped_storage()
+            if self.in_forward and storage not in self.replicated:
+                self.cost.tensor_collectives += 1
+            self.replicated.add(storage)
+
         for pattern, style in plan.items():
             for module in (module for name, module in block.named_modules() if fnmatchcase(name, pattern)):
                 if isinstance(style, ColwiseParallel):
-                    stack.enter_context(module.register_forward_pre_hook(lambda _, inputs: note(inputs[0])))
+                    stack.enter_context(module.register_forward_pre_hook(lambda _, inputs: record(inputs[0])))
                 elif isinstance(style, RowwiseParallel):
-                    stack.enter_context(module.register_forward_hook(lambda _, inputs, output: note(output)))
+                    stack.enter_context(module.register_forward_hook(lambda _, inputs, output: record(output)))

@@ -1,4 +1,4 @@
-"""A model's weights and their optimizer state, counted on the meta device."""
+"""Counts a model's weights and optimizer state, and measures the optimizer's temporaries, without allocating them."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -7,9 +7,8 @@ from functools import cache
 
 import torch
 
-from torchtitan._compat.memory_tracker import tracking_memory
 from torchtitan._compat.process_groups import fake_tensors
-from torchtitan._compat.tracing import NEEDS_VALUES, reading_ones
+from torchtitan._compat.tracing import NEEDS_VALUES, reading_ones, tracking_memory
 from torchtitan.build import build_model
 from torchtitan.config.layout import Layout
 from torchtitan.config.schema import Config
@@ -22,21 +21,23 @@ from torchtitan.plan import Plan
 
 @dataclass(frozen=True)
 class Weights:
+    """Totals over a set of weights. A field counts parameters, unless its name gives another unit."""
+
     parameters: float = 0
-    trained: float = 0  # the parameters that are not frozen
-    state_bytes: float = 0
+    trained: float = 0  # those that are not frozen
+    state_bytes: float = 0  # of the optimizer
     update_flops: float = 0
-    updated_whole: float = 0  # the parameters whose rule needs the whole matrix
+    updated_whole: float = 0  # those whose update rule needs the whole matrix
     in_experts: float = 0
     trained_in_experts: float = 0
-    replicated_state_bytes: float = 0  # of state_bytes: what is not weight-shaped, and so whole on each rank
+    replicated_state_bytes: float = 0  # the part of state_bytes that is not weight-shaped, and so is not sharded
 
     def unsharded(self, layout: Layout) -> "Weights":
-        """The parameters that a rank computes with, and their gradients before FSDP has reduced them."""
-        more = 1 / layout.expert - 1 / layout.tensor
+        """What one rank has after FSDP's all-gather: EP still divides the experts, and TP the other weights."""
+        experts_correction = 1 / layout.expert - 1 / layout.tensor
         return Weights(
-            self.parameters / layout.tensor + more * self.in_experts,
-            self.trained / layout.tensor + more * self.trained_in_experts,
+            parameters=self.parameters / layout.tensor + experts_correction * self.in_experts,
+            trained=self.trained / layout.tensor + experts_correction * self.trained_in_experts,
         )
 
     def __truediv__(self, ranks: int) -> "Weights":
@@ -48,90 +49,112 @@ def total(weights: Iterable[Weights]) -> Weights:
 
 
 @dataclass(frozen=True)
-class Update:
-    """The temporary bytes of updating one whole weight."""
+class UpdateMemory:
+    """The sizes, in bytes, that decide how much extra memory the update of one unsharded weight takes."""
 
     temporaries: int
     weight_and_state: int
     weight: int
     needs_whole_matrix: bool
 
-    def on_one_of(self, ranks: int, in_backward: bool) -> float:
-        held = self.temporaries + in_backward * self.weight_and_state  # copied, in case the update is declined
-        if self.needs_whole_matrix and ranks > 1:
-            return held + self.weight_and_state + self.weight  # gathered, with the gradient
-        return held / ranks
+    def per_rank(self, ranks: int, in_backward: bool) -> float:
+        """The extra memory on one of the `ranks` that shard the weight."""
+        extra = self.temporaries
+        if in_backward:  # the weight and its state are copied, in case the update is skipped
+            extra += self.weight_and_state
+        if self.needs_whole_matrix and ranks > 1:  # they are gathered, and so is the gradient
+            return extra + self.weight_and_state + self.weight
+        return extra / ranks
 
 
 def meta_model(config: Config, shape: Shape, device_type: str) -> Decoder:
-    """Without float8, which needs the hardware and changes no weight."""
-    plain = config.with_values({"model.converters": [], "model.print_after_conversion": False})
-    return build_model(plain, shape, torch.device(device_type))
+    """Builds the model on the meta device. It leaves out float8, which needs the hardware and changes no weight."""
+    without_float8 = config.with_values({"model.converters": [], "model.print_after_conversion": False})
+    return build_model(without_float8, shape, torch.device(device_type))
 
 
 class WeightCounts:
+    """The totals of the `whole` model, and `by_module` those of each top-level module."""
+
     def __init__(self, model: Decoder, plan: Plan) -> None:
-        self._model, self._groups = model, _groups_of_trained(model, plan)
+        self._model = model
+        self._groups = _groups_of_trained_weights(model, plan)
         counts = {weight: _count(weight, self._groups.get(weight)) for weight in model.parameters()}
-        for weight in (weight for experts in model.experts().values() for weight in experts.parameters()):
-            counts[weight] = replace(
-                counts[weight], in_experts=weight.numel(), trained_in_experts=counts[weight].trained
-            )
+        for experts in model.experts().values():
+            for weight in experts.parameters():
+                count = counts[weight]
+                counts[weight] = replace(count, in_experts=count.parameters, trained_in_experts=count.trained)
         self.whole = total(counts.values())
         # A tied weight counts in both modules that hold it.
-        self.of_module = {
+        self.by_module = {
             name: total(counts[weight] for weight in model.get_submodule(name).parameters())
             for name in model.shape.module_names()
         }
-        # A tied weight is saved under both names.
-        saved = sum(weight.nbytes for weight in model.state_dict().values())
-        self.checkpoint_bytes = saved + int(self.whole.state_bytes)
+        # A checkpoint stores a tied weight under both names.
+        model_bytes = sum(weight.nbytes for weight in model.state_dict().values())
+        self.checkpoint_bytes = model_bytes + int(self.whole.state_bytes)
 
-    def updates(self) -> dict[str, set[Update]]:
-        """For each top-level module. An elementwise rule with a kernel of its own is taken to need no temporaries."""
-        measure, found = cache(_measure_update), {}
-        for name in self.of_module:
+    def update_memory(self) -> dict[str, set[UpdateMemory]]:
+        """The distinct updates in each top-level module. A fused elementwise rule is assumed to need no temporaries."""
+        measure = cache(_measure_update)
+        updates = {}
+        for name in self.by_module:
             weights = [weight for weight in self._model.get_submodule(name).parameters() if weight in self._groups]
-            kinds = {(self._groups[weight], weight.shape, weight.dtype) for weight in weights}
-            found[name] = {measure(*kind) for kind in kinds if type(kind[0].rule).apply is UpdateRule.apply}
-            if batched := sum(weight.nbytes for weight in weights if _is_batched(self._groups[weight].rule)):
-                # A block's matrices at once: stacked and worked on, and in backward held until they are all there.
-                found[name].add(Update(2 * batched, batched, batched, needs_whole_matrix=False))
-        return found
+            distinct = {(self._groups[weight], weight.shape, weight.dtype) for weight in weights}
+            updates[name] = {
+                measure(group, shape, dtype) for group, shape, dtype in distinct if not group.rule.has_batched_kernels
+            }
+            if batch_bytes := sum(weight.nbytes for weight in weights if _batches_matrices(self._groups[weight].rule)):
+                # A block's matrices are stacked and updated together. In backward, their gradients wait for the last.
+                updates[name].add(UpdateMemory(2 * batch_bytes, batch_bytes, batch_bytes, needs_whole_matrix=False))
+        return updates
 
 
-def _is_batched(rule: UpdateRule) -> bool:
-    return rule.needs_whole_matrix and type(rule).apply is not UpdateRule.apply
+def _batches_matrices(rule: UpdateRule) -> bool:
+    return rule.needs_whole_matrix and rule.has_batched_kernels
 
 
-def _groups_of_trained(model: Decoder, plan: Plan) -> dict[torch.nn.Parameter, ParamGroup]:
+def _groups_of_trained_weights(model: Decoder, plan: Plan) -> dict[torch.nn.Parameter, ParamGroup]:
     plan.groups.refuse_empty(model)
     groups = plan.groups.assign(model)
     return {weight: groups[name] for name, weight in model.named_weights() if weight.requires_grad}
 
 
 class _Sharded(torch.Tensor):
-    """Stands for a DTensor: state made by `zeros_like` has its type. Shapes cannot tell, as a weight may be square."""
+    """Stands in for a DTensor, to find the state that is sharded: what `zeros_like(weight)` returns has this type.
+
+    Comparing shapes would not work, because other state can have the shape of a square weight.
+    """
 
 
 def _count(weight: torch.Tensor, group: ParamGroup | None) -> Weights:
+    """`group` is None for a frozen weight."""
     if group is None:
         return Weights(weight.numel())
-    count, rule = weight.numel(), group.rule
-    state_bytes = rule.state_bytes(weight.detach(), group.options)
-    sharded = weight.detach().as_subclass(_Sharded)
-    state = rule.make_state(sharded, group.options).values() if rule.needs_whole_matrix else ()
-    replicated = sum(tensor.nbytes for tensor in state if tensor.ndim and not isinstance(tensor, _Sharded))
-    updated_whole = count if rule.needs_whole_matrix else 0
-    return Weights(count, count, state_bytes, rule.flops(weight), updated_whole, replicated_state_bytes=replicated)
+    rule = group.rule
+    replicated_state_bytes = 0
+    if rule.needs_whole_matrix:
+        state = rule.make_state(weight.detach().as_subclass(_Sharded), group.options).values()
+        replicated_state_bytes = sum(each.nbytes for each in state if each.ndim and not isinstance(each, _Sharded))
+    return Weights(
+        parameters=weight.numel(),
+        trained=weight.numel(),
+        state_bytes=rule.state_bytes(weight.detach(), group.options),
+        update_flops=rule.flops(weight),
+        updated_whole=weight.numel() if rule.needs_whole_matrix else 0,
+        replicated_state_bytes=replicated_state_bytes,
+    )
 
 
-def _measure_update(group: ParamGroup, shape: torch.Size, dtype: torch.dtype) -> Update:
-    """An update that needs real values is counted up to that point."""
+def _measure_update(group: ParamGroup, shape: torch.Size, dtype: torch.dtype) -> UpdateMemory:
+    """Runs one update on fake tensors. If the update needs real values, only the memory up to that point counts."""
     with fake_tensors(), reading_ones(), tracking_memory() as memory:
         weight = torch.empty(shape, dtype=dtype)
         state = {"step": torch.ones(()), **group.rule.make_state(weight, group.options)}
-        held = memory.peak_bytes = memory.live_bytes
+        weight_and_state = memory.live_bytes
+        memory.peak_bytes = weight_and_state
         with suppress(*NEEDS_VALUES):
-            group.rule.update(weight, torch.empty_like(weight), state, group.options)  # it gets a clipped copy
-    return Update(memory.peak_bytes - held, held, weight.nbytes, group.rule.needs_whole_matrix)
+            # The gradient counts as a temporary, because the rule gets a clipped copy of it.
+            group.rule.update(weight, torch.empty_like(weight), state, group.options)
+    temporaries = memory.peak_bytes - weight_and_state
+    return UpdateMemory(temporaries, weight_and_state, weight.nbytes, group.rule.needs_whole_matrix)
