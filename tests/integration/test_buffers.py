@@ -1,4 +1,4 @@
-"""A model's buffers start alike in every layout, and the persistent ones are in its checkpoints."""
+"""A model's buffers are initialized the same in every layout, and the persistent ones are in its checkpoints."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from tests.support import own_models
 from tests.support.scenarios import full, run_scenario
-from torchtitan.checkpoint.standalone import load_model
+from torchtitan.tools.saved_model import load_model, resolve_saved_model
 
 
 @pytest.mark.parametrize("layout", ["pp=2 fsdp=2", *full("tp=2 offload")])
@@ -16,7 +16,7 @@ def test_buffers_are_initialized_saved_and_resumed_in_another_layout(jobs, layou
     first = run_scenario(jobs, layout, settings)
     second = jobs.run(settings | {"training.steps": 2, "job.dump_folder": first.dump, "job.sample_tokens": 0})
     saved, later = (
-        load_model(str(first.dump / f"checkpoint/step-{step}"), torch.device("cpu"), torch.float32)[0]
+        load_model(resolve_saved_model(str(first.dump / f"checkpoint/step-{step}")), torch.device("cpu"), torch.float32)
         for step in (1, 2)
     )
     assert all(1001 < saved.layers[at].calls == later.layers[at].calls - 1 for at in "01")

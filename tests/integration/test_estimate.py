@@ -153,7 +153,7 @@ def test_a_family_has_its_published_parameters_and_the_flops_that_its_log_counts
     [("qwen3_moe", "30B-A3B", 30_532_122_624, 3_353_032_704), ("mixtral", "8x7B", 46_702_792_704, 12_879_925_248)],
 )
 def test_mfu_counts_the_active_parameters(estimate, name, flavor, published, active):
-    run = ["--training.seq_len", 8192, "--training.local_batch_size", 512]  # so that no product is small
+    run = ["--training.seq_len", 8192, "--training.local_batch_size", 512]  # so that no matmul is small
     figures = estimate("--model.name", name, "--model.flavor", flavor, *run)
     assert (figures["parameters"], figures["active_parameters"]) == (published, active)
     in_the_model = figures["step_seconds_by_part"]["compute"] / figures["step_seconds"]
@@ -165,7 +165,7 @@ def test_the_traffic_of_experts_by_hand_and_their_degree_in_the_search(estimate)
     in_experts = 48 * 128 * 3 * 2048 * 768
     rows = 4 * 8192 * 8 * (1 - math.comb(112, 8) / math.comb(128, 8))  # a token goes to each rank that it needs, once
     weights = (2 + 2 + 4) * ((30_532_122_624 - in_experts) * 15 / 16 + in_experts / 8 / 2)
-    tokens = 48 * 5 * rows * 2048 * 2 * 7 / 8  # out and back in forward and in backward, and out in recomputation
+    tokens = 48 * 5 * rows * 2048 * 2 * 7 / 8  # dispatch and combine in both passes; dispatch in recomputation
     assert estimate(*job)["traffic_gib_per_step"] == pytest.approx({"fsdp": weights / 2**30, "experts": tokens / 2**30})
     small = ["--model.name", "mixtral", "--model.n_heads", 2, "--training.local_batch_size", 1, "--world_size", 2]
     flags = [layout["flags"] for layout in estimate(*small, "--memory_gib", 80)["layouts"]]
@@ -262,9 +262,9 @@ def test_bubble_traffic_checkpoint_and_duration_by_hand(estimate):
     assert sharded["traffic_gib_per_step"] == pytest.approx({"fsdp": count * 7 / 8 * (2 + 2 + 4) / 2**30})
     assert sharded["checkpoint_gib"] == pytest.approx(12 * count / 2**30)
     flops = (6 * (count - 128_256 * 4096) + 12 * 32 * 4096 * 8192) * 12 * 8192
-    in_norms = 6 * 65 * 4096 * 12 * 8192  # the log's convention counts their weights, though they are in no product
+    in_norms = 6 * 65 * 4096 * 12 * 8192  # the log's convention counts their weights, though they are in no matmul
     compute = (flops - in_norms) / 500e12 * (1 + 256 / (12 * 8192))
-    seconds = compute + count * 7 / 300e9 / 10  # nine tenths of FSDP's traffic hide
+    seconds = compute + count * 7 / 300e9 / 10  # 90% of FSDP's traffic overlaps with compute
     seconds += count / 8 * (3 * 4 + 2 * 8) / 2.5e12  # Adam reads the gradient, and reads and writes the rest
     assert sharded["run_hours"] == pytest.approx(100 * seconds / 3600)
     assert sharded["mfu"] == pytest.approx(flops / 1000e12 / seconds)
@@ -285,7 +285,7 @@ def test_recomputation_that_stops_early_leaves_out_the_last_matmul(estimate):
     assert early / whole == pytest.approx(1 - 2 * 4096 * 14_336 / forward)
 
 
-def test_each_rule_has_its_bytes_and_muon_its_time(estimate):
+def test_optimizer_state_is_counted_for_each_rule_and_muons_matmuls_take_time(estimate):
     job, count = ["--job.config_file", "llama3_8b_1gpu"], 8_030_261_248
     matrices, muon = count - 2 * 128_256 * 4096 - 65 * 4096, estimate(*job, "--optimizer.name", "Muon")
     assert estimate(*job)["memory_gib"]["optimizer"] == pytest.approx(4 * count / 2**30)
@@ -293,7 +293,7 @@ def test_each_rule_has_its_bytes_and_muon_its_time(estimate):
     assert muon["step_seconds_by_part"]["optimizer"] == pytest.approx(670e12 / (0.6 * 989e12), rel=0.1)
 
 
-def test_state_that_is_not_weight_shaped_is_whole_on_every_rank(estimate):
+def test_state_that_is_not_weight_shaped_is_replicated_on_every_rank(estimate):
     job = ["--experimental.custom_import", ROOT / "examples/shampoo.py", "--optimizer.name", "Shampoo"]
     job += ["--model.dim", 64, "--model.n_layers", 1, "--model.n_heads", 4, "--model.ffn_hidden_dim", 64]
     alone, sharded = (
@@ -330,11 +330,11 @@ def test_where_stepping_in_backward_saves_nothing_the_estimate_says_why(estimate
     assert reason in said if reason else said is None
 
 
-def test_the_duration_tells_layouts_apart_as_the_ranking_does(estimate):
+def test_the_duration_and_the_ranking_give_a_layout_the_same_step_time(estimate):
     job = ["--world_size", 8, "--job.config_file", "llama3_8b", "--memory_gib", 80]
     tensor, offload = "--parallelism.tensor_parallel_degree=2", "--training.enable_cpu_offload"
-    slower_in_turn = [[], [tensor], [tensor, offload, "--optimizer.early_step_in_backward"], [tensor, offload]]
-    figures = [estimate(*job, *flags) for flags in slower_in_turn]
+    fastest_first = [[], [tensor], [tensor, offload, "--optimizer.early_step_in_backward"], [tensor, offload]]
+    figures = [estimate(*job, *flags) for flags in fastest_first]
     seconds = [each["step_seconds"] for each in figures]
     assert seconds == sorted(set(seconds)) == [each["own_layout"]["modelled_step_seconds"] for each in figures]
     shard_bytes, passes = 4 * 8_030_261_248 / 8, 32
@@ -349,7 +349,7 @@ def test_the_duration_tells_layouts_apart_as_the_ranking_does(estimate):
         ("8B --training.seq_len 8192 --training.local_batch_size 1 --activation_checkpoint.mode full", 7_749),
     ],
 )
-def test_the_default_mfu_gives_about_the_rates_measured_on_an_h200(estimate, flags, tokens_a_second):
+def test_the_default_mfu_gives_about_the_throughput_measured_on_an_h200(estimate, flags, tokens_a_second):
     seconds = estimate("--compile.enable", "--model.flavor", *flags.split())["step_seconds"]
     assert 8192 / seconds == pytest.approx(tokens_a_second, rel=0.15)
 
@@ -407,7 +407,7 @@ def test_a_shipped_config_passes_the_dry_run(estimate, name):
         *full_rows(("pp=2 ZBVZeroBubble offload early", 0)),
     ],
 )
-def test_the_dry_run_plays_any_rank_of_any_layout(jobs, scenario, rank):
+def test_the_dry_run_simulates_any_rank_of_any_layout(jobs, scenario, rank):
     changes, ranks = settings_of(scenario)
     values = jobs.values(changes)
     assert ranks / 2 < dry_run(as_flags(values), ranks, rank)[0] < ranks * 2

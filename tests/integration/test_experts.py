@@ -19,9 +19,9 @@ SPARSE = {
     **{"model.n_experts": 12, "model.n_active_experts": 2, "model.expert_hidden_dim": 18},
     **{"model.balance_loss": 0.05, "model.router_z_loss": 0.001, "training.seq_len": 8, "training.max_norm": 0.96},
     **{"model.rope_theta": 1e6, "model.rope_scaling": 1, "model.norm_eps": 1e-6},
-    "debug.seed": 2,  # at which no two experts come near a tie
+    "debug.seed": 2,  # with this seed, no two experts are nearly tied
 }
-# One step is replayed after the experts have stepped, and one is skipped for a fault on a single rank.
+# One step is replayed after the experts have stepped, and one is skipped for a NaN on a single rank.
 SPIKES = (Spike(3, "tok_embeddings.weight", 100), Spike(5, "layers.2.moe.experts.w2", math.nan, 11))
 
 QUICK = ["single", "fsdp=2 ep=2 ac early", "pp=2 ZBVZeroBubble tp=2 ep=2 early"]
@@ -47,7 +47,7 @@ def test_experts_follow_the_reference(jobs, scenario):
     job = run_scenario(jobs, scenario, SPARSE, spikes=SPIKES)
     assert_same_training(jobs, job, SPIKES)
     experts = jobs.baseline(job.values, SPIKES)[1].experts
-    # A nearer tie could fall the other way in another order of summing.
+    # With a smaller margin, another order of summation could choose another expert.
     assert experts.smallest_margin > 2e-5
     assert experts.metrics[0]["idle"] == 10 and not job.whole("gradients")["layers.0.moe.experts.w1"][6:].any()
     if "bf16" not in scenario:
@@ -64,7 +64,7 @@ def test_experts_follow_the_reference(jobs, scenario):
     ],
 )
 def test_the_fused_backward_follows_the_reference(jobs, scenario, frozen):
-    """It needs widths that take no padding."""
+    """The fused backward runs only for widths that need no padding."""
     settings = SPARSE | {"model.expert_hidden_dim": 20, "training.steps": 4, "model.frozen": frozen or None}
     job = run_scenario(jobs, scenario, settings)
     initial = jobs.baseline(job.values | {"model.frozen": None})[0].whole("initial")
@@ -73,7 +73,7 @@ def test_the_fused_backward_follows_the_reference(jobs, scenario, frozen):
     assert job.column("loss") == pytest.approx(oracle.losses, rel=0, abs=1e-4)
 
 
-# With eight shards, or four at degree 2, FSDP cuts each expert; at a width of 19 it cannot, and pads.
+# With eight shards, or four at degree 2, FSDP shards each expert's rows. At a width of 19 it pads instead.
 @pytest.mark.parametrize(
     ("scenario", "width"),
     [
@@ -82,7 +82,7 @@ def test_the_fused_backward_follows_the_reference(jobs, scenario, frozen):
         *full_rows(("ddp=2 fsdp=2 ep=2 early", 18), ("tp=2", 18), ("pp=2 fsdp=2 ep=2", 18)),
     ],
 )
-def test_muon_takes_each_expert_alone(jobs, scenario, width):
+def test_muon_orthogonalizes_each_expert_separately(jobs, scenario, width):
     settings = SPARSE | {"optimizer.name": "Muon", "model.expert_hidden_dim": width}
     job = run_scenario(jobs, scenario, settings, spikes=SPIKES)
     oracle = reference.train(job.whole("initial"), job.batches, job.values, SPIKES, make_optimizer=PlainMuon)
@@ -104,7 +104,7 @@ def test_bfloat16_state_is_the_same_at_every_degree(jobs, scenario):
 
 
 @pytest.mark.parametrize("scenarios", [("tp=2 ep=2", "early"), *full(("fsdp=8 ep=4", "fsdp=3 ep=3", "pp=2"))], ids=str)
-def test_a_checkpoint_resumes_at_another_degree_with_its_counts(jobs, scenarios):
+def test_a_checkpoint_resumes_at_another_degree_with_its_tokens_per_expert(jobs, scenarios):
     settings = SPARSE | {"checkpoint.enable": True, "lr_scheduler.total_steps": 20}
     settings |= {"job.dump_folder": jobs.new_folder("dump"), "validation.enable": True, "validation.freq": 1}
     settings |= {"validation.dataset_path": jobs.tokens, "validation.steps": 1}
@@ -118,7 +118,7 @@ def test_a_checkpoint_resumes_at_another_degree_with_its_counts(jobs, scenarios)
 
 
 def make_replays_differ():
-    """As on a GPU, whose attention backward adds in another order each time."""
+    """As on a GPU, whose attention backward is not deterministic."""
     forward_backward, passes = Executor.forward_backward, itertools.count()
 
     def perturbed(self, batch, on_final):
@@ -129,7 +129,7 @@ def make_replays_differ():
 
 
 @pytest.mark.parametrize(("name", "state_dtype"), [("Muon", "bfloat16"), ("Muon", "float32"), ("Signum", None)])
-def test_an_expert_that_only_a_skipped_step_used_stays_where_it_was(jobs, name, state_dtype):
+def test_an_expert_that_only_a_skipped_step_used_is_unchanged(jobs, name, state_dtype):
     settings = {"model.name": "qwen3_moe", "model.n_layers": 2, "model.n_experts": 32, "model.n_active_experts": 2}
     settings |= {"model.expert_hidden_dim": 24, "training.seq_len": 4, "training.steps": 3, "training.max_norm": 0}
     settings |= {"training.global_batch_size": 1, "training.local_batch_size": 1, "optimizer.weight_decay": 0}

@@ -28,7 +28,7 @@ def metric(job, name):
 
 
 @pytest.mark.parametrize("active", [1, 2])
-def test_a_router_that_cannot_learn_is_warned_of(active):
+def test_a_router_that_cannot_learn_gives_a_warning(active):
     config = load_config([], MIXTRAL | {"model.n_active_experts": active, "model.vocab_size": 259})
     assert any("no gradient" in notice for notice in Run(config).shape.notices(config.model)) == (active == 1)
 
@@ -40,7 +40,7 @@ def test_a_pipeline_rank_may_have_no_experts(jobs, scenario):
 
 
 @pytest.mark.full
-def test_muon_takes_a_rank_that_holds_no_expert(jobs):
+def test_muon_works_with_a_rank_that_holds_no_expert(jobs):
     settings = MIXTRAL | {"optimizer.name": "Muon", "training.steps": 2}
     alone, divided = (run_scenario(jobs, scenario, settings) for scenario in ("single", "fsdp=3 early"))
     torch.testing.assert_close(divided.whole("weights"), alone.whole("weights"), rtol=0, atol=1e-4)
@@ -79,7 +79,7 @@ def watch_for_spikes_from_the_start():
 
 
 @pytest.mark.full
-def test_a_spike_and_a_listed_step_leave_the_counts_alone(jobs):
+def test_skipped_steps_do_not_update_the_tokens_per_expert(jobs):
     settings = TINY | {"training.steps": 5, "training.spike_sigma": 1000, "optimizer.lr": 0}
     options = {"prepare": watch_for_spikes_from_the_start, "spikes": [Spike(3, "tok_embeddings.weight", 1e6)]}
     job = run_scenario(jobs, "fsdp=2 ep=2 early", settings | {"training.skip_steps": "4"}, **options)
@@ -90,7 +90,7 @@ def test_a_spike_and_a_listed_step_leave_the_counts_alone(jobs):
 
 
 @pytest.mark.full
-def test_conversations_train_alike_where_ranks_divide_the_padding_and_the_model_answers(jobs, tmp_path):
+def test_conversations_train_the_same_when_ranks_split_the_padding_and_the_model_then_answers(jobs, tmp_path):
     data = chat.write_rows(tmp_path / "a.jsonl", [chat.talk("up", "the value"), chat.talk("down", "is not")] * 4)
     settings = MIXTRAL | {"model.balance_loss": 0.1, "model.vocab_size": None, "training.dataset_path": data}
     settings |= {"model.tokenizer_path": chat.write_tokenizer(tmp_path / "tokenizer", "chatml")}

@@ -13,11 +13,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from tests.integration.test_hugging_face import CPU, start_from, their_loss
 from tests.support.jobs import END_TOKEN
 from tests.support.scenarios import full, run_scenario
-from torchtitan.checkpoint.standalone import load_model
 from torchtitan.cli import export
 from torchtitan.models.generation import Sampling, generate
-from torchtitan.tokenizers.conversion import hugging_face_files
 from torchtitan.tokenizers.tiktoken import byte_tokenizer
+from torchtitan.tools.saved_model import load_model, resolve_saved_model
 
 SIZES = {"hidden_size": 48, "num_hidden_layers": 3, "num_attention_heads": 4, "num_key_value_heads": 2}
 SIZES |= {"intermediate_size": 67, "vocab_size": 259, "initializer_range": 0.1}
@@ -36,8 +35,8 @@ FAMILIES = {
 }
 SPARSE = ("qwen3_moe", "mixtral")
 OWN_MODELS = "tests.support.own_models"
-STEPS, RATE, MAX_NORM = 12, 1e-3, 1.8
-TRAINING = {"training.steps": STEPS, "optimizer.lr": RATE, "training.max_norm": MAX_NORM}
+STEPS, LEARNING_RATE, MAX_NORM = 12, 1e-3, 1.8
+TRAINING = {"training.steps": STEPS, "optimizer.lr": LEARNING_RATE, "training.max_norm": MAX_NORM}
 TRAINING |= {"lr_scheduler.warmup_steps": 0, "lr_scheduler.min_lr_factor": 1.0, "training.global_batch_size": 4}
 TRAINING |= {"checkpoint.last_save_in_hf": True, "parallelism.pipeline_parallel_microbatch_size": 2}
 
@@ -72,7 +71,7 @@ def base(tmp_path_factory):
             if weight.ndim == 1:  # norms and biases
                 weight.detach().add_(0.3 * torch.randn_like(weight))
         model.save_pretrained(folder := tmp_path_factory.mktemp(family))
-        for name, content in hugging_face_files(byte_tokenizer()).items():
+        for name, content in byte_tokenizer().hugging_face_files().items():
             (folder / name).write_bytes(content)
         return folder
 
@@ -80,18 +79,22 @@ def base(tmp_path_factory):
 
 
 def from_pretrained(folder):
-    """transformers' grouped products refuse the odd widths here."""
+    """The grouped GEMMs of transformers do not accept the odd widths that these tests use."""
     return AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager")
 
 
+def load_with_ours(folder):
+    return load_model(resolve_saved_model(str(folder)), CPU, torch.float32)
+
+
 def logits_by_document(model, rows):
-    """Each document alone. RoPE sees only distances, so where it starts does not matter."""
+    """Runs each document separately. RoPE depends only on distances, so the starting position does not matter."""
     documents = (row.tensor_split((row[:-1] == END_TOKEN).nonzero().flatten() + 1) for row in rows)
     return torch.stack([torch.cat([model(document[None]).logits[0] for document in row]) for row in documents])
 
 
 def their_steps(model, job):
-    optimizer = torch.optim.AdamW(model.parameters(), RATE, betas=(0.9, 0.95), weight_decay=0.1)
+    optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, betas=(0.9, 0.95), weight_decay=0.1)
     for inputs, labels in job.batches:
         is_masked = job.values.get("training.mask_documents")
         logits = logits_by_document(model, inputs) if is_masked else model(inputs).logits
@@ -122,7 +125,7 @@ def test_a_family_trains_exports_and_generates_as_in_transformers(jobs, base, fa
     torch.testing.assert_close(*(sorted(each, key=torch.norm) for each in (first, gradients[0])), rtol=0, atol=2e-6)
 
     step, tokens = job.dump / f"checkpoint/step-{STEPS}", job.batches[0][0]
-    exported, (ours, _) = from_pretrained(step), load_model(str(step), CPU, torch.float32)
+    exported, ours = from_pretrained(step), load_with_ours(step)
     assert type(exported) is type(theirs)
     torch.testing.assert_close(exported(tokens).logits, ours(tokens), rtol=0, atol=1e-4)
     torch.testing.assert_close(exported(tokens).logits, theirs(tokens).logits, rtol=0, atol=1e-3)
@@ -142,14 +145,14 @@ def test_a_family_trained_from_scratch_resumes_and_exports(jobs, family):
     loss = their_loss(from_pretrained(step), following.batches[0])
     assert following.column("loss") == pytest.approx([loss], rel=0, abs=1e-5)
     assert json.loads((step / "config.json").read_text())["rope_scaling"] is None
-    assert ("AutoTokenizer reads the run's tokenizer as a Qwen2Tokenizer" in first.output) == (family == "qwen2")
+    assert ("AutoTokenizer loads the run's tokenizer as a Qwen2Tokenizer" in first.output) == (family == "qwen2")
 
 
 @pytest.mark.parametrize("family", SPARSE)
 def test_fused_experts_load_as_separate_ones_do(base, tmp_path, family):
     from_pretrained(base(family)).save_pretrained(tmp_path, save_original_format=False)
     assert any("gate_up_proj" in name for name in load_file(tmp_path / "model.safetensors"))
-    fused, separate = (load_model(str(path), CPU, torch.float32)[0].state_dict() for path in (tmp_path, base(family)))
+    fused, separate = (load_with_ours(path).state_dict() for path in (tmp_path, base(family)))
     torch.testing.assert_close(fused, separate, rtol=0, atol=0)
 
 

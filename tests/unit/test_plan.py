@@ -75,7 +75,7 @@ def test_refusals(ranks, settings, message):
     assert message in str(error.value)
 
 
-def test_the_ends_count_as_the_layers_that_the_user_says():
+def test_the_embedding_and_the_head_count_as_the_configured_number_of_layers():
     ends = " ".join(f"parallelism.pipeline_parallel_{end}_stage_less_layers={{}}" for end in ("first", "last"))
     assert plan(2, "pp=2 " + ends.format(0, 4)).stages.describe().endswith("5, 1 layers")
     assert plan(2, "pp=2 " + ends.format(3, 1)).stages.describe().endswith("2, 4 layers")
@@ -114,7 +114,7 @@ CLEAN = (ROOT / "tests/support/schedule.csv").read_text()
         CLEAN.replace("0F0,", "0UNSHARD,0F0,0SEND_F0,").encode(),
     ],
 )
-def test_a_schedule_file_as_people_save_it(tmp_path, content):
+def test_a_schedule_file_is_read_in_common_csv_dialects_and_encodings(tmp_path, content):
     (tmp_path / "a.csv").write_bytes(content)
     schedule = read_schedule(tmp_path / "a.csv", 2, 4)
     assert schedule.rows == read_schedule(ROOT / "tests/support/schedule.csv", 2, 4).rows

@@ -48,7 +48,7 @@ def attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Mask | None, 
         k, v = (tensor.repeat_interleave(q.shape[1] // tensor.shape[1], dim=1) for tensor in (k, v))
     if (mask is None or is_causal) and not _takes_gpu_path(q) and cpu_attends_in_blocks(q.shape[2]):
         return _in_query_blocks(q, k, v, mask)
-    return _sdpa(q, k, v, mask)
+    return _fused(q, k, v, mask)
 
 
 def cpu_attends_in_blocks(n_queries: int) -> bool:
@@ -60,7 +60,7 @@ def _takes_gpu_path(tensor: Tensor) -> bool:
     return tensor.is_cuda
 
 
-def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+def _fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
     is_grouped = k.shape[1] != q.shape[1]
     is_causal = mask is None and q.shape[2] > 1  # PyTorch would treat a single query as the first position
     output = F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, enable_gqa=is_grouped)
@@ -80,7 +80,7 @@ def _in_query_blocks(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Te
             visible = q.new_full((stop - start, stop), -torch.inf).triu_(start + 1)
         else:
             visible = mask[..., start:stop, :stop]
-        outputs.append(_sdpa(block, k[:, :, :stop], v[:, :, :stop], visible))
+        outputs.append(_fused(block, k[:, :, :stop], v[:, :, :stop], visible))
     return torch.cat(outputs, dim=1)
 
 

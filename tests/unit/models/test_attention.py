@@ -20,7 +20,7 @@ def test_the_gpus_block_mask_hides_what_the_dense_mask_hides(monkeypatch, masked
 
 
 @pytest.mark.parametrize(("dtype", "kernel_kv_heads"), [(torch.float32, 6), (torch.bfloat16, 2)])
-def test_a_gpu_repeats_kv_heads_only_in_float32_and_to_the_same_result(monkeypatch, dtype, kernel_kv_heads):
+def test_a_gpu_repeats_kv_heads_only_in_float32_with_the_same_result(monkeypatch, dtype, kernel_kv_heads):
     torch.manual_seed(0)
     tensors = [torch.randn(2, 24, heads, 16, dtype=dtype, requires_grad=True) for heads in (6, 2, 2)]
 

@@ -23,7 +23,7 @@ def plan_of(changes, ranks=1):
     return make_plan(config, Run(config).shape, ranks)
 
 
-def test_prompts_are_balanced_and_padding_is_not(tmp_path, jobs):
+def test_load_balancing_counts_prompt_tokens_but_not_padding(tmp_path, jobs):
     values = SMALL | {"model.balance_loss": 1.0, "model.router_z_loss": 0.1, "training.seq_len": 8}
     inputs = torch.randint(256, (8, 8), generator=torch.Generator().manual_seed(0))
     is_token = torch.arange(8) < torch.tensor([8, 3, 5, 8, 4, 6, 7, 3])[:, None]
@@ -44,14 +44,14 @@ def test_prompts_are_balanced_and_padding_is_not(tmp_path, jobs):
     assert model.layers["1"].moe.router.previous_counts.tolist() == experts.counts["layers.1"].tolist()
 
 
-def test_a_flavors_coefficient_holds_unless_the_key_is_set():
+def test_a_flavors_balance_loss_applies_unless_the_key_is_set():
     family = architecture("mixtral")
     flavor = {"dim": 32, "n_layers": 1, "n_heads": 2, "balance_loss": 0.5}
     for changes, expected in (({}, 0.5), ({"model.balance_loss": 0}, 0)):
         assert complete_shape(flavor, load_config([], changes).model, 9, family.shape_type).balance_loss == expected
 
 
-def test_the_operations_do_not_grow_with_the_experts_and_none_reads_a_value():
+def test_the_number_of_operations_does_not_grow_with_the_experts_and_none_syncs_with_the_host():
     class Counting(TorchDispatchMode):
         def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
             seen[-1].append(operation.name())
@@ -85,7 +85,7 @@ def test_the_operations_do_not_grow_with_the_experts_and_none_reads_a_value():
         ),
     ],
 )
-def test_what_cannot_work_is_refused(changes, ranks, message):
+def test_invalid_expert_settings_are_refused(changes, ranks, message):
     with pytest.raises(UserError, match=message):
         plan_of(changes, ranks)
 

@@ -46,7 +46,7 @@ def test_logits_match_the_reference(scaling):
     torch.testing.assert_close(*gradients, rtol=0, atol=1e-5)
 
 
-def test_whole_logits_never_exist():
+def test_the_full_logits_are_never_allocated():
     sizes = []
 
     class Watch(TorchDispatchMode):

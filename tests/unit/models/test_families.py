@@ -1,6 +1,8 @@
-"""The seam of a model family: its sizes, its name, its initial values and what it can export."""
+"""Model families: their sizes, names, initial values and Hugging Face formats."""
 
 import json
+import subprocess
+import sys
 from dataclasses import asdict, replace
 
 import pytest
@@ -9,13 +11,13 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.support import own_models
-from torchtitan.checkpoint.changes import refusals
-from torchtitan.checkpoint.identity import RunIdentity
+from torchtitan.checkpoint.compatibility import compatibility_errors
+from torchtitan.checkpoint.manifest import RunIdentity
 from torchtitan.config.manager import load_config
 from torchtitan.config.render import to_table
 from torchtitan.errors import UserError
 from torchtitan.models import attention
-from torchtitan.models.registry import architecture, hugging_face_format, read_folder, saved_shape
+from torchtitan.models.registry import BUILT_IN, architecture, hugging_face_format, read_folder, saved_shape
 from torchtitan.models.shape import Shape
 from torchtitan.models.transformer import Block, Llama
 from torchtitan.parallel.context import deal_positions
@@ -30,11 +32,35 @@ def configured(**model):
     return load_config(overrides={f"model.{key}": value for key, value in model.items()})
 
 
-def started(model_class):
+def initialized(model_class):
     with torch.device("meta"):
         model = model_class(SHAPE)
     model.materialize(torch.device("cpu"), 0)
     return model
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_a_built_in_class_passes_its_familys_shape_and_format_to_subclasses(name):
+    family = BUILT_IN[name]
+    with torch.device("meta"):
+        model = family.build(Run(configured(name=name, vocab_size=259)).shape)
+    subclass = type("Subclass", (type(model),), {})
+    assert (subclass.shape_type, subclass.hugging_face) == (family.shape_type, family.hugging_face)
+
+
+def test_every_built_in_family_is_checked_without_importing_torch():
+    script = """
+import sys
+from torchtitan.config.manager import load_config
+from torchtitan.models.registry import BUILT_IN, resolve_shape
+from torchtitan.plan import make_plan
+
+for name in BUILT_IN:
+    config = load_config(["--model.name", name, "--checkpoint.enable", "--checkpoint.last_save_in_hf"])
+    make_plan(config, resolve_shape(config.model, 259), 1)
+assert "torch" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 @pytest.mark.parametrize(
@@ -97,12 +123,12 @@ def test_the_flavor_auto_takes_the_family_from_the_folder(tmp_path):
             Run(configured(**auto, name=name))
 
 
-def test_a_manifest_without_the_newer_sizes_stands_for_their_defaults():
+def test_sizes_that_an_older_manifest_lacks_get_their_defaults():
     def problems(shape):
         older = dict(list(asdict(SHAPE).items())[:10])
         saved, now = (RunIdentity("llama3", sizes, None, {}, "", 1) for sizes in (older, asdict(shape)))
         options = load_config(["--checkpoint.enable", "--checkpoint.exclude_from_loading", "dataloader"]).checkpoint
-        return " ".join(refusals(saved, now, options, weights_only=False))
+        return " ".join(compatibility_errors(saved, now, options, weights_only=False))
 
     assert not problems(SHAPE)
     assert "model.sliding_window was 0 and is now 8" in problems(replace(SHAPE, sliding_window=8))
@@ -115,7 +141,7 @@ def test_flops_count_the_heads_width_and_only_the_keys_in_a_window():
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
-def test_the_window_holds_in_the_dense_mask_and_in_flex_attentions(monkeypatch):
+def test_the_sliding_window_applies_in_both_the_boolean_mask_and_the_block_mask(monkeypatch):
     monkeypatch.setattr(attention, "_compiled", lambda function: function)
     positions, documents = deal_positions(512, 2, "headtail"), torch.arange(512)[None] // 200
     queries, keys = positions[0], positions.flatten()
@@ -140,14 +166,14 @@ def test_a_parameter_without_an_initial_value_names_the_method_to_write():
             return 0.25 if name == "norm.bias" else super().initial_value(name)
 
     with pytest.raises(UserError, match=r"norm\.bias has no initial value.*WithLayerNorm\.initial_value"):
-        started(own_models.WithLayerNorm)
+        initialized(own_models.WithLayerNorm)
     with pytest.raises(UserError, match=r"layers\.0\.gate has no initial value.*Gated\.block_init"):
-        started(Gated)
-    assert (started(Told).norm.bias == 0.25).all()
+        initialized(Gated)
+    assert (initialized(Told).norm.bias == 0.25).all()
 
 
-def test_a_parameter_of_no_stage_is_refused_in_a_pipeline():
-    model = started(Llama)
+def test_a_parameter_that_belongs_to_no_stage_is_refused_in_a_pipeline():
+    model = initialized(Llama)
     model.shift = nn.Parameter(torch.zeros(4))
     model.keep_only(SHAPE.module_names())
     with pytest.raises(UserError, match="shift belongs to no pipeline stage"):
@@ -162,7 +188,7 @@ def test_a_parameter_of_no_stage_is_refused_in_a_pipeline():
         ({"sliding_window": 8}, "LlamaForCausalLM has no model.sliding_window"),
     ],
 )
-def test_a_last_save_that_could_not_be_exported_is_refused_in_the_plan(model, message):
+def test_a_final_checkpoint_that_could_not_be_exported_is_refused_in_the_plan(model, message):
     config = configured(**model)
     make_plan(config, shape := Run(config).shape, 1)
     with pytest.raises(UserError, match=f"last_save_in_hf.*{message}"):
