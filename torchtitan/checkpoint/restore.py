@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch.distributed.checkpoint.stateful import Stateful
@@ -163,7 +163,3 @@ def read_data_position(path: Path, manifest: Manifest, reader: SavedTensors | No
         # The batch size changed at an unknown step, so the history can only begin at this checkpoint.
         history = MixHistory.from_json(history).starting_at(consumed_samples, manifest.step).to_json()
     return history, consumed_samples
-
-
-def saved_position(saved: SavedTensors, manifest: Manifest) -> tuple[list[Any], int]:  # TRANSITIONAL
-    return read_data_position(saved.folder, manifest, saved)

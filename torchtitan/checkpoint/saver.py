@@ -69,7 +69,6 @@ class Saver:
         self.run = run
         self.tokenizer = tokenizer
         self.storage = storage
-        self.folder: Any = storage  # TRANSITIONAL
         self.model = model
         self.states = states
         self.world = world

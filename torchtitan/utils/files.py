@@ -129,9 +129,6 @@ def locked_folder(folder: Path, key: str) -> Iterator[None]:
         yield
 
 
-owning = locked_folder  # TRANSITIONAL
-
-
 def refuse_lfs_pointer(path: Path) -> None:
     with path.open("rb") as file:
         if file.read(24) == b"version https://git-lfs.":

@@ -1,2 +1,0 @@
-# TRANSITIONAL
-from torchtitan.checkpoint.start import ONE_TIME_KEYS, without_one_time_keys  # noqa: F401
