@@ -3,8 +3,9 @@
 Read `saver.py` first, and then `start.py`.
 
     saving     saver.py takes a snapshot, writer.py writes it in DCP's format, and the manifest commits it
-    resuming   start.py chooses a checkpoint, compatibility.py checks it against the config, restore.py loads it
-    shared     storage.py is the only module that touches checkpoint files; manifest.py describes and verifies them;
+    resuming   start.py chooses a checkpoint, compatibility.py checks it against the config, restore.py loads it;
+               assets.py takes the tokenizer and the chat template from it
+    shared     storage.py reads, writes, commits and archives the files; manifest.py describes and verifies them;
                state.py and nested_state.py map state dicts to DCP's tensors and back
 
 To checkpoint new state, give a callback a `state_dict`. To forbid or log a config change at a resume, edit

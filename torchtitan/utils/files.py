@@ -88,16 +88,13 @@ def commit(renames: Mapping[Path, Path]) -> None:
 @contextmanager
 def staging(final: Path) -> Iterator[Path]:
     """A hidden path next to `final`, to write a file to and then `commit`. If it is not committed, it is deleted."""
-    staged = draft_of(final)
+    # The name depends on the host, because on some shared file systems a lock does not exclude other hosts.
+    host_hash = zlib.crc32(os.fsencode(socket.gethostname()))
+    staged = final.with_name(f".{final.name}.{host_hash:08x}.draft")
     try:
         yield staged
     finally:
         staged.unlink(missing_ok=True)
-
-
-def draft_of(path: Path) -> Path:  # TRANSITIONAL: becomes part of `staging`
-    # The name depends on the host, because on some shared file systems a lock does not exclude other hosts.
-    return path.with_name(f".{path.name}.{zlib.crc32(os.fsencode(socket.gethostname())):08x}.draft")
 
 
 def write_atomically(path: Path, content: bytes) -> None:

@@ -1,2 +1,0 @@
-# TRANSITIONAL
-from torchtitan.checkpoint.compatibility import compatibility_errors as refusals  # noqa: F401
