@@ -15,6 +15,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from torchtitan.data.chat.template import ChatTemplate
 from torchtitan.data.tokens import cache
 from torchtitan.data.tokens.cache import CacheEntry, DocumentSource
 from torchtitan.data.tokens.encoders import TextEncoder, TokenIdsEncoder
@@ -138,6 +139,28 @@ def test_an_entry_of_format_1_is_verified_and_kept(tmp_path, is_writable, is_cor
     assert all_tokens(corpus) == [256, *b"one", 257, 256, *b"two", 257] and len(reads) == is_corrupt
     assert json.loads(record.read_text())["format_version"] == (2 if is_writable else 1)
     assert (CacheEntry(tmp_path, TextEncoder(byte_tokenizer()), source).find() is not None) == is_writable
+
+
+@pytest.mark.parametrize(
+    ("kind", "row", "key", "content"),
+    [
+        ("text", {"text": "one"}, "63746c673646c7bb8ff0f01c40599d6e", "0001 6f00 6e00 6500 0101"),
+        ("token ids", {"input_ids": [1, 2]}, "5dcb1760fd777110753994866525b505", "01000080 02000000"),
+        (
+            "conversations",
+            {"prompt": "q", "completion": "a"},
+            "66708629ffc236e298bdaa3b68604ec9",
+            "71000000 01010000 61000080 01010080 04000000 02000000 01000000 01000000",
+        ),
+    ],
+)
+def test_each_encoder_keeps_the_released_cache_key_and_bytes(tmp_path, kind, row, key, content):
+    jinja = "{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}"
+    template = ChatTemplate("", {"default": jinja}, byte_tokenizer(), None)
+    options = EncodingOptions(byte_tokenizer(), 258, tmp_path, False, get_chat_template=lambda: template)
+    source = DocumentSource("notes", "text", False, read_documents=lambda reader: reader.read_rows([(1, row)], "row"))
+    open_documents(source, options, kind)
+    assert (tmp_path / f"{key}.tokens").read_bytes() == bytes.fromhex(content)
 
 
 def test_a_second_machine_that_builds_the_same_entry_does_not_corrupt_it(tmp_path, monkeypatch):

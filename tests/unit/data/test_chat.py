@@ -58,9 +58,8 @@ def opened(training, model=None, validation=None):
 def examples_of(corpus):
     """Each example's tokens and labels, sorted."""
     found = []
-    for row in (
-        corpus.row(index, corpus.seq_len) for index in range(corpus.count_rows(corpus.seq_len, drop_last=False))
-    ):
+    for index in range(corpus.count_rows(corpus.seq_len, drop_last=False)):
+        row = corpus.row(index, corpus.seq_len)
         labels = np.where(row.trained, row.tokens.astype(int), -100)
         found += [
             (row.tokens[row.documents == n].tolist(), labels[row.documents == n].tolist()) for n in {*row.documents}
