@@ -304,6 +304,27 @@ def test_state_that_is_not_weight_shaped_is_replicated_on_every_rank(estimate):
     assert sharded == pytest.approx(factors + (alone - factors) / 4)
 
 
+BFLOAT16_STATE_RULE = """
+from torchtitan import register_optimizer
+from torchtitan.optim.rules.muon import Muon
+
+
+class Momentum(Muon):
+    def update(self, weight, gradient, state, group):
+        weight.sub_(state["momentum_buffer"].lerp_(gradient, 0.1), alpha=group["lr"])
+
+
+register_optimizer("Momentum", Momentum)
+"""
+
+
+def test_a_custom_rule_with_bfloat16_state_is_estimated(tmp_path):
+    (tmp_path / "rule.py").write_text(BFLOAT16_STATE_RULE)
+    flags = ["--experimental.custom_import", tmp_path / "rule.py", "--optimizer.name", "Momentum"]
+    result = command("estimate", *flags, "--optimizer.state_dtype", "bfloat16", "--model.n_layers", 1)
+    assert result.returncode == 0, result.stderr
+
+
 def test_the_search_tries_what_saves_memory_and_marks_what_changes_the_numbers(estimate):
     job = ["--job.config_file", "llama3_8b", "--training.global_batch_size", 1]
     best, offloaded = estimate(*job, "--memory_gib", 80)["layouts"]

@@ -8,8 +8,7 @@ from tests.support.jobs import ROOT
 from torchtitan.config.manager import load_config
 from torchtitan.errors import UserError
 from torchtitan.parallel.context import deal_positions
-from torchtitan.parallel.schedule_file import read_schedule
-from torchtitan.parallel.stages import balance
+from torchtitan.parallel.stages import balance, read_schedule
 from torchtitan.plan import make_plan
 from torchtitan.run import Run
 

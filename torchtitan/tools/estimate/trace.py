@@ -20,7 +20,7 @@ from torchtitan.errors import UserError
 from torchtitan.models.decoder import Decoder
 from torchtitan.models.experts import Experts
 from torchtitan.models.rope import rotations
-from torchtitan.parallel.activation_checkpoint import apply_activation_checkpointing
+from torchtitan.parallel.compile import apply_activation_checkpointing
 from torchtitan.parallel.experts import ExpertCost
 
 # Meta tensors take no memory. With this many tokens, whatever does not grow with the batch rounds to 0 bytes per token.

@@ -153,8 +153,13 @@ def _measure_update(group: ParamGroup, shape: torch.Size, dtype: torch.dtype) ->
         state = {"step": torch.ones(()), **group.rule.make_state(weight, group.options)}
         weight_and_state = memory.live_bytes
         memory.peak_bytes = weight_and_state
+        values, state_values = weight, state
+        if any(tensor.ndim and tensor.dtype != dtype for tensor in state.values()):
+            # A rule need not handle mixed dtypes, because training passes it float32 copies of bfloat16 tensors.
+            values = weight.float()
+            state_values = {key: each.float() if each.dtype == torch.bfloat16 else each for key, each in state.items()}
         with suppress(*NEEDS_VALUES):
             # The gradient counts as a temporary, because the rule gets a clipped copy of it.
-            group.rule.update(weight, torch.empty_like(weight), state, group.options)
+            group.rule.update(values, torch.empty_like(values), state_values, group.options)
     temporaries = memory.peak_bytes - weight_and_state
     return UpdateMemory(temporaries, weight_and_state, weight.nbytes, group.rule.needs_whole_matrix)

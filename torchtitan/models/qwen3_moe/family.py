@@ -1,4 +1,0 @@
-# TRANSITIONAL
-from torchtitan.models.families.qwen3_moe import FLAVORS
-
-__all__ = ["FLAVORS"]
