@@ -1,4 +1,4 @@
-"""What a job asks of the hub must not grow with its ranks or workers."""
+"""A job's requests to the Hub must not grow with its ranks or workers."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from tests.support.hub import mock_hub
 from torchtitan.data.loader import Loader
-from torchtitan.utils import once
+from torchtitan.utils.store import JobStore
 
 SIZES = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 FROM_THE_HUB = dict.fromkeys(f"model.{key}" for key in ("dim", "n_layers", "n_heads", "n_kv_heads", "ffn_hidden_dim"))
@@ -55,14 +55,14 @@ def with_a_cache_of_its_own(folder, slow_seconds):
             time.sleep(slow_seconds)
         return next_batch(loader)
 
-    def in_turn(results, key, work, real=once._Results.work_if_first):
+    def in_worst_order(store, key, work, real=JobStore.compute_if_first):
         is_first = first_key.setdefault("key", key) == key
         if slow_seconds and is_first == (os.environ["RANK"] == "1"):
             time.sleep(0.3)
-        real(results, key, work)
+        real(store, key, work)
 
     first_key = {}
-    Loader.next_batch, once._Results.work_if_first = slow_batch, in_turn
+    Loader.next_batch, JobStore.compute_if_first = slow_batch, in_worst_order
 
 
 def test_more_ranks_and_workers_make_no_more_requests_and_a_slow_read_is_no_hang(jobs, tmp_path, monkeypatch):

@@ -86,7 +86,7 @@ class ValidationBatches(Dataset):
 
     def __init__(
         self,
-        corpora: Sequence[RowDataset | Any],  # TRANSITIONAL Any
+        corpora: Sequence[RowDataset],
         seq_len: int,
         rows: int,
         max_sequences: int | None,

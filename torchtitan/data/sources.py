@@ -93,7 +93,7 @@ class Source(ABC):
 class ShuffledCorpus(Source):
     """A source on disk. Each epoch visits every whole sample once, in a new order."""
 
-    def __init__(self, name: str, corpus: RowDataset | Any, seq_len: int, key: str) -> None:  # TRANSITIONAL Any
+    def __init__(self, name: str, corpus: RowDataset, seq_len: int, key: str) -> None:
         self.name = name
         self.corpus = corpus
         self.seq_len = seq_len

@@ -8,7 +8,7 @@ import posixpath
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,7 +19,7 @@ from torchtitan.data.files.rows import BadRow, RowKind, columns_to_read, get_fie
 from torchtitan.errors import JobError, UserError
 from torchtitan.utils.files import user_path
 from torchtitan.utils.log import logger
-from torchtitan.utils.once import once
+from torchtitan.utils.store import once
 
 T = TypeVar("T")
 
@@ -66,10 +66,8 @@ class StreamedDataset:
     def open(self) -> Any:
         """The library's IterableDataset. Its files are listed only once, for all ranks and their workers."""
         if self._pickled_stream is None:
-            delays = RETRY_DELAYS[:_RETRIES_AT_STARTUP]
-            self._pickled_stream, _ = self._once_per_job(
-                "files", lambda: self.with_retries(self._resolve_files, delays)
-            )
+            resolve = partial(self.with_retries, self._resolve_files, RETRY_DELAYS[:_RETRIES_AT_STARTUP])
+            self._pickled_stream, _ = self._once_per_job("files", resolve)
         if os.getpid() not in self._stream_by_pid:
             self._stream_by_pid = {os.getpid(): pickle.loads(self._pickled_stream)}
         return self._stream_by_pid[os.getpid()]

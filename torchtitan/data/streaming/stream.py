@@ -47,11 +47,9 @@ class Stream(Source):
     is_stream = True
 
     def __init__(
-        self, streamed: StreamedDataset, encoder: Any, config: TrainingConfig, key: str, ids_below: int | None = None
+        self, streamed: StreamedDataset, encoder: TextEncoder | TokenIdsEncoder, config: TrainingConfig, key: str
     ) -> None:
         self.streamed = streamed
-        if ids_below is not None:  # TRANSITIONAL
-            encoder = TokenIdsEncoder(ids_below) if ids_below else TextEncoder(encoder)
         self.encoder = encoder
         self.config = config
         self.key = key

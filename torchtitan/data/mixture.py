@@ -1,2 +1,0 @@
-# TRANSITIONAL
-Mixture = list

@@ -1,4 +1,0 @@
-# TRANSITIONAL
-from torchtitan.data.sources import Row
-
-__all__ = ["Row"]

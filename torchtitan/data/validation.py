@@ -1,4 +1,0 @@
-# TRANSITIONAL
-from torchtitan.data.batches import ValidationBatches
-
-__all__ = ["ValidationBatches"]
