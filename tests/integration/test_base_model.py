@@ -19,7 +19,7 @@ from torchtitan import summary
 from torchtitan.cli import export, generate
 from torchtitan.errors import JobError, UserError
 from torchtitan.hf import exporting
-from torchtitan.models.llama.family import FLAVORS, LlamaFormat
+from torchtitan.models.families.llama import FLAVORS, LlamaFormat
 from torchtitan.models.registry import read_folder
 from torchtitan.models.shape import Shape
 from torchtitan.tools.saved_model import load_model, resolve_saved_model

@@ -5,8 +5,9 @@
 
 from pathlib import Path
 
-from torchtitan.checkpoint.manifest import BASE_FOLDER, MANIFEST_FILE, TOKENIZER_FOLDER
+from torchtitan.checkpoint.manifest import BASE_FOLDER, TOKENIZER_FOLDER
 from torchtitan.checkpoint.start import Start
+from torchtitan.checkpoint.storage import MANIFEST_FILE
 from torchtitan.config.schema import CheckpointConfig, ModelConfig
 from torchtitan.data.chat.template import ChatTemplate, templates_in
 from torchtitan.errors import UserError
@@ -122,7 +123,7 @@ def _overriding_saved_templates(
     if not (manifest and start.path and manifest.tokenizer_fingerprint == tokenizer.fingerprint):
         return {}
     saved_keys = manifest.config["model"]
-    was_tuned = saved_keys.get("chat_template") or manifest.run.data.get("has_conversations")
+    was_tuned = saved_keys.get("chat_template") or manifest.run.data["has_conversations"]
     keeps_tokenizer_path = model.tokenizer_path in (None, saved_keys.get("tokenizer_path"))
     saved_sources = templates_in(start.path / BASE_FOLDER)
     if not tokenizer_sources or (was_tuned and keeps_tokenizer_path and saved_sources != tokenizer_sources):

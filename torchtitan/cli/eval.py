@@ -10,10 +10,10 @@ from contextlib import redirect_stdout
 from torchtitan.cli.arguments import Parser
 from torchtitan.cli.launch import local_world_size
 from torchtitan.config.manager import resolve
+from torchtitan.config.parsing import read_flags
 from torchtitan.config.schema import Config
-from torchtitan.config.settings import read_flags
+from torchtitan.distributed.failures import explaining_out_of_memory
 from torchtitan.distributed.launcher import end_with_launcher, exit_now, launch, report_failure
-from torchtitan.distributed.out_of_memory import explaining_out_of_memory
 from torchtitan.distributed.ranks import Ranks, logging_ranks
 from torchtitan.errors import UserError
 from torchtitan.metrics.record import ValidationRecord

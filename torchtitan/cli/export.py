@@ -6,8 +6,8 @@ from pathlib import Path
 
 from torchtitan.cli.arguments import Parser, number
 from torchtitan.errors import JobError, UserError
-from torchtitan.utils.extensions import import_custom
 from torchtitan.utils.log import log_to_console, logger
+from torchtitan.utils.plugins import import_custom
 
 
 def main(arguments: Sequence[str]) -> int:

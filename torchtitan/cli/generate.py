@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout
 
 from torchtitan.cli.arguments import Parser, number
-from torchtitan.distributed.out_of_memory import explaining_out_of_memory
+from torchtitan.distributed.failures import explaining_out_of_memory
 from torchtitan.errors import UserError
-from torchtitan.utils.extensions import import_custom
 from torchtitan.utils.files import is_unicode
 from torchtitan.utils.log import log_to_console, printable
+from torchtitan.utils.plugins import import_custom
 
 _OUT_OF_MEMORY_ADVICE = (
     "`generate` holds the whole model on one device, at 2 bytes a parameter with --dtype bfloat16 and 4 with float32. "

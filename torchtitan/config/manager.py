@@ -29,7 +29,7 @@ from torchtitan.config.schema import KEYS, Config
 from torchtitan.config.sections import REGISTERED, registered_keys, section_names
 from torchtitan.config.upstream import RENAMED, UPSTREAM_ONLY_KEYS, Translator
 from torchtitan.errors import UserError, did_you_mean, refuse
-from torchtitan.utils.extensions import import_custom
+from torchtitan.utils.plugins import import_custom
 
 _PLUGIN_KEY = "experimental.custom_import"
 _SOURCES_KEY = "training.sources"

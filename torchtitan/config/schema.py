@@ -14,7 +14,6 @@ from torchtitan.utils.files import user_path
 
 DType = Literal["float32", "bfloat16"]
 OPTIMIZERS = ["AdamW", "Adam", "Muon"]  # register_optimizer adds to this
-CLIPPING_ROUTES = list(ROUTE_TRAITS)  # TRANSITIONAL
 _OPTIMIZERS_BY_LOWERCASE = {name.lower(): name for name in OPTIMIZERS}
 OptimizerName = Annotated[str, AfterValidator(lambda name: _OPTIMIZERS_BY_LOWERCASE.get(name.lower(), name))]
 PipelineSchedule = Literal[

@@ -20,7 +20,6 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from torchtitan.checkpoint.exchange import Alone
 from torchtitan.checkpoint.manifest import BASE_FOLDER, TOKENIZER_FOLDER, Manifest
 from torchtitan.checkpoint.state import SavedTensors
 from torchtitan.distributed.host import HostGroup
@@ -29,8 +28,7 @@ from torchtitan.hf.base_model import BASE_FILES, parse_json_file
 from torchtitan.hf.importing import INDEX_FILE, SINGLE_FILE, hf_tensor_sizes
 from torchtitan.models.decoder import OUTPUT_WEIGHT
 from torchtitan.models.hugging_face import HuggingFaceFormat
-from torchtitan.models.portability import hugging_face_format
-from torchtitan.models.registry import is_registered, saved_shape
+from torchtitan.models.registry import hugging_face_format, is_registered, saved_shape
 from torchtitan.tokenizers.loading import find_tokenizer
 from torchtitan.tokenizers.settings import GENERATION_FILE, MODEL_CONFIG_FILE
 from torchtitan.utils.files import commit, flush_to_disk, write_atomically
@@ -53,7 +51,7 @@ def export_checkpoint(
 
     The ranks of `host` divide the shards among them. Returns the files that this rank wrote, relative to `out`.
     """
-    host = host or Alone()
+    host = host or HostGroup.single_process()
     manifest = host.on_first(lambda: Manifest.read(checkpoint))
     family = manifest.run.architecture
     mapping = hugging_face_format(family, saved_shape(family, manifest.run.shape))

@@ -15,8 +15,7 @@ from torchtitan.errors import UserError
 from torchtitan.hf.base_model import BASE_FILES
 from torchtitan.models.decoder import EMBEDDING_WEIGHT, OUTPUT_WEIGHT
 from torchtitan.models.hugging_face import HuggingFaceFormat
-from torchtitan.models.portability import mapping_problems
-from torchtitan.models.registry import architecture, read_folder
+from torchtitan.models.registry import architecture, mapping_problems, read_folder
 from torchtitan.models.shape import ADJUSTABLE, Shape
 from torchtitan.tokenizers.base import Tokenizer
 from torchtitan.tokenizers.loading import find_tokenizer

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from torchtitan.build import build_executor, build_model, build_parts, build_validator, joined_world, materialize
-from torchtitan.checkpoint.identity import RunIdentity, describe_tokenizer
-from torchtitan.checkpoint.manager import check_start
-from torchtitan.checkpoint.manifest import MANIFEST_FILE, Manifest
+from torchtitan.checkpoint.compatibility import check_start
+from torchtitan.checkpoint.manifest import Manifest, RunIdentity, describe_tokenizer
 from torchtitan.checkpoint.restore import restore
 from torchtitan.checkpoint.state import ModelState
+from torchtitan.checkpoint.storage import MANIFEST_FILE
 from torchtitan.config.schema import KEYS, Config, DatasetConfig, TrainingConfig
 from torchtitan.distributed.device import device_name
 from torchtitan.distributed.world import World

@@ -10,12 +10,11 @@ from typing import Any
 
 import torch
 
-from torchtitan.checkpoint.exchange import Alone
-from torchtitan.checkpoint.folder import CheckpointFolder
-from torchtitan.checkpoint.manifest import DCP_METADATA_FILE, MANIFEST_FILE, TOKENIZER_FOLDER, Manifest
+from torchtitan.checkpoint.manifest import TOKENIZER_FOLDER, Manifest
 from torchtitan.checkpoint.restore import restore
 from torchtitan.checkpoint.start import Start
 from torchtitan.checkpoint.state import ModelState
+from torchtitan.checkpoint.storage import DCP_METADATA_FILE, MANIFEST_FILE, open_storage
 from torchtitan.config.schema import Config
 from torchtitan.distributed.host import HostGroup
 from torchtitan.errors import UserError, refuse
@@ -63,13 +62,13 @@ def verify_step_folder(folder: Path, host: HostGroup | None = None) -> Manifest:
     if not folder.exists():
         raise UserError(f"{folder} does not exist.")
     if not (folder / MANIFEST_FILE).exists():
-        parents = [CheckpointFolder(path) for path in (folder, folder / "checkpoint")]
-        newest = next((parent.of_step(step) for parent in parents for step in parent.steps()), None)
+        storages = [open_storage(path) for path in (folder, folder / "checkpoint")]
+        newest = next((storage.checkpoint(step).path for storage in storages for step in storage.steps()), None)
         hint = f"Name one step, such as {newest}." if newest else f"It has no {MANIFEST_FILE}."
         if (folder / DCP_METADATA_FILE).exists():
             hint += " To convert another trainer's checkpoint, use initial_load_path with create_seed_checkpoint."
         raise UserError(f"{folder} is not a step folder. {hint}")
-    ranks = host or Alone()
+    ranks = host or HostGroup.single_process()
     manifest = Manifest.read(folder)
     ranks.on_all(lambda: manifest.verify(folder, ranks.rank, ranks.size))
     return manifest

@@ -9,7 +9,7 @@ from typing import Any
 
 from torchtitan.errors import UserError
 from torchtitan.utils.files import MEBIBYTE, user_path, write_atomically
-from torchtitan.utils.once import is_sharing, once
+from torchtitan.utils.store import is_sharing, once
 
 _MAX_FILE_BYTES = 256 * MEBIBYTE
 _MAX_BYTES_THROUGH_STORE = 64 * MEBIBYTE
