@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from torchtitan.checkpoint.storage import DCP_METADATA_FILE, MANIFEST_FILE, CheckpointFiles, open_checkpoint
+from torchtitan.checkpoint.storage import MANIFEST_FILE, CheckpointFiles, open_checkpoint
 from torchtitan.config.schema import Config
 from torchtitan.data.mix_history import HistoryJson
 from torchtitan.errors import JobError, UserError
@@ -31,7 +31,6 @@ TOKENIZER_FOLDER = "tokenizer"
 BASE_FOLDER = "base"  # the files, other than weights, of the Hugging Face model that the run started from
 
 FileRecord = list[int]  # [size in bytes, CRC-32]
-_TRANSITIONAL = DCP_METADATA_FILE  # TRANSITIONAL: importers take it from storage.py
 
 
 class CorruptCheckpoint(UserError):

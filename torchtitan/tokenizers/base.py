@@ -162,20 +162,3 @@ class Tokenizer(ABC):
     def transformers_mismatch(self) -> str | None:
         """Explains why AutoTokenizer may encode text differently, or returns None if there is no known reason."""
         return None
-
-    # TRANSITIONAL
-    def cut(self, blocks: Iterable[str]) -> Iterator[str]:
-        return self.split_document(blocks)
-
-    # TRANSITIONAL
-    def encode_pieces(self, texts: Sequence[str]) -> list[np.ndarray]:
-        return self.encode_batch(texts)
-
-    # TRANSITIONAL
-    def markers(self) -> dict[str, str]:
-        return self.bos_eos_tokens()
-
-    # TRANSITIONAL
-    @property
-    def special(self) -> dict[str, int]:
-        return self.special_tokens

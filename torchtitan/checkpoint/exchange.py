@@ -1,4 +1,0 @@
-# TRANSITIONAL
-from torchtitan.distributed.host import HostGroup
-
-Alone = HostGroup.single_process

@@ -1,2 +1,0 @@
-# TRANSITIONAL
-from torchtitan.checkpoint.compatibility import check_start  # noqa: F401
