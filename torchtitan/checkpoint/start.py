@@ -167,6 +167,23 @@ def choose_rollback(storage: CheckpointStorage, step: int, host: "HostGroup") ->
     )
 
 
+def verify_step_folder(folder: Path, host: "HostGroup | None" = None) -> Manifest:
+    """Verify a checkpoint of ours that was named on the command line. The ranks of `host` share the reading."""
+    from torchtitan.distributed.host import HostGroup  # imports torch
+
+    checkpoint = open_checkpoint(folder)
+    if checkpoint.exists(MANIFEST_FILE):
+        return _verified_manifest(folder, host or HostGroup.single_process())
+    if not folder.exists():
+        raise UserError(f"{folder} does not exist.")
+    storages = [open_storage(path) for path in (folder, folder / "checkpoint")]
+    newest = next((storage.checkpoint(step).path for storage in storages for step in storage.steps()), None)
+    hint = f"Name one step, such as {newest}." if newest else f"It has no {MANIFEST_FILE}."
+    if checkpoint.exists(DCP_METADATA_FILE):
+        hint += " To convert another trainer's checkpoint, use initial_load_path with create_seed_checkpoint."
+    raise UserError(f"{folder} is not a step folder. {hint}")
+
+
 def archive_abandoned_checkpoints(start: Start, storage: CheckpointStorage, attachments: Iterable[Path]) -> bool:
     """Archive `start.steps_to_archive()` with copies of the attached files, and return whether there were any.
 
@@ -280,8 +297,7 @@ def _verify(candidate: Start, host: "HostGroup") -> Start:
     manifest = None
     # A config.toml without a manifest is a corrupt checkpoint of ours, and not another program's.
     if host.on_first(lambda: checkpoint.exists(MANIFEST_FILE) or checkpoint.exists(CONFIG_FILE)):
-        manifest = host.on_first(lambda: Manifest.read(path))
-        host.on_all(lambda: manifest.verify(path, host.rank, host.size))
+        manifest = _verified_manifest(path, host)
     else:
         host.on_all(lambda: readers.append(_open_foreign_checkpoint(path)))
     has_only_weights = manifest is None or manifest.weights_only
@@ -301,6 +317,12 @@ def _verify(candidate: Start, host: "HostGroup") -> Start:
             "away, and start a new run from it with checkpoint.initial_load_path."
         )
     return replace(candidate, manifest=manifest, weights_only=has_only_weights, open_readers=readers)
+
+
+def _verified_manifest(path: Path, host: "HostGroup") -> Manifest:
+    manifest = host.on_first(lambda: Manifest.read(path))
+    host.on_all(lambda: manifest.verify(path, host.rank, host.size))
+    return manifest
 
 
 def _require_checkpoint(initial_load_path: Path) -> None:
