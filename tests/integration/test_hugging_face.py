@@ -118,7 +118,7 @@ def test_a_model_trained_here_opens_in_transformers_and_gives_our_loss(jobs, tmp
     capsys.readouterr()
     for folder in (step, tmp_path / "out"):
         generate.main([str(folder), "--prompt", "The value", "--max_new_tokens", "12", "--temperature", "0"])
-        assert capsys.readouterr().out.endswith(expected + "\n")
+        assert capsys.readouterr().out == expected + "\n"
 
 
 @pytest.mark.parametrize(

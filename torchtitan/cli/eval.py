@@ -55,7 +55,7 @@ def _check_config(config: Config, flags: Sequence[str]) -> None:
 
 
 def _evaluate(location: str, config: Config, ranks: Ranks) -> ValidationRecord:
-    from torchtitan.tools.evaluation import evaluate  # imports torch, so a bad flag is reported before this
+    from torchtitan.tools.evaluation import evaluate  # late, so that a bad flag is reported before torch loads
 
     try:
         with explaining_out_of_memory(_OUT_OF_MEMORY_ADVICE):

@@ -21,9 +21,9 @@ def main(arguments: Sequence[str]) -> int:
     log_to_console()
     import_custom(options.custom_import)
 
-    # These import torch, so a bad flag is reported first.
+    # Imported late, so that a bad flag is reported before torch loads.
+    from torchtitan.checkpoint.start import verify_step_folder
     from torchtitan.hf.exporting import export_checkpoint, roll_back_killed_exports
-    from torchtitan.tools.saved_model import verify_step_folder
 
     out = options.out.resolve()
     is_new = not out.exists()

@@ -12,9 +12,9 @@ import torch
 
 from torchtitan.checkpoint.manifest import TOKENIZER_FOLDER, Manifest
 from torchtitan.checkpoint.restore import restore
-from torchtitan.checkpoint.start import Start
+from torchtitan.checkpoint.start import Start, verify_step_folder
 from torchtitan.checkpoint.state import ModelState
-from torchtitan.checkpoint.storage import DCP_METADATA_FILE, MANIFEST_FILE, open_storage
+from torchtitan.checkpoint.storage import MANIFEST_FILE
 from torchtitan.config.schema import Config
 from torchtitan.distributed.host import HostGroup
 from torchtitan.errors import UserError, refuse
@@ -55,23 +55,6 @@ def resolve_saved_model(location: str, config: Config | None = None, host: HostG
         values["model.tie_embeddings"] = shape.tie_embeddings  # config.json can be wrong about it
     config = config.with_values(values | _tokenizer_values(config, folder, start.manifest))
     return Run(config, start, complete_shape(asdict(shape), config.model, None, type(shape)))
-
-
-def verify_step_folder(folder: Path, host: HostGroup | None = None) -> Manifest:
-    """Checks every file of a checkpoint against its checksum. The ranks of `host` divide the files among them."""
-    if not folder.exists():
-        raise UserError(f"{folder} does not exist.")
-    if not (folder / MANIFEST_FILE).exists():
-        storages = [open_storage(path) for path in (folder, folder / "checkpoint")]
-        newest = next((storage.checkpoint(step).path for storage in storages for step in storage.steps()), None)
-        hint = f"Name one step, such as {newest}." if newest else f"It has no {MANIFEST_FILE}."
-        if (folder / DCP_METADATA_FILE).exists():
-            hint += " To convert another trainer's checkpoint, use initial_load_path with create_seed_checkpoint."
-        raise UserError(f"{folder} is not a step folder. {hint}")
-    ranks = host or HostGroup.single_process()
-    manifest = Manifest.read(folder)
-    ranks.on_all(lambda: manifest.verify(folder, ranks.rank, ranks.size))
-    return manifest
 
 
 def _hugging_face_model(folder: Path, preferred_family: str) -> tuple[str, Shape]:
