@@ -45,8 +45,17 @@ def take(loaders, steps):
     return support.take(loaders, steps).inputs
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize(("files", "kind", "batch"), [(1, "jsonl", 6), (4, "parquet", 12), (33, "jsonl", 6)])
+@pytest.mark.parametrize(
+    ("files", "kind", "batch", "workers"),
+    [
+        (1, "jsonl", 6, 0),
+        (4, "parquet", 12, 0),
+        (33, "jsonl", 6, 0),
+        (1, "jsonl", 6, 2),
+        pytest.param(4, "parquet", 12, 2, marks=pytest.mark.full),
+        pytest.param(33, "jsonl", 6, 2, marks=pytest.mark.full),
+    ],
+)
 def test_resuming_with_other_ranks_is_exact_through_several_passes(tmp_path, files, kind, batch, workers):
     settings = write_documents(tmp_path, files, kind=kind)
     expected = take(loaders(settings, batch=batch), 100)
