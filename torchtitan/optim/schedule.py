@@ -138,14 +138,3 @@ class SchedulerContainer:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """An empty state restarts the schedule."""
         self._set_steps_done(state.get("last_epoch", 0))
-
-
-class make_schedule:  # TRANSITIONAL
-    def __init__(self, config: Config) -> None:
-        self.config, self.factor = config, build_schedule(config)
-
-    def __call__(self, step: int) -> float:
-        return self.factor(step)
-
-    def notices(self) -> Iterator[str]:
-        return schedule_notices(self.config)

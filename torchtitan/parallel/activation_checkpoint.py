@@ -1,2 +1,0 @@
-# TRANSITIONAL
-from torchtitan.parallel.compile import apply_activation_checkpointing as apply_activation_checkpointing
