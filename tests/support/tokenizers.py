@@ -1,4 +1,4 @@
-"""Small real tokenizers, trained on the spot."""
+"""Small real tokenizers, trained when a test needs them."""
 
 import base64
 import json
@@ -24,7 +24,7 @@ def byte_level(size=400, special=("<|endoftext|>",)):
 
 
 def sentencepiece_style():
-    """As Llama 2's tokenizer.json: no splitting into words, and a space put before the text."""
+    """Like Llama 2's tokenizer.json: it does not split into words, and it adds a prefix space."""
     tokenizer = tokenizers.Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
     trainer = trainers.BpeTrainer(vocab_size=400, special_tokens=["<s>", "</s>"], initial_alphabet=list(set(CHINESE)))
@@ -49,7 +49,7 @@ def metaspace():
 
 
 def spanning_words():
-    """A byte-level BPE that does not look for words."""
+    """A byte-level BPE that does not split into words."""
     trainer = trainers.BpeTrainer(
         vocab_size=500, special_tokens=["<s>", "</s>"], initial_alphabet=pre_tokenizers.ByteLevel.alphabet()
     )
@@ -58,7 +58,7 @@ def spanning_words():
 
 
 def _counted_pieces():
-    """The library's Unigram and WordPiece trainers give another vocabulary each time, so these two use counts."""
+    """The library's Unigram and WordPiece trainers are not deterministic, so those vocabularies come from counts."""
     words = ["▁" + word for word in TEXT[:20_000].split()]
     pieces = Counter(word[at : at + size] for word in words for size in (2, 3, 4) for at in range(len(word) - size + 1))
     return dict(pieces.most_common(250)) | dict.fromkeys(sorted(set(TEXT + AWKWARD + CHINESE + "▁") - {" "}), 1)
@@ -87,7 +87,7 @@ def word_piece():
 
 
 def write_folder(folder, files):
-    """Each file is text, a tokenizer, or JSON."""
+    """Writes files given by name. A value is text, a tokenizer, or anything that JSON can hold."""
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         text = content.to_str() if isinstance(content, tokenizers.Tokenizer) else content
@@ -96,7 +96,7 @@ def write_folder(folder, files):
 
 
 def added_token(content, **flags):
-    """As transformers 4 lists one in added_tokens_decoder."""
+    """An entry of added_tokens_decoder, as transformers 4 writes it."""
     return (
         {"content": content}
         | dict.fromkeys(("lstrip", "normalized", "rstrip", "single_word", "special"), False)

@@ -1,6 +1,6 @@
 """Every dense-Llama key of four versions of upstream torchtitan, as "section key=value ..." lines.
 
-Values are upstream's defaults, but for a small model and a few that a test needs to see arrive.
+Values are upstream's defaults, except for a small model and a few values that a test checks.
 """
 
 import tomli
