@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from torchtitan.config.sections import register_config as register_config
     from torchtitan.data.catalog import register_dataset as register_dataset
     from torchtitan.metrics.record import StepRecord as StepRecord
+    from torchtitan.models.head import register_loss as register_loss
     from torchtitan.models.loss_terms import add_loss as add_loss
-    from torchtitan.models.objective import register_loss as register_loss
     from torchtitan.models.registry import register_model as register_model
     from torchtitan.optim.clipping.routes import register_route as register_route
     from torchtitan.optim.rules.base import UpdateRule as UpdateRule

@@ -5,7 +5,7 @@ import os
 import sys
 
 from torchtitan.errors import UserError, did_you_mean, explain
-from torchtitan.utils.log import allow_any_text, print_error
+from torchtitan.utils.log import allow_unicode_output, print_error
 
 COMMANDS = {
     "train": "Train, alone or under torchrun.",
@@ -23,7 +23,7 @@ COMMANDS = {
 
 
 def main() -> None:
-    allow_any_text()
+    allow_unicode_output()
     name, *arguments = sys.argv[1:] or ["--help"]
     if name in ("-h", "--help"):
         print("usage: torchtitan COMMAND [--help]\n")

@@ -18,7 +18,7 @@ from torchtitan.checkpoint.manifest import describe_run
 from torchtitan.checkpoint.restore import CALLBACKS_ENTRY, CLIPPING_ENTRY, SPIKES_ENTRY, restore_on_all_ranks
 from torchtitan.checkpoint.saver import HasState, Saver
 from torchtitan.checkpoint.start import Start, choose_start
-from torchtitan.checkpoint.state import ModelState, SavedTensors
+from torchtitan.checkpoint.state import CheckpointReader, ModelState
 from torchtitan.checkpoint.storage import open_storage
 from torchtitan.config.layout import Layout, resolve_layout
 from torchtitan.config.schema import CommConfig, Config
@@ -26,18 +26,18 @@ from torchtitan.data.batches import Boundaries, ValidationBatches
 from torchtitan.data.loader import Loader
 from torchtitan.data.preparation import Data
 from torchtitan.distributed.device import emulates_bfloat16, set_determinism
-from torchtitan.distributed.joining import process_group
-from torchtitan.distributed.lost_ranks import explaining_lost_ranks
+from torchtitan.distributed.failures import explain_lost_ranks
 from torchtitan.distributed.ranks import Ranks
-from torchtitan.distributed.signals import listening_for_stop
+from torchtitan.distributed.signals import handle_stop_signals
+from torchtitan.distributed.startup import process_group
 from torchtitan.distributed.world import World
 from torchtitan.errors import refuse
-from torchtitan.hf.base_model import carried_files
+from torchtitan.hf.base_model import base_model_files
 from torchtitan.metrics.profiling import profiling
 from torchtitan.metrics.record import BUILT_IN_FIELDS, TrainState
 from torchtitan.metrics.reporter import Reporter
 from torchtitan.models.decoder import Decoder
-from torchtitan.models.objective import OBJECTIVE_TERMS, Objective
+from torchtitan.models.head import OBJECTIVE_TERMS, Objective
 from torchtitan.models.registry import architecture
 from torchtitan.models.shape import Shape
 from torchtitan.optim.container import OptimizerContainer
@@ -45,7 +45,7 @@ from torchtitan.optim.groups import freeze
 from torchtitan.optim.schedule import SchedulerContainer, build_schedule
 from torchtitan.outputs import Outputs, lock_outputs
 from torchtitan.parallel.compile import apply_checkpointing_and_compile
-from torchtitan.parallel.context import SequenceSplit
+from torchtitan.parallel.context import SequenceSharding
 from torchtitan.parallel.executor import Executor, LocalExecutor
 from torchtitan.parallel.experts import apply_expert_parallel, expert_fsdp_units
 from torchtitan.parallel.float8 import apply_float8
@@ -56,8 +56,8 @@ from torchtitan.plan import Plan
 from torchtitan.run import Inputs, Run
 from torchtitan.summary import log_start
 from torchtitan.trainer import Trainer
-from torchtitan.utils.extensions import import_custom
 from torchtitan.utils.log import logger
+from torchtitan.utils.plugins import import_custom
 from torchtitan.validator import Validator
 
 
@@ -68,7 +68,7 @@ def build_trainer(config: Config) -> Iterator[Trainer]:
         enter = stack.enter_context  # what is entered stays open until the run ends
         host, device = world.host, world.device
         storage = open_storage(config.checkpoint_folder)
-        host.on_first(lambda: enter(lock_outputs(config, storage)))  # before reading what another job could change
+        host.on_rank_zero(lambda: enter(lock_outputs(config, storage)))  # before reading what another job could change
 
         # Resolve the run. Everything that can refuse it comes before any weight takes memory.
         run = Run(config, choose_start(config, host))
@@ -83,7 +83,9 @@ def build_trainer(config: Config) -> Iterator[Trainer]:
         identity = describe_run(config, run.shape, inputs.tokenizer, loader, has_text=not inputs.only_tokens)
         check_start(start, config, identity, None if inputs.only_tokens else inputs.tokenizer)
         template = run.chat_template if loader.has_conversations or config.model.chat_template else None
-        model_files = host.on_first(lambda: carried_files(config, run.model, start, run.configured_tokenizer, template))
+        model_files = host.on_rank_zero(
+            lambda: base_model_files(config, run.model, start, run.configured_tokenizer, template)
+        )
 
         # Build this rank's share of the model, and its optimizer. Weights that will be loaded are not initialized.
         parts = build_parts(config, plan, model, world)
@@ -125,7 +127,7 @@ def build_trainer(config: Config) -> Iterator[Trainer]:
             callbacks=callbacks,
             validator=build_validator(config, inputs, data, executor),
             profile_step=enter(profiling(config.profiling, config.job.folder, world, train_state.step)),
-            stop_request=enter(listening_for_stop()),
+            stop_request=enter(handle_stop_signals()),
         )
         # Callbacks create their state from the loaded weights, so their own saved state is loaded last.
         callbacks.on_build(trainer)
@@ -144,23 +146,23 @@ def joined_world(config: Config) -> Iterator[tuple[Config, World]]:
     with restoring_settings(), ExitStack() as stack:
         enter = stack.enter_context
         set_determinism(config.debug)
-        enter(explaining_lost_ranks(lambda: ("comm.init_timeout_seconds", config.comm.init_timeout_seconds)))
+        enter(explain_lost_ranks(lambda: ("comm.init_timeout_seconds", config.comm.init_timeout_seconds)))
         device = enter(process_group(ranks, config.comm, config.job.folder))
         world = World(layout, device, _with_time_to_compile(config, layout))
-        enter(world.host.sharing_work())
-        enter(explaining_lost_ranks(world.timeout))
+        enter(world.host.deduplicate_work())
+        enter(explain_lost_ranks(world.timeout))
         yield _with_native_compute_type(config, world), world
 
 
 def _restore_function(
     weights: ModelState, model: Decoder, states: dict[str, Stateful], optimizers: OptimizerContainer
-) -> Callable[[Start], SavedTensors | None]:
+) -> Callable[[Start], CheckpointReader | None]:
     """A function that loads a start into the live state: when the job begins, and again at each reload."""
     sizes = model.saved_sizes()
     # A checkpoint from a job with other clipping settings lacks these, and a reload must then reset them.
     initial = [(owner, copy.deepcopy(owner.state_dict())) for owner in (optimizers.route, optimizers.spike_limit)]
 
-    def restore(start: Start) -> SavedTensors | None:
+    def restore(start: Start) -> CheckpointReader | None:
         if start.rolls_back:
             for owner, state in initial:
                 owner.load_state_dict(copy.deepcopy(state))
@@ -230,7 +232,7 @@ def materialize(parts: list[Decoder], config: Config, device: torch.device, seed
 
 
 def build_executor(config: Config, plan: Plan, parts: list[Decoder], world: World) -> Executor:
-    split, objective = SequenceSplit(world, config.parallelism), Objective.of(config)
+    split, objective = SequenceSharding(world, config.parallelism), Objective.of(config)
     if plan.layout.pipeline > 1:
         return PipelineExecutor(parts, world, split, objective, plan.stages)
     return LocalExecutor(parts[0], world, split, objective, in_backward=plan.clipping.in_backward)

@@ -47,9 +47,9 @@ class Outputs:
         self.is_open = False
         self._writes_checkpoints = config.checkpoint.saves
         self._config_has_one_time_keys = any(map(config.sets, ONE_TIME_KEYS))
-        self.folder = world.host.on_first(self._choose_folder)
+        self.folder = world.host.on_rank_zero(self._choose_folder)
         if config.metrics.enable_wandb:
-            world.host.on_first(lambda: bool(import_wandb()))  # so that a missing package is refused at start-up
+            world.host.on_rank_zero(lambda: bool(import_wandb()))  # so that a missing package is refused at start-up
 
     @property
     def _resumed_step(self) -> int:
@@ -77,14 +77,14 @@ class Outputs:
         was_due = step % saved["validation"]["freq"] == 0 or step == saved["training"]["steps"]
         if not (saved["validation"]["enable"] and was_due):
             return False
-        return not self.world.host.on_first(lambda: has_validation(self.folder / METRICS_FILE, step))
+        return not self.world.host.on_rank_zero(lambda: has_validation(self.folder / METRICS_FILE, step))
 
     def open(self) -> list[Sink]:
         """Make the folder and the checkpoints continue from `start`, and return this rank's sinks. Collective."""
         self.is_open = True
-        has_archived = self.world.host.on_first(self._rewind_to_start)
+        has_archived = self.world.host.on_rank_zero(self._rewind_to_start)
         sinks: list[Sink] = []  # not returned from the lambda, which would send them to every rank
-        self.world.host.on_all(lambda: sinks.extend(self._open_sinks(has_archived)))
+        self.world.host.on_all_ranks(lambda: sinks.extend(self._open_sinks(has_archived)))
         return sinks
 
     def restart_from(self, start: Start) -> None:
@@ -114,7 +114,7 @@ class Outputs:
             has_archived = archive_abandoned_checkpoints(self.start, self.storage, [metrics, _config_file(self.folder)])
         # After a crash, the later lines are only work to redo. Otherwise they are kept, in the archive or in a copy.
         needs_copy = not has_archived and (self.start.rolls_back or not step)
-        rewind(metrics, step, checkpointed_metrics, keeps_the_rest=needs_copy)
+        rewind(metrics, step, checkpointed_metrics, keep_later_lines=needs_copy)
         self.write_config()
         return has_archived
 

@@ -26,8 +26,8 @@ from torchtitan.models.registry import architecture, resolve_family, resolve_sha
 from torchtitan.models.shape import Shape
 from torchtitan.plan import Plan, gpu_problems, make_plan
 from torchtitan.tokenizers.base import Tokenizer
-from torchtitan.utils.extensions import import_custom
 from torchtitan.utils.log import logger
+from torchtitan.utils.plugins import import_custom
 
 
 @dataclass(frozen=True)

@@ -10,19 +10,18 @@ from pathlib import Path
 
 import torch
 
-from torchtitan.config.idle import idle_options
+from torchtitan.config.checks import idle_options
+from torchtitan.config.parsing import step_range
 from torchtitan.config.render import to_toml
 from torchtitan.config.schema import Config, TrainingConfig
-from torchtitan.config.step_ranges import step_range
 from torchtitan.data.preparation import Data
 from torchtitan.distributed.device import device_name
 from torchtitan.hf.base_model import stop_ids
 from torchtitan.models.decoder import Decoder
 from torchtitan.models.generation import Sampling, generate
-from torchtitan.models.portability import export_problems
-from torchtitan.models.registry import is_registered
+from torchtitan.models.registry import export_problems, is_registered
 from torchtitan.optim.schedule import schedule_notices
-from torchtitan.optim.spikes import LEAST_SAFE_SIGMA, WARMUP
+from torchtitan.optim.spikes import MIN_SAFE_SIGMA, WARMUP
 from torchtitan.plan import Plan
 from torchtitan.run import Run
 from torchtitan.trainer import Trainer
@@ -69,9 +68,9 @@ def log_start(run: Run, plan: Plan, device: torch.device, model: Decoder, data: 
 
 
 def _skipping_notices(training: TrainingConfig) -> Iterator[str]:
-    if 0 < training.spike_sigma < LEAST_SAFE_SIGMA:
+    if 0 < training.spike_sigma < MIN_SAFE_SIGMA:
         yield (
-            f"With a training.spike_sigma under {LEAST_SAFE_SIGMA}, many ordinary steps are skipped, and after a "
+            f"With a training.spike_sigma under {MIN_SAFE_SIGMA}, many ordinary steps are skipped, and after a "
             "lasting rise of the norm, all of them may be. The usual value is 6."
         )
     if training.spike_sigma and training.steps <= WARMUP:

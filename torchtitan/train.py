@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from torchtitan.config.manager import resolve
 from torchtitan.config.render import exit_on_help
 from torchtitan.config.schema import Config
+from torchtitan.distributed.failures import explain_out_of_memory, training_memory_advice
 from torchtitan.distributed.launcher import end_with_launcher, exit_now, report_failure
-from torchtitan.distributed.out_of_memory import explaining_out_of_memory, training_advice
-from torchtitan.distributed.ranks import Ranks, logging_ranks, simulated_place
-from torchtitan.utils.log import allow_any_text, log_to_console, logger
+from torchtitan.distributed.ranks import Ranks, dry_run_rank_and_world_size, logging_ranks
+from torchtitan.utils.log import allow_unicode_output, log_to_console, logger
 
 
 def main(arguments: Sequence[str]) -> int:
-    allow_any_text()
+    allow_unicode_output()
     exit_on_help("train", arguments)
     end_with_launcher()
     configure_allocator()  # before a plug-in imports torch
@@ -29,9 +29,9 @@ def main(arguments: Sequence[str]) -> int:
         if config.comm.mode == "fake_backend":
             from torchtitan.tools.estimate.dry_run import dry_run
 
-            dry_run(config, *simulated_place())
+            dry_run(config, *dry_run_rank_and_world_size())
             return 0
-        with explaining_out_of_memory(training_advice(config)):
+        with explain_out_of_memory(training_memory_advice(config)):
             return _train(config)
     except (Exception, KeyboardInterrupt) as error:
         status = report_failure(error, ranks.rank)

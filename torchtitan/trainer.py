@@ -13,12 +13,11 @@ from torchtitan.callbacks.manager import CallbackManager
 from torchtitan.checkpoint.compatibility import check_start
 from torchtitan.checkpoint.saver import Saver
 from torchtitan.checkpoint.start import Start, choose_rollback
-from torchtitan.checkpoint.state import SavedTensors
+from torchtitan.checkpoint.state import CheckpointReader
+from torchtitan.config.parsing import step_range
 from torchtitan.config.schema import TrainingConfig
-from torchtitan.config.step_ranges import step_range
 from torchtitan.data.loader import Loader
-from torchtitan.distributed.device import seed_generators
-from torchtitan.distributed.garbage import collecting_every
+from torchtitan.distributed.device import manual_garbage_collection, seed_generators
 from torchtitan.distributed.signals import StopRequest
 from torchtitan.distributed.world import World
 from torchtitan.errors import JobError, UserError
@@ -46,7 +45,7 @@ class Trainer:
     loader: Loader
     state: TrainState
     saver: Saver
-    restore: Callable[[Start], SavedTensors | None]  # loads a checkpoint into all state but the callbacks'
+    restore: Callable[[Start], CheckpointReader | None]  # loads a checkpoint into all state but the callbacks'
     reporter: Reporter
     outputs: Outputs
     callbacks: CallbackManager
@@ -80,7 +79,7 @@ class Trainer:
             return
         if not self._has_started:
             self._before_first_step()
-        with collecting_every(self.config.gc_freq, debug=self.config.gc_debug) as collect_garbage:
+        with manual_garbage_collection(self.config.gc_freq, debug=self.config.gc_debug) as collect_garbage:
             self._reload_if_requested()
             while not (self.is_finished or self.was_stopped):
                 record = self._train_step()
@@ -241,7 +240,7 @@ class Trainer:
 
     def _save_seed_checkpoint(self) -> None:
         self._save(is_last=False)
-        self.world.host.on_first(self.outputs.write_config)
+        self.world.host.on_rank_zero(self.outputs.write_config)
         self.saver.wait()
 
     def _save(self, *, is_last: bool) -> None:

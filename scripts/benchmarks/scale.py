@@ -32,7 +32,7 @@ from torch.distributed.tensor import DTensor, Shard
 from torchtitan._compat.process_groups import start_fake_group
 from torchtitan.checkpoint.manifest import RunIdentity, tensor_file_name
 from torchtitan.checkpoint.saver import Saver
-from torchtitan.checkpoint.state import SavedTensors, encode_value
+from torchtitan.checkpoint.state import CheckpointReader, encode_value
 from torchtitan.checkpoint.storage import open_storage
 from torchtitan.checkpoint.writer import pickle_storage_data
 from torchtitan.config.manager import load_config
@@ -275,14 +275,14 @@ def report_reading(saver: Any, scale: float) -> None:
     weights, folder = saver.model.state_dict(), saver.last_saved
     print(f".metadata: {(folder / '.metadata').stat().st_size * scale / 1e6:,.0f} MB")
     with timing_unpickling() as times:
-        saved = SavedTensors(folder)
+        saved = CheckpointReader(folder)
         saved.read(weights)
         for name, entry in saver.states.items():
             template = {key: value for key, value in entry.state_dict().items() if not isinstance(value, list)}
             saved.read(template, f"{name}.")
         print(f"a resume unpickles it {len(times)} times, in {sum(times) * scale:,.1f} s")
         times.clear()
-        saved = SavedTensors(folder)
+        saved = CheckpointReader(folder)
         opening = len(times)
         saved.read({"norm.weight": saved.empty_like("norm.weight")})
         times += times[opening:] * (EXPORT_SHARDS - 1)

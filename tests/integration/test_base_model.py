@@ -229,14 +229,14 @@ def test_generate_samples_no_padding_token_and_stops_at_any_eos(jobs, tmp_path, 
     ("value", "dtype", "message"), [(1e5, "float16", "too large"), ("nan", "float32", "not finite")]
 )
 def test_weights_that_are_not_finite_are_not_exported(run, tmp_path, monkeypatch, value, dtype, message):
-    read = exporting.SavedTensors.read
+    read = exporting.CheckpointReader.read
 
     def read_with_bad_value(saved, template):
         tensors = read(saved, template)
         tensors["norm.weight"][3] = torch.tensor(float(value))
         return tensors
 
-    monkeypatch.setattr(exporting.SavedTensors, "read", read_with_bad_value)
+    monkeypatch.setattr(exporting.CheckpointReader, "read", read_with_bad_value)
     with pytest.raises(JobError, match=f"norm.weight.*{message}"):
         export.main([str(run[0].dump / "checkpoint/step-1"), str(tmp_path / "out"), "--dtype", dtype])
     assert not (tmp_path / "out").exists()

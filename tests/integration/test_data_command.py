@@ -12,7 +12,7 @@ import pytest
 from tests.support.jobs import as_flags
 from torchtitan import build_trainer, load_config
 from torchtitan.cli import data
-from torchtitan.config.settings import flatten
+from torchtitan.config.parsing import flatten
 from torchtitan.errors import UserError
 from torchtitan.utils.log import logger
 

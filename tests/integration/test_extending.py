@@ -13,7 +13,7 @@ from tests.support.jobs import ROOT, read_metrics
 from tests.support.scenarios import full_rows, run_scenario
 from torchtitan.errors import UserError
 from torchtitan.models.shape import Shape
-from torchtitan.utils.extensions import import_custom
+from torchtitan.utils.plugins import import_custom
 
 GPT = {"experimental.custom_import": ROOT / "examples/parallel_gpt.py", "model.name": "parallel_gpt"}
 

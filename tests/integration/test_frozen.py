@@ -7,7 +7,7 @@ import torch
 
 from tests.support import reference
 from tests.support.scenarios import full_rows, run_scenario
-from torchtitan.checkpoint.state import SavedTensors
+from torchtitan.checkpoint.state import CheckpointReader
 
 # With the word "lists", the first of two pipeline ranks has only the embedding, and so nothing to train.
 FROZEN = ("tok_embeddings.", "layers.0.", "layers.3.ffn_norm.", "norm.")
@@ -17,7 +17,7 @@ FLOAT8 = {"model.converters": ["float8"], "quantize.linear.float8.emulate": True
 
 
 def saved_weights(job, step):
-    saved = SavedTensors(job.dump / f"checkpoint/step-{step}")
+    saved = CheckpointReader(job.dump / f"checkpoint/step-{step}")
     names = [name for name in saved.entries if name.endswith(".weight") and not name.startswith("clipping.")]
     if job.values.get("model.tie_embeddings"):
         names.remove("output.weight")

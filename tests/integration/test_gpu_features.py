@@ -13,8 +13,8 @@ import torch
 from tests.support import gpu_paths
 from tests.support.scenarios import assert_same_training, full, full_rows, run_scenario
 from torchtitan.config.manager import load_config
-from torchtitan.distributed.flight_recorder import arm_flight_recorder, flight_recorder_environment
-from torchtitan.metrics.peak_rate import known_rate
+from torchtitan.distributed.startup import enable_flight_recorder, flight_recorder_environment
+from torchtitan.metrics.reporter import known_peak_flops
 from torchtitan.models.layers import Linear
 
 ON_GPU = torch.cuda.is_available()
@@ -118,7 +118,7 @@ def test_a_trace_holds_the_active_steps_in_the_chosen_folder(jobs):
 def test_the_flight_recorder_is_set_from_the_comm_keys(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "environ", {})
     flags = "--comm.trace_buf_size 7 --comm.save_traces_folder hangs --comm.save_traces_file_prefix r"
-    arm_flight_recorder(load_config(flags.split()).comm, tmp_path)
+    enable_flight_recorder(load_config(flags.split()).comm, tmp_path)
     assert (tmp_path / "hangs").is_dir() and os.environ == {
         "TORCH_FR_BUFFER_SIZE": "7",
         "TORCH_NCCL_DUMP_ON_TIMEOUT": "1",
@@ -138,7 +138,7 @@ def test_out_of_memory_says_what_to_change(jobs, scenario):
 
 def test_cards_are_known_by_name():
     cards = {"NVIDIA H100 80GB HBM3": 989, "NVIDIA H100 PCIe": 756, "NVIDIA H200": 989, "NVIDIA H20": 148}
-    assert {card: known_rate(card) / 1e12 for card in cards} == cards and known_rate("GeForce") is None
+    assert {card: known_peak_flops(card) / 1e12 for card in cards} == cards and known_peak_flops("GeForce") is None
 
 
 def test_the_private_names_behind_gpu_features_exist():

@@ -14,7 +14,7 @@ from tests.integration.test_gpu_features import FLOAT8, assert_rounded_to_float8
 from tests.support.probe import Spike
 from tests.support.scenarios import assert_same_training, run_scenario
 from torchtitan.models.attention import attention, attention_mask
-from torchtitan.parallel.context import deal_positions
+from torchtitan.parallel.context import shard_positions
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 SHORT = {"training.steps": 4}
@@ -47,7 +47,7 @@ def test_memory_snapshots(jobs):
 @pytest.mark.not_on_mock("it counts no memory")
 def test_context_parallel_attention_takes_linear_memory():
     def peak(length):
-        positions = deal_positions(length, 2, "headtail").cuda()
+        positions = shard_positions(length, 2, "headtail").cuda()
         torch.cuda.reset_peak_memory_stats()
         q, k, v = (
             torch.randn(1, size, 4, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)

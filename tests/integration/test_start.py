@@ -131,7 +131,7 @@ def test_a_new_run_from_sparse_weights_starts_with_equal_shares(jobs):
 
 WITH_A_GATE = """
 import torch, torchtitan
-from torchtitan.models.llama.model import Llama
+from torchtitan.models.transformer import Llama
 
 class Gated(Llama):
     loss_term_names = %r

@@ -35,7 +35,7 @@ def forbid_direct_exchange():
 def use_default_collectives():
     from torchtitan._compat import fsdp
 
-    fsdp.MOST_RANKS = 0
+    fsdp.MAX_P2P_COLLECTIVE_RANKS = 0
     forbid_direct_exchange()
 
 

@@ -4,7 +4,7 @@ from torch import nn
 
 from examples import focal_loss, inverse_sqrt, largest_gradient  # noqa: F401
 from torchtitan import add_loss, register_model
-from torchtitan.models.llama.model import Llama
+from torchtitan.models.transformer import Llama
 
 
 class Penalized(Llama):

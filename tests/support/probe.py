@@ -81,8 +81,8 @@ def run_rank(environment, legs, folder, spikes, prepare):
 
 def _one_process_group(folder):
     from torchtitan.config.schema import CommConfig
-    from torchtitan.distributed.joining import process_group
     from torchtitan.distributed.ranks import Ranks
+    from torchtitan.distributed.startup import process_group
 
     return process_group(Ranks.from_environment(), CommConfig(), folder)
 

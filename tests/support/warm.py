@@ -8,7 +8,7 @@ import gc
 import importlib
 from contextlib import suppress
 
-from torchtitan.config.idle import idle_options
+from torchtitan.config.checks import idle_options
 from torchtitan.config.layout import resolve_layout
 from torchtitan.config.manager import load_config
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from tests.support.jobs import ROOT
 from torchtitan.config.manager import load_config
 from torchtitan.errors import UserError
-from torchtitan.parallel.context import deal_positions
+from torchtitan.parallel.context import shard_positions
 from torchtitan.parallel.stages import balance, read_schedule
 from torchtitan.plan import make_plan
 from torchtitan.run import Run
@@ -97,7 +97,7 @@ def test_no_stage_could_give_a_layer_to_a_lighter_one(count, spare, first, last)
 
 @given(st.integers(2, 8), st.integers(1, 600), st.sampled_from(["headtail", "ptrr"]))
 def test_context_ranks_have_equal_causal_work(ranks, half, balancer):
-    positions = deal_positions(2 * ranks * half, ranks, balancer)
+    positions = shard_positions(2 * ranks * half, ranks, balancer)
     assert sorted(positions.flatten().tolist()) == list(range(2 * ranks * half))
     assert len(positions.sum(1).unique()) == 1
 
@@ -142,4 +142,4 @@ def test_resharding_keeps_backward_whole_only_under_fsdp(ranks, stays_whole):
     flags = ["--parallelism.pipeline_parallel_degree=2", "--parallelism.pipeline_parallel_schedule=ZBVZeroBubble"]
     config = load_config([*flags, "--parallelism.fsdp_reshard_after_forward=always"])
     stages = make_plan(config, Run(config).shape, ranks, "cpu").stages
-    assert bool(stages.why_backward_stays_whole) == stays_whole
+    assert bool(stages.why_backward_is_not_split) == stays_whole

@@ -20,7 +20,7 @@ def is_backend(name: str) -> bool:
 
 
 @cache
-def compile_for_any_rows(function: Callable[..., Any], backend: str | None) -> Callable[..., Any]:
+def compile_with_dynamic_rows(function: Callable[..., Any], backend: str | None) -> Callable[..., Any]:
     """Compiles an elementwise function so that a new first dimension or float argument does not recompile it.
 
     The other dimensions stay static, so that the kernels can use vectorized loads. Keyword arguments are static too.
@@ -47,7 +47,7 @@ def compile_for_any_rows(function: Callable[..., Any], backend: str | None) -> C
     return call
 
 
-def concatenating_in_place() -> AbstractContextManager[object]:
+def fuse_cat_into_producers() -> AbstractContextManager[object]:
     """Makes the kernels that compute torch.cat's inputs write straight into its output, which saves a kernel."""
     from torch._inductor import config
 

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGather, DefaultReduceScatter
 
-from torchtitan._compat.process_groups import wait_for_transfers
+from torchtitan._compat.process_groups import wait_for_p2p
 
-# `exchange_directly` takes a send and a receive for each peer, so larger groups keep FSDP's own collectives.
-MOST_RANKS = 4
+# `use_p2p_collectives` takes a send and a receive for each peer, so larger groups keep FSDP's own collectives.
+MAX_P2P_COLLECTIVE_RANKS = 4
 
 
 def parameter_groups(model: nn.Module) -> Iterator[Any]:
@@ -45,7 +45,7 @@ def allow_two_reduce_scatters(module: FSDPModule) -> None:
         module.set_reduce_scatter_max_input_buffers(2)
 
 
-def exchange_directly(module: FSDPModule) -> None:
+def use_p2p_collectives(module: FSDPModule) -> None:
     """Replaces FSDP's all-gather and reduce-scatter with sends and receives, which take half the time on gloo.
 
     Gloo's all-gather goes through a buffer of its own, and its reduce-scatter all-reduces a copy of the input. Those
@@ -88,4 +88,4 @@ def _exchange(group: dist.ProcessGroup, outgoing: Sequence[Tensor], incoming: Se
     for peer, sent, received in zip(_peers(group), outgoing, incoming, strict=True):
         works.append(dist.irecv(received, group=group, group_src=peer))
         works.append(dist.isend(sent, group=group, group_dst=peer))
-    wait_for_transfers(works)
+    wait_for_p2p(works)

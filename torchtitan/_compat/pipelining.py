@@ -11,7 +11,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.distributed.pipelining import PipelineStage, schedules, stage
 from torch.distributed.pipelining._backward import stage_backward_input
 
-from torchtitan._compat.process_groups import wait_for_transfers
+from torchtitan._compat.process_groups import wait_for_p2p
 from torchtitan._compat.settings import override, require
 
 # Since torch 2.12, stages tell each other at warm-up whether they know their shapes. By 2.16 the schedule does that
@@ -100,10 +100,10 @@ def weight_backward(
             weight.grad = result if weight.grad is None else weight.grad.add_(result)
 
 
-def time_out_on_gloo() -> None:
+def apply_timeout_to_gloo_p2p() -> None:
     """Makes a schedule's sends and receives use the job's current timeout, as they already do on NCCL."""
     if torch.distributed.get_backend() == "gloo":
-        override(schedules, "_wait_batch_p2p", wait_for_transfers)
+        override(schedules, "_wait_batch_p2p", wait_for_p2p)
 
 
 def repair_weight_backward() -> None:

@@ -12,7 +12,7 @@ from torch.distributed import distributed_c10d
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed in torch 2.13
 
 
-def gather_stacked(values: torch.Tensor, group: dist.ProcessGroup | None = None) -> torch.Tensor:
+def all_gather_stacked(values: torch.Tensor, group: dist.ProcessGroup | None = None) -> torch.Tensor:
     """All-gathers into one tensor of shape [ranks, *values.shape]. `dist.all_gather` would copy once for each rank."""
     num_ranks = dist.get_world_size(group)
     if num_ranks == 1:
@@ -28,7 +28,7 @@ def set_timeout(group: dist.ProcessGroup | None, seconds: float) -> None:
         setter(timedelta(seconds=seconds), group)
 
 
-def wait_for_transfers(works: Iterable[dist.Work | None]) -> None:
+def wait_for_p2p(works: Iterable[dist.Work | None]) -> None:
     """Waits for sends and receives. Gloo's ignore `set_timeout`, so we pass the current timeout to each wait."""
     for work in filter(None, works):
         if dist.get_backend() == "gloo":

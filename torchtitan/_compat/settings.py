@@ -20,7 +20,7 @@ def restoring_settings() -> Iterator[None]:
         yield
 
 
-def undo_later(undo: Callable[..., object], *args: Any, **kwargs: Any) -> None:
+def call_on_restore(undo: Callable[..., object], *args: Any, **kwargs: Any) -> None:
     """Calls `undo` when the innermost `restoring_settings` exits."""
     if _scopes:
         _scopes[-1].callback(undo, *args, **kwargs)
@@ -29,7 +29,7 @@ def undo_later(undo: Callable[..., object], *args: Any, **kwargs: Any) -> None:
 def override(owner: Any, name: str, value: object) -> None:
     """Replaces an attribute of one of torch's modules or classes, until the innermost `restoring_settings` exits."""
     require(owner, name)
-    undo_later(setattr, owner, name, getattr(owner, name))
+    call_on_restore(setattr, owner, name, getattr(owner, name))
     setattr(owner, name, value)
 
 

@@ -18,7 +18,7 @@ from torch.utils.flop_counter import flop_registry
 from torchtitan._compat.settings import temporary_override
 
 # What fake tensors raise when code needs their values.
-NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
+DATA_DEPENDENT_ERRORS = (DataDependentOutputException, DynamicOutputShapeException)
 _GROUPED_MM = torch.ops.aten._grouped_mm.default
 _ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention.default
 _ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_backward.default
@@ -43,7 +43,7 @@ def _flops(operation: Any, args: Any, kwargs: Any, result: Any) -> int:
     return count(*args, **kwargs, out_val=result) if count else 0
 
 
-class Watching(TorchDispatchMode):
+class OperationObserver(TorchDispatchMode):
     """Calls `on_operation(inputs, outputs, flops)` after each operation. Only matmuls and attention have FLOPs."""
 
     def __init__(self, on_operation: Callable[[list[Tensor], list[Tensor], int], None]) -> None:
@@ -56,7 +56,7 @@ class Watching(TorchDispatchMode):
         return result
 
 
-class GroupedProductsOfAnyType(TorchDispatchMode):
+class AnyDtypeGroupedMM(TorchDispatchMode):
     """torch's meta kernel for grouped_mm accepts only bfloat16. This accepts any dtype, for the experts' two forms."""
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -110,7 +110,7 @@ class _ItemAsOne(TorchDispatchMode):
 
 
 @contextmanager
-def reading_ones() -> Iterator[None]:
+def fake_item_as_one() -> Iterator[None]:
     """Makes `item()` return 1, where a fake tensor would raise. Unlike a dispatch mode, it works as a decorator too."""
     with _ItemAsOne():
         yield
@@ -154,7 +154,7 @@ class MemoryTracker(TorchDispatchMode):
 
 
 @contextmanager
-def tracking_memory() -> Iterator[MemoryTracker]:
+def track_memory() -> Iterator[MemoryTracker]:
     """Tracks the tensors that this thread creates inside the context. Enter it after `fake_tensors`."""
     tracker = MemoryTracker()
     resize = torch.UntypedStorage.resize_

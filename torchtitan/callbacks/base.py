@@ -9,7 +9,7 @@ from torchtitan.config.schema import Config
 from torchtitan.errors import UserError
 from torchtitan.metrics.record import StepRecord, ValidationRecord
 from torchtitan.optim.weight import Weight
-from torchtitan.utils.registry import Registry
+from torchtitan.utils.plugins import Registry
 
 if TYPE_CHECKING:
     from torchtitan.trainer import Trainer

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from torchtitan.callbacks.base import Callback
 from torchtitan.metrics.record import StepRecord
-from torchtitan.optim.layer_norms import LayerNorms
+from torchtitan.optim.norm import LayerNorms
 
 if TYPE_CHECKING:
     from torchtitan.trainer import Trainer

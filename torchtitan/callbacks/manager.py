@@ -10,11 +10,11 @@ from torchtitan.callbacks.base import CALLBACKS, Callback
 from torchtitan.callbacks.layer_norms import LayerNormsCallback
 from torchtitan.checkpoint.nested_state import checksum, flatten_value, read_values
 from torchtitan.checkpoint.restore import CALLBACKS_ENTRY
-from torchtitan.checkpoint.state import SavedTensors
+from torchtitan.checkpoint.state import CheckpointReader
 from torchtitan.config.schema import Config
 from torchtitan.distributed.host import HostGroup
 from torchtitan.distributed.shards import local_ranges
-from torchtitan.distributed.world import without_collectives
+from torchtitan.distributed.world import forbid_collectives
 from torchtitan.errors import UserError
 from torchtitan.metrics.record import BUILT_IN_FIELDS, StepRecord
 from torchtitan.optim.weight import Weight
@@ -55,7 +55,7 @@ class CallbackManager:
             # A block's gradients are views that share one version counter. `.data` has a counter of its own.
             alias = gradient.data
             version = alias._version
-            with without_collectives(
+            with forbid_collectives(
                 "Ranks see different gradients, so add up in on_gradient and reduce in after_step."
             ):
                 callback.on_gradient(weight, alias)
@@ -87,12 +87,12 @@ class CallbackManager:
                 flat |= flatten_value(f"{name}.{key}", value)
         return flat
 
-    def load_from(self, checkpoint: SavedTensors | None, host: HostGroup) -> None:
+    def load_from(self, checkpoint: CheckpointReader | None, host: HostGroup) -> None:
         """Load the callbacks' state, if the run resumes from a checkpoint. Collective."""
         if checkpoint is not None:
-            host.on_all(lambda: self._load(checkpoint))
+            host.on_all_ranks(lambda: self._load(checkpoint))
 
-    def _load(self, checkpoint: SavedTensors) -> None:
+    def _load(self, checkpoint: CheckpointReader) -> None:
         """A key that the checkpoint lacks keeps its current value, so a callback can be added at a resume."""
         for name, callback in self.by_name.items():
             state = callback.state_dict()
@@ -109,7 +109,7 @@ class CallbackManager:
         if not CALLBACKS:
             return
         first_checksums: dict[tuple[str, str], int] = {}
-        for rank, checksums in enumerate(host.on_all(self._checksums)):
+        for rank, checksums in enumerate(host.on_all_ranks(self._checksums)):
             for (key, shard), value in checksums.items():
                 if first_checksums.setdefault((key, shard), value) != value:
                     raise UserError(

@@ -9,7 +9,7 @@ from torchtitan.config.render import changed_keys
 from torchtitan.config.schema import CheckpointConfig, Config
 from torchtitan.data.mix_history import MixHistory
 from torchtitan.errors import UserError, refuse
-from torchtitan.hf.importing import hf_refusals
+from torchtitan.hf.importing import hf_import_problems
 from torchtitan.models.registry import saved_shape
 from torchtitan.models.shape import ADJUSTABLE
 from torchtitan.tokenizers.base import Tokenizer
@@ -39,7 +39,7 @@ def check_start(start: Start, config: Config, run: RunIdentity, text_tokenizer: 
     """
     options = config.checkpoint
     if start.is_hugging_face and start.path:
-        refuse(hf_refusals(start.path, config, saved_shape(run.architecture, run.shape), text_tokenizer))
+        refuse(hf_import_problems(start.path, config, saved_shape(run.architecture, run.shape), text_tokenizer))
     if options.create_seed_checkpoint and (start.is_resume or not start.weights_only):
         raise UserError(f"checkpoint.create_seed_checkpoint is for a new run, but this one resumes from {start.path}.")
     if options.create_seed_checkpoint and any(step > 0 for step in start.saved_steps):

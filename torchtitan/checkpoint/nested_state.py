@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from torchtitan.checkpoint.state import SavedTensors
+from torchtitan.checkpoint.state import CheckpointReader
 from torchtitan.distributed.shards import local_shard
 from torchtitan.errors import UserError
 
@@ -74,7 +74,7 @@ def checksum(value: Any) -> int:
     return zlib.crc32(packed.view(torch.uint8).numpy().data)
 
 
-def read_values(reader: SavedTensors, prefix: str, current: Mapping[str, Any]) -> dict[str, Any]:
+def read_values(reader: CheckpointReader, prefix: str, current: Mapping[str, Any]) -> dict[str, Any]:
     """The saved value for each key of `current`, which is the callback's state dict.
 
     A current tensor with the saved shape and dtype is filled in place. A DTensor must have them.
@@ -106,7 +106,7 @@ def read_values(reader: SavedTensors, prefix: str, current: Mapping[str, Any]) -
     return values
 
 
-def _load_target(reader: SavedTensors, name: str, current: Tensor | None, saved_device_type: str) -> Tensor:
+def _load_target(reader: CheckpointReader, name: str, current: Tensor | None, saved_device_type: str) -> Tensor:
     """The tensor to load into: the current one if it matches the saved one, or else a new one."""
     entry = reader.entries[name]
     if current is None:

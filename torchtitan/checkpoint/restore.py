@@ -9,7 +9,7 @@ from torch.distributed.checkpoint.stateful import Stateful
 
 from torchtitan.checkpoint.manifest import Manifest
 from torchtitan.checkpoint.start import Start
-from torchtitan.checkpoint.state import ModelState, SavedTensors, size_problems
+from torchtitan.checkpoint.state import CheckpointReader, ModelState, size_problems
 from torchtitan.config.checks import RESTARTABLE_STATE
 from torchtitan.data.loader import CONSUMED_SAMPLES_KEY, HISTORY_KEY, Loader
 from torchtitan.data.mix_history import HistoryJson, MixHistory
@@ -41,16 +41,16 @@ class PerWeightState(Protocol):
 
 def restore_on_all_ranks(
     start: Start, model: ModelState, sizes: Mapping[str, torch.Size], states: Mapping[str, Stateful], host: HostGroup
-) -> SavedTensors | None:
+) -> CheckpointReader | None:
     """Like `restore`, but collective: an error on one rank is raised on all."""
-    readers: list[SavedTensors | None] = []  # not returned from the lambda, which would send it to every rank
-    host.on_all(lambda: readers.append(restore(start, model, sizes, states)))
+    readers: list[CheckpointReader | None] = []  # not returned from the lambda, which would send it to every rank
+    host.on_all_ranks(lambda: readers.append(restore(start, model, sizes, states)))
     return readers[0]
 
 
 def restore(
     start: Start, model: ModelState, sizes: Mapping[str, torch.Size], states: Mapping[str, Stateful]
-) -> SavedTensors | None:
+) -> CheckpointReader | None:
     """Load this rank's weights, and then each of `states`. `sizes` has the whole model's shapes, over all stages.
 
     If more than weights were loaded, returns the open checkpoint, from which the callbacks load their state.
@@ -61,7 +61,7 @@ def restore(
     if start.is_hugging_face:
         load_hf_weights(start.path, model, sizes)
     else:
-        reader = start.open_readers.pop() if start.open_readers else SavedTensors(start.path)
+        reader = start.open_readers.pop() if start.open_readers else CheckpointReader(start.path)
         _load_weights(reader, model, sizes, is_foreign=start.manifest is None)
         if start.weights_only:
             logger.info(f"Loaded the weights of {start.path}")
@@ -81,7 +81,7 @@ def restore(
 
 
 def _load_weights(
-    reader: SavedTensors, model: ModelState, sizes: Mapping[str, torch.Size], *, is_foreign: bool
+    reader: CheckpointReader, model: ModelState, sizes: Mapping[str, torch.Size], *, is_foreign: bool
 ) -> None:
     """`is_foreign` means that another trainer wrote the checkpoint."""
 
@@ -107,7 +107,7 @@ def _load_weights(
             raise UserError(f"{reader.folder} has an output weight of its own. Add --model.no-tie_embeddings.")
 
 
-def _load_states(reader: SavedTensors, start: Start, states: Mapping[str, Stateful]) -> None:
+def _load_states(reader: CheckpointReader, start: Start, states: Mapping[str, Stateful]) -> None:
     for entry, owner in states.items():
         # Statistics of the gradient norm are reset together with the optimizer.
         excluded_by = "optimizer" if entry.startswith((CLIPPING_ENTRY, SPIKES_ENTRY)) else entry
@@ -122,7 +122,7 @@ def _load_states(reader: SavedTensors, start: Start, states: Mapping[str, Statef
         _load_data_position(reader, start.manifest, loader, step, reset="dataloader" in start.excluded)
 
 
-def _load_entry(reader: SavedTensors, entry: str, owner: Stateful) -> None:
+def _load_entry(reader: CheckpointReader, entry: str, owner: Stateful) -> None:
     """Keys that the checkpoint lacks, as for a newly unfrozen weight or another route, keep their initial values."""
     template, prefix = owner.state_dict(), f"{entry}."
     saved_keys = reader.keys_under(prefix)
@@ -136,7 +136,9 @@ def _load_entry(reader: SavedTensors, entry: str, owner: Stateful) -> None:
         logger.info(f"The checkpoint has no history for {entry}, so it starts without one")
 
 
-def _load_data_position(reader: SavedTensors, manifest: Manifest, loader: Loader, step: int, *, reset: bool) -> None:
+def _load_data_position(
+    reader: CheckpointReader, manifest: Manifest, loader: Loader, step: int, *, reset: bool
+) -> None:
     """The loader's keys depend on the saved data mix, so its current state dict cannot serve as a template."""
     history, consumed_samples = read_data_position(reader.folder, manifest, reader)
     if reset:
@@ -147,7 +149,9 @@ def _load_data_position(reader: SavedTensors, manifest: Manifest, loader: Loader
     loader.load_state_dict(position | reader.read(dict.fromkeys(stream_keys), _LOADER_PREFIX), step)
 
 
-def read_data_position(path: Path, manifest: Manifest, reader: SavedTensors | None = None) -> tuple[HistoryJson, int]:
+def read_data_position(
+    path: Path, manifest: Manifest, reader: CheckpointReader | None = None
+) -> tuple[HistoryJson, int]:
     """The history of a checkpoint's data mix, as JSON, and the number of samples that had been consumed.
 
     Opening a large checkpoint is slow, so without a `reader` the count comes from the manifest if it can.
@@ -157,7 +161,7 @@ def read_data_position(path: Path, manifest: Manifest, reader: SavedTensors | No
     if manifest.weights_only or (is_history_exact and reader is None):
         _phase, consumed_samples = MixHistory.from_json(history).locate_step(manifest.step + 1)
         return history, consumed_samples
-    reader = reader or SavedTensors(path)
+    reader = reader or CheckpointReader(path)
     consumed_samples = reader.read({CONSUMED_SAMPLES_KEY: None}, _LOADER_PREFIX)[CONSUMED_SAMPLES_KEY]
     if not is_history_exact and consumed_samples != manifest.step * manifest.run.global_batch_size:
         # The batch size changed at an unknown step, so the history can only begin at this checkpoint.

@@ -31,9 +31,9 @@ from torchtitan.checkpoint.writer import Key, Snapshot, Writer
 from torchtitan.config.render import to_table, to_toml
 from torchtitan.config.schema import Config
 from torchtitan.data.loader import HISTORY_KEY
-from torchtitan.distributed.device import mark_queued_work
+from torchtitan.distributed.device import record_stream_event
+from torchtitan.distributed.failures import LostRankError
 from torchtitan.distributed.host import HostGroup
-from torchtitan.distributed.lost_ranks import LostRank
 from torchtitan.distributed.shards import local_shard
 from torchtitan.distributed.world import World
 from torchtitan.errors import JobError
@@ -94,7 +94,7 @@ class Saver:
         """Save this step. Collective. When it returns, training may change the state, even if the write is not done."""
         if not self.is_on:
             if is_last:  # a run that ends with NaNs in its weights has failed, whether it saves them or not
-                self.world.host.on_all(lambda: _require_finite(self.model.state_dict(), step))
+                self.world.host.on_all_ranks(lambda: _require_finite(self.model.state_dict(), step))
             return
         self.wait()
         weights_only = step == 0 or (is_last and self.options.last_save_model_only)
@@ -103,7 +103,7 @@ class Saver:
             dtype, buffers = getattr(torch, self.options.export_dtype), self.model.buffers()
             weights = {name: weight if name in buffers else weight.to(dtype) for name, weight in weights.items()}
         states = {} if weights_only else {entry: owner.state_dict() for entry, owner in self.states.items()}
-        self.world.host.on_all(lambda: _require_finite(weights | states.get("optimizer", {}), step))
+        self.world.host.on_all_ranks(lambda: _require_finite(weights | states.get("optimizer", {}), step))
 
         flat_state: dict[Key, Any] = {(name,): weight for name, weight in weights.items()}
         flat_state |= {(entry, key): value for entry, state in states.items() for key, value in state.items()}
@@ -157,7 +157,7 @@ class Saver:
         # A non-blocking copy allocates pinned memory, which torch caches for the next save.
         pinned = self.options.async_mode == "async_with_pinned_mem"
         staged = snapshot.copied(lambda tensor: tensor.contiguous().to("cpu", non_blocking=pinned, copy=True))
-        wait_for_copies = mark_queued_work(self.world.device)
+        wait_for_copies = record_stream_event(self.world.device)
         wait_for_copies()
         return staged
 
@@ -166,11 +166,11 @@ class Saver:
         started = time.monotonic()
         attempt = None
         try:
-            attempt = host.on_first(lambda: self.storage.new_attempt(step))
+            attempt = host.on_rank_zero(lambda: self.storage.new_attempt(step))
             tensor_files = self._writer.write(snapshot, attempt)
-            host.on_first(lambda: self._commit(attempt, replace(manifest, files=tensor_files), extra_files))
-        except LostRank as error:
-            raise LostRank(f"Could not save step {step}; earlier checkpoints are intact. {error}") from None
+            host.on_rank_zero(lambda: self._commit(attempt, replace(manifest, files=tensor_files), extra_files))
+        except LostRankError as error:
+            raise LostRankError(f"Could not save step {step}; earlier checkpoints are intact. {error}") from None
         except (JobError, OSError) as error:
             if attempt and host.rank == 0:
                 self.storage.discard(attempt)
@@ -232,16 +232,16 @@ def _add_hugging_face_export(path: Path, host: HostGroup) -> None:
     checkpoint = open_checkpoint(path)
     try:
         own_names = export_checkpoint(path, path, host=host)
-        records_by_rank = host.on_all(lambda: {name: size_and_crc(checkpoint, name) for name in own_names})
+        records_by_rank = host.on_all_ranks(lambda: {name: size_and_crc(checkpoint, name) for name in own_names})
 
         def add_to_manifest() -> None:
             manifest = Manifest.read(path)
             added = {name: record for records in records_by_rank for name, record in records.items()}
             replace(manifest, files=manifest.files | added).write(path)
 
-        host.on_first(add_to_manifest)
+        host.on_rank_zero(add_to_manifest)
     except (JobError, OSError) as error:
-        if not isinstance(error, LostRank):
+        if not isinstance(error, LostRankError):
             host.barrier()  # no rank may exit before the export's staging folder is removed
         raise JobError(
             f"{path} is saved, but checkpoint.last_save_in_hf failed: {error} Try again with `torchtitan export`."

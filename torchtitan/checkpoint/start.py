@@ -28,7 +28,7 @@ from torchtitan.utils.hub import local_folder
 from torchtitan.utils.log import logger
 
 if TYPE_CHECKING:
-    from torchtitan.checkpoint.state import SavedTensors
+    from torchtitan.checkpoint.state import CheckpointReader
     from torchtitan.distributed.host import HostGroup
 
 # These keys request a rollback or a reset of some state. A request applies only once, so that it can stay in a command
@@ -75,7 +75,7 @@ class Start:
     stored_step: int | None = None  # the step under which the run's own storage holds this checkpoint
     saved_steps: list[int] = field(default_factory=list)  # of all the run's checkpoints, newest first
     # Verifying another program's checkpoint opens it. Loading pops the reader, as its metadata can take gigabytes.
-    open_readers: "list[SavedTensors]" = field(default_factory=list)
+    open_readers: "list[CheckpointReader]" = field(default_factory=list)
 
     @property
     def is_own(self) -> bool:
@@ -115,7 +115,7 @@ class Start:
 def choose_start(config: Config, host: "HostGroup") -> Start:
     """The first candidate that matches its checksums, or else Hugging Face weights or the seed. Collective."""
     storage = open_storage(config.checkpoint_folder)
-    steps, uncommitted = host.on_first(lambda: (storage.steps(), storage.uncommitted_steps()))
+    steps, uncommitted = host.on_rank_zero(lambda: (storage.steps(), storage.uncommitted_steps()))
     if steps and not config.checkpoint.enable:
         logger.warning(f"{storage.path} holds checkpoints, but checkpoint.enable is off: not resuming.")
     if uncommitted and config.checkpoint.enable:
@@ -124,7 +124,7 @@ def choose_start(config: Config, host: "HostGroup") -> Start:
             f"Skipping folders in {storage.path} that have neither {MANIFEST_FILE} nor {DCP_METADATA_FILE}: {names}. "
             "If they are copies of checkpoints, copy them again, including hidden files."
         )
-    for candidate in host.on_first(lambda: list(_candidates(config, storage, steps))):
+    for candidate in host.on_rank_zero(lambda: list(_candidates(config, storage, steps))):
         can_skip = candidate.reason in ("resume", "request_applied")  # the user did not ask for this very checkpoint
         if start := _verify_or_skip(candidate, host) if can_skip else _verify(candidate, host):
             _explain_one_time_request(start, config)
@@ -155,9 +155,11 @@ def choose_rollback(storage: CheckpointStorage, step: int, host: "HostGroup") ->
 
     This is for rolling back in the middle of a run. No asynchronous save may be in progress.
     """
-    steps = host.on_first(storage.steps)
+    steps = host.on_rank_zero(storage.steps)
     earlier = [saved for saved in steps if saved <= step]
-    for candidate in host.on_first(lambda: [_own_candidate(storage, saved, "rollback", steps) for saved in earlier]):
+    for candidate in host.on_rank_zero(
+        lambda: [_own_candidate(storage, saved, "rollback", steps) for saved in earlier]
+    ):
         start = _verify_or_skip(candidate, host)
         if start and not start.weights_only:
             return start
@@ -291,15 +293,15 @@ def _verify(candidate: Start, host: "HostGroup") -> Start:
     path = candidate.path
     assert path is not None
     if not candidate.is_own:
-        host.on_first(lambda: _require_checkpoint(path))
+        host.on_rank_zero(lambda: _require_checkpoint(path))
     checkpoint = open_checkpoint(path)
-    readers: list[SavedTensors] = []
+    readers: list[CheckpointReader] = []
     manifest = None
     # A config.toml without a manifest is a corrupt checkpoint of ours, and not another program's.
-    if host.on_first(lambda: checkpoint.exists(MANIFEST_FILE) or checkpoint.exists(CONFIG_FILE)):
+    if host.on_rank_zero(lambda: checkpoint.exists(MANIFEST_FILE) or checkpoint.exists(CONFIG_FILE)):
         manifest = _verified_manifest(path, host)
     else:
-        host.on_all(lambda: readers.append(_open_foreign_checkpoint(path)))
+        host.on_all_ranks(lambda: readers.append(_open_foreign_checkpoint(path)))
     has_only_weights = manifest is None or manifest.weights_only
 
     if not candidate.is_own:
@@ -320,8 +322,8 @@ def _verify(candidate: Start, host: "HostGroup") -> Start:
 
 
 def _verified_manifest(path: Path, host: "HostGroup") -> Manifest:
-    manifest = host.on_first(lambda: Manifest.read(path))
-    host.on_all(lambda: manifest.verify(path, host.rank, host.size))
+    manifest = host.on_rank_zero(lambda: Manifest.read(path))
+    host.on_all_ranks(lambda: manifest.verify(path, host.rank, host.size))
     return manifest
 
 
@@ -339,15 +341,15 @@ def _require_checkpoint(initial_load_path: Path) -> None:
     raise UserError(f"checkpoint.initial_load_path: {initial_load_path} is not a checkpoint. {hint}")
 
 
-def _open_foreign_checkpoint(path: Path) -> "SavedTensors":
+def _open_foreign_checkpoint(path: Path) -> "CheckpointReader":
     """Another program's DCP checkpoint has no checksums, so all that can be checked is that its metadata unpickles."""
-    from torchtitan.checkpoint.state import SavedTensors  # imports torch
+    from torchtitan.checkpoint.state import CheckpointReader  # imports torch
 
     # Read a byte first, so that an I/O error is not mistaken for corruption.
     with explaining_read_errors(path / DCP_METADATA_FILE), open_checkpoint(path).open(DCP_METADATA_FILE) as file:
         file.read(1)
     try:
-        return SavedTensors(path)
+        return CheckpointReader(path)
     except UserError as error:
         raise CorruptCheckpoint(str(error)) from None
 
@@ -382,7 +384,7 @@ def _start_without_checkpoint(config: Config, storage: CheckpointStorage, steps:
         from torchtitan.hf.importing import HUB_FILES  # imports torch
 
         key = "checkpoint.initial_load_path" if options.initial_load_path else "model.hf_assets_path"
-        paths = host.on_all(lambda: local_folder(config.value_of(key), key, HUB_FILES))
+        paths = host.on_all_ranks(lambda: local_folder(config.value_of(key), key, HUB_FILES))
         return Start(paths[host.rank], is_hugging_face=True, excluded=options.exclude_from_loading, saved_steps=steps)
     if steps and options.enable:
         raise UserError(

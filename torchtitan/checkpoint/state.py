@@ -50,7 +50,7 @@ class ModelState:
             local_shard(tensor).copy_(local_shard(state[name]))
 
 
-class SavedTensors:
+class CheckpointReader:
     """Reads a DCP checkpoint. Each rank reads only its own shards, and uses no collectives."""
 
     def __init__(self, folder: Path) -> None:

@@ -126,7 +126,7 @@ class Writer:
         plan = self._plan_for(snapshot.shards)
         value_shards = {key: Shard.of(tensor) for key, tensor in snapshot.values.items()}
         blocks = _serialize(plan.to_write | value_shards, {**snapshot.tensors, **snapshot.values})
-        host.on_all(lambda: write_file(tensor_file_name(host.rank), blocks))
+        host.on_all_ranks(lambda: write_file(tensor_file_name(host.rank), blocks))
 
         own_items = _PickledMetadata(
             *_pickle_entries({key: _metadata_entry([shard]) for key, shard in value_shards.items()}),
@@ -135,7 +135,7 @@ class Writer:
         # If several ranks have the same key, the last item wins. Reverse the order so that rank 0's does.
         value_items = [b"".join(reversed(host.gather_bytes(items))) for items in own_items]
         metadata = pickled_metadata(*zip(plan.metadata, value_items, strict=True))
-        host.on_first(lambda: write_file(DCP_METADATA_FILE, metadata))
+        host.on_rank_zero(lambda: write_file(DCP_METADATA_FILE, metadata))
 
         records_by_rank = map(json.loads, host.gather_bytes(json.dumps(own_records).encode()))
         return {name: record for records in records_by_rank for name, record in records.items()}
@@ -156,7 +156,7 @@ class Writer:
             nonlocal keys_by_rank, entries
             keys_by_rank, entries = assign_writers(held_by_rank)
 
-        host.on_first(plan_on_rank_zero)
+        host.on_rank_zero(plan_on_rank_zero)
         to_write = {key: held[key] for key in host.scatter(keys_by_rank)}
         storage_data = b"".join(host.gather_bytes(pickle_storage_data(to_write, host.rank, offset=0)))
         end_offset = sum(map(_serialized_length, to_write.values()))

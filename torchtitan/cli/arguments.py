@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from torchtitan.config.manager import resolve
-from torchtitan.config.paths import why_not_a_path
+from torchtitan.config.parsing import why_not_a_path
 from torchtitan.config.render import exit_on_help
 from torchtitan.config.schema import Config
 from torchtitan.errors import UserError

@@ -12,7 +12,7 @@ from torchtitan.cli.launch import local_world_size
 from torchtitan.config.manager import resolve
 from torchtitan.config.parsing import read_flags
 from torchtitan.config.schema import Config
-from torchtitan.distributed.failures import explaining_out_of_memory
+from torchtitan.distributed.failures import explain_out_of_memory
 from torchtitan.distributed.launcher import end_with_launcher, exit_now, launch, report_failure
 from torchtitan.distributed.ranks import Ranks, logging_ranks
 from torchtitan.errors import UserError
@@ -58,7 +58,7 @@ def _evaluate(location: str, config: Config, ranks: Ranks) -> ValidationRecord:
     from torchtitan.tools.evaluation import evaluate  # late, so that a bad flag is reported before torch loads
 
     try:
-        with explaining_out_of_memory(_OUT_OF_MEMORY_ADVICE):
+        with explain_out_of_memory(_OUT_OF_MEMORY_ADVICE):
             return evaluate(location, config)
     except (Exception, KeyboardInterrupt) as error:
         if ranks.world_size > 1:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout
 
 from torchtitan.cli.arguments import Parser, number
-from torchtitan.distributed.failures import explaining_out_of_memory
+from torchtitan.distributed.failures import explain_out_of_memory
 from torchtitan.errors import UserError
 from torchtitan.utils.files import is_unicode
 from torchtitan.utils.log import log_to_console, printable
@@ -35,7 +35,7 @@ def main(arguments: Sequence[str]) -> int:
     import_custom(options.custom_import)
     if not is_unicode(options.prompt):
         raise UserError("The prompt is not valid UTF-8.")
-    with explaining_out_of_memory(_OUT_OF_MEMORY_ADVICE):
+    with explain_out_of_memory(_OUT_OF_MEMORY_ADVICE):
         with redirect_stdout(sys.stderr):  # stdout is for the text, so the log goes to stderr
             log_to_console()
             texts = _start_generating(options)
@@ -50,7 +50,7 @@ def _start_generating(options: Namespace) -> Iterator[str]:
     import torch
 
     from torchtitan.checkpoint.assets import chat_template_for
-    from torchtitan.distributed.device import claim_device, emulates_bfloat16
+    from torchtitan.distributed.device import emulates_bfloat16, select_device
     from torchtitan.distributed.ranks import Ranks
     from torchtitan.hf.base_model import saved_stop_ids
     from torchtitan.models.generation import Sampling, generate
@@ -68,7 +68,7 @@ def _start_generating(options: Namespace) -> Iterator[str]:
     if max(prompt) >= run.shape.vocab_size:
         raise UserError(f"The tokenizer in {options.folder} has more tokens than the model's {run.shape.vocab_size}.")
 
-    device = claim_device(Ranks())
+    device = select_device(Ranks())
     default_dtype = "bfloat16" if device.type == "cuda" and not emulates_bfloat16(device) else "float32"
     model = load_model(run, device, getattr(torch, options.dtype or default_dtype))
     sampling = Sampling(options.temperature, options.top_k, options.top_p, options.seed)

@@ -8,7 +8,7 @@ from torchtitan import train
 from torchtitan.config.manager import load_config
 from torchtitan.config.render import exit_on_help
 from torchtitan.distributed.launcher import launch
-from torchtitan.distributed.ranks import logging_ranks, whole_number_from
+from torchtitan.distributed.ranks import int_from_environment, logging_ranks
 from torchtitan.errors import UserError, refuse
 from torchtitan.plan import gpu_problems, make_plan
 from torchtitan.run import Run
@@ -43,7 +43,7 @@ def local_world_size() -> int:
     """Returns the number of ranks to start: NGPU if it is set, and otherwise one for each GPU."""
     if not os.environ.get("NGPU"):
         return max(1, _gpu_count())
-    requested = whole_number_from("NGPU", 1)
+    requested = int_from_environment("NGPU", 1)
     if not 1 <= requested <= MAX_LOCAL_RANKS:
         raise UserError(f"NGPU is the number of ranks on this machine, from 1 to {MAX_LOCAL_RANKS}, not {requested}.")
     return requested

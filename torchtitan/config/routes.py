@@ -6,7 +6,7 @@ are declared here, so that the config checks and the estimator can ask about a r
 
 from dataclasses import dataclass
 
-from torchtitan.utils.registry import Registry
+from torchtitan.utils.plugins import Registry
 
 
 @dataclass(frozen=True)

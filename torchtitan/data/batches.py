@@ -15,7 +15,7 @@ from torchtitan.batch import IGNORED_LABEL, PADDING, Batch
 from torchtitan.config.schema import DataLoaderConfig
 from torchtitan.data.sources import Row, RowDataset
 from torchtitan.data.tokens.document_starts import document_ends
-from torchtitan.distributed.signals import leave_signals_to_parent
+from torchtitan.distributed.signals import shield_worker_from_signals
 from torchtitan.errors import JobError
 from torchtitan.tokenizers.base import Tokenizer
 
@@ -148,7 +148,7 @@ class Workers:
                 batch_size=None,
                 collate_fn=_identity,
                 num_workers=config.num_workers,
-                worker_init_fn=leave_signals_to_parent,
+                worker_init_fn=shield_worker_from_signals,
                 persistent_workers=config.persistent_workers and config.num_workers > 0,
                 prefetch_factor=config.prefetch_factor if config.num_workers else None,
                 pin_memory=config.pin_memory and self.device.type == "cuda",

@@ -24,7 +24,7 @@ from torchtitan.data.mix_history import HistoryJson, MixHistory, MixPhase, Sourc
 from torchtitan.data.order import integer_weights
 from torchtitan.data.sources import ReaderState, Row, Source, SourceReader
 from torchtitan.distributed.host import HostGroup
-from torchtitan.distributed.shards import chunk_of
+from torchtitan.distributed.shards import chunk_range
 from torchtitan.errors import JobError
 from torchtitan.utils.log import logger
 
@@ -124,7 +124,7 @@ class Loader:
         self.config = config
         self.has_conversations = any(source.has_conversations for source in sources)
         self.boundaries = boundaries_for(boundaries, has_conversations=self.has_conversations)
-        self.rows = chunk_of(range(layout.global_batch_size), layout.data, data_rank)  # of the global batch
+        self.rows = chunk_range(range(layout.global_batch_size), layout.data, data_rank)  # of the global batch
         self._worker_outputs: Generator[_WorkerOutput, None, None] | None = None
         self.reset([], step=0)
 
@@ -250,7 +250,7 @@ class _WorkerDataset(IterableDataset):
 
     def __iter__(self) -> Iterator[_WorkerOutput | JobError]:
         worker = get_worker_info()
-        rows = chunk_of(self.rows, worker.num_workers, worker.id) if worker else self.rows
+        rows = chunk_range(self.rows, worker.num_workers, worker.id) if worker else self.rows
         seq_len = self.state.history.current.seq_len
         try:
             for samples, state in read_steps(self.sources, self.state, rows):

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from torchtitan._compat.settings import undo_later
+from torchtitan._compat.settings import call_on_restore
 from torchtitan.config.schema import DebugConfig
 from torchtitan.distributed.ranks import Ranks
 from torchtitan.utils.files import GIB
@@ -27,7 +27,7 @@ def available_device_type() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def claim_device(ranks: Ranks) -> torch.device:
+def select_device(ranks: Ranks) -> torch.device:
     """Returns this rank's device, and makes it the current one."""
     if available_device_type() == "cpu":
         _keep_freed_memory()
@@ -80,7 +80,7 @@ def set_determinism(debug: DebugConfig) -> None:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         was_enabled = torch.are_deterministic_algorithms_enabled()
         was_warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
-        undo_later(torch.use_deterministic_algorithms, was_enabled, warn_only=was_warn_only)
+        call_on_restore(torch.use_deterministic_algorithms, was_enabled, warn_only=was_warn_only)
         torch.use_deterministic_algorithms(True, warn_only=debug.deterministic_warn_only)
 
 
@@ -90,7 +90,7 @@ def seed_generators(device: torch.device, seed: int) -> None:
         torch.cuda.manual_seed(seed)
 
 
-def mark_queued_work(device: torch.device) -> Callable[[], None]:
+def record_stream_event(device: torch.device) -> Callable[[], None]:
     """Returns a function that any thread can call to wait for the work queued on the current stream so far."""
     if device.type != "cuda":
         return lambda: None
@@ -120,7 +120,7 @@ def allocator_stats(device: torch.device) -> dict[str, float]:
 
 
 @contextmanager
-def collecting_every(interval: int, *, debug: bool) -> Iterator[Callable[[int], None]]:
+def manual_garbage_collection(interval: int, *, debug: bool) -> Iterator[Callable[[int], None]]:
     """Collects Python's garbage only every `interval` steps. Yields the function to call after each step.
 
     With automatic collection, each rank would pause at a different step, and every pause stalls all ranks.

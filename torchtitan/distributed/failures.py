@@ -16,13 +16,13 @@ _CONNECTION_CLOSED = re.compile(r"Connection (closed|reset) by peer|Broken pipe|
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory")
 
 
-class LostRank(JobError):
+class LostRankError(JobError):
     """Another rank has exited or does not respond, so no further collective can succeed."""
 
 
 @contextmanager
-def explaining_lost_ranks(current_timeout: Callable[[], tuple[str, int]]) -> Iterator[None]:
-    """Raises LostRank if a collective fails because of a missing peer.
+def explain_lost_ranks(current_timeout: Callable[[], tuple[str, int]]) -> Iterator[None]:
+    """Raises LostRankError if a collective fails because of a missing peer.
 
     `current_timeout` returns the config key of the timeout that applies at that moment, and its value.
     """
@@ -35,19 +35,19 @@ def explaining_lost_ranks(current_timeout: Callable[[], tuple[str, int]]) -> Ite
         if isinstance(error, DistStoreError) or _TIMED_OUT.search(text):
             raise timeout_error("Another rank", *current_timeout()) from None
         if _CONNECTION_CLOSED.search(text):
-            raise LostRank("The connection to another rank was lost. That rank's output has the cause.") from None
+            raise LostRankError("The connection to another rank was lost. That rank's output has the cause.") from None
         raise
 
 
-def timeout_error(who: str, timeout_key: str, seconds: int) -> LostRank:
-    return LostRank(
+def timeout_error(who: str, timeout_key: str, seconds: int) -> LostRankError:
+    return LostRankError(
         f"{who} did not answer within {timeout_key} = {seconds:,}, so the job ends. Look for a rank that has stopped "
         "or is stuck on a file. If it was only slow, increase the timeout."
     )
 
 
 @contextmanager
-def explaining_out_of_memory(advice: str) -> Iterator[None]:
+def explain_out_of_memory(advice: str) -> Iterator[None]:
     """Turns an out-of-memory error, on a GPU or a CPU, into a JobError that ends with `advice`."""
     try:
         yield
@@ -60,7 +60,7 @@ def explaining_out_of_memory(advice: str) -> Iterator[None]:
         raise
 
 
-def training_advice(config: Config) -> str:
+def training_memory_advice(config: Config) -> str:
     options = "".join(f"\n  - {option}" for option in _ways_to_save_memory(config))
     return (
         f"These options save memory without changing the result of training:{options}\n"

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from torchtitan.distributed.failures import explaining_lost_ranks
+from torchtitan.distributed.failures import explain_lost_ranks
 from torchtitan.errors import JobError
 from torchtitan.utils.store import JobStore, sharing_through
 
@@ -37,13 +37,13 @@ class HostGroup:
         """A group of one, for commands that run without torch.distributed."""
         return HostGroup(timeout_seconds=0, single_process=True)
 
-    def on_all(self, work: Callable[[], T]) -> list[T]:
+    def on_all_ranks(self, work: Callable[[], T]) -> list[T]:
         """Runs `work` on every rank and returns all results. If it fails on any rank, every rank raises that error."""
         outcome = _result_or_error(work)
         outcomes = self.gather(outcome) if self.any_rank(outcome is not None) else [outcome] * self.size
         return [_raise_if_error(each) for each in outcomes]
 
-    def on_first(self, work: Callable[[], T]) -> T:
+    def on_rank_zero(self, work: Callable[[], T]) -> T:
         """Runs `work` on rank 0. Every rank returns its result, or raises its error."""
         message: list[Any] = [_result_or_error(work) if self.rank == 0 else None]
         if self.any_rank(message[0] is not None):
@@ -90,17 +90,17 @@ class HostGroup:
         self._communicate(dist.scatter_object_list, received, values if self.rank == 0 else None, src=0)
         return received[0]
 
-    def sharing_work(self) -> AbstractContextManager[None]:
+    def deduplicate_work(self) -> AbstractContextManager[None]:
         """Inside this context, work passed to `once` runs on only one rank, and the others reuse its result."""
         if self.size == 1 or self.group is None:
             return nullcontext()
-        prefix = self.on_first(lambda: uuid.uuid4().hex)  # torchrun can keep a store's keys across restarts
+        prefix = self.on_rank_zero(lambda: uuid.uuid4().hex)  # torchrun can keep a store's keys across restarts
         store = dist.PrefixStore(prefix, self.group.get_group_store())
         return sharing_through(JobStore(store, self.rank, self.size), self.timeout_seconds)
 
     def _communicate(self, collective: Callable[..., object], *args: Any, **kwargs: Any) -> None:
         if self.size > 1:
-            with explaining_lost_ranks(lambda: ("comm.file_timeout_seconds", self.timeout_seconds)):
+            with explain_lost_ranks(lambda: ("comm.file_timeout_seconds", self.timeout_seconds)):
                 collective(*args, **kwargs, group=self.group)
 
 

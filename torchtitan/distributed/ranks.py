@@ -29,17 +29,17 @@ class Ranks:
         return Ranks(*map(int, values))
 
 
-def whole_number_from(variable: str, default: int) -> int:
+def int_from_environment(variable: str, default: int) -> int:
     text = os.environ.get(variable, "").strip()
     if text and not (text.isdecimal() and len(text) < 8):
         raise UserError(f"{variable} must be a whole number, not {text!r}.")
     return int(text) if text else default
 
 
-def simulated_place() -> tuple[int, int]:
+def dry_run_rank_and_world_size() -> tuple[int, int]:
     """Returns the rank that a dry run simulates, and the size of the simulated job."""
-    rank = whole_number_from("RANK", 0)
-    world_size = whole_number_from("NGPU", default=whole_number_from("WORLD_SIZE", 1))
+    rank = int_from_environment("RANK", 0)
+    world_size = int_from_environment("NGPU", default=int_from_environment("WORLD_SIZE", 1))
     return rank, world_size
 
 

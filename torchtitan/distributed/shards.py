@@ -12,7 +12,7 @@ def local_shard(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def for_own_tokens(weight: Tensor) -> Tensor:
+def to_local_with_partial_grad(weight: Tensor) -> Tensor:
     """Returns this rank's shard of a weight that every rank applies to different tokens.
 
     Each replica then computes only part of the gradient, so the gradient is marked as Partial and gets summed.
@@ -22,7 +22,7 @@ def for_own_tokens(weight: Tensor) -> Tensor:
     return weight.to_local(grad_placements=[Partial() if each.is_replicate() else each for each in weight.placements])
 
 
-def chunk_of(indices: range, num_chunks: int, index: int) -> range:
+def chunk_range(indices: range, num_chunks: int, index: int) -> range:
     """Splits like torch.chunk: the chunk length is rounded up, so the last chunks may be shorter or empty."""
     length = -(-len(indices) // num_chunks)
     return indices[index * length : (index + 1) * length]
@@ -41,7 +41,7 @@ def local_ranges(tensor: Tensor, coordinates: Sequence[int] | None = None) -> li
             tensor_dim = getattr(tensor.placements[mesh_dim], "dim", None)
             if tensor_dim is not None:
                 index = mesh.get_local_rank(mesh_dim) if coordinates is None else coordinates[mesh_dim]
-                ranges[tensor_dim] = chunk_of(ranges[tensor_dim], mesh.size(mesh_dim), index)
+                ranges[tensor_dim] = chunk_range(ranges[tensor_dim], mesh.size(mesh_dim), index)
     return ranges
 
 

@@ -39,7 +39,7 @@ class StopRequest:
 
 
 @contextmanager
-def listening_for_stop() -> Iterator[StopRequest]:
+def handle_stop_signals() -> Iterator[StopRequest]:
     request = StopRequest()
     previous_handlers = {}
     if threading.current_thread() is threading.main_thread():  # Python lets no other thread install handlers
@@ -51,7 +51,7 @@ def listening_for_stop() -> Iterator[StopRequest]:
             signal.signal(number, handler)
 
 
-def leave_signals_to_parent(worker_id: int) -> None:
+def shield_worker_from_signals(worker_id: int) -> None:
     """A data loader's `worker_init_fn`. The worker then exits only on a SIGTERM from its parent.
 
     A signal sent to the whole job must not kill the worker before the trainer has written its checkpoint.

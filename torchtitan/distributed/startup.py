@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from torchtitan.config.schema import CommConfig
-from torchtitan.distributed.device import claim_device, collective_backend, gpu_uuid
+from torchtitan.distributed.device import collective_backend, gpu_uuid, select_device
 from torchtitan.distributed.failures import timeout_error
 from torchtitan.distributed.ranks import LAUNCH_FOLDER, Ranks, format_ranks
 from torchtitan.errors import refuse
@@ -37,12 +37,12 @@ _run_numbers = itertools.count()
 @contextmanager
 def process_group(ranks: Ranks, comm: CommConfig, dump_folder: Path) -> Iterator[torch.device]:
     """Initializes the default process group, unless the caller already has, and yields this rank's device."""
-    device = claim_device(ranks)
+    device = select_device(ranks)
     if dist.is_initialized():
         yield device
         return
     if device.type == "cuda" and ranks.world_size > 1:
-        arm_flight_recorder(comm, dump_folder)
+        enable_flight_recorder(comm, dump_folder)
     if problem := descriptor_problem(ranks.world_size):
         logger.warning(problem)
     use_loopback_on_one_machine(ranks)
@@ -204,7 +204,7 @@ def descriptor_problem(world_size: int) -> str | None:
     )
 
 
-def arm_flight_recorder(comm: CommConfig, dump_folder: Path) -> None:
+def enable_flight_recorder(comm: CommConfig, dump_folder: Path) -> None:
     """Makes each rank write its last NCCL collectives to a file on a timeout. Call it before creating a group."""
     folder = dump_folder / comm.save_traces_folder
     with suppress(OSError):  # an unwritable dump folder is reported later, when the run locks it

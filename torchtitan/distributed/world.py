@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from torchtitan._compat.process_groups import gather_stacked, set_timeout
+from torchtitan._compat.process_groups import all_gather_stacked, set_timeout
 from torchtitan.config.layout import Layout
 from torchtitan.config.schema import CommConfig
 from torchtitan.distributed.host import HostGroup
@@ -23,7 +23,7 @@ _why_collectives_are_forbidden: ContextVar[str | None] = ContextVar("why_collect
 
 
 @contextmanager
-def without_collectives(reason: str) -> Iterator[None]:
+def forbid_collectives(reason: str) -> Iterator[None]:
     """Makes `World.gather` and `World.sum` raise on this thread, in code where they would hang or be mismatched."""
     token = _why_collectives_are_forbidden.set(reason)
     try:
@@ -74,13 +74,6 @@ class World:
             self._other_meshes[key] = mesh
         return self._other_meshes[key]
 
-    @property
-    def expert_mesh(self) -> DeviceMesh:  # TRANSITIONAL
-        layout = self.layout
-        return self.mesh_with(
-            pipeline=layout.pipeline, replicate=layout.replicate, shard=layout.expert_shards, expert=layout.expert
-        )
-
     @cached_property
     def stage_group(self) -> dist.ProcessGroup:
         """The ranks with this rank's pipeline rank, which hold shards of the same weights."""
@@ -125,7 +118,7 @@ class World:
         """All-gathers `values` into a tensor of shape [ranks, *values.shape]."""
         if reason := _why_collectives_are_forbidden.get():
             raise UserError(reason)
-        return gather_stacked(values, group)
+        return all_gather_stacked(values, group)
 
     def sum(self, values: Tensor) -> Tensor:
         """Sums over all ranks. Every rank adds the same numbers in the same order, so all get the same bits."""

@@ -40,7 +40,7 @@ BASE_FILES = [*MODEL_FILES, *TOKENIZER_FILES]
 _TOKEN_LISTS = ("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "force_words_ids", "sequence_bias")
 
 
-def carried_files(
+def base_model_files(
     config: Config, model: ModelConfig, start: Start, tokenizer: Tokenizer | None, template: ChatTemplate | None
 ) -> dict[str, bytes]:
     """The files for each checkpoint of this run, by their paths within the step folder. `model` is `Run.model`."""
@@ -67,7 +67,7 @@ def carried_files(
 
 
 def stop_ids(base_files: Mapping[str, bytes]) -> list[int]:
-    """The tokens that end generation, given the result of `carried_files`."""
+    """The tokens that end generation, given the result of `base_model_files`."""
     return _eos_ids({name.removeprefix(f"{BASE_FOLDER}/"): content for name, content in base_files.items()})
 
 

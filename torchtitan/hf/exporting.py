@@ -21,7 +21,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from torchtitan.checkpoint.manifest import BASE_FOLDER, TOKENIZER_FOLDER, Manifest
-from torchtitan.checkpoint.state import SavedTensors
+from torchtitan.checkpoint.state import CheckpointReader
 from torchtitan.distributed.host import HostGroup
 from torchtitan.errors import JobError, UserError
 from torchtitan.hf.base_model import BASE_FILES, parse_json_file
@@ -52,7 +52,7 @@ def export_checkpoint(
     The ranks of `host` divide the shards among them. Returns the files that this rank wrote, relative to `out`.
     """
     host = host or HostGroup.single_process()
-    manifest = host.on_first(lambda: Manifest.read(checkpoint))
+    manifest = host.on_rank_zero(lambda: Manifest.read(checkpoint))
     family = manifest.run.architecture
     mapping = hugging_face_format(family, saved_shape(family, manifest.run.shape))
     if is_registered(family):
@@ -61,7 +61,7 @@ def export_checkpoint(
     dtype = getattr(torch, dtype_name)
 
     def write_own_files() -> list[str]:
-        saved = SavedTensors(checkpoint)
+        saved = CheckpointReader(checkpoint)
         shards, index = _plan_shards(saved, mapping, dtype, shard_bytes or SHARD_BYTES)
         written: list[str] = []
         if host.rank == 0:
@@ -81,9 +81,9 @@ def export_checkpoint(
         return written
 
     with ExitStack() as stack:
-        staging = host.on_first(lambda: stack.enter_context(staging_folder(out)))
-        written_by_rank = host.on_all(write_own_files)
-        host.on_first(lambda: commit_export(staging))
+        staging = host.on_rank_zero(lambda: stack.enter_context(staging_folder(out)))
+        written_by_rank = host.on_all_ranks(write_own_files)
+        host.on_rank_zero(lambda: commit_export(staging))
     return written_by_rank[host.rank]
 
 
@@ -132,7 +132,7 @@ def _warn_if_tokens_differ(folder: Path, run_fingerprint: str, mapping: HuggingF
 
 
 def _plan_shards(
-    saved: SavedTensors, mapping: HuggingFaceFormat, dtype: torch.dtype, shard_bytes: int
+    saved: CheckpointReader, mapping: HuggingFaceFormat, dtype: torch.dtype, shard_bytes: int
 ) -> tuple[dict[str, list[str]], dict[str, Any]]:
     """Returns the names of our weights for each safetensors file, and the content of the index file."""
     if missing := [name for name in mapping.names if name not in saved.entries]:
@@ -160,7 +160,7 @@ def _plan_shards(
 
 
 def _write_shard(
-    saved: SavedTensors, names: list[str], dtype: torch.dtype, mapping: HuggingFaceFormat, path: Path
+    saved: CheckpointReader, names: list[str], dtype: torch.dtype, mapping: HuggingFaceFormat, path: Path
 ) -> None:
     tensors = saved.read({name: torch.empty(saved.entries[name].size, dtype=dtype) for name in names})
     for name in names:

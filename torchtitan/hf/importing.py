@@ -30,7 +30,7 @@ HUB_FILES = ["*.json", "model*.safetensors", *BASE_FILES]  # what to download of
 _ROWS_PER_COMPARISON = 4096
 
 
-def hf_refusals(folder: Path, config: Config, shape: Shape, tokenizer: Tokenizer | None) -> Iterator[str]:
+def hf_import_problems(folder: Path, config: Config, shape: Shape, tokenizer: Tokenizer | None) -> Iterator[str]:
     """Yields the mismatches that tensor shapes would not reveal, such as head counts, RoPE and the tokenizer."""
     model = config.model
     family = architecture(model.name)

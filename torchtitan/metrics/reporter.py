@@ -135,12 +135,12 @@ class ProgressBar:
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> tuple[float, str]:
     """Returns the FLOP/s that MFU is relative to, and where that number comes from."""
-    if device.type == "cuda" and (known := known_rate(torch.cuda.get_device_name(device))):
+    if device.type == "cuda" and (known := known_peak_flops(torch.cuda.get_device_name(device))):
         return known, "this GPU's bfloat16 peak"
     return measure_peak_flops(device, dtype), "measured here"
 
 
-def known_rate(gpu_name: str) -> float | None:
+def known_peak_flops(gpu_name: str) -> float | None:
     words = set(re.findall("[A-Z0-9]+", gpu_name.upper()))
     for name, tflops in _PEAK_TFLOPS.items():
         if words.issuperset(name.upper().split()):

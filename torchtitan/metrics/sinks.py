@@ -86,11 +86,11 @@ class JsonLinesSink(Sink):
             ) from None
 
 
-def rewind(path: Path, step: int, saved: bytes | None, *, keeps_the_rest: bool) -> None:
+def rewind(path: Path, step: int, saved: bytes | None, *, keep_later_lines: bool) -> None:
     """Truncates metrics.jsonl to `step`, so that each step appears once however often the run resumes.
 
     `saved` is the copy of the file in that step's checkpoint, if there is one. Lines after `step` are normally work
-    lost in a crash, and are dropped. With `keeps_the_rest`, or if the file is from another run, it is archived first.
+    lost in a crash, and are dropped. With `keep_later_lines`, or if the file is from another run, it is archived first.
     """
     content = path.read_bytes() if path.exists() else b""
     if saved is None or content.startswith(saved):
@@ -101,7 +101,7 @@ def rewind(path: Path, step: int, saved: bytes | None, *, keeps_the_rest: bool) 
         is_same_run = saved.startswith(content)
     kept = b"".join(line + b"\n" for line in history.splitlines() if _step_of(line) <= step)
     loses_lines = not kept.startswith(content)
-    if loses_lines and (keeps_the_rest or not is_same_run):
+    if loses_lines and (keep_later_lines or not is_same_run):
         archive = shutil.copy(path, unused_name(path))
         logger.info(f"The earlier metrics are kept in {archive}")
     write_atomically(path, kept)

@@ -17,8 +17,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from torchtitan._compat.compiler import concatenating_in_place
-from torchtitan.distributed.shards import for_own_tokens
+from torchtitan._compat.compiler import fuse_cat_into_producers
+from torchtitan.distributed.shards import to_local_with_partial_grad
 from torchtitan.models.layers import linear_to_float32
 
 _ALIGNMENT_BYTES = 16  # a grouped GEMM requires this of its operands' strides
@@ -45,7 +45,7 @@ class Router(nn.Module):
         self.register_buffer("previous_counts", torch.empty(n_experts, dtype=torch.long))
 
     def forward(self, x: Tensor) -> Routing:
-        logits = linear_to_float32(x, for_own_tokens(self.weight).to(x.dtype))
+        logits = linear_to_float32(x, to_local_with_partial_grad(self.weight).to(x.dtype))
         probabilities = logits.softmax(-1)
         weights, choices = probabilities.topk(self.n_active)
         if self.normalize:
@@ -97,7 +97,7 @@ class Experts(nn.Module):
 
         A choice that equals the number of local experts is ignored. `n_assignments` is the number of other choices.
         """
-        w1, w2, w3 = (for_own_tokens(weight) for weight in (self.w1, self.w2, self.w3))
+        w1, w2, w3 = (to_local_with_partial_grad(weight) for weight in (self.w1, self.w2, self.w3))
         n_rows = choices.numel() if n_assignments is None else n_assignments
         by_expert = Permutation(choices, len(w1), n_rows, self.sum_rows)
         row_weights = weights.reshape(-1, 1).index_select(0, by_expert.slot_of_row)  # [rows, 1]
@@ -278,7 +278,7 @@ class _FusedBackward(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         rows, row_weights, w1, w2, w3, gate, up, ends = ctx.saving_node.saved_tensors
         trains_w1, trains_w2, trains_w3 = ctx.needs_input_grad[3:6]
-        with concatenating_in_place():
+        with fuse_cat_into_producers():
             activation, gate_and_up_gradient, weights_gradient = ctx.kernels.activation_backward(
                 gate, up, row_weights, F.grouped_mm(gradient, w2, offs=ends)
             )

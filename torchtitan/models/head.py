@@ -18,7 +18,7 @@ from torchtitan.distributed.device import has_float32_output_gemm
 from torchtitan.errors import UserError
 from torchtitan.models.layers import Linear
 from torchtitan.models.loss_terms import LossTerms
-from torchtitan.utils.registry import Registry
+from torchtitan.utils.plugins import Registry
 
 # Maps the log-sum-exp of each token's logits, the logit of its label, and its label to its loss. All are [tokens].
 TokenLoss = Callable[..., Tensor]
@@ -108,8 +108,8 @@ class OutputHead(Linear):
         self.loss_terms = LossTerms()
         self.vocabulary_shard: VocabularyShard | None = None
         # An upper bound on the labels in one call that are not ignored. With it, the head skips most ignored tokens.
-        self.most_trained: int | None = None
-        self._score_chunk = _score_chunk
+        self.max_target_tokens: int | None = None
+        self._chunk_loss = _chunk_loss
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "softmax":  # the first release had this attribute, and replacing it would now have no effect
@@ -117,7 +117,7 @@ class OutputHead(Linear):
         super().__setattr__(name, value)
 
     def compile_loss(self, compiler: Callable[[Any], Any]) -> None:
-        self._score_chunk = compiler(self._score_chunk)
+        self._chunk_loss = compiler(self._chunk_loss)
 
     def forward(self, input: Tensor, labels: Tensor | None = None) -> Tensor:
         return super().forward(input) if labels is None else self.chunked_loss(input, self.weight, labels)
@@ -150,7 +150,7 @@ class OutputHead(Linear):
             for start in range(0, len(rows), self.chunk_tokens):
                 chunk = slice(start, start + self.chunk_tokens)
                 logits = _compute_logits(rows[chunk], cast_weight, out=logits_buffer[: len(rows) - start])
-                chunk_sums, logits_gradient = self._score_chunk(logits, labels[chunk], objective, self.vocabulary_shard)
+                chunk_sums, logits_gradient = self._chunk_loss(logits, labels[chunk], objective, self.vocabulary_shard)
                 sums += chunk_sums
                 if is_training:
                     torch.mm(logits_gradient, cast_weight, out=rows_gradient[chunk])
@@ -179,15 +179,15 @@ class OutputHead(Linear):
 
         The target tokens come first. Ignored ones fill up to a count that the host knows, which avoids a host sync.
         """
-        count = len(labels) if self.most_trained is None else self.most_trained
-        if self._score_chunk is not _score_chunk:  # it is compiled, and each new chunk size would recompile it
+        count = len(labels) if self.max_target_tokens is None else self.max_target_tokens
+        if self._chunk_loss is not _chunk_loss:  # it is compiled, and each new chunk size would recompile it
             count += -count % max(1, self.chunk_tokens // 2)
         if count >= len(labels):
             return None
         return (labels == IGNORED_LABEL).byte().argsort(stable=True)[:count]
 
 
-def _score_chunk(
+def _chunk_loss(
     logits: Tensor, labels: Tensor, objective: Objective, shard: VocabularyShard | None
 ) -> tuple[Tensor, Tensor]:
     """Returns a chunk's sums over tokens, and the gradient of its logits [tokens, vocab_size], which it may overwrite.

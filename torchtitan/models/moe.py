@@ -117,7 +117,7 @@ def _routers(parent: nn.Module) -> list[Router]:
 
 
 class _ReplicatedWeights(ParallelStyle):
-    """Replicates a module's weights. Its inputs stay plain tensors, so it reads its weights with `for_own_tokens`."""
+    """Replicates a module's weights. Its inputs stay plain tensors, so it must use `to_local_with_partial_grad`."""
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         for name, weight in module.named_parameters(recurse=False):

@@ -12,7 +12,7 @@ from torchtitan.models.shape import Shape, complete_shape
 from torchtitan.utils.files import read_json_object
 from torchtitan.utils.hub import local_folder
 from torchtitan.utils.log import logger
-from torchtitan.utils.registry import Registry
+from torchtitan.utils.plugins import Registry
 
 if TYPE_CHECKING:
     from torchtitan.models.decoder import Decoder

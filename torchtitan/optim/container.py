@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from torchtitan.config.schema import TrainingConfig
-from torchtitan.distributed.device import mark_queued_work
+from torchtitan.distributed.device import record_stream_event
 from torchtitan.distributed.shards import local_shard
 from torchtitan.distributed.world import World
 from torchtitan.errors import JobError, UserError
@@ -157,7 +157,7 @@ class OptimizerContainer:
                 raise RuntimeError(f"the gradient of {self.weights[parameter].name} was reported twice in one step")
             weight = pending.pop(parameter)
             # An offloaded gradient's copy to the host may still be in flight.
-            wait_for_copy = mark_queued_work(self.world.device) if self._steps_on_host_in_backward else None
+            wait_for_copy = record_stream_event(self.world.device) if self._steps_on_host_in_backward else None
             if self._worker:
                 futures.append(self._worker.submit(pass_to_route, weight, gradient, wait_for_copy))
             else:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torchtitan.config.schema import Config, LRSchedulerConfig
 from torchtitan.errors import UserError
-from torchtitan.utils.registry import Registry
+from torchtitan.utils.plugins import Registry
 
 if TYPE_CHECKING:
     from torch.optim import Optimizer

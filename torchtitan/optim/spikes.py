@@ -8,7 +8,7 @@ from typing import Any
 WINDOW = 128  # the number of recent norms that set the threshold
 WARMUP = 64  # there is no threshold until this many are recorded
 # With a sigma under √3, each capped norm raises the threshold less than the last, so it may never reach a lasting rise.
-LEAST_SAFE_SIGMA = 2
+MIN_SAFE_SIGMA = 2
 
 
 class SpikeLimit:

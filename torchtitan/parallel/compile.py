@@ -13,14 +13,14 @@ from torch import Tensor
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from torchtitan._compat.compiler import (
-    compile_for_any_rows,
+    compile_with_dynamic_rows,
     is_attention,
     is_backend,
     is_matmul,
     repair_checkpointed_dtensors,
     set_activation_budget,
 )
-from torchtitan._compat.settings import undo_later
+from torchtitan._compat.settings import call_on_restore
 from torchtitan.config.schema import ActivationCheckpointConfig, CompileConfig, Config
 from torchtitan.errors import UserError, did_you_mean
 from torchtitan.models.decoder import Decoder
@@ -57,11 +57,13 @@ def _apply_compile(part: Decoder, config: CompileConfig) -> None:
     if not is_backend(config.backend):
         hint = did_you_mean(config.backend, torch.compiler.list_backends(()))
         raise UserError(f"compile.backend = {config.backend!r} is not a backend of torch.compile.{hint}")
-    undo_later(torch.compiler.reset)  # or a later trainer in this process would reuse graphs built with these settings
+    call_on_restore(
+        torch.compiler.reset
+    )  # or a later trainer in this process would reuse graphs built with these settings
     if "model" in config.components:
         for block in part.layers.values():
             block.forward = torch.compile(block.forward, backend=config.backend, dynamic=False)
-        part.compile_kernels(partial(compile_for_any_rows, backend=config.backend))
+        part.compile_kernels(partial(compile_with_dynamic_rows, backend=config.backend))
     if "loss" in config.components and part.output is not None:
         part.output.compile_loss(partial(torch.compile, backend=config.backend, dynamic=False))
 

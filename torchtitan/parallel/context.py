@@ -17,7 +17,7 @@ _FLEX_BLOCK_SIZE = 128
 _SEQ_DIM, _HEAD_DIM = 1, 2  # of queries, keys and values, which are [batch, seq, heads, head_dim]
 
 
-def deal_positions(seq_len: int, ranks: int, balancer: str) -> Tensor:
+def shard_positions(seq_len: int, ranks: int, balancer: str) -> Tensor:
     """Each rank's positions, [ranks, seq_len / ranks].
 
     Late positions attend to more keys. To give every rank the same work, a load balancer assigns chunks of positions in
@@ -33,7 +33,7 @@ def deal_positions(seq_len: int, ranks: int, balancer: str) -> Tensor:
     return zigzag.permute(2, 0, 1, 3).flatten(1)
 
 
-class SequenceSplit:
+class SequenceSharding:
     """This rank's positions, and the attention that goes with them. Without context parallelism it has them all."""
 
     def __init__(self, world: World, parallelism: ParallelismConfig) -> None:
@@ -49,7 +49,7 @@ class SequenceSplit:
     def all_positions(self, seq_len: int) -> Tensor:
         """[ranks, seq_len / ranks], on the device."""
         if seq_len not in self._positions_by_length:
-            self._positions_by_length[seq_len] = deal_positions(seq_len, self.ranks, self.balancer).to(self.device)
+            self._positions_by_length[seq_len] = shard_positions(seq_len, self.ranks, self.balancer).to(self.device)
         return self._positions_by_length[seq_len]
 
     def positions(self, seq_len: int) -> Tensor:

@@ -17,9 +17,9 @@ from torchtitan._compat.fsdp import parameter_groups, release_all_reduced_gradie
 from torchtitan.batch import IGNORED_LABEL, PADDING, Batch
 from torchtitan.distributed.world import World
 from torchtitan.models.decoder import Decoder
+from torchtitan.models.head import Objective
 from torchtitan.models.loss_terms import LossTerms
-from torchtitan.models.objective import Objective
-from torchtitan.parallel.context import SequenceSplit, deal_positions
+from torchtitan.parallel.context import SequenceSharding, shard_positions
 
 # Called with a parameter whose .grad is final: accumulated over all microbatches, and reduced over ranks.
 OnFinal = Callable[[nn.Parameter], None]
@@ -28,7 +28,9 @@ OnFinal = Callable[[nn.Parameter], None]
 class Executor(ABC):
     """`parts` are this rank's model parts: one for each of its pipeline stages, or the whole model."""
 
-    def __init__(self, parts: Sequence[Decoder], world: World, sequence: SequenceSplit, objective: Objective) -> None:
+    def __init__(
+        self, parts: Sequence[Decoder], world: World, sequence: SequenceSharding, objective: Objective
+    ) -> None:
         self.parts = parts
         self.world = world
         self.sequence = sequence
@@ -101,14 +103,14 @@ class Executor(ABC):
             return
         layout, sequence = self.world.layout, self.sequence
         batch_size, seq_len = batch.is_trained.shape
-        positions = deal_positions(seq_len, sequence.ranks, sequence.balancer)[sequence.rank]
+        positions = shard_positions(seq_len, sequence.ranks, sequence.balancer)[sequence.rank]
         targets = batch.is_trained[:, positions.numpy()].sum(1)  # [batch]
         size = layout.microbatch_size if layout.pipeline > 1 else batch_size
-        head.most_trained = max(int(targets[start : start + size].sum()) for start in range(0, batch_size, size))
+        head.max_target_tokens = max(int(targets[start : start + size].sum()) for start in range(0, batch_size, size))
         try:
             yield
         finally:
-            head.most_trained = None
+            head.max_target_tokens = None
 
     @abstractmethod
     def _accumulate(self, batch: Batch, loss_scale: Tensor, on_final: OnFinal | None) -> Tensor:
@@ -141,7 +143,7 @@ class LocalExecutor(Executor):
     """Runs the whole model, without a pipeline. With `in_backward`, autograd hooks report the gradients."""
 
     def __init__(
-        self, model: Decoder, world: World, sequence: SequenceSplit, objective: Objective, *, in_backward: bool
+        self, model: Decoder, world: World, sequence: SequenceSharding, objective: Objective, *, in_backward: bool
     ) -> None:
         super().__init__([model], world, sequence, objective)
         self.model = model

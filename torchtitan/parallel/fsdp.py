@@ -49,8 +49,8 @@ def apply_fsdp(
         # Both calls are needed, on every module.
         module.set_gradient_divide_factor(1.0)
         module.set_force_sum_reduction_for_comms(True)
-        if dist.get_backend() == "gloo" and mesh.shape[-1] <= fsdp_compat.MOST_RANKS:
-            fsdp_compat.exchange_directly(module)
+        if dist.get_backend() == "gloo" and mesh.shape[-1] <= fsdp_compat.MAX_P2P_COLLECTIVE_RANKS:
+            fsdp_compat.use_p2p_collectives(module)
         return module
 
     # A weight that the embedding and the head share has to be in one unit, so it is left to the root.

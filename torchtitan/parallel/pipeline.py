@@ -10,14 +10,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from torchtitan._compat import compiler, pipelining
-from torchtitan._compat.process_groups import wait_for_transfers
+from torchtitan._compat.process_groups import wait_for_p2p
 from torchtitan.batch import Batch
 from torchtitan.distributed.shards import local_shard
 from torchtitan.distributed.world import World
 from torchtitan.errors import UserError
 from torchtitan.models.decoder import EMBEDDING_WEIGHT, Decoder
-from torchtitan.models.objective import Objective
-from torchtitan.parallel.context import SequenceSplit
+from torchtitan.models.head import Objective
+from torchtitan.parallel.context import SequenceSharding
 from torchtitan.parallel.executor import Executor, OnFinal, reduce_partial_gradient
 from torchtitan.parallel.stages import ScheduleFile, Stages
 
@@ -38,7 +38,7 @@ class PipelineExecutor(Executor):
     """Reports a stage's gradients after its last backward, and a tied weight's after the whole schedule."""
 
     def __init__(
-        self, parts: Sequence[Decoder], world: World, sequence: SequenceSplit, objective: Objective, stages: Stages
+        self, parts: Sequence[Decoder], world: World, sequence: SequenceSharding, objective: Objective, stages: Stages
     ) -> None:
         super().__init__(parts, world, sequence, objective)
         self.stages = stages
@@ -59,7 +59,7 @@ class PipelineExecutor(Executor):
         first_rank, last_rank = stages.ranks[0], stages.ranks[-1]
         self.embedding_group = world.pair_group(first_rank, last_rank) if is_tied and first_rank != last_rank else None
 
-        pipelining.time_out_on_gloo()
+        pipelining.apply_timeout_to_gloo_p2p()
         if stages.splits_backward:
             pipelining.repair_weight_backward()
             compiler.allow_backward_twice()  # on a GPU, masked attention is compiled even without compile.enable
@@ -73,7 +73,7 @@ class PipelineExecutor(Executor):
         hidden = self._empty_hidden(layout.microbatch_size, layout.seq_len, "meta").requires_grad_()
         loss = torch.empty((), device="meta", requires_grad=True)
         # Given a dw_builder, PyTorch computes the weights' gradients with the inputs', and only calls what that builds.
-        dw_builder = (lambda: _do_nothing) if self.stages.why_backward_stays_whole else None
+        dw_builder = (lambda: _do_nothing) if self.stages.why_backward_is_not_split else None
 
         stages = []
         for (index, part), parameters in zip(self.part_of_stage.items(), self.parameters, strict=True):
@@ -146,13 +146,13 @@ class PipelineExecutor(Executor):
             for index, part in self.part_of_stage.items():
                 if index > 0 and index - 1 not in self.part_of_stage:
                     x = self._empty_hidden(len(microbatch.inputs), seq_len, self.world.device)
-                    wait_for_transfers([dist.irecv(x, group=self.group, group_src=ranks[index - 1])])
+                    wait_for_p2p([dist.irecv(x, group=self.group, group_src=ranks[index - 1])])
                 x = part(x, **kwargs)
                 if index == last_stage:
                     loss += x
                 elif index + 1 not in self.part_of_stage:
                     x = x.contiguous()
-                    wait_for_transfers([dist.isend(x, group=self.group, group_dst=ranks[index + 1])])
+                    wait_for_p2p([dist.isend(x, group=self.group, group_dst=ranks[index + 1])])
         return loss
 
 

@@ -27,7 +27,7 @@ class Stages:
     modules: list[list[str]]  # for each stage, the names of its top-level modules
     ranks: list[int]  # for each stage, its rank in the pipeline group
     schedule: "str | ScheduleFile" = "1F1B"
-    why_backward_stays_whole: str | None = None  # set if the schedule asks for a split backward, which cannot work
+    why_backward_is_not_split: str | None = None  # set if the schedule asks for a split backward, which cannot work
 
     def of_rank(self, pipeline_rank: int) -> list[int]:
         return [stage for stage, rank in enumerate(self.ranks) if rank == pipeline_rank]
@@ -35,14 +35,14 @@ class Stages:
     @property
     def splits_backward(self) -> bool:
         """Whether the weights' gradients are computed separately from the inputs', as zero-bubble schedules do."""
-        if self.why_backward_stays_whole:
+        if self.why_backward_is_not_split:
             return False
         if isinstance(self.schedule, ScheduleFile):
             return self.schedule.splits_backward
         return self.schedule in SPLIT_BACKWARD
 
     def notices(self) -> Iterator[str]:
-        if reason := self.why_backward_stays_whole:
+        if reason := self.why_backward_is_not_split:
             yield f"{self.schedule} keeps its order but does not split backward, as {reason}."
 
     def describe(self) -> str:
@@ -55,7 +55,7 @@ def plan_stages(config: Config, layout: Layout, shape: Shape, device_type: str) 
     if not stages.splits_backward:
         return stages
     uses_fsdp = layout.needs_fsdp(config.training, device_type)
-    return replace(stages, why_backward_stays_whole=_why_backward_cannot_split(config, uses_fsdp))
+    return replace(stages, why_backward_is_not_split=_why_backward_cannot_split(config, uses_fsdp))
 
 
 def _why_backward_cannot_split(config: Config, uses_fsdp: bool) -> str | None:

@@ -14,13 +14,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, SequenceParallel, parallelize_module
 
-from torchtitan._compat.collectives import gather_stacked
 from torchtitan._compat.compiler import enable_async_tensor_parallel
+from torchtitan._compat.process_groups import all_gather_stacked
 from torchtitan.config.schema import ParallelismConfig
 from torchtitan.distributed.shards import local_ranges
 from torchtitan.errors import UserError
 from torchtitan.models.decoder import Decoder
-from torchtitan.models.loss import OutputHead, VocabularyShard
+from torchtitan.models.head import OutputHead, VocabularyShard
 from torchtitan.models.rope import rotations
 from torchtitan.utils.log import logger
 
@@ -46,7 +46,7 @@ def apply_tensor_parallel(part: Decoder, mesh: DeviceMesh, config: ParallelismCo
         head_loss = _sequence_parallel_loss
         if not config.disable_loss_parallel:
             head_loss = _vocab_parallel_loss
-            all_gather = partial(gather_stacked, group=mesh.get_group())
+            all_gather = partial(all_gather_stacked, group=mesh.get_group())
             part.output.vocabulary_shard = VocabularyShard(local_ids.start, all_gather)
         part.output.forward = partial(head_loss, part.output, mesh)  # type: ignore[method-assign]
 

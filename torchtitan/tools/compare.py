@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from torchtitan.config.parsing import read_table
 from torchtitan.config.render import values_of
-from torchtitan.config.settings import read_table
 from torchtitan.errors import UserError
 from torchtitan.metrics.sinks import JSONL_FILE
 from torchtitan.utils.files import MEBIBYTE, read_text

@@ -93,7 +93,7 @@ def _validate(run: Run, world: World) -> ValidationRecord:
     materialize(stage_modules, config, device, seed=None)
     validator = build_validator(config, run.inputs, data, build_executor(config, plan, stage_modules, world))
     assert validator is not None
-    world.host.on_all(lambda: restore(run.start, ModelState(stage_modules), model.saved_sizes(), {}))
+    world.host.on_all_ranks(lambda: restore(run.start, ModelState(stage_modules), model.saved_sizes(), {}))
     return validator.run(run.start.manifest.step if run.start.manifest else 0)
 
 

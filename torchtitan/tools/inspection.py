@@ -15,11 +15,11 @@ import torch
 from torchtitan.checkpoint.compatibility import compatibility_errors
 from torchtitan.checkpoint.manifest import METRICS_FILE, Manifest, describe_run
 from torchtitan.checkpoint.restore import read_data_position
-from torchtitan.checkpoint.state import SavedTensors
+from torchtitan.checkpoint.state import CheckpointReader
 from torchtitan.checkpoint.storage import open_storage
 from torchtitan.config.layout import Layout, fewest_ranks, resolve_layout
+from torchtitan.config.parsing import step_range
 from torchtitan.config.schema import Config, DataLoaderConfig, SourceConfig
-from torchtitan.config.step_ranges import step_range
 from torchtitan.data.loader import STREAM_KEY_PREFIX, Loader, LoaderState, SourcesByNumber, read_steps, seek
 from torchtitan.data.mix_history import MixHistory, MixPhase, SourceEntry
 from torchtitan.data.sources import Row, Source
@@ -54,7 +54,7 @@ class _Checkpoint(NamedTuple):
         return LoaderState(MixHistory.from_json(history), consumed_samples)
 
     def loader_state(self) -> LoaderState:
-        tensors = SavedTensors(self.folder)
+        tensors = CheckpointReader(self.folder)
         keys = [key for key in tensors.keys_under("dataloader.") if key.startswith(STREAM_KEY_PREFIX)]
         stream_states = tensors.read(dict.fromkeys(keys), "dataloader.") if keys else {}
         return LoaderState.from_state_dict(self.position().state_dict() | stream_states)

@@ -24,7 +24,7 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match.group())[1:-1], text)
 
 
-def allow_any_text() -> None:
+def allow_unicode_output() -> None:
     """Lets the console print any character. In an ASCII locale, as in many containers, printing "é" would raise."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):

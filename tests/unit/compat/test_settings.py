@@ -53,7 +53,7 @@ def old_torch_on_gloo(monkeypatch):
 
 
 PATCHES = [
-    (pipelining.time_out_on_gloo, schedules, "_wait_batch_p2p"),
+    (pipelining.apply_timeout_to_gloo_p2p, schedules, "_wait_batch_p2p"),
     (pipelining.repair_weight_backward, stage, "stage_backward_input"),
     (pipelining.repair_weight_backward, stage, "stage_backward_weight"),
 ]

@@ -14,11 +14,11 @@ from torchtitan.config.layout import resolve_layout
 from torchtitan.config.manager import load_config
 from torchtitan.config.schema import CommConfig
 from torchtitan.distributed import startup
-from torchtitan.distributed.device import claim_device
+from torchtitan.distributed.device import select_device
 from torchtitan.distributed.ranks import LAUNCH_FOLDER, Ranks, format_ranks
-from torchtitan.distributed.startup import RankInfo, arm_flight_recorder, cluster_problems, configure_shared_gpus
+from torchtitan.distributed.startup import RankInfo, cluster_problems, configure_shared_gpus, enable_flight_recorder
 from torchtitan.errors import JobError, UserError
-from torchtitan.metrics.reporter import known_rate
+from torchtitan.metrics.reporter import known_peak_flops
 from torchtitan.plan import gpu_problems
 from torchtitan.run import Run
 
@@ -90,13 +90,13 @@ def test_a_rank_that_sees_only_its_own_gpu_keeps_the_fast_links(monkeypatch):
     monkeypatch.setattr(os, "environ", {})
     for name, answer in {"is_available": True, "device_count": 1, "set_device": None}.items():
         monkeypatch.setattr(torch.cuda, name, lambda *arguments, answer=answer: answer)
-    assert claim_device(Ranks(rank=5, world_size=8, local_rank=0, local_size=8)).index == 0 and not os.environ
+    assert select_device(Ranks(rank=5, world_size=8, local_rank=0, local_size=8)).index == 0 and not os.environ
 
 
 @pytest.mark.parametrize(("given", "entries", "used"), [("1", 9, "3"), ("1", 0, "1"), ("2", 9, "2")])
 def test_torchruns_error_handling_gives_way_to_the_flight_recorder(tmp_path, monkeypatch, given, entries, used):
     monkeypatch.setattr(os, "environ", {"TORCH_NCCL_ASYNC_ERROR_HANDLING": given})
-    arm_flight_recorder(load_config([f"--comm.trace_buf_size={entries}"]).comm, tmp_path)
+    enable_flight_recorder(load_config([f"--comm.trace_buf_size={entries}"]).comm, tmp_path)
     assert os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == used
 
 
@@ -163,4 +163,6 @@ def test_the_launcher_refuses_those_sizes_only_where_there_is_a_gpu(monkeypatch)
 
 def test_a_gpus_peak_flops_are_looked_up_by_whole_words():
     cards = {"NVIDIA A100-SXM4-80GB": 312, "NVIDIA H200 NVL": 835, "NVIDIA GB200": 2500, "NVIDIA GH200 480GB": 989}
-    assert {card: known_rate(card) / 1e12 for card in cards} == cards and known_rate("NVIDIA RTX A1000") is None
+    assert {card: known_peak_flops(card) / 1e12 for card in cards} == cards and known_peak_flops(
+        "NVIDIA RTX A1000"
+    ) is None

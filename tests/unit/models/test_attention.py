@@ -3,7 +3,7 @@ import torch
 
 from torchtitan.models import attention as module
 from torchtitan.models.attention import attention, attention_mask, block_mask
-from torchtitan.parallel.context import deal_positions
+from torchtitan.parallel.context import shard_positions
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
@@ -11,7 +11,7 @@ from torchtitan.parallel.context import deal_positions
 def test_the_gpus_block_mask_hides_what_the_dense_mask_hides(monkeypatch, masked):
     monkeypatch.setattr(module, "_compiled", lambda function: function)  # FlexAttention's eager form runs anywhere
     torch.manual_seed(0)
-    positions = deal_positions(1024, 2, "headtail")
+    positions = shard_positions(1024, 2, "headtail")
     documents = (torch.rand(2, 1024) < 0.01).cumsum(1) if masked else None
     tensors = torch.randn(2, 512, 4, 16), torch.randn(2, 1024, 2, 16), torch.randn(2, 1024, 2, 16)
     dense, blocks = (make(positions[1], positions.flatten(), documents) for make in (attention_mask, block_mask))

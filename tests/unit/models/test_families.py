@@ -20,7 +20,7 @@ from torchtitan.models import attention
 from torchtitan.models.registry import BUILT_IN, architecture, hugging_face_format, read_folder, saved_shape
 from torchtitan.models.shape import Shape
 from torchtitan.models.transformer import Block, Llama
-from torchtitan.parallel.context import deal_positions
+from torchtitan.parallel.context import shard_positions
 from torchtitan.plan import make_plan
 from torchtitan.run import Run
 
@@ -143,7 +143,7 @@ def test_flops_count_the_heads_width_and_only_the_keys_in_a_window():
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_the_sliding_window_applies_in_both_the_boolean_mask_and_the_block_mask(monkeypatch):
     monkeypatch.setattr(attention, "_compiled", lambda function: function)
-    positions, documents = deal_positions(512, 2, "headtail"), torch.arange(512)[None] // 200
+    positions, documents = shard_positions(512, 2, "headtail"), torch.arange(512)[None] // 200
     queries, keys = positions[0], positions.flatten()
     visible = torch.tensor(
         [[0 <= q - k < 30 and q // 200 == k // 200 for k in keys.tolist()] for q in queries.tolist()]

@@ -8,7 +8,7 @@ from torchtitan import load_config, register_loss
 from torchtitan.errors import UserError
 from torchtitan.models import head as head_module
 from torchtitan.models.head import Objective, OutputHead
-from torchtitan.utils.registry import Registry
+from torchtitan.utils.plugins import Registry
 
 
 def margin(log_sum_exp, label_logit, labels):
@@ -57,7 +57,7 @@ def test_a_loss_that_mixes_tokens_is_refused(monkeypatch, mixing):
 def test_the_head_skips_ignored_tokens(monkeypatch, trained, most, scored):
     torch.manual_seed(0)
     head, hidden = OutputHead(16, 50), torch.randn(3, 11, 16, requires_grad=True)
-    head.chunk_tokens, head.most_trained = 7, most
+    head.chunk_tokens, head.max_target_tokens = 7, most
     labels = torch.randint(50, (3, 11)).where(torch.randperm(33).view(3, 11) < trained, -100)
     compute_logits, seen = head_module._compute_logits, []
     monkeypatch.setattr(

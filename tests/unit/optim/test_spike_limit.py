@@ -6,7 +6,7 @@ import pytest
 
 from torchtitan.config.manager import load_config
 from torchtitan.errors import UserError
-from torchtitan.optim.spikes import LEAST_SAFE_SIGMA, SpikeLimit
+from torchtitan.optim.spikes import MIN_SAFE_SIGMA, SpikeLimit
 
 
 def calm(steps, mean=1.0):
@@ -36,7 +36,7 @@ def test_spikes_do_not_inflate_the_limit():
     assert skips(SpikeLimit(6, 2), calm(128) + [1000] * 10 + [10]) == [False] * 128 + [True] * 11
 
 
-@pytest.mark.parametrize(("sigma", "rise", "most"), [(6, 10, 30), (LEAST_SAFE_SIGMA, 1.5, 400)])
+@pytest.mark.parametrize(("sigma", "rise", "most"), [(6, 10, 30), (MIN_SAFE_SIGMA, 1.5, 400)])
 def test_a_lasting_rise_is_accepted_in_the_end(sigma, rise, most):
     is_skipped = skips(SpikeLimit(sigma, 2), calm(128) + calm(most, rise))[128:]
     assert is_skipped[0] and not all(is_skipped)

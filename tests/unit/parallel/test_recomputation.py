@@ -84,9 +84,9 @@ def test_a_recomputation_that_differs_is_noticed_and_explained():
 @pytest.mark.parametrize("component", ["model", "loss"])
 def test_only_the_named_components_are_compiled(component):
     model = make(ffn_hidden_dim=96, vocab_size=32)
-    forward, softmax = model.layers["0"].forward, model.output._score_chunk
+    forward, softmax = model.layers["0"].forward, model.output._chunk_loss
     apply_checkpointing_and_compile(model, load_config(["--compile.enable", "--compile.components", component]))
-    assert (model.layers["0"].forward != forward, model.output._score_chunk != softmax) == (
+    assert (model.layers["0"].forward != forward, model.output._chunk_loss != softmax) == (
         component == "model",
         component == "loss",
     )

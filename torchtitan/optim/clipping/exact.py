@@ -15,7 +15,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from torchtitan._compat.compiler import compile_for_any_rows
+from torchtitan._compat.compiler import compile_with_dynamic_rows
 from torchtitan.config.routes import ROUTE_TRAITS
 from torchtitan.optim.norm import combine_norms
 from torchtitan.optim.route import Backward, GradientBuckets, Route, RouteSetup, StepOutcome
@@ -58,7 +58,7 @@ class Exact(Route):
         """Runs backward and updates without clipping. Returns backward's result and the count of skipped updates."""
         running_norm = self.norm.shard_norms.new_zeros(())
         limit = torch.full_like(running_norm, min(self.max_norm, self.setup.spike_limit.current()))
-        exceeds_limit = compile_for_any_rows(_exceeds_limit, self.setup.compile_backend)
+        exceeds_limit = compile_with_dynamic_rows(_exceeds_limit, self.setup.compile_backend)
 
         def on_bucket(gradients: dict[Weight, Tensor]) -> None:
             norms = [self.norm.measure(weight, gradient) for weight, gradient in gradients.items()]

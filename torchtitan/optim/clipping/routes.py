@@ -10,7 +10,7 @@ from torchtitan.optim.clipping.exact import Exact
 from torchtitan.optim.clipping.one_pass import Adaptive, Median, Off, Running, Value
 from torchtitan.optim.groups import ParamGroups
 from torchtitan.optim.route import Deferred, Route
-from torchtitan.utils.registry import Registry
+from torchtitan.utils.plugins import Registry
 
 ROUTES: Registry[type[Route]] = Registry(
     "clipping route",

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
-from torchtitan._compat.compiler import compile_for_any_rows
+from torchtitan._compat.compiler import compile_with_dynamic_rows
 from torchtitan.optim.rounding import MAX_BETA_FOR_NEAREST, as_matrix, bits_of_rows, rounding_error, store
 from torchtitan.optim.rules.base import Group, State, UpdateRule
 from torchtitan.optim.weight import MIN_CLIP_FACTOR, Gradients, Weight
@@ -48,7 +48,7 @@ class Adam(UpdateRule):
         step_size = group["lr"] / (1 - beta1**step)
         bias_correction2_sqrt = math.sqrt(1 - beta2**step)
         decay_factor = 1.0 - group["lr"] * group["weight_decay"] if self.decoupled_weight_decay else None
-        undo = compile_for_any_rows(_undo_weight_chunk, backend)
+        undo = compile_with_dynamic_rows(_undo_weight_chunk, backend)
         for _, chunks in _chunks(weight, *_moments(state), is_compiled=backend is not None):
             undo(*chunks, step_size, bias_correction2_sqrt, float(group["eps"]), decay_factor)
 
@@ -61,7 +61,7 @@ class Adam(UpdateRule):
         backend = group["compile.optimizer_backend"]
         bound = moment_bound(beta1, beta2, step - 1)
         coupled_decay = None if self.decoupled_weight_decay else float(group["weight_decay"])
-        undo = compile_for_any_rows(_undo_moments_chunk, backend)
+        undo = compile_with_dynamic_rows(_undo_moments_chunk, backend)
         for _, chunks in _chunks(weight, gradient, *_moments(state), is_compiled=backend is not None):
             undo(*chunks, beta1, beta2, beta1 - 1, beta2 - 1, bound, coupled_decay)
 
@@ -143,7 +143,7 @@ class Adam(UpdateRule):
         if found_inf is None:
             found_inf = torch.zeros_like(weight.step)
         options = clip_factor, group["lr"], beta1, beta2, 1 - beta1, 1 - beta2, group["eps"], group["weight_decay"]
-        begin_update = compile_for_any_rows(_begin_update, backend)
+        begin_update = compile_with_dynamic_rows(_begin_update, backend)
         scalars = begin_update(weight.step, found_inf, *map(float, options), decoupled=decoupled)
 
         random_bits = [
@@ -151,7 +151,7 @@ class Adam(UpdateRule):
             weight.random_bits("exp_avg_sq") if beta2 > MAX_BETA_FOR_NEAREST else None,
             weight.random_bits(),
         ]
-        update = compile_for_any_rows(_update_chunk, backend)
+        update = compile_with_dynamic_rows(_update_chunk, backend)
         shards = weight.values, gradient, *_moments(weight.local_state)
         for rows, chunks in _chunks(*shards, is_compiled=backend is not None, has_random_bits=any(random_bits)):
             update(*chunks, *(bits_of_rows(bits, rows) for bits in random_bits), scalars=scalars, decoupled=decoupled)

@@ -21,7 +21,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torchtitan.distributed.shards import chunk_of, local_ranges, mesh_coordinates, replica_coordinates
+from torchtitan.distributed.shards import chunk_range, local_ranges, mesh_coordinates, replica_coordinates
 from torchtitan.optim.rounding import bits_of_rows, store
 
 if TYPE_CHECKING:
@@ -176,7 +176,7 @@ class MatrixOwners:
         held = {rank: region for rank, region in held.items() if region[0] == matrices}
         owned = {}
         for position, rank in enumerate(held, start=weight.index * len(matrices)):
-            if share := chunk_of(matrices, len(held), position % len(held)):
+            if share := chunk_range(matrices, len(held), position % len(held)):
                 owned[rank] = [share, *whole[1:]]
         return _Placement(held, owned, replica)
 

@@ -12,7 +12,7 @@ from torchtitan.optim.rules.adam import Adam, AdamW
 from torchtitan.optim.rules.base import Group, State, UpdateRule
 from torchtitan.optim.rules.muon import Muon
 from torchtitan.optim.weight import Weight, undo_state, undo_weights, update
-from torchtitan.utils.registry import Registry
+from torchtitan.utils.plugins import Registry
 
 RULES: Registry[UpdateRule] = Registry("optimizer", {"AdamW": AdamW(), "Adam": Adam(), "Muon": Muon()})
 

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from torchtitan.config.render import to_toml
 from torchtitan.config.schema import Config
-from torchtitan.distributed.device import claim_device, collective_backend, device_name
+from torchtitan.distributed.device import collective_backend, device_name, select_device
 from torchtitan.distributed.startup import (
     RankInfo,
     cluster_problems,
@@ -47,7 +47,7 @@ def check_devices(prober: Prober) -> Iterator[Finding]:
     """Also sets `prober.device`, which the speed and network checks then use."""
 
     def use_device() -> tuple[str, str]:
-        device = claim_device(prober.ranks)
+        device = select_device(prober.ranks)
         torch.ones(1, device=device).item()
         return str(device), device_name(device)
 

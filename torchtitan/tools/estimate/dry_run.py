@@ -10,11 +10,11 @@ from torch import Tensor
 from torchtitan._compat.process_groups import fake_tensors, start_fake_group
 from torchtitan._compat.settings import restoring_settings, temporary_override
 from torchtitan._compat.tracing import (
-    NEEDS_VALUES,
-    GroupedProductsOfAnyType,
+    DATA_DEPENDENT_ERRORS,
+    AnyDtypeGroupedMM,
+    fake_item_as_one,
     fused_norms,
-    reading_ones,
-    tracking_memory,
+    track_memory,
 )
 from torchtitan.batch import Batch
 from torchtitan.build import build_executor, build_model, build_parts, materialize
@@ -66,7 +66,7 @@ def _run_step(config: Config, shape: Shape, plan: Plan) -> None:
     model = build_model(config, shape, device)
     parts = build_parts(config, plan, model, world)
     groups = ParamGroups(config)  # this tests a plugin's update rule, which needs real tensors
-    with _faking_tensors(groups), tracking_memory() as memory:
+    with _faking_tensors(groups), track_memory() as memory:
         materialize(parts, config, device, seed=None)
         executor = build_executor(config, plan, parts, world)
         # With offload, the optimizer would step on a worker thread, and fake tensors work only on this one.
@@ -96,13 +96,13 @@ def _faking_tensors(groups: ParamGroups) -> Iterator[None]:
     with ExitStack() as stack:
         for rule in {group.rule for group in groups.all}:
             for method in ("make_state", "apply"):
-                stack.enter_context(temporary_override(rule, method, reading_ones()(getattr(rule, method))))
+                stack.enter_context(temporary_override(rule, method, fake_item_as_one()(getattr(rule, method))))
         stack.enter_context(fake_tensors())
-        stack.enter_context(GroupedProductsOfAnyType())
+        stack.enter_context(AnyDtypeGroupedMM())
         stack.enter_context(fused_norms())
         try:
             yield
-        except NEEDS_VALUES as error:
+        except DATA_DEPENDENT_ERRORS as error:
             raise UserError(
                 f"The dry run's tensors hold no values, and the model or the update rule needs them for {error.func}."
             ) from error

@@ -287,8 +287,8 @@ class _RankMemory:
             return dict.fromkeys(stages, microbatches)
         if schedule in V_SHAPED:
             on_second = self.rank + 1
-            on_first = 2 * layout.pipeline - on_second
-            return {stages[0]: min(microbatches, on_first), stages[1]: min(microbatches, on_second)}
+            on_rank_zero = 2 * layout.pipeline - on_second
+            return {stages[0]: min(microbatches, on_rank_zero), stages[1]: min(microbatches, on_second)}
         if schedule == "1F1B":
             return {stages[0]: min(microbatches, later_ranks + 1)}
         # The interleaved schedules run the microbatches in rounds.

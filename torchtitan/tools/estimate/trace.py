@@ -14,7 +14,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, Ro
 from torch.utils.checkpoint import checkpoint
 
 from torchtitan._compat.settings import temporary_override
-from torchtitan._compat.tracing import GroupedProductsOfAnyType, Watching, fused_attention, fused_norms
+from torchtitan._compat.tracing import AnyDtypeGroupedMM, OperationObserver, fused_attention, fused_norms
 from torchtitan.config.schema import ActivationCheckpointConfig
 from torchtitan.errors import UserError
 from torchtitan.models.decoder import Decoder
@@ -141,8 +141,8 @@ class _Trace:
                 self._watch_experts(block, stack)
                 self._watch_tensor_collectives(block, tensor_plan(self.model, layer), stack)
                 stack.enter_context(fused_norms(self._on_norm))
-                stack.enter_context(GroupedProductsOfAnyType())
-                stack.enter_context(Watching(self._on_operation))
+                stack.enter_context(AnyDtypeGroupedMM())
+                stack.enter_context(OperationObserver(self._on_operation))
                 self._forward_and_backward(block.to(self.model.compute_dtype), needs_gradient, window)
         except (RuntimeError, NotImplementedError) as error:
             raise UserError(

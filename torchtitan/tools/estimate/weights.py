@@ -8,7 +8,7 @@ from functools import cache
 import torch
 
 from torchtitan._compat.process_groups import fake_tensors
-from torchtitan._compat.tracing import NEEDS_VALUES, reading_ones, tracking_memory
+from torchtitan._compat.tracing import DATA_DEPENDENT_ERRORS, fake_item_as_one, track_memory
 from torchtitan.build import build_model
 from torchtitan.config.layout import Layout
 from torchtitan.config.schema import Config
@@ -148,7 +148,7 @@ def _count(weight: torch.Tensor, group: ParamGroup | None) -> Weights:
 
 def _measure_update(group: ParamGroup, shape: torch.Size, dtype: torch.dtype) -> UpdateMemory:
     """Runs one update on fake tensors. If the update needs real values, only the memory up to that point counts."""
-    with fake_tensors(), reading_ones(), tracking_memory() as memory:
+    with fake_tensors(), fake_item_as_one(), track_memory() as memory:
         weight = torch.empty(shape, dtype=dtype)
         state = {"step": torch.ones(()), **group.rule.make_state(weight, group.options)}
         weight_and_state = memory.live_bytes
@@ -158,7 +158,7 @@ def _measure_update(group: ParamGroup, shape: torch.Size, dtype: torch.dtype) ->
             # A rule need not handle mixed dtypes, because training passes it float32 copies of bfloat16 tensors.
             values = weight.float()
             state_values = {key: each.float() if each.dtype == torch.bfloat16 else each for key, each in state.items()}
-        with suppress(*NEEDS_VALUES):
+        with suppress(*DATA_DEPENDENT_ERRORS):
             # The gradient counts as a temporary, because the rule gets a clipped copy of it.
             group.rule.update(values, torch.empty_like(values), state_values, group.options)
     temporaries = memory.peak_bytes - weight_and_state

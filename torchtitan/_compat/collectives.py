@@ -1,2 +1,0 @@
-# TRANSITIONAL
-from torchtitan._compat.process_groups import gather_stacked as gather_stacked

@@ -1,2 +1,0 @@
-# TRANSITIONAL
-from torchtitan.config.checks import idle_options as idle_options

@@ -1,2 +1,0 @@
-# TRANSITIONAL
-from torchtitan.config.parsing import step_range as step_range

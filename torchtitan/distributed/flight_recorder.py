@@ -1,3 +1,0 @@
-# TRANSITIONAL
-from torchtitan.distributed.startup import arm_flight_recorder as arm_flight_recorder
-from torchtitan.distributed.startup import flight_recorder_environment as flight_recorder_environment

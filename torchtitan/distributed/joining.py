@@ -1,2 +1,0 @@
-# TRANSITIONAL
-from torchtitan.distributed.startup import process_group as process_group

@@ -1,3 +1,0 @@
-# TRANSITIONAL
-from torchtitan.distributed.failures import explaining_out_of_memory as explaining_out_of_memory
-from torchtitan.distributed.failures import training_advice as training_advice

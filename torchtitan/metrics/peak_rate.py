@@ -1,2 +1,0 @@
-# TRANSITIONAL
-from torchtitan.metrics.reporter import known_rate as known_rate

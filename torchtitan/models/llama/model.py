@@ -1,4 +1,0 @@
-# TRANSITIONAL
-from torchtitan.models.transformer import Block, Llama
-
-__all__ = ["Block", "Llama"]

@@ -1,4 +1,0 @@
-# TRANSITIONAL
-from torchtitan.models.head import OutputHead, VocabularyShard
-
-__all__ = ["OutputHead", "VocabularyShard"]

@@ -1,2 +1,0 @@
-# TRANSITIONAL
-from torchtitan.optim.norm import LayerNorms as LayerNorms

@@ -1,2 +1,0 @@
-# TRANSITIONAL
-from torchtitan.utils.plugins import import_custom as import_custom

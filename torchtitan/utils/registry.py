@@ -1,2 +1,0 @@
-# TRANSITIONAL
-from torchtitan.utils.plugins import Registry as Registry
