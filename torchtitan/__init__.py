@@ -1,4 +1,7 @@
-"""LLM pretraining from a TOML file. These names are the Python API; each is imported on first use."""
+"""LLM pretraining from a TOML file. These names are the Python API; each is imported on first use.
+
+Read `run.py`, `build.py` and `trainer.py` in that order: they resolve a config, assemble a trainer, and train.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -37,7 +40,7 @@ _MODULES = {
     "register_callback": "callbacks.base",
     "register_config": "config.sections",
     "register_dataset": "data.catalog",
-    "register_loss": "models.objective",
+    "register_loss": "models.head",
     "register_model": "models.registry",
     "register_optimizer": "optim.rules.registry",
     "register_route": "optim.clipping.routes",

@@ -10,45 +10,40 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-# Each old module, and the modules that hold its names now.
-MOVED: dict[str, tuple[str, ...]] = {
-    "torchtitan.data.datasets": ("torchtitan.data.catalog",),
-    "torchtitan.models.llama.family": ("torchtitan.models.families.llama",),
-    "torchtitan.models.llama.model": ("torchtitan.models.transformer",),
-    "torchtitan.models.loss": ("torchtitan.models.head",),
-    "torchtitan.models.mistral.family": ("torchtitan.models.families.mistral",),
-    "torchtitan.models.mistral.model": ("torchtitan.models.transformer",),
-    "torchtitan.models.mixtral.family": ("torchtitan.models.families.mixtral",),
-    "torchtitan.models.mixtral.model": ("torchtitan.models.moe",),
-    "torchtitan.models.objective": ("torchtitan.models.head",),
-    "torchtitan.models.qwen2.family": ("torchtitan.models.families.qwen2",),
-    "torchtitan.models.qwen2.model": ("torchtitan.models.transformer",),
-    "torchtitan.models.qwen3.family": ("torchtitan.models.families.qwen3",),
-    "torchtitan.models.qwen3.model": ("torchtitan.models.transformer",),
-    "torchtitan.models.qwen3_moe.family": ("torchtitan.models.families.qwen3_moe",),
-    "torchtitan.models.qwen3_moe.model": ("torchtitan.models.moe",),
-    "torchtitan.models.sparse.model": ("torchtitan.models.moe",),
-    "torchtitan.optim.early_step.one_pass": ("torchtitan.optim.clipping.one_pass",),
-    "torchtitan.optim.early_step.routes": ("torchtitan.optim.clipping.routes",),
-    "torchtitan.training.callbacks": ("torchtitan.callbacks.base",),
+# Each old module, and the module that holds its names now.
+MOVED = {
+    "torchtitan.data.datasets": "torchtitan.data.catalog",
+    "torchtitan.models.llama.family": "torchtitan.models.families.llama",
+    "torchtitan.models.llama.model": "torchtitan.models.transformer",
+    "torchtitan.models.loss": "torchtitan.models.head",
+    "torchtitan.models.mistral.family": "torchtitan.models.families.mistral",
+    "torchtitan.models.mistral.model": "torchtitan.models.transformer",
+    "torchtitan.models.mixtral.family": "torchtitan.models.families.mixtral",
+    "torchtitan.models.mixtral.model": "torchtitan.models.moe",
+    "torchtitan.models.objective": "torchtitan.models.head",
+    "torchtitan.models.qwen2.family": "torchtitan.models.families.qwen2",
+    "torchtitan.models.qwen2.model": "torchtitan.models.transformer",
+    "torchtitan.models.qwen3.family": "torchtitan.models.families.qwen3",
+    "torchtitan.models.qwen3.model": "torchtitan.models.transformer",
+    "torchtitan.models.qwen3_moe.family": "torchtitan.models.families.qwen3_moe",
+    "torchtitan.models.qwen3_moe.model": "torchtitan.models.moe",
+    "torchtitan.models.sparse.model": "torchtitan.models.moe",
+    "torchtitan.optim.early_step.one_pass": "torchtitan.optim.clipping.one_pass",
+    "torchtitan.optim.early_step.routes": "torchtitan.optim.clipping.routes",
+    "torchtitan.training.callbacks": "torchtitan.callbacks.base",
 }
 
 
 class _MovedModules(MetaPathFinder, Loader):
-    """Imports an old path as a module that forwards each name, and the old packages above it as empty ones."""
+    """Imports an old path as an alias of the new module, and the old packages above it as empty ones."""
 
     def find_spec(self, fullname: str, path: Any = None, target: ModuleType | None = None) -> ModuleSpec | None:
         is_package = any(old.startswith(f"{fullname}.") for old in MOVED)
         return ModuleSpec(fullname, self, is_package=is_package) if is_package or fullname in MOVED else None
 
     def exec_module(self, module: ModuleType) -> None:
-        new_paths = MOVED.get(module.__name__, ())
-        if len(new_paths) == 1:  # an alias, so that a name that is patched through the old path takes effect
-            sys.modules[module.__name__] = importlib.import_module(new_paths[0])
-            return
-        for new in new_paths:
-            names = vars(importlib.import_module(new))
-            vars(module).update({name: value for name, value in names.items() if not name.startswith("_")})
+        if module.__name__ in MOVED:
+            sys.modules[module.__name__] = importlib.import_module(MOVED[module.__name__])
 
 
 def install() -> None:

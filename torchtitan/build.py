@@ -157,9 +157,9 @@ def joined_world(config: Config) -> Iterator[tuple[Config, World]]:
 def _restore_function(
     weights: ModelState, model: Decoder, states: dict[str, Stateful], optimizers: OptimizerContainer
 ) -> Callable[[Start], CheckpointReader | None]:
-    """A function that loads a start into the live state: when the job begins, and again at each reload."""
+    """Returns a function that loads a `Start` into the trainer's state: at startup, and at each rollback."""
     sizes = model.saved_sizes()
-    # A checkpoint from a job with other clipping settings lacks these, and a reload must then reset them.
+    # A checkpoint saved with other clipping settings lacks the route and spike state, so a rollback resets both first.
     initial = [(owner, copy.deepcopy(owner.state_dict())) for owner in (optimizers.route, optimizers.spike_limit)]
 
     def restore(start: Start) -> CheckpointReader | None:
@@ -172,7 +172,7 @@ def _restore_function(
 
 
 def _with_time_to_compile(config: Config, layout: Layout) -> CommConfig:
-    """A stage compiles when its first input arrives, so the stages compile one after another."""
+    """Multiplies the init timeout by the PP degree: stages compile in turn, each when its first input arrives."""
     if not config.compile.enable or layout.pipeline == 1:
         return config.comm
     seconds = config.comm.init_timeout_seconds * layout.pipeline
@@ -232,10 +232,10 @@ def materialize(parts: list[Decoder], config: Config, device: torch.device, seed
 
 
 def build_executor(config: Config, plan: Plan, parts: list[Decoder], world: World) -> Executor:
-    split, objective = SequenceSharding(world, config.parallelism), Objective.of(config)
+    sequence, objective = SequenceSharding(world, config.parallelism), Objective.of(config)
     if plan.layout.pipeline > 1:
-        return PipelineExecutor(parts, world, split, objective, plan.stages)
-    return LocalExecutor(parts[0], world, split, objective, in_backward=plan.clipping.in_backward)
+        return PipelineExecutor(parts, world, sequence, objective, plan.stages)
+    return LocalExecutor(parts[0], world, sequence, objective, in_backward=plan.clipping.in_backward)
 
 
 def build_loader(config: Config, inputs: Inputs, data: Data, world: World) -> Loader:
@@ -257,7 +257,7 @@ def build_validator(config: Config, inputs: Inputs, data: Data, executor: Execut
         data_ranks=layout.data,
         boundaries=_boundaries(config, inputs),
     )
-    # The default tokenizer says nothing about how much text the tokens of a token file stand for.
+    # Bits per byte needs the tokenizer that made the token files, which the default byte tokenizer may not be.
     knows_text = not inputs.only_tokens or config.model.tokenizer_path or config.model.hf_assets_path
     return Validator(options, batches, executor, inputs.tokenizer if knows_text else None)
 

@@ -61,7 +61,7 @@ class Run:
         # The [model] section, in which the checkpoint's copies stand in for files that no longer exist.
         self.model = model_with_saved_assets(config.model, self.start)
         if config.model.flavor == "auto" and evaluated_shape is None:
-            # The family comes from the Hugging Face config.json. model_copy also marks the key as set.
+            # The family comes from the Hugging Face config.json. Marking it as set keeps it in saved configs.
             family = {"name": resolve_family(self.model)[0]}
             self.model = self.model.model_copy(update=family)
             config = config.with_section("model", config.model.model_copy(update=family))
@@ -69,7 +69,7 @@ class Run:
 
     @cached_property
     def configured_tokenizer(self) -> Tokenizer | None:
-        """The tokenizer that the config or the checkpoint names. `inputs.tokenizer` is the one that data uses."""
+        """The tokenizer that the config or the checkpoint names. `inputs.tokenizer` is this one or None."""
         return tokenizer_for(self.model, self.config.checkpoint, self.start)
 
     @cached_property
@@ -109,7 +109,7 @@ class Run:
         vocab_size = self.shape.vocab_size
         if vocab_size < tokenizer.vocab_size:
             if only_tokens:
-                return None  # it cannot be the one that made the token files
+                return None  # a tokenizer larger than the model's vocabulary did not make these token files
             raise UserError(
                 f"model.vocab_size = {vocab_size} is smaller than the {tokenizer.vocab_size} tokens of "
                 f"the tokenizer ({tokenizer.name}). Raise it, or use the model's own tokenizer."
@@ -117,8 +117,8 @@ class Run:
         has_token_files = any("tokens" in dataset.formats or dataset.is_tokens for dataset in datasets)
         if has_token_files and tokenizer.name == "bytes" and vocab_size > tokenizer.vocab_size:
             logger.warning(
-                "No tokenizer is set, so checkpoints and exports take these token files for bytes, as do document "
-                "masks that go by EOS. If they are not, set model.tokenizer_path."
+                "No tokenizer is set, so checkpoints, exports and EOS-based document masks assume that these token "
+                "files hold bytes. If they do not, set model.tokenizer_path."
             )
         return tokenizer
 
@@ -133,7 +133,7 @@ class Run:
         """Open the datasets, tokenizing any that are not cached. validation.steps counts batches of this size."""
         config, inputs, training = self.config, self.inputs, self.config.training
         if config.model.chat_template:
-            _ = self.chat_template  # checkpoints carry it, so it is checked even where no data needs it
+            _ = self.chat_template  # load it now to report errors: checkpoints store it even without chat data
         options = EncodingOptions(
             inputs.tokenizer,
             self.shape.vocab_size,
@@ -165,13 +165,13 @@ class Run:
         else:
             return self
 
-        # The steps before the checkpoint count with the batch size that they had, which may not be today's.
+        # Count the tokens up to the checkpoint from its history, because the batch size may have changed since.
         steps_done, tokens_done = self.start.step, 0
         if self.start.manifest:
             history = MixHistory.from_json(self.start.manifest.run.history)
             tokens_done = history.consumed_tokens(steps_done, counted_source)
         steps = max(1, steps_done + math.ceil((total_tokens - tokens_done) / layout.tokens_per_step))
-        progress = f", with {tokens_done:,} tokens of it taken by step {steps_done:,}" if steps_done else ""
+        progress = f", with {tokens_done:,} tokens consumed by step {steps_done:,}" if steps_done else ""
         logger.info(f"Length: {setting} ends at step {steps:,}{progress}")
         run = copy.copy(self)
         length = {"training.steps": steps, "training.max_tokens": None, "training.epochs": None}

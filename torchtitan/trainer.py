@@ -55,8 +55,8 @@ class Trainer:
 
     was_stopped: bool = field(default=False, init=False)  # some rank got a signal to stop
     steps_trained: int = field(default=0, init=False)  # by this job, which may have resumed a longer run
-    loss_share: Tensor = field(init=False)  # this rank's share of the latest step's loss
-    _save_timer_expired: bool = field(default=False, init=False)  # on some rank, by checkpoint.interval_seconds
+    loss_share: Tensor = field(init=False)  # of the latest step; its sum over all ranks is the mean loss
+    _save_timer_expired: bool = field(default=False, init=False)  # some rank reached checkpoint.interval_seconds
     _reload_step: int | None = field(default=None, init=False)  # set by request_reload
     _output_sinks: list[Sink] = field(default_factory=list, init=False)  # the reporter's sinks that write files
     _has_started: bool = field(default=False, init=False)
@@ -122,7 +122,7 @@ class Trainer:
             self.reporter.sinks.remove(sink)
             sink.close()
         self.outputs.restart_from(start)
-        self._open_outputs()  # archives at once, so that a job which is killed now restarts from the same checkpoint
+        self._open_outputs()  # archives the later checkpoints now, so that a restart cannot resume from them
         for callback in self.callbacks:
             callback.after_reload(self)
 
@@ -130,7 +130,7 @@ class Trainer:
         self._has_started = True
         for callback in self.callbacks:
             callback.before_run(self)
-        # Validation follows the checkpoint, so a job that was killed during it resumes with its result missing.
+        # A step saves before it validates, so a job that was killed in between must validate when it resumes.
         if self._is_validation_due() and self.outputs.lacks_resumed_validation():
             self._validate()
 

@@ -52,7 +52,7 @@ def sum_over_ranks(callback, weight, gradient):
     [
         ({"on_gradient": lambda self, weight, gradient: gradient.mul_(2)}, "changed a gradient"),
         ({"on_gradient": sum_over_ranks, "before_step": keep_the_world}, "reduce in after_step"),
-        ({"state_dict": lambda self: {"count": 0}}, "saves 'count', which is no attribute"),
+        ({"state_dict": lambda self: {"count": 0}}, "saves 'count', which is not an attribute"),
         ({"after_step": lambda self, trainer, record: {"loss": 0}}, "logs 'loss', which is a metric already"),
         ({"after_step": remember, "state_dict": lambda self: dict.fromkeys(vars(self), 1)}, "'late' came or went"),
         ({"kept": None, "after_step": keep({1: 2}), "state_dict": kept}, "mine.kept holds a dict"),

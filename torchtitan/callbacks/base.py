@@ -65,7 +65,7 @@ class Callback:
     def state_dict(self) -> dict[str, Any]:
         """The state to checkpoint: tensors and JSON values, nested in any way, under the same keys from `on_build` on.
 
-        A DTensor is saved in shards and resumes in any layout. Any other value must be equal on the ranks that have it.
+        A DTensor is saved in shards and resumes in any layout. Other values must be equal on all ranks with that key.
         """
         return {}
 
@@ -73,7 +73,7 @@ class Callback:
         """Restore what `state_dict` returned. By default, each key is taken as the name of an attribute."""
         for key, value in state.items():
             if not hasattr(self, key):
-                raise UserError(f"{type(self).__name__} saves {key!r}, which is no attribute. Write load_state_dict.")
+                raise UserError(f"{type(self).__name__} saves {key!r}, which is not an attribute. Add load_state_dict.")
             setattr(self, key, value)
 
 

@@ -1,4 +1,4 @@
-"""Holds a run's callbacks: calls the hooks that need checks, and saves and loads the callbacks' state."""
+"""Holds a run's callbacks: calls on_build, on_gradient and after_step, and saves and loads their state."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -106,7 +106,7 @@ class CallbackManager:
 
     def check_state(self, host: HostGroup) -> None:
         """Refuse state that a checkpoint would not restore as it is now. Collective."""
-        if not CALLBACKS:
+        if not self.by_name:
             return
         first_checksums: dict[tuple[str, str], int] = {}
         for rank, checksums in enumerate(host.on_all_ranks(self._checksums)):

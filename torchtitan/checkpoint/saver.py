@@ -50,7 +50,7 @@ class Saver:
     """Decides when a checkpoint is due, and writes it. Use it as a context manager, which waits for the last write.
 
     `states` maps each top-level key of the checkpoint, such as "optimizer" or "dataloader", to the object that owns
-    that state. `carried` holds the base model's files, which every checkpoint includes, by their relative paths.
+    that state. `carried` maps relative paths to the Hugging Face files that every checkpoint includes.
     """
 
     def __init__(
@@ -187,7 +187,7 @@ class Saver:
     def _commit(self, attempt: Path, manifest: Manifest, extra_files: Mapping[str, bytes]) -> None:
         checkpoint = open_checkpoint(attempt)
         for name in manifest.files:
-            checkpoint.size(name)  # raises if a rank wrote to a folder of the same name on a disk of its own
+            checkpoint.size(name)  # raises if rank 0 cannot see the file, as when the file system is not shared
         records = {name: write_with_checksum(checkpoint, name, [content]) for name, content in extra_files.items()}
         self.storage.commit(attempt, manifest.step, replace(manifest, files=manifest.files | records).to_bytes())
         prune(self.storage, self.options.keep_latest_k, manifest.step)

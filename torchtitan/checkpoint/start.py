@@ -74,7 +74,7 @@ class Start:
     reason: Reason = "initial"
     stored_step: int | None = None  # the step under which the run's own storage holds this checkpoint
     saved_steps: list[int] = field(default_factory=list)  # of all the run's checkpoints, newest first
-    # Verifying another program's checkpoint opens it. Loading pops the reader, as its metadata can take gigabytes.
+    # The reader that verified another program's checkpoint. Loading removes it, to free gigabytes of metadata.
     open_readers: "list[CheckpointReader]" = field(default_factory=list)
 
     @property

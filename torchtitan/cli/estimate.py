@@ -31,7 +31,7 @@ def main(arguments: Sequence[str]) -> int:
     config = read_config("estimate", flags)
     world_size = options.world_size or fewest_ranks(config)
     run = Run(config).with_length_in_steps(resolve_layout(config, world_size))
-    job = Job(run.config, run.shape, make_plan(run.config, run.shape, world_size), options.device)
+    job = Job(run.config, run.shape, make_plan(run.config, run.shape, world_size, options.device), options.device)
     hardware = Hardware(options.peak_tflops, options.mfu)
 
     figures = estimate(job, hardware)

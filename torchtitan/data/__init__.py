@@ -7,7 +7,7 @@ A *sample* is one training sequence of seq_len + 1 tokens, and a *source* is one
     files/           reads documents and conversations from the user's files
     tokens/          token files, and the cache of tokenized text
     chat/            renders conversations and packs them into samples
-    streaming/       datasets that are read and tokenized during training
+    streaming/       datasets that are read and tokenized during training, by a fixed number of readers (*lanes*)
     sources.py       the interface of a source, and the source for data on disk
     order.py         the shuffle, and the pattern in which sources are interleaved
     mix_history.py   which source supplies which sample, through every change of the mix

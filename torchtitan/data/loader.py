@@ -3,7 +3,7 @@
 The data position is an immutable value, `LoaderState`. Everything else is built on one iterator:
 
     read_steps   yields the samples of each step, together with the state after that step
-    seek         moves a state forward to any later step, and reads only streams to do so
+    seek         moves a state forward to any later step; only streamed sources have to be read for that
     Loader       runs `read_steps` for this rank's rows, in worker processes, and collates them
 """
 
@@ -102,7 +102,7 @@ def seek(sources: SourcesByNumber, state: LoaderState, history: MixHistory, step
 
 
 class Loader:
-    """Serves this rank's share of each global batch. Its state dict can be loaded with other ranks and workers."""
+    """Serves this rank's share of each global batch. It can resume with any number of ranks and workers."""
 
     state: LoaderState  # after the last batch that was served
 
@@ -143,7 +143,7 @@ class Loader:
         return Batch.join([to_device(output.batch, self.device) for output in outputs])
 
     def state_dict(self) -> dict[str, Any]:
-        """JSON values. Of a stream, it has only the lanes that this rank reads, so a checkpoint merges all ranks'."""
+        """JSON values. Each rank has the state of only its own stream lanes, so a checkpoint merges all ranks."""
         return self.state.state_dict()
 
     def keys_to_load(
@@ -268,7 +268,7 @@ def _open_readers(sources: SourcesByNumber, state: LoaderState, rows: range) -> 
     readers = {}
     for index, entry in enumerate(phase.sources):
         if entry.number in sources:
-            # Only a source that has supplied nothing may lack a saved state. Any other must not restart silently.
+            # None starts a source from its beginning. One that has supplied samples gets {}, so that it cannot restart.
             reader_state = state.stream_states.get(entry.number, {} if consumed[index] else None)
             readers[entry.number] = sources[entry.number].reader(phase, index, rows, reader_state)
     return readers

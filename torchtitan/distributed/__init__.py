@@ -6,7 +6,7 @@ Read `world` first. In the order in which a job uses them:
 - `startup` checks the machines and initializes the default process group.
 - `world` builds the device meshes, and has the collectives on tensors.
 - `host` has the collectives on Python objects. Use it to run something on rank 0, or to share an error with all ranks.
-- `device` has everything that differs between a CPU and a GPU, so support for another accelerator starts there.
+- `device` has the main differences between a CPU and a GPU. For another accelerator, also search for "cuda".
 - `shards` locates a rank's shard in a DTensor.
 - `signals` and `failures` end a job cleanly: on request, when a peer is lost, or when memory runs out.
 

@@ -112,7 +112,7 @@ class World:
         previous_key = self._timeout_key
         self._set_timeouts(max(previous_key, _INIT_TIMEOUT, key=lambda key: getattr(self.comm, key)))
         yield
-        self._set_timeouts(previous_key)
+        self._set_timeouts(previous_key)  # not after an error, whose message names the timeout that applied
 
     def gather(self, values: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
         """All-gathers `values` into a tensor of shape [ranks, *values.shape]."""

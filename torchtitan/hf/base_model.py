@@ -125,7 +125,7 @@ def _keeps_base_tokenizer(
     """Whether the base model's tokenizer files still describe the tokens that the run trains on."""
     model = config.model
     if not (model.tokenizer_path or model.hf_assets_path or config.checkpoint.allow_tokenizer_change):
-        return any(base.glob("tokenizer.*"))  # the default byte tokenizer is only a placeholder for token files
+        return any(base.glob("tokenizer.*"))  # no tokenizer was chosen, so keep the base model's if it has one
     if base_tokenizer is None:
         return False
     saved_path = start.manifest.config["model"].get("tokenizer_path") if start.manifest else None
@@ -168,7 +168,7 @@ def _replace_chat_template(files: dict[str, bytes], template: ChatTemplate) -> N
 
 
 def _extend_context(files: dict[str, bytes], seq_len: int) -> None:
-    """Raises the model's and the tokenizer's maximum length to `seq_len`, if they are lower."""
+    """If `seq_len` exceeds the model's maximum length, raises that length to it, and the tokenizer's too."""
     model_config = parse_json_file(files, MODEL_CONFIG_FILE)
     if model_config:
         if context_of(model_config) >= seq_len:

@@ -35,7 +35,7 @@ class StepRecord:
     lr: float
     tokens_seen: int
     clipped: bool
-    replayed: bool
+    replayed: bool  # forward and backward ran twice, to clip a step that had already updated weights in backward
     skipped: bool  # for any reason: a non-finite gradient, `skipped_spike` or `skipped_listed`
     partial: bool  # skipped, but a one-pass route had already updated those weights whose gradients were finite
     seconds: float

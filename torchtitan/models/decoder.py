@@ -181,7 +181,7 @@ class Decoder(nn.Module):
         return self.shape.experts_in_a_layer > 0
 
     def compile_kernels(self, compiler: Callable[[Any], Any]) -> None:
-        """Compiles the kernels that run between a block's graphs. `compiler` allows any number of rows."""
+        """Compiles the kernels that run between a block's graphs. `compiler` treats the row count as dynamic."""
         for experts in self.experts().values():
             experts.compile_kernels(compiler)
 

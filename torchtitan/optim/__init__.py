@@ -1,9 +1,9 @@
 """The optimizer: parameter groups, update rules, gradient clipping and learning-rate schedules.
 
-Read `container.py` first. In a step, each gradient goes from the executor through the container and a route to a rule:
+Read `container.py` first. In a step, the container passes each gradient to a clipping route, which calls a rule:
 
     container.py    runs the step, and owns the optimizer state; groups.py assigns weights to parameter groups
-    route.py        the interface of a *route*, which decides how gradients are clipped and when weights are updated
+    route.py        the interface of a *route*: a gradient clipping strategy, which also decides when to update
     clipping/       the routes that update weights during backward
     weight.py       one parameter with its state, and the `update` and `undo_*` functions that routes call
     rules/          each optimizer's arithmetic; rounding.py rounds its results to bfloat16

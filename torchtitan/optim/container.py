@@ -23,7 +23,7 @@ from torchtitan.optim.spikes import SpikeLimit
 from torchtitan.optim.weight import MIN_CLIP_FACTOR, Weight
 from torchtitan.utils.log import logger
 
-# Runs forward and backward, with the same result each time, and calls its argument with each parameter whose gradient
+# Runs forward and backward, identically on a replay, and calls its argument with each parameter whose gradient
 # is final. It returns this rank's shares of values to sum over all ranks, such as the loss.
 ForwardBackward = Callable[[Callable[[nn.Parameter], None]], Tensor]
 
@@ -98,7 +98,7 @@ class OptimizerContainer:
         """A thread that updates offloaded weights while backward continues."""
         if self._stage_group is not None and self.world.device.type == "cuda":
             # Its NCCL collectives would interleave with backward's in a different order on each rank.
-            logger.warning("A rule that exchanges whole matrices between GPUs steps within backward, without overlap.")
+            logger.warning("This optimizer exchanges whole matrices between GPUs, so it does not overlap backward.")
             return None
         return ThreadPoolExecutor(1, thread_name_prefix="optimizer")
 
@@ -293,6 +293,6 @@ class PartOptimizer(torch.optim.Optimizer):
 
 
 class _FixedTuple(tuple[PartOptimizer, ...]):
-    """Gives the same explanation to code that tries to change it like a list."""
+    """A tuple whose list methods raise `_refuse_change`'s error, for code that expects a list of optimizers."""
 
     __setitem__ = __delitem__ = append = extend = insert = pop = remove = clear = _refuse_change

@@ -42,7 +42,7 @@ class Executor(ABC):
             if part.output is not None:
                 part.output.objective = objective
                 part.output.loss_terms = self.loss_terms
-        # For each part. FSDP swaps a module's parameters while it runs; these are the ones that the optimizer holds.
+        # Each part's trainable parameters, listed now because FSDP swaps in unsharded ones while a module runs.
         self.parameters = [[weight for weight in part.parameters() if weight.requires_grad] for part in parts]
 
     def forward_backward(self, batch: Batch, on_final: OnFinal) -> Tensor:
@@ -51,7 +51,7 @@ class Executor(ABC):
         is_target = batch.labels != IGNORED_LABEL
         is_token = torch.ones_like(is_target) if batch.documents is None else batch.documents != PADDING
         counts = self.world.sum(torch.stack([is_target.sum(), is_token.sum()])) // layout.ranks_with_same_rows
-        # A block's auxiliary loss is averaged over all tokens but padding, since a block works on a prompt's too.
+        # Auxiliary losses are averaged over all non-padding tokens, including prompt tokens, which have no label.
         loss_scale, auxiliary_scale = 1 / counts.clamp(min=1)
 
         local_batches = batch.split(layout.local_batch_size)

@@ -18,7 +18,7 @@ SPECIAL_MARK = "\U0010ffff"
 
 # How a tokenizer.json is combined with the files beside it:
 #   "folder"    as transformers' AutoTokenizer loads the folder.
-#   "file"      the same, except that the folder's tokenizer class does not replace the file's own pipeline.
+#   "file"      the same, but tokenizer_class does not override the file's normalizer, pre-tokenizer and so on.
 #   "format 1"  as the release that wrote checkpoint format 1 loaded it. Its runs need this mode to resume.
 LoadMode = Literal["folder", "file", "format 1"]
 

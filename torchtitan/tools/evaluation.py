@@ -81,7 +81,7 @@ def _values_from_checkpoint(config: Config, folder: Path) -> dict[str, Any]:
 
 def _validate(run: Run, world: World) -> ValidationRecord:
     config, layout, device = run.config, world.layout, world.device
-    # Without gradient accumulation, the global batch size need not divide evenly. It is only the unit of
+    # Evaluation accumulates no gradients, so skip the check that the global batch size divides evenly. It only scales
     # validation.steps.
     plan = make_plan(config.with_values({"training.global_batch_size": -1}), run.shape, world.size, device.type)
     if device.type == "cuda":
@@ -89,11 +89,11 @@ def _validate(run: Run, world: World) -> ValidationRecord:
     model = build_model(config, run.shape, device)
     data = run.open_data(layout.global_batch_size)
     _log_start(run, world)
-    stage_modules = build_parts(config, plan, model, world)
-    materialize(stage_modules, config, device, seed=None)
-    validator = build_validator(config, run.inputs, data, build_executor(config, plan, stage_modules, world))
+    parts = build_parts(config, plan, model, world)
+    materialize(parts, config, device, seed=None)
+    validator = build_validator(config, run.inputs, data, build_executor(config, plan, parts, world))
     assert validator is not None
-    world.host.on_all_ranks(lambda: restore(run.start, ModelState(stage_modules), model.saved_sizes(), {}))
+    world.host.on_all_ranks(lambda: restore(run.start, ModelState(parts), model.saved_sizes(), {}))
     return validator.run(run.start.manifest.step if run.start.manifest else 0)
 
 

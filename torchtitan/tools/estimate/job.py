@@ -66,9 +66,11 @@ class Job:
         return ModelCosts(self)
 
     def with_values(self, settings: dict[str, Any]) -> "Job":
-        """The same model with other settings. It reuses this job's measurements, which they must not affect."""
+        """The same model with other settings. They must not affect `ModelCosts`, which is reused."""
         config = self.config.with_values(settings)
-        other = replace(self, config=config, plan=make_plan(config, self.shape, self.layout.world_size))
+        other = replace(
+            self, config=config, plan=make_plan(config, self.shape, self.layout.world_size, self.device_type)
+        )
         vars(other)["model"] = self.model
         return other
 
