@@ -18,7 +18,7 @@ from torchtitan.metrics.sinks import JsonLinesSink, TensorBoardSink, WandbSink, 
 from torchtitan.utils.files import locked_folder, unused_name, write_atomically
 from torchtitan.utils.log import log_to_file, logger
 
-# This first line tells a config.toml that a run wrote from the user's own, so earlier releases need it unchanged.
+# Marks a config.toml as written by a run, and not by the user. Do not change it: earlier releases wrote the same line.
 _CONFIG_HEADER = b"# The resolved configuration. Each start of a run in this folder writes it anew.\n"
 _FALLBACK_CONFIG_FILE = "config.resolved.toml"  # used where config.toml is the user's own
 # In the first release, a run without checkpoints moved the metrics of a run with checkpoints to this name.

@@ -268,7 +268,7 @@ def _open_readers(sources: SourcesByNumber, state: LoaderState, rows: range) -> 
     readers = {}
     for index, entry in enumerate(phase.sources):
         if entry.number in sources:
-            # None starts a source from its beginning. One that has supplied samples gets {}, so that it cannot restart.
+            # None starts from the beginning. A stream that was read but has no state gets {}, which its reader refuses.
             reader_state = state.stream_states.get(entry.number, {} if consumed[index] else None)
             readers[entry.number] = sources[entry.number].reader(phase, index, rows, reader_state)
     return readers

@@ -81,7 +81,7 @@ class World:
         return self._track(group)
 
     def pair_group(self, first: int, second: int) -> dist.ProcessGroup | None:
-        """Pairs each rank of pipeline rank `first` with its counterpart in `second`. Other ranks get None."""
+        """A group of this rank and its counterpart, if one has pipeline rank `first` and one `second`. Else None."""
         pairs = self._ranks_by_stage[[first, second]].T  # [ranks per stage, 2]
         group, _ = dist.new_subgroups_by_enumeration(pairs.tolist())
         return self._track(group) if self.pipeline_rank in (first, second) else None
@@ -112,7 +112,8 @@ class World:
         previous_key = self._timeout_key
         self._set_timeouts(max(previous_key, _INIT_TIMEOUT, key=lambda key: getattr(self.comm, key)))
         yield
-        self._set_timeouts(previous_key)  # not after an error, whose message names the timeout that applied
+        # No `finally`: after an error, `timeout()` must still return the timeout that applied, for the message.
+        self._set_timeouts(previous_key)
 
     def gather(self, values: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
         """All-gathers `values` into a tensor of shape [ranks, *values.shape]."""

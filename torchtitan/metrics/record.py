@@ -27,7 +27,7 @@ class ValidationRecord:
 
 @dataclass(frozen=True)
 class StepRecord:
-    """The result of one step. Except for the timings, it is the same on every rank."""
+    """The result of one step. It is the same on every rank, except for the timings and the metrics of callbacks."""
 
     step: int
     loss: float

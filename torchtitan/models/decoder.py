@@ -69,7 +69,8 @@ class Decoder(nn.Module):
 
         `x` holds token ids [batch, seq]. Between pipeline stages, the input and the output are hidden states instead.
         `positions` is [batch, seq] with identical rows, because a pipeline splits it into microbatches together with x.
-        `documents` [batch, seq_len] gives the document at each position, and attention stays within a document.
+        `documents` [batch, seq_len] gives the document at each position, and attention stays within a document. It
+        covers the whole sequence even under context parallelism, where seq is only this rank's part of seq_len.
         """
         positions = torch.arange(x.shape[1], device=x.device) if positions is None else positions[0]  # [seq]
         if self.tok_embeddings is not None:
@@ -131,7 +132,7 @@ class Decoder(nn.Module):
         """Resets the state that `end_step` keeps. Is called when a new run loads only the weights of another run."""
 
     def keep_only(self, module_names: Collection[str]) -> None:
-        """Turns this model into a pipeline stage. Override it to assign parameters outside the usual modules."""
+        """Turns this model into a pipeline stage. If a subclass adds top-level parameters, it must override this."""
         all_modules = self.shape.module_names()
         if len(module_names) < len(all_modules) and type(self).keep_only is Decoder.keep_only:
             for name, _ in self.named_parameters():
@@ -162,7 +163,7 @@ class Decoder(nn.Module):
         return names
 
     def matmul_weights(self, layer: int) -> dict[str, Tensor]:
-        """The weight of each plain matmul in a block, by the module name that activation checkpointing matches."""
+        """A block's linear and router weights, keyed by the names for per_op_sac_force_recompute_mm_shapes_by_fqns."""
         weights: dict[str, Tensor] = {}
         for name, module in self.layers[str(layer)].named_modules():
             if isinstance(module, nn.Linear):

@@ -7,7 +7,8 @@ from typing import Any
 
 WINDOW = 128  # the number of recent norms that set the threshold
 WARMUP = 64  # there is no threshold until this many are recorded
-# With a sigma under √3, each capped norm raises the threshold less than the last, so it may never reach a lasting rise.
+# `record` caps each norm at the threshold. With a sigma under √3, the threshold then grows in shrinking increments, so
+# it may never catch up with norms that have risen for good, and every later step would be skipped.
 MIN_SAFE_SIGMA = 2
 
 

@@ -93,7 +93,7 @@ class Executor(ABC):
 
     @contextmanager
     def _skipping_ignored_labels(self, batch: Batch) -> Iterator[None]:
-        """Gives the head an upper bound on a microbatch's target tokens, so that it can skip the others' logits.
+        """Tells the head the most target tokens in any microbatch, so that it can skip the logits of ignored labels.
 
         The bound comes from the host's copy of the label mask, so it costs no host sync.
         """

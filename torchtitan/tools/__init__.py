@@ -1,5 +1,6 @@
 """The work of the commands that do not train: estimate, check, eval, data and compare.
 
-`cli/` parses their flags. `eval` is in evaluation.py, `data` is in inspection.py, and the others have their own names.
+`cli/` parses their flags. `eval` is in evaluation.py, `data` in inspection.py, `compare` in compare.py, and `estimate`
+and `check` in the folders with those names.
 saved_model.py finds the model for `eval` and `generate`.
 """
