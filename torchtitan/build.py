@@ -7,6 +7,7 @@ reuse.
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from typing import Any
 
 import torch
 from torch.distributed.checkpoint.stateful import Stateful
@@ -160,15 +161,19 @@ def _restore_function(
     """Returns a function that loads a `Start` into the trainer's state: at startup, and at each rollback."""
     sizes = model.saved_sizes()
     # A checkpoint saved with other clipping settings lacks the route and spike state, so a rollback resets both first.
-    initial = [(owner, copy.deepcopy(owner.state_dict())) for owner in (optimizers.route, optimizers.spike_limit)]
+    initial = [(owner, _copy_state(owner.state_dict())) for owner in (optimizers.route, optimizers.spike_limit)]
 
     def restore(start: Start) -> CheckpointReader | None:
         if start.rolls_back:
             for owner, state in initial:
-                owner.load_state_dict(copy.deepcopy(state))
+                owner.load_state_dict(_copy_state(state))
         return restore_on_all_ranks(start, weights, sizes, states, optimizers.world.host)
 
     return restore
+
+
+def _copy_state(state: dict[str, Any]) -> dict[str, Any]:
+    return {key: value.clone() if torch.is_tensor(value) else copy.deepcopy(value) for key, value in state.items()}
 
 
 def _with_time_to_compile(config: Config, layout: Layout) -> CommConfig:

@@ -57,7 +57,7 @@ def expert_layers(request):
 @needs_triton
 def test_the_compiled_loss_stores_no_float32_logits(one_gpu_8b):
     logits = 2048 * 128_256
-    in_the_loss = [each for each in one_gpu_8b["step"] if each.where.startswith("models/loss.py")]
+    in_the_loss = [each for each in one_gpu_8b["step"] if each.where.startswith("models/head.py")]
     buffers = {(each.dtype, each.amount) for each in in_the_loss if each.kind == "allocation"}
     assert ("torch.bfloat16", 2 * logits) in buffers and ("torch.float32", 4 * logits) not in buffers
     # Each of the four chunks is read for its log-sum-exp, and read and written for its gradient.
