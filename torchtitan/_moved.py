@@ -5,10 +5,9 @@ An old path is listed here if a release's docs named something in it, or its exa
 
 import importlib
 import sys
-from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 # Each old module, and the module that holds its names now.
 MOVED = {
@@ -34,12 +33,20 @@ MOVED = {
 }
 
 
-class _MovedModules(MetaPathFinder, Loader):
-    """Imports an old path as an alias of the new module, and the old packages above it as empty ones."""
+class _MovedModules:
+    """A finder and loader that imports an old path as an alias of the new module, and old packages as empty ones.
+
+    It does not derive from the classes in importlib.abc, whose import would slow down every command's start.
+    """
 
     def find_spec(self, fullname: str, path: Any = None, target: ModuleType | None = None) -> ModuleSpec | None:
         is_package = any(old.startswith(f"{fullname}.") for old in MOVED)
-        return ModuleSpec(fullname, self, is_package=is_package) if is_package or fullname in MOVED else None
+        if not (is_package or fullname in MOVED):
+            return None
+        return ModuleSpec(fullname, cast(Any, self), is_package=is_package)
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        """Returning None asks for an ordinary, empty module."""
 
     def exec_module(self, module: ModuleType) -> None:
         if module.__name__ in MOVED:
