@@ -17,7 +17,6 @@ from torchtitan.data.sources import Row
 from torchtitan.data.tokens.cache import FlaggedShard
 from torchtitan.data.tokens.corpus import TokenShard
 from torchtitan.errors import UserError
-from torchtitan.utils.log import logger
 
 _PACKING_VERSION = 1  # in the digest, because a saved data position is only valid for the same packing
 _EXAMPLE_DTYPE = np.dtype(
@@ -100,7 +99,7 @@ class Examples:
         return Examples(self.shards, self.table[:cut]), Examples(self.shards, self.table[cut:])
 
     def packed(self, seq_len: int, name: str, role: str) -> "PackedExamples":
-        """Drops the examples that are too long or have no target tokens, with a warning, and packs the others.
+        """Drops the examples that are too long or have no target tokens, and packs the others.
 
         `name` is the dataset's name, and `role` is "training" or "validation".
         """
@@ -118,9 +117,7 @@ class Examples:
         kept = self.table[~(is_too_long | has_no_targets)]
         if reasons and not len(kept):
             raise UserError(f"{name} has no example for {role}: {' and '.join(reasons)}.")
-        if reasons:
-            logger.warning(f"Dropped from the {len(self.table):,} {role} examples in {name}: {' and '.join(reasons)}.")
-        return PackedExamples(self.shards, kept, seq_len, self.digest)
+        return PackedExamples(self.shards, kept, seq_len, self.digest, len(self.table), reasons)
 
 
 class PackedExamples:
@@ -128,7 +125,18 @@ class PackedExamples:
 
     has_conversations = True
 
-    def __init__(self, shards: Sequence[FlaggedShard], table: np.ndarray, seq_len: int, digest: str) -> None:
+    def __init__(
+        self,
+        shards: Sequence[FlaggedShard],
+        table: np.ndarray,
+        seq_len: int,
+        digest: str,
+        num_examples_before_dropping: int,
+        dropped: list[str],
+    ) -> None:
+        self.num_examples_before_dropping = num_examples_before_dropping
+        self.dropped = dropped  # a count and a reason for each kind of example that was dropped
+        self.target_tokens = int(table["target_tokens"].sum())
         self.shards = shards
         self.seq_len = seq_len
         self.digest = digest
@@ -149,8 +157,9 @@ class PackedExamples:
         input_tokens = np.add.reduceat(self.table["length"], self._starts[:-1]).clip(max=seq_len)  # [samples]
         padding = 1 - input_tokens.mean() / seq_len
         return (
-            f"{len(self.table):,} examples of {len(self):,} tokens, {self.table['target_tokens'].sum():,} of them "
-            f"trained on, in {self.count:,} sequences with {padding:.1%} padding"
+            f"{len(self.table):,} examples of {len(self):,} tokens, {self.target_tokens:,} "
+            f"({self.target_tokens / len(self):.0%}) of them trained on, "
+            f"in {self.count:,} sequences with {padding:.1%} padding"
         )
 
     def row(self, index: int, seq_len: int) -> Row:

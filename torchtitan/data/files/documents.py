@@ -4,12 +4,13 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from torchtitan.data.files.decompression import ProgressCallback, open_text
 from torchtitan.data.files.discovery import format_of
 from torchtitan.data.files.parsers import TABLE_FORMATS, NumberedRow, parse_file
 from torchtitan.data.files.rows import UNDECODABLE, BadRow, Content, RowKind, kind_of_rows, parse_row, wrong_kind
+from torchtitan.data.reading_rules import LATEST_RULES, ReadingRules
 from torchtitan.errors import UserError
 from torchtitan.utils.files import is_unicode
 
@@ -20,11 +21,19 @@ _ROWS_TO_SEARCH = 1000  # how far to look for a usable row
 _FILES_TO_CLASSIFY = 32
 
 
+class Note(NamedTuple):
+    """How many rows have something that does not reach the tokens as it was written."""
+
+    count: int  # type: ignore[assignment]
+    first: str  # the location of the first such row
+    is_warning: bool  # False for what is usually harmless, such as an unused id column
+
+
 def as_text(content: Content) -> tuple[str] | BadRow:
     return (content,) if isinstance(content, str) else wrong_kind(content, "text")
 
 
-def kind_of_files(paths: Sequence[Path], text_field: str) -> RowKind:
+def kind_of_files(paths: Sequence[Path], text_field: str, rules: ReadingRules = LATEST_RULES) -> RowKind:
     """The kind of the first usable row in each of the first files. It is text unless they all agree on another."""
     if any(format_of(path) in ("text", "tokens", None) for path in paths):
         return "text"
@@ -41,7 +50,7 @@ def kind_of_files(paths: Sequence[Path], text_field: str) -> RowKind:
 
 
 class DocumentReader:
-    """Makes one pass over a source, and counts the rows that it skips."""
+    """Makes one pass over a source, and counts its rows, those that it skips, and what they lose."""
 
     def __init__(
         self,
@@ -49,12 +58,16 @@ class DocumentReader:
         skip_bad: bool,
         convert: Callable[[Content], Any] = as_text,
         on_progress: ProgressCallback | None = None,
+        rules: ReadingRules = LATEST_RULES,
     ) -> None:
         """`convert` turns a row's content into the document to yield, or rejects it by returning a `BadRow`."""
         self.text_field = text_field
         self.skip_bad = skip_bad
         self.convert = convert
         self.on_progress = on_progress
+        self.rules = rules
+        self.rows = 0  # including bad rows. A plain text file counts as one
+        self.notes: dict[str, Note] = {}  # by a phrase that continues "12 rows ..."
         self.skipped = 0
         self.first_skipped = ""  # the location of the first skipped row, and the reason
         self._has_read_a_document = False
@@ -63,6 +76,7 @@ class DocumentReader:
         """One document for each row. A plain text file is a single document, to be consumed before the next."""
         file_format = format_of(path)
         if file_format in ("text", None):  # an unknown extension gets here only if the user's glob named it
+            self.rows += 1
             with open_text(path, self.on_progress) as file:
                 yield self._text_blocks(path, file)
         else:
@@ -73,6 +87,7 @@ class DocumentReader:
         """One document for each usable row. In messages, a row's number is appended to `location`."""
         rows = iter(rows)
         for number, row in rows:
+            self.rows += 1
             document = self._to_document(row)
             if isinstance(document, BadRow):
                 following = (self._to_document(row) for _, row in itertools.islice(rows, _ROWS_TO_SEARCH))

@@ -16,6 +16,7 @@ from torchtitan.config.schema import DatasetConfig
 from torchtitan.data.files.discovery import FileId, file_id, has_preferred_format
 from torchtitan.data.files.documents import DocumentReader
 from torchtitan.data.files.rows import BadRow, RowKind, columns_to_read, get_field, kind_of_rows
+from torchtitan.data.reading_rules import LATEST_RULES, ReadingRules
 from torchtitan.errors import JobError, UserError
 from torchtitan.utils.files import user_path
 from torchtitan.utils.log import logger
@@ -35,6 +36,7 @@ class StreamedDataset:
     config: DatasetConfig
     default_split: str
     excluded_files: frozenset[FileId] = frozenset()  # local files that must not be read
+    rules: ReadingRules = LATEST_RULES
     _pickled_stream: bytes | None = field(default=None, repr=False)
     _stream_by_pid: dict[int, Any] = field(default_factory=dict)  # connections do not survive a fork
 

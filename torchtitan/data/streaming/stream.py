@@ -99,7 +99,12 @@ class Stream(Source):
 
     def _lane_documents(self, lane: int, key: str, position: LanePosition) -> Iterator[tuple[Any, LanePosition]]:
         """Yields a lane's documents endlessly, each with its own position."""
-        reader = DocumentReader(self.streamed.config.text_field, self.config.skip_bad_documents, self.encoder.convert)
+        reader = DocumentReader(
+            self.streamed.config.text_field,
+            self.config.skip_bad_documents,
+            self.encoder.convert,
+            rules=self.streamed.rules,
+        )
         reader.skipped = position.skipped
         lanes_per_group = self.num_lanes // self.num_file_groups
         block_rows = self.config.stream_shuffle_documents * lanes_per_group

@@ -14,6 +14,7 @@ from torchtitan.data.chat.template import ChatTemplate, Example
 from torchtitan.data.files.conversations import BadConversation, Conversation
 from torchtitan.data.files.documents import TextDocument, as_text
 from torchtitan.data.files.rows import TOO_DEEP, BadRow, Content, RowKind, wrong_kind
+from torchtitan.data.reading_rules import LATEST_RULES, ReadingRules
 from torchtitan.distributed.ranks import usable_cores
 from torchtitan.tokenizers.base import Tokenizer
 
@@ -117,14 +118,14 @@ class TokenIdsEncoder(Encoder):
     kind = "token ids"
     stores_flags = True
     dtype = FLAGGED_DTYPE
-    _VERSION = 1
 
-    def __init__(self, vocab_size: int) -> None:
+    def __init__(self, vocab_size: int, rules: ReadingRules = LATEST_RULES) -> None:
         self.vocab_size = vocab_size
+        self.rules = rules
 
     @property
     def fingerprint(self) -> Any:
-        return ["token ids", self._VERSION, self.vocab_size]
+        return ["token ids", self.rules.version, self.vocab_size]
 
     def convert(self, content: Content) -> np.ndarray | BadRow:
         if not isinstance(content, np.ndarray):
@@ -157,14 +158,14 @@ class ConversationEncoder(Encoder):
     kind = "conversations"
     stores_flags = True
     dtype = FLAGGED_DTYPE
-    _VERSION = 1
 
-    def __init__(self, template: ChatTemplate) -> None:
+    def __init__(self, template: ChatTemplate, rules: ReadingRules = LATEST_RULES) -> None:
         self.template = template
+        self.rules = rules
 
     @property
     def fingerprint(self) -> Any:
-        return ["conversations", self._VERSION, self.template.fingerprint]
+        return ["conversations", self.rules.version, self.template.fingerprint]
 
     def convert(self, content: Content) -> list[Example] | BadRow:
         if not isinstance(content, Conversation):
