@@ -29,6 +29,21 @@ class ReadingRules:
         """Whether a folder that a tokenizing tool wrote yields only its training tokens, each once."""
         return self.version >= 2
 
+    @property
+    def normalizes_rows(self) -> bool:
+        """Whether rows may have other tools' shapes and options, and mean the same in every file format."""
+        return self.version >= 2
+
+    @property
+    def adapts_to_templates(self) -> bool:
+        """Whether tool calls take the form that the chat template needs, and an answer follows a prompt of any form."""
+        return self.version >= 2
+
+    @property
+    def checks_rendered_text(self) -> bool:
+        """Whether what a chat template leaves out is counted, and a conversation that loses a tool call is refused."""
+        return self.version >= 2
+
 
 FIRST_RULES = ReadingRules(1)  # of a checkpoint that records no version
 LATEST_RULES = ReadingRules(2)

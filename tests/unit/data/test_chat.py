@@ -225,7 +225,7 @@ def test_a_template_whose_turns_cannot_be_located_is_refused(template, reason):
         (talk("q\U0010ffff" + END, "a"), "U\\+10FFFF"),
         (talk("q\udce9", "a"), "not valid Unicode"),
         (talk(*"x" * 2001), "the limit is 2,000"),
-        ({"prompt": "q", "completion": 4}, "should be text or a list of messages, not int"),
+        ({"prompt": "q", "completion": {"a": 4}}, "should be text or a list of messages, not dict"),
         ({"text": "plain"}, "text in a source of conversations"),
     ],
 )

@@ -2,9 +2,9 @@
 
     discovery.py      which files a dataset path selects
     decompression.py  a file -> bytes or text
-    parsers.py        JSON, CSV, Parquet and Arrow -> rows
-    rows.py           a row -> text, token ids or a conversation (conversations.py)
-    documents.py      runs the last three for a file, and reports or skips bad rows
+    parsers.py        JSON, CSV, Parquet and Arrow (arrow_rows.py) -> rows
+    rows.py           a row -> text, token ids or a conversation (conversations.py, messages.py, values.py)
+    documents.py      runs the last three for a file, reports or skips bad rows, and counts remarks (remarks.py)
 
 Read documents.py first. A new file format goes in `discovery.FORMATS` and `parsers.parse_file`, and a new row schema in
 `rows.STANDARD_SCHEMAS`.

@@ -9,7 +9,17 @@ from typing import IO, Any, NamedTuple
 from torchtitan.data.files.decompression import ProgressCallback, open_text
 from torchtitan.data.files.discovery import format_of
 from torchtitan.data.files.parsers import TABLE_FORMATS, NumberedRow, parse_file
-from torchtitan.data.files.rows import UNDECODABLE, BadRow, Content, RowKind, kind_of_rows, parse_row, wrong_kind
+from torchtitan.data.files.remarks import Remark
+from torchtitan.data.files.rows import (
+    UNDECODABLE,
+    BadRow,
+    Content,
+    RowKind,
+    kind_of_rows,
+    parse_row,
+    remarks_on,
+    wrong_kind,
+)
 from torchtitan.data.reading_rules import LATEST_RULES, ReadingRules
 from torchtitan.errors import UserError
 from torchtitan.utils.files import is_unicode
@@ -19,6 +29,8 @@ TextDocument = Iterable[str]  # the text in blocks, because a text file may not 
 _BLOCK_CHARACTERS = 1 << 20
 _ROWS_TO_SEARCH = 1000  # how far to look for a usable row
 _FILES_TO_CLASSIFY = 32
+_MAX_HARMLESS_NOTES = 20  # they name the user's fields, of which there can be any number
+_OTHER_UNUSED_FIELDS = "have other fields that are not used"
 
 
 class Note(NamedTuple):
@@ -40,9 +52,9 @@ def kind_of_files(paths: Sequence[Path], text_field: str, rules: ReadingRules = 
     kinds: set[RowKind] = set()
     for path in paths[:_FILES_TO_CLASSIFY]:
         # An unreadable file is reported later, when it is tokenized.
-        with suppress(UserError), closing(parse_file(path, text_field)) as numbered_rows:
+        with suppress(UserError), closing(parse_file(path, text_field, rules)) as numbered_rows:
             first_rows = (row for _, row in itertools.islice(numbered_rows, _ROWS_TO_SEARCH))
-            if kind := kind_of_rows(first_rows, text_field):
+            if kind := kind_of_rows(first_rows, text_field, rules):
                 kinds.add(kind)
         if "text" in kinds:
             return "text"
@@ -81,24 +93,39 @@ class DocumentReader:
                 yield self._text_blocks(path, file)
         else:
             unit = "row" if file_format in TABLE_FORMATS else "line"
-            yield from self.read_rows(parse_file(path, self.text_field, self.on_progress), f"{path}, {unit}")
+            yield from self.read_rows(
+                parse_file(path, self.text_field, self.rules, self.on_progress), f"{path}, {unit}"
+            )
 
     def read_rows(self, rows: Iterable[NumberedRow], location: str) -> Iterator[Any]:
         """One document for each usable row. In messages, a row's number is appended to `location`."""
         rows = iter(rows)
         for number, row in rows:
             self.rows += 1
-            document = self._to_document(row)
-            if isinstance(document, BadRow):
-                following = (self._to_document(row) for _, row in itertools.islice(rows, _ROWS_TO_SEARCH))
+            content = parse_row(row, self.text_field, self.rules)
+            document = self._to_document(content)
+            if isinstance(content, BadRow) or isinstance(document, BadRow):
+                next_rows = itertools.islice(rows, _ROWS_TO_SEARCH)
+                following = (self._to_document(parse_row(row, self.text_field, self.rules)) for _, row in next_rows)
                 self._skip_or_raise(document, f"{location} {number}", following)
-            else:
-                self._has_read_a_document = True
-                yield document
+                continue
+            if remarks := remarks_on(row, content, self.text_field, self.rules):
+                self._count(remarks, f"{location} {number}")
+            self._has_read_a_document = True
+            yield document
 
-    def _to_document(self, row: Any) -> Any:
-        content = parse_row(row, self.text_field)
+    def _to_document(self, content: Content | BadRow) -> Any:
         return content if isinstance(content, BadRow) else self.convert(content)
+
+    def _count(self, remarks: Iterable[Remark], location: str) -> None:
+        counted = set()
+        for phrase, is_warning in sorted(remarks):
+            if not (is_warning or phrase in self.notes or len(self.notes) < _MAX_HARMLESS_NOTES):
+                phrase = _OTHER_UNUSED_FIELDS
+            if phrase not in counted:
+                note = self.notes.get(phrase, Note(0, location, is_warning))
+                self.notes[phrase] = note._replace(count=note.count + 1)
+                counted.add(phrase)
 
     def _skip_or_raise(self, bad_row: BadRow, location: str, other_documents: Iterable[Any]) -> None:
         """`other_documents` is consumed only before raising, to tell whether skipping would leave any data."""

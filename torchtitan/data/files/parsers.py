@@ -13,7 +13,8 @@ from typing import IO, Any, NamedTuple
 
 from torchtitan.data.files.decompression import ProgressCallback, open_bytes, open_text
 from torchtitan.data.files.discovery import format_of
-from torchtitan.data.files.rows import DEFAULT_TEXT_FIELD, STANDARD_SCHEMAS, BadRow, columns_to_read
+from torchtitan.data.files.rows import DEFAULT_TEXT_FIELD, BadRow, columns_to_read, standard_schemas
+from torchtitan.data.reading_rules import ReadingRules
 from torchtitan.errors import UserError
 
 NumberedRow = tuple[int, Any]
@@ -32,17 +33,17 @@ _CSV_NAME_PADDING = ' "\xa0'
 
 
 def parse_file(
-    path: Path, text_field: str, on_progress: ProgressCallback | None = None
+    path: Path, text_field: str, rules: ReadingRules, on_progress: ProgressCallback | None = None
 ) -> Generator[NumberedRow, None, None]:
     """The rows of a file in any format other than plain text and token files."""
     file_format = str(format_of(path))
     if file_format in TABLE_FORMATS:
         with open_bytes(path, on_progress, seekable=True) as stream:
-            yield from _table_rows(path, stream, file_format, text_field)
+            yield from _table_rows(path, stream, file_format, text_field, rules)
         return
     with open_text(path, on_progress) as file:
         if file_format == "csv":
-            yield from _csv_rows(file, text_field, "\t" if ".tsv" in path.name.lower() else ",")
+            yield from _csv_rows(file, text_field, "\t" if ".tsv" in path.name.lower() else ",", rules)
         elif file_format == "json_lines":
             yield from json_lines(file)
         else:
@@ -129,16 +130,21 @@ class _CsvHeader(NamedTuple):
     delimiter: str
     names: list[str]  # as written
     columns: dict[str, int]  # the index of each column to read
+    other_columns: tuple[tuple[str, int], ...] = ()  # read only to be counted as unused, so a row may lack them
 
 
-def _csv_rows(file: IO[str], text_field: str, default_delimiter: str) -> Iterator[NumberedRow]:
+def _csv_rows(file: IO[str], text_field: str, default_delimiter: str, rules: ReadingRules) -> Iterator[NumberedRow]:
     """Each row as a dict of the columns that are needed. The header determines the delimiter."""
     csv.field_size_limit(_MAX_ROW_CHARACTERS)
     lines = _lines(file)
     first_lines = list(itertools.islice(lines, _CSV_HEADER_SEARCH_LINES))
     header = _find_header(first_lines, text_field, default_delimiter)
     if header is None and text_field == DEFAULT_TEXT_FIELD:
-        header = _find_standard_schema_header(first_lines, default_delimiter)
+        header = _find_standard_schema_header(first_lines, default_delimiter, rules)
+    elif header and text_field == DEFAULT_TEXT_FIELD and rules.normalizes_rows:
+        # The word "text" may be a line of a quoted message, below the real header.
+        above = _find_standard_schema_header(first_lines[: header.line - 1], default_delimiter, rules)
+        header = above if above and len(above.names) > 1 else header
     if header is None:
         first = next((line.strip() for line in first_lines if line.strip()), None)
         if first is not None:
@@ -165,17 +171,19 @@ def _csv_rows(file: IO[str], text_field: str, default_delimiter: str) -> Iterato
             counts = f"{len(cells)} cells under {len(header.names)} columns"
             yield line, BadRow(f"{counts}; text that contains {header.delimiter!r} needs quotes")
         else:
-            yield line, {name: cells[index] for name, index in header.columns.items()}
+            others = {name: cells[index] for name, index in header.other_columns if index < len(cells)}
+            yield line, others | {name: cells[index] for name, index in header.columns.items()}
 
 
-def _find_standard_schema_header(lines: list[str], default_delimiter: str) -> _CsvHeader | None:
+def _find_standard_schema_header(lines: list[str], default_delimiter: str, rules: ReadingRules) -> _CsvHeader | None:
     """The header of a file of conversations or token ids."""
-    for schema in STANDARD_SCHEMAS:
+    for schema in standard_schemas(rules):
         if header := _find_header(lines, schema.fields[0], default_delimiter):
             names = [name.strip(_CSV_NAME_PADDING).lower() for name in header.names]
-            columns = columns_to_read(names, DEFAULT_TEXT_FIELD)
+            columns = columns_to_read(names, DEFAULT_TEXT_FIELD, rules)
             if columns and all(names.count(name) == 1 for name in columns):
-                return header._replace(columns={name: names.index(name) for name in columns})
+                others = tuple((name, index) for index, name in enumerate(names) if name not in columns)
+                return header._replace(columns={name: names.index(name) for name in columns}, other_columns=others)
     return None
 
 
@@ -207,16 +215,20 @@ def _count_nonempty(cells: list[str]) -> int:
     return sum(map(bool, cells))
 
 
-def _table_rows(path: Path, stream: IO[bytes], file_format: str, text_field: str) -> Iterator[NumberedRow]:
+def _table_rows(
+    path: Path, stream: IO[bytes], file_format: str, text_field: str, rules: ReadingRules
+) -> Iterator[NumberedRow]:
     """The rows of a Parquet or Arrow file. Columns that are not needed are never converted to Python objects."""
     import pyarrow
     import pyarrow.parquet
+
+    from torchtitan.data.files.arrow_rows import columns_to_load, rows_of_batch
 
     try:
         if file_format == "parquet":
             table = pyarrow.parquet.ParquetFile(stream, buffer_size=_BLOCK_SIZE, pre_buffer=False)
             names = table.schema_arrow.names
-            batches = table.iter_batches(256, columns=columns_to_read(names, text_field))
+            batches = table.iter_batches(256, columns=columns_to_load(table.schema_arrow, text_field, rules))
         elif stream.read(6) == b"ARROW1":  # Arrow's file format, as opposed to its streaming format
             table = pyarrow.ipc.open_file(stream)
             names = table.schema.names
@@ -225,13 +237,16 @@ def _table_rows(path: Path, stream: IO[bytes], file_format: str, text_field: str
             stream.seek(0)
             batches = pyarrow.ipc.open_stream(stream)
             names = batches.schema.names
-        columns = columns_to_read(names, text_field)
+        columns = columns_to_read(names, text_field, rules)
         if not columns:
             raise UserError(f"{path} has no column {text_field!r}, only {', '.join(names)}. Name one with text_field.")
-        if columns == [text_field]:
-            selected = (batch.column(text_field) for batch in batches)  # plain values, without a dict for each row
-        else:
-            selected = (batch.select(columns) for batch in batches)
-        yield from enumerate((row for batch in selected for row in batch.to_pylist()), 1)
+        number = 1
+        for batch in batches:
+            if columns == [text_field] and not hasattr(batch.column(text_field).type, "value_field"):
+                rows = batch.column(text_field).to_pylist()  # plain values, without a dict for each row
+            else:
+                rows = rows_of_batch(batch, text_field, rules)
+            yield from enumerate(rows, number)
+            number += len(rows)
     except (pyarrow.ArrowException, UnicodeDecodeError) as error:
         raise UserError(f"{path} is not a valid {file_format.capitalize()} file: {error}") from None

@@ -84,7 +84,7 @@ class StreamedDataset:
         files = builder.config.data_files or {}
         if self.excluded_files:
             files[split] = [file for file in files[split] if file_id(Path(file)) not in self.excluded_files]
-        stream = text_only_stream(builder, split, self.config.text_field, _is_transient)
+        stream = text_only_stream(builder, split, self.config.text_field, self.rules, _is_transient)
         hub = HfFileSystem()
         hub_files = [file for file in files.get(split, ()) if file.startswith("hf://")]
         one_file_by_folder = {posixpath.dirname(file): file for file in hub_files}
@@ -94,7 +94,11 @@ class StreamedDataset:
 
     def _once_per_job(self, what: str, work: Callable[[], T]) -> T:
         """Runs `work` on one rank and shares the result, except for local files, which can differ between hosts."""
-        return work() if self._local_paths() else once((what, self._load_arguments(), self.config.text_field), work)
+        return (
+            work()
+            if self._local_paths()
+            else once((what, self._load_arguments(), self.config.text_field, self.rules.version), work)
+        )
 
     def split_files(self) -> list[Path]:
         """The local files that the library resolves this split to."""
@@ -132,14 +136,14 @@ class StreamedDataset:
         if not first_rows:
             raise UserError(f"{self.name} is empty.")
         rows = [row for row in first_rows if not isinstance(row, BadRow)]
-        if rows and not any(columns_to_read(row, text_field) for row in rows):
+        if rows and not any(columns_to_read(row, text_field, self.rules) for row in rows):
             raise UserError(
                 f"{self.name} has no field {text_field!r}, only {', '.join(rows[0])}. Set text_field to one of them."
             )
-        kind = kind_of_rows(rows, text_field)
+        kind = kind_of_rows(rows, text_field, self.rules)
         texts = [get_field(row, text_field) for row in rows] if kind in ("text", None) else rows
         if kind is None and rows and all(isinstance(text, list | dict) for text in texts):
-            reader = DocumentReader(text_field, skip_bad=False)
+            reader = DocumentReader(text_field, skip_bad=False, rules=self.rules)
             next(reader.read_rows(enumerate(rows, 1), f"{self.name}, row"))  # raises the error that explains the row
         fingerprint = (self.open().num_shards, texts, [file.st_size for file in self.local_files()])
         return hashlib.sha256(repr(fingerprint).encode()).hexdigest()[:32], kind or "text"

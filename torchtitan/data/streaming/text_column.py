@@ -19,9 +19,11 @@ import datasets
 import pyarrow
 from datasets.utils.file_utils import xopen as open_url
 
+from torchtitan.data.files.arrow_rows import rows_of_batch
 from torchtitan.data.files.decompression import decompressed, text_stream
 from torchtitan.data.files.parsers import json_lines, json_values
-from torchtitan.data.files.rows import BadRow, columns_to_read, get_field, parse_row
+from torchtitan.data.files.rows import CONVERSATION_FIELDS, BadRow, columns_to_read, get_field, parse_row
+from torchtitan.data.reading_rules import ReadingRules
 from torchtitan.errors import UserError
 from torchtitan.utils.files import is_unicode
 
@@ -32,11 +34,15 @@ _TABLE_ROWS = 1000
 _CODEC_PREFIX = re.compile(r"(gzip|zstd|xz|bz2)://.*?::")
 
 
-def text_only_stream(builder: Any, split: str, field: str, is_transient: Callable[[BaseException], bool]) -> Any:
+def text_only_stream(
+    builder: Any, split: str, field: str, rules: ReadingRules, is_transient: Callable[[BaseException], bool]
+) -> Any:
     """The builder's IterableDataset, whose batches `rows_of` decodes. Transient errors propagate, to be retried."""
     file_format = builder.info.builder_name
     options = builder.config
     is_json = file_format == "json" and options.field is None and options.encoding == "utf-8"
+    if file_format == "csv" and field == "text" and rules.normalizes_rows:
+        options.converters = dict.fromkeys(CONVERSATION_FIELDS, str)  # pandas would read "007" as 7, and "NA" as null
     # Silence the library's parse errors, because ours name the line.
     logging.getLogger("datasets.packaged_modules.json.json").setLevel(logging.CRITICAL)
     try:
@@ -57,7 +63,9 @@ def text_only_stream(builder: Any, split: str, field: str, is_transient: Callabl
             options.columns = [field]
         builder.info.features = None  # otherwise every file would be cast to the first file's schema
     download_config = datasets.DownloadConfig(token=builder.token, storage_options=builder.storage_options)
-    tables.generate_tables_fn = _TextTables(tables.generate_tables_fn, field, is_json, download_config, is_transient)
+    tables.generate_tables_fn = _TextTables(
+        tables.generate_tables_fn, field, rules, is_json, download_config, is_transient
+    )
     return datasets.IterableDataset(tables, info=info)
 
 
@@ -75,6 +83,7 @@ class _TextTables:
 
     generate: Callable[..., Iterator[tuple[Any, pyarrow.Table]]]
     field: str
+    rules: ReadingRules
     is_json: bool
     download_config: datasets.DownloadConfig
     is_transient: Callable[[BaseException], bool]
@@ -105,11 +114,11 @@ class _TextTables:
         """Whether the field holds token ids or a conversation, or lies inside another field."""
         if self.field in schema.names:
             return getattr(schema.field(self.field).type, "value_type", None) not in (None, *_STRINGS)
-        return bool(columns_to_read(schema.names, self.field))
+        return bool(columns_to_read(schema.names, self.field, self.rules))
 
     def _select_text(self, batch: pyarrow.RecordBatch) -> pyarrow.RecordBatch:
         if self._is_nested(batch.schema):
-            return self._batch_from_rows(batch.select(columns_to_read(batch.schema.names, self.field)).to_pylist())
+            return self._batch_from_rows(rows_of_batch(batch, self.field, self.rules))
         if self.field not in batch.schema.names:
             return self._batch_from_rows([dict.fromkeys(batch.schema.names)] * len(batch))
         column = batch.column(self.field)
@@ -143,7 +152,7 @@ class _TextTables:
         try:
             with open_url(name, "rb", download_config=self.download_config) as file, decompressed(file, name) as stream:
                 for line, row in parse(text_stream(stream)):
-                    content = parse_row(row, self.field)
+                    content = parse_row(row, self.field, self.rules)
                     if isinstance(content, BadRow):
                         yield replace(content, reason=f"{name}, line {line}: {content.reason}")
                     else:

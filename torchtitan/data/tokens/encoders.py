@@ -1,6 +1,5 @@
 """Encoders convert a source's documents to the tokens that the cache stores. There is one for each kind of row."""
 
-import itertools
 from abc import ABC, abstractmethod
 from array import array
 from collections import deque
@@ -10,10 +9,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from torchtitan.data.chat.template import ChatTemplate, Example
-from torchtitan.data.files.conversations import BadConversation, Conversation
+from torchtitan.data.chat.rendering import Example
+from torchtitan.data.chat.template import ChatTemplate
+from torchtitan.data.files.conversations import Conversation
 from torchtitan.data.files.documents import TextDocument, as_text
 from torchtitan.data.files.rows import TOO_DEEP, BadRow, Content, RowKind, wrong_kind
+from torchtitan.data.files.values import BadConversation
 from torchtitan.data.reading_rules import LATEST_RULES, ReadingRules
 from torchtitan.distributed.ranks import usable_cores
 from torchtitan.tokenizers.base import Tokenizer
@@ -23,7 +24,7 @@ FLAGGED_DTYPE = np.dtype("<u4")
 FLAG_BIT = 1 << 31
 
 _BATCH_CHARACTERS = 1 << 19
-_BATCH_CONVERSATIONS = 128
+_BATCH_EXAMPLE_CHARACTERS = 1 << 17  # smaller, because the tokenizer also returns each token's offsets
 _TextBatch = list[str | int]  # pieces of text, with the BOS and EOS ids between them
 
 
@@ -167,33 +168,46 @@ class ConversationEncoder(Encoder):
     def fingerprint(self) -> Any:
         return ["conversations", self.rules.version, self.template.fingerprint]
 
-    def convert(self, content: Content) -> list[Example] | BadRow:
+    def convert(self, content: Content) -> Iterable[Example] | BadRow:
         if not isinstance(content, Conversation):
             return wrong_kind(content, self.kind)
         try:
-            return self.template.examples(content)
+            return self.template.examples(content, self.rules)
         except BadConversation as error:
             return BadRow(str(error))
         except RecursionError:
             return TOO_DEEP
 
-    def encode(self, files: Iterable[Iterable[list[Example]]]) -> Iterator[tuple[int, np.ndarray]]:
+    def encode(self, files: Iterable[Iterable[Iterable[Example]]]) -> Iterator[tuple[int, np.ndarray]]:
         example_index = array("I")
         file_index = 0
         for file_index, conversations in enumerate(files):
-            for tokens, loss_mask, is_first in self._encode_examples(iter(conversations)):
-                example_index.extend((len(tokens), int(loss_mask.sum()), is_first))
-                yield file_index, _with_flags(tokens, loss_mask)
+            for examples, are_first in _example_batches(conversations):
+                tokens, loss_masks = zip(*self.template.encode(examples), strict=True)
+                for loss_mask, is_first in zip(loss_masks, are_first, strict=True):
+                    example_index.extend((len(loss_mask), int(np.count_nonzero(loss_mask)), is_first))
+                yield file_index, _with_flags(np.concatenate(tokens), np.concatenate(loss_masks))
         if example_index:
             yield file_index, np.array([*example_index, len(example_index) // 3], self.dtype)
 
-    def _encode_examples(self, conversations: Iterator[list[Example]]) -> Iterator[tuple[np.ndarray, np.ndarray, bool]]:
-        """Yields each example's tokens, its loss mask, and whether it is the first of its conversation."""
-        while batch := list(itertools.islice(conversations, _BATCH_CONVERSATIONS)):
-            encoded = self.template.encode([example for examples in batch for example in examples])
-            positions = (position for examples in batch for position in range(len(examples)))
-            for position, (tokens, loss_mask) in zip(positions, encoded, strict=True):
-                yield tokens, loss_mask, position == 0
+
+def _example_batches(conversations: Iterable[Iterable[Example]]) -> Iterator[tuple[list[Example], list[bool]]]:
+    """Yields examples in batches of bounded size, and whether each is the first of its conversation."""
+    batch: list[Example] = []
+    are_first: list[bool] = []
+    size = 0
+    for examples in conversations:
+        for position, example in enumerate(examples):
+            batch.append(example)
+            are_first.append(position == 0)
+            size += len(example.text) + 16  # the constant lets empty examples fill a batch too
+            if size >= _BATCH_EXAMPLE_CHARACTERS:
+                yield batch, are_first
+                batch = []
+                are_first = []
+                size = 0
+    if batch:
+        yield batch, are_first
 
 
 def _with_flags(tokens: np.ndarray, flags: np.ndarray) -> np.ndarray:
