@@ -5,19 +5,22 @@ Every command starts from a `Run`, so none can disagree with training about any 
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
 
 from torchtitan.checkpoint.assets import chat_template_for, model_with_saved_assets, tokenizer_for
+from torchtitan.checkpoint.manifest import Manifest
 from torchtitan.checkpoint.start import Start, preview_start
 from torchtitan.config.layout import Layout
 from torchtitan.config.schema import Config
 from torchtitan.data.catalog import Dataset, find_dataset
 from torchtitan.data.chat.template import ChatTemplate
-from torchtitan.data.mix_history import MixHistory
+from torchtitan.data.earlier_rules import names_same_data, rules_of_sources
+from torchtitan.data.mix_history import MixHistory, SourceEntry
 from torchtitan.data.preparation import Data, open_data
+from torchtitan.data.reading_rules import LATEST_RULES, ReadingRules
 from torchtitan.data.sources import ShuffledCorpus, Source
 from torchtitan.data.tokens.cache import cache_folder
 from torchtitan.data.tokens.loading import EncodingOptions
@@ -50,14 +53,22 @@ class Run:
     Properties are computed on first use, so a command such as `estimate`, which needs only the sizes, opens no data.
     """
 
-    def __init__(self, config: Config, start: Start | None = None, evaluated_shape: Shape | None = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        start: Start | None = None,
+        evaluated_shape: Shape | None = None,
+        recorded_sources: Sequence[SourceEntry] | None = None,
+    ) -> None:
         """Training passes the `start` that it has verified. Other commands pass none, and get `preview_start`'s.
 
         `eval` and `generate` pass `evaluated_shape`, the sizes of a saved model, which then override the config's.
+        `data` passes `recorded_sources`, to read sources as an earlier part of the run did.
         """
         import_custom(config.experimental.custom_import)
         self.start = start or preview_start(config)
         self._evaluated_shape = evaluated_shape
+        self._given_sources = recorded_sources
         # The [model] section, in which the checkpoint's copies stand in for files that no longer exist.
         self.model = model_with_saved_assets(config.model, self.start)
         if config.model.flavor == "auto" and evaluated_shape is None:
@@ -86,13 +97,62 @@ class Run:
         tokenizer = self.configured_tokenizer if needs_tokenizer else None
         return resolve_shape(self.model, tokenizer.vocab_size if tokenizer else None)
 
+    @property
+    def _manifest_of_data(self) -> Manifest | None:
+        """The checkpoint's manifest, if the data must be read as the run that wrote it did."""
+        start = self.start
+        is_finished_run = start.is_resume and start.weights_only
+        is_same_data = start.has_data_position or is_finished_run or self._evaluated_shape is not None
+        return start.manifest if is_same_data else None
+
+    @cached_property
+    def recorded_sources(self) -> Sequence[SourceEntry]:
+        """The training sources that the checkpoint records, which must be read as they were then."""
+        if self._given_sources is not None:
+            return self._given_sources
+        manifest = self._manifest_of_data
+        return MixHistory.from_json(manifest.run.history).known_sources() if manifest else []
+
+    @cached_property
+    def validation_rules(self) -> ReadingRules:
+        """The checkpoint's, as long as the same validation data is named, so that the losses stay comparable."""
+        manifest = self._manifest_of_data
+        if manifest and names_same_data(self.config.validation, manifest.config["validation"]):
+            return manifest.validation_rules
+        return LATEST_RULES
+
+    def _find_training_data(self) -> list[Dataset]:
+        def options() -> EncodingOptions:
+            """`inputs.tokenizer` is not known yet, but it differs from this one only if no data needs a tokenizer."""
+            tokenizer = self.configured_tokenizer
+            return self._encoding_options(
+                tokenizer, lambda: chat_template_for(self.config.model, tokenizer, self.start)
+            )
+
+        all_rules = rules_of_sources(self.config, self.recorded_sources, options)
+        pairs = zip(self.config.training.datasets, all_rules, strict=True)
+        return [find_dataset(data, "training", rules) for data, rules in pairs]
+
+    def _encoding_options(
+        self, tokenizer: Tokenizer | None, get_chat_template: Callable[[], ChatTemplate | None]
+    ) -> EncodingOptions:
+        training = self.config.training
+        return EncodingOptions(
+            tokenizer,
+            self.shape.vocab_size,
+            cache_folder(training.data_cache_path),
+            training.skip_bad_documents,
+            training.mask_documents,
+            get_chat_template,
+        )
+
     @cached_property
     def inputs(self) -> Inputs:
-        training, validation = self.config.training, self.config.validation
+        validation = self.config.validation
         needs_training_data = self._evaluated_shape is None or validation.held_out_share
-        datasets = [find_dataset(data, "training") for data in training.datasets] if needs_training_data else []
+        datasets = self._find_training_data() if needs_training_data else []
         has_own_validation = validation.enable and not validation.held_out_share
-        for_validation = find_dataset(validation, "validation") if has_own_validation else None
+        for_validation = find_dataset(validation, "validation", self.validation_rules) if has_own_validation else None
         all_datasets = [*datasets, for_validation] if for_validation else datasets
         only_tokens = all(dataset.is_tokens for dataset in all_datasets)
         return Inputs(self._tokenizer_for(all_datasets, only_tokens), datasets, for_validation, only_tokens)
@@ -131,19 +191,12 @@ class Run:
 
     def open_data(self, global_batch_size: int) -> Data:
         """Open the datasets, tokenizing any that are not cached. validation.steps counts batches of this size."""
-        config, inputs, training = self.config, self.inputs, self.config.training
+        config, inputs = self.config, self.inputs
         if config.model.chat_template:
             _ = self.chat_template  # checkpoints carry it, so it is checked even where no data needs it
-        options = EncodingOptions(
-            inputs.tokenizer,
-            self.shape.vocab_size,
-            cache_folder(training.data_cache_path),
-            training.skip_bad_documents,
-            training.mask_documents,
-            lambda: self.chat_template,
-        )
-        resumed_sources = self.start.resumed_sources
-        return open_data(config, inputs.datasets, inputs.validation, options, global_batch_size, resumed_sources)
+        options = self._encoding_options(inputs.tokenizer, lambda: self.chat_template)
+        resumed = {source.identity for source in self.recorded_sources}
+        return open_data(config, inputs.datasets, inputs.validation, options, global_batch_size, resumed)
 
     def with_length_in_steps(self, layout: Layout, sources: Sequence[Source] | None = None) -> "Run":
         """The same run, with training.max_tokens or training.epochs converted into training.steps.

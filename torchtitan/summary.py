@@ -14,7 +14,6 @@ from torchtitan.config.checks import idle_options
 from torchtitan.config.parsing import step_range
 from torchtitan.config.render import to_toml
 from torchtitan.config.schema import Config, TrainingConfig
-from torchtitan.data.preparation import Data
 from torchtitan.distributed.device import device_name
 from torchtitan.hf.base_model import stop_ids
 from torchtitan.models.decoder import Decoder
@@ -30,13 +29,12 @@ from torchtitan.utils.log import logger
 _PROMPT, _SAMPLE_TOKENS = "The", 120
 
 
-def log_start(run: Run, plan: Plan, device: torch.device, model: Decoder, data: Data) -> None:
+def log_start(run: Run, plan: Plan, device: torch.device, model: Decoder) -> None:
     config, inputs, shape, layout = run.config, run.inputs, run.shape, plan.layout
     training = config.training
     dtype = training.compute_dtype(device.type)
     pipeline = f" ({plan.stages.describe()}; {layout.microbatches} microbatches)" if layout.pipeline > 1 else ""
     tokenizer = f"{inputs.tokenizer.name}, {inputs.tokenizer.vocab_size:,} tokens" if inputs.tokenizer else "none"
-    validation_name = inputs.validation.name if inputs.validation else "held out of the training data"
     lines = [
         f"Job: {config.job.description}",
         f"Model: {config.model.name} {config.model.flavor}, {shape.describe(model.parameter_count())}",
@@ -45,8 +43,6 @@ def log_start(run: Run, plan: Plan, device: torch.device, model: Decoder, data: 
         f"accumulated = {layout.global_batch_size} × {layout.seq_len} = {layout.tokens_per_step:,} tokens a "
         f"step, for {training.steps:,} steps",
         f"Tokenizer: {tokenizer}",
-        *(f"Data: {source.name}, {source.describe()}" for source in data.sources),
-        *(f"Validation: {validation_name}, {len(corpus):,} tokens" for corpus in data.validation),
         f"Outputs: {config.job.dump_folder}{'' if config.checkpoint.enable else ', without checkpoints'}",
     ]
     for line in lines:

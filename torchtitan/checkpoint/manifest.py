@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torchtitan.checkpoint.storage import MANIFEST_FILE, CheckpointFiles, open_checkpoint
-from torchtitan.config.schema import Config
+from torchtitan.config.schema import Config, DatasetConfig
 from torchtitan.data.mix_history import HistoryJson
+from torchtitan.data.reading_rules import FIRST_RULES, LATEST_RULES, ReadingRules
 from torchtitan.errors import JobError, UserError
 from torchtitan.models.shape import Shape
 from torchtitan.tokenizers.base import Tokenizer
@@ -56,6 +57,10 @@ class RunIdentity:
 
     def with_history(self, history: HistoryJson) -> "RunIdentity":
         return replace(self, data=self.data | {"history": history})
+
+    def with_validation_rules(self, rules: ReadingRules) -> "RunIdentity":
+        """The history has the reading rules of the training sources, but not those of the validation data."""
+        return replace(self, data=self.data | {"validation_rules": rules.version})
 
 
 def describe_tokenizer(tokenizer: Tokenizer | None) -> dict[str, str] | None:
@@ -114,7 +119,8 @@ class Manifest:
         if version > FORMAT_VERSION:
             raise UserError(f"{folder} has format version {version}; this release reads up to {FORMAT_VERSION}.")
         run = RunIdentity(**body.pop("run"))
-        return Manifest(run=_upgrade_format_1(run) if version == 1 else run, **body)
+        run = _upgrade_format_1(run) if version == 1 else run
+        return Manifest(run=_with_full_source_names(run, body["config"]["training"]), **body)
 
     @staticmethod
     def find(folder: Path) -> "Manifest | None":
@@ -127,6 +133,12 @@ class Manifest:
     @property
     def tokenizer_fingerprint(self) -> str | None:
         return (self.run.tokenizer or {}).get("fingerprint")
+
+    @property
+    def validation_rules(self) -> ReadingRules:
+        """The first releases did not record them, and read the validation data only if validation was on."""
+        unrecorded = FIRST_RULES if self.config["validation"].get("enable") else LATEST_RULES
+        return ReadingRules.stored(self.run.data.get("validation_rules", unrecorded.version))
 
     def verify(self, folder: Path, rank: int = 0, ranks: int = 1) -> None:
         """Check the size and checksum of every file, or of one rank's share of the files.
@@ -185,6 +197,20 @@ def _upgrade_format_1(run: RunIdentity) -> RunIdentity:
         "sources": sources,
     }
     return replace(run, data=data | {"history": [phase], "has_conversations": False})
+
+
+def _with_full_source_names(run: RunIdentity, training: dict[str, Any]) -> RunIdentity:
+    """The first releases left the path or the split out of some sources' names, so two sources could share a name."""
+    full_names = {}
+    for entry, keys in zip(run.history[-1]["sources"], training.get("sources") or [training], strict=False):
+        name = DatasetConfig.model_construct(**keys).source_name
+        if name.startswith(f"{entry['name']} "):
+            full_names[entry["name"], entry["identity"]] = name
+
+    def renamed(entry: dict[str, Any]) -> dict[str, Any]:
+        return entry | {"name": full_names.get((entry["name"], entry["identity"]), entry["name"])}
+
+    return run.with_history([phase | {"sources": list(map(renamed, phase["sources"]))} for phase in run.history])
 
 
 @contextmanager

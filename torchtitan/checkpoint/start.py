@@ -21,7 +21,6 @@ from torchtitan.checkpoint.storage import (
 )
 from torchtitan.config.render import changed_keys
 from torchtitan.config.schema import KEYS, Config
-from torchtitan.data.mix_history import MixHistory
 from torchtitan.errors import UserError
 from torchtitan.utils.files import user_path
 from torchtitan.utils.hub import local_folder
@@ -99,12 +98,6 @@ class Start:
     @property
     def has_data_position(self) -> bool:
         return self.manifest is not None and not self.weights_only and "dataloader" not in self.excluded
-
-    def resumed_sources(self) -> set[str]:
-        """The identities of the data sources whose positions are loaded from the checkpoint."""
-        if not (self.manifest and self.has_data_position):
-            return set()
-        return {source.identity for source in MixHistory.from_json(self.manifest.run.history).known_sources()}
 
     def steps_to_archive(self) -> list[int]:
         """The checkpoints that this start abandons: the later ones, or all if it does not continue their step count."""

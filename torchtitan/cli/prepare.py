@@ -20,10 +20,6 @@ def main(arguments: Sequence[str]) -> int:
         world_size = int_from_environment("WORLD_SIZE", 0) or int_from_environment("NGPU", fewest_ranks(config))
         batch_size = resolve_layout(config, world_size).global_batch_size
         logger.info(f"validation.steps counts batches of {batch_size} sequences, as with NGPU = {world_size}.")
-    data = Run(config).open_data(batch_size)
-    for source in data.sources:
-        logger.info(f"Data: {source.name}, {source.describe()}")
-    for corpus in data.validation:
-        logger.info(f"Validation: {len(corpus):,} tokens")
+    Run(config).open_data(batch_size)
     logger.info(f"Ready after {time.perf_counter() - started:.2f} s")
     return 0

@@ -155,6 +155,14 @@ class DatasetConfig(Section):
     def is_streamed(self) -> bool:
         return self.dataset in ("c4", "c4_validation") or self.dataset.startswith("hf:")
 
+    @property
+    def source_name(self) -> str:
+        """The name in logs and checkpoints. At a resume, other content under the same name is an error."""
+        if self.dataset == "local":
+            return str(self.dataset_path)
+        split = self.dataset_split and f"(split {self.dataset_split})"
+        return " ".join(filter(None, [self.dataset, self.dataset_subset, self.dataset_path, split]))
+
     @model_validator(mode="before")
     @classmethod
     def _derive_dataset(cls, values: Any) -> Any:

@@ -4,6 +4,8 @@ A *sample* is one training sequence of seq_len + 1 tokens, and a *source* is one
 
     catalog.py       finds the configured datasets; `register_dataset` adds one
     preparation.py   opens them as sources and validation data
+    account.py       logs what is taken from each, and what is left out
+    reading_rules.py versions how files become tokens; earlier_rules.py keeps a resumed run on its version
     files/           reads documents and conversations from the user's files
     tokens/          token files, and the cache of tokenized text
     chat/            renders conversations and packs them into samples

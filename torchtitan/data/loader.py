@@ -183,7 +183,9 @@ class Loader:
     def configured_phase(self, step: int) -> MixPhase:
         """The configured mix, as a phase that starts every source from its beginning after `step`."""
         entries = tuple(
-            SourceEntry(number, source.name, source.identity, source.key, source.settings, weight)
+            SourceEntry(
+                number, source.name, source.identity, source.key, source.settings, weight, 0, source.rules.version
+            )
             for number, (source, weight) in enumerate(zip(self.sources, self.weights, strict=True))
         )
         return MixPhase(

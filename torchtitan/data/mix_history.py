@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from torchtitan.data.order import MixPattern
+from torchtitan.data.reading_rules import FIRST_RULES
 from torchtitan.errors import UserError
 
 HistoryJson = list[dict[str, Any]]  # one dict for each phase
@@ -38,6 +39,7 @@ class SourceEntry:
     settings: dict[str, int]  # the config keys that its saved position depends on, with their values
     weight: int  # its samples in one period of the mix pattern
     start_index: int = 0  # the samples that it supplied before this phase
+    reading_rules: int = FIRST_RULES.version  # the first releases did not record it
 
 
 @dataclass(frozen=True)

@@ -3,23 +3,22 @@
 `open_data` is the entry point, both for training and for `torchtitan prepare`.
 """
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 
 from torchtitan.config.schema import Config, ValidationConfig
-from torchtitan.data.catalog import Dataset, find_dataset
+from torchtitan.data.account import log_account, log_held_out_account, log_stream_account
+from torchtitan.data.catalog import Dataset, file_ids_of
 from torchtitan.data.chat.packing import Examples
-from torchtitan.data.files.discovery import FileId, file_id, format_paths, is_named_for_validation
+from torchtitan.data.earlier_rules import warn_if_a_new_run_would_differ
+from torchtitan.data.files.discovery import FileId, file_id, format_paths, split_of
 from torchtitan.data.sources import RowDataset, ShuffledCorpus, Source
 from torchtitan.data.streaming.stream import Stream
 from torchtitan.data.tokens.corpus import Corpus
 from torchtitan.data.tokens.encoders import TextEncoder, TokenIdsEncoder
-from torchtitan.data.tokens.loading import EncodingOptions, are_files_cached
+from torchtitan.data.tokens.loading import EncodingOptions
 from torchtitan.errors import UserError
 from torchtitan.utils.log import logger
-
-# Returns the identities of the sources whose position the run restores from a checkpoint.
-GetResumedSources = Callable[[], set[str]]
 
 
 @dataclass(frozen=True)
@@ -36,48 +35,57 @@ def open_data(
     validation: Dataset | None,
     options: EncodingOptions,
     global_batch_size: int,
-    get_resumed_sources: GetResumedSources,
+    resumed: Collection[str],
 ) -> Data:
-    """Tokenizes whatever is not cached. `global_batch_size` is the unit of validation.steps."""
+    """Tokenizes whatever is not cached.
+
+    `global_batch_size` is the unit of validation.steps. `resumed` has the identities of the checkpoint's sources.
+    """
     validation_datasets = [validation] if validation else []
     for warning in _unused_input_warnings([*training, *validation_datasets], options.skip_bad):
         logger.warning(warning)
-    training = _exclude_validation_files(training, config.validation, options, get_resumed_sources)
-    for dataset in (*training, *validation_datasets):
-        _log_dataset(dataset)
 
     sources: list[Source] = []
     validation_data = []
     validation_seq_len = config.validation.seq_len or config.training.seq_len
-    for index, dataset in enumerate(training):
+    for index, dataset in enumerate(_exclude_validation_files(training, config.validation, options, resumed)):
         shuffle_key = f"{config.debug.seed}/{index}"
+        source: Source
         if dataset.is_read_during_training:
-            sources.append(Stream(dataset.streamed, _stream_encoder(dataset, options), config.training, shuffle_key))
-            continue
-        kept, held_out = dataset.open(options).split(config.validation.held_out_share or 0)
-        sources.append(_training_source(dataset.name, kept, len(held_out), config.training.seq_len, shuffle_key))
-        if config.validation.enable and config.validation.held_out_share:
-            validation_data.append(_pack_if_conversations(held_out, validation_seq_len, dataset.name, "validation"))
+            source = Stream(dataset.streamed, _stream_encoder(dataset, options), config.training, shuffle_key)
+            log_stream_account(dataset, source)
+        else:
+            tokens = dataset.open(options)
+            kept, held_out = tokens.split(config.validation.held_out_share or 0)
+            source = _training_source(dataset.name, kept, len(held_out), config.training.seq_len, shuffle_key)
+            log_account(dataset, tokens, source.corpus, config.training.seq_len, len(held_out))
+            if config.validation.enable and config.validation.held_out_share:
+                validation_data.append(_validation_data(held_out, validation_seq_len, dataset.name))
+                log_held_out_account(dataset, validation_data[-1])
+        source.name = dataset.name
+        source.rules = dataset.rules
+        sources.append(source)
+        warn_if_a_new_run_would_differ(dataset, config.validation, options)
 
     if validation:
         steps = config.validation.steps
         max_tokens = steps * global_batch_size * validation_seq_len + 1 if steps > 0 else None
         tokens = validation.open(options, max_tokens)
-        validation_data.append(_pack_if_conversations(tokens, validation_seq_len, validation.name, "validation"))
-    if any(len(corpus) < 2 for corpus in validation_data):
-        raise UserError("The validation data is empty. Check validation.dataset_path, or raise held_out_share.")
+        validation_data.append(_validation_data(tokens, validation_seq_len, validation.name))
+        log_account(validation, tokens, validation_data[-1], validation_seq_len)
+        warn_if_a_new_run_would_differ(validation, config.validation, options)
     return Data(sources, validation_data)
 
 
 def _stream_encoder(dataset: Dataset, options: EncodingOptions) -> TextEncoder | TokenIdsEncoder:
     if dataset.kind == "token ids":
-        return TokenIdsEncoder(options.vocab_size)
+        return TokenIdsEncoder(options.vocab_size, dataset.rules)
     return TextEncoder(options.require_tokenizer())
 
 
 def _training_source(
     name: str, tokens: Corpus | Examples, held_out_tokens: int, seq_len: int, shuffle_key: str
-) -> Source:
+) -> ShuffledCorpus:
     corpus = _pack_if_conversations(tokens, seq_len, name, "training")
     if len(corpus) + held_out_tokens == 0:
         raise UserError(f"{name} is empty.")
@@ -90,15 +98,15 @@ def _training_source(
     return source
 
 
+def _validation_data(tokens: Corpus | Examples, seq_len: int, name: str) -> RowDataset:
+    corpus = _pack_if_conversations(tokens, seq_len, name, "validation")
+    if len(corpus) < 2:
+        raise UserError("The validation data is empty. Check validation.dataset_path, or raise held_out_share.")
+    return corpus
+
+
 def _pack_if_conversations(tokens: Corpus | Examples, seq_len: int, name: str, section: str) -> RowDataset:
     return tokens.packed(seq_len, name, section) if isinstance(tokens, Examples) else tokens
-
-
-def _log_dataset(dataset: Dataset) -> None:
-    if dataset.files:
-        logger.info(f"Files for {dataset.section}: {dataset.files.describe()}")
-    elif dataset.kind == "conversations":
-        logger.info(f"{dataset.name} holds conversations: it is read in full, so training.stream_* do not apply to it.")
 
 
 def _unused_input_warnings(datasets: list[Dataset], skip_bad: bool) -> Iterator[str]:
@@ -117,26 +125,20 @@ def _unused_input_warnings(datasets: list[Dataset], skip_bad: bool) -> Iterator[
 
 
 def _exclude_validation_files(
-    training: list[Dataset],
-    validation: ValidationConfig,
-    options: EncodingOptions,
-    get_resumed_sources: GetResumedSources,
+    training: list[Dataset], validation: ValidationConfig, options: EncodingOptions, resumed: Collection[str]
 ) -> list[Dataset]:
     """Removes the validation files from the training datasets.
 
-    This happens even if validation is disabled, so that enabling it later does not change the training data.
+    This happens even if validation is disabled, so that enabling it later does not change the training data. Each
+    dataset's own rules find the validation files, so that a resumed run leaves out the same ones as before.
     """
-    try:
-        validation_paths = find_dataset(validation, "validation").local_paths()
-    except UserError:
-        if validation.enable:
-            raise
-        validation_paths = []
-    if validation_files := frozenset(filter(None, map(file_id, validation_paths))):
-        training = [_without_files(dataset, validation_files, options, get_resumed_sources) for dataset in training]
+    all_rules = sorted({dataset.rules for dataset in training})
+    validation_files = {rules: file_ids_of(validation, "validation", rules) for rules in all_rules}
+    training = [_without_files(dataset, validation_files[dataset.rules], options, resumed) for dataset in training]
 
-    for paths in (dataset.files.taken for dataset in training if dataset.files):
-        suspicious = [path for path in paths if is_named_for_validation(path)]
+    for dataset in training:
+        paths = dataset.files.taken if dataset.files else []
+        suspicious = [path for path in paths if split_of(path, dataset.rules) == "validation"]
         if 0 < len(suspicious) < len(paths):
             logger.warning(
                 f"{format_paths(suspicious)} is named like validation data, and is trained on because the glob "
@@ -146,27 +148,18 @@ def _exclude_validation_files(
 
 
 def _without_files(
-    dataset: Dataset,
-    validation_files: frozenset[FileId],
-    options: EncodingOptions,
-    get_resumed_sources: GetResumedSources,
+    dataset: Dataset, validation_files: frozenset[FileId], options: EncodingOptions, resumed: Collection[str]
 ) -> Dataset:
     """The dataset without the validation files, unless nothing would remain or the run has already trained on them."""
-    is_validation = {path: file_id(path) in validation_files for path in dataset.local_paths()}
-    overlap = [path for path in is_validation if is_validation[path]]
-    remaining = [path for path in is_validation if not is_validation[path]]
+    overlap = [path for path in dataset.local_paths() if file_id(path) in validation_files] if validation_files else []
     if not overlap:
         return dataset
     leak = f"The validation data {format_paths(overlap)} is also trained on, so its loss will look too good"
-    if not remaining:
+    reduced = dataset.without(validation_files)
+    if reduced is dataset:
         logger.warning(f"{leak}: it is all of a training source. Use other files, or validation.held_out_share.")
         return dataset
-
-    if dataset.files:
-        reduced = replace(dataset, files=replace(dataset.files, taken=remaining))
-    else:
-        reduced = replace(dataset, excluded_from_stream=validation_files)
-    if _checkpoint_used_all_files(dataset, reduced, get_resumed_sources(), replace(options, mask_documents=False)):
+    if _checkpoint_used_all_files(dataset, reduced, resumed, options):
         logger.warning(
             f"{leak}: the run that wrote the checkpoint trained on it, and resumes with the same files. To leave it "
             "out, reset the data position with --checkpoint.exclude_from_loading dataloader."
@@ -176,17 +169,15 @@ def _without_files(
     return reduced
 
 
-def _checkpoint_used_all_files(full: Dataset, reduced: Dataset, resumed: set[str], options: EncodingOptions) -> bool:
+def _checkpoint_used_all_files(
+    full: Dataset, reduced: Dataset, resumed: Collection[str], options: EncodingOptions
+) -> bool:
     """Whether the checkpoint's sources include the full dataset. Sources are identified by their tokens."""
     if not resumed:
         return False
     # If the full dataset is not cached, the run probably used the reduced one. Try that first, so that neither is
     # tokenized only to be ruled out, unless the cache has been lost.
-    is_cached = not full.files or are_files_cached(full.files.taken, full.config.text_field, options, full.kind)
-    if not is_cached and _identity(reduced, options) in resumed:
+    is_cached = not full.files or all(entry.load() for entry in full.cache_entries(options))
+    if not is_cached and reduced.identity(options) in resumed:
         return False
-    return _identity(full, options) in resumed
-
-
-def _identity(dataset: Dataset, options: EncodingOptions) -> str:
-    return dataset.streamed.identity() if dataset.is_read_during_training else dataset.open(options).digest
+    return full.identity(options) in resumed

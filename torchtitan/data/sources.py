@@ -13,6 +13,7 @@ import numpy as np
 
 from torchtitan.data.mix_history import AssignedRows, MixPhase
 from torchtitan.data.order import shuffled
+from torchtitan.data.reading_rules import LATEST_RULES, ReadingRules
 
 ReaderState = Mapping[str, Any]  # JSON values
 
@@ -66,6 +67,7 @@ class Source(ABC):
     name: str
     identity: str  # a digest that changes with the content, but not with its location
     key: str  # the seed of its shuffle in a new run; a resumed run takes the key from its history
+    rules: ReadingRules = LATEST_RULES  # with which its files were chosen and read
     has_conversations = False
     is_stream = False  # a stream has no random access, so its readers have state
 

@@ -227,7 +227,9 @@ class RunData:
         for candidate in self._configs_that_may_open(entry):
             config = candidate.with_values({"training.seq_len": phase.seq_len, **entry.settings})
             try:
-                sources = self.sources if config == self.config else Run(config, self.run.start).open_data(1).sources
+                is_open = config == self.config and any(source.identity == entry.identity for source in self.sources)
+                run = Run(config, self.run.start, recorded_sources=[entry])
+                sources = self.sources if is_open else run.open_data(1).sources
             except UserError as error:
                 cause = str(error).rstrip(".")
                 continue

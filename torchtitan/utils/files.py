@@ -34,7 +34,9 @@ def read_text(path: Path, limit: int = MEBIBYTE) -> str:
     """Read a text file of at most `limit` bytes, detecting its UTF encoding and normalizing its line endings."""
     try:
         with path.open("rb") as file:
-            raw = file.read(limit + 1)
+            # In blocks, because read(limit) would allocate the whole limit, even for a tiny file.
+            blocks = iter(lambda: file.read(MEBIBYTE), b"")
+            raw = b"".join(itertools.islice(blocks, limit // MEBIBYTE + 1))
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
     if len(raw) > limit:

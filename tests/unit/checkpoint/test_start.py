@@ -47,7 +47,7 @@ def started_from(*flags):
     start = choose_start(config, HOST)
     previewed = Run(config)
     assert previewed.start == start and Path(previewed.model.hf_assets_path) == start.path / "base"
-    return start.manifest.step, start.resumed_sources()
+    return start.manifest.step, {source.identity for source in previewed.recorded_sources}
 
 
 def test_load_step_counts_until_it_is_applied():

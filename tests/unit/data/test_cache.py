@@ -16,6 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from torchtitan.data.chat.template import ChatTemplate
+from torchtitan.data.reading_rules import FIRST_RULES
 from torchtitan.data.tokens import cache
 from torchtitan.data.tokens.cache import CacheEntry, DocumentSource
 from torchtitan.data.tokens.encoders import TextEncoder, TokenIdsEncoder
@@ -157,8 +158,12 @@ def test_an_entry_of_format_1_is_verified_and_kept(tmp_path, is_writable, is_cor
 def test_each_encoder_keeps_the_released_cache_key_and_bytes(tmp_path, kind, row, key, content):
     jinja = "{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}"
     template = ChatTemplate("", {"default": jinja}, byte_tokenizer(), None)
-    options = EncodingOptions(byte_tokenizer(), 258, tmp_path, False, get_chat_template=lambda: template)
-    source = DocumentSource("notes", "text", False, read_documents=lambda reader: reader.read_rows([(1, row)], "row"))
+    options = EncodingOptions(
+        byte_tokenizer(), 258, tmp_path, False, get_chat_template=lambda: template, rules=FIRST_RULES
+    )
+    source = DocumentSource(
+        "notes", "text", False, FIRST_RULES, read_documents=lambda reader: reader.read_rows([(1, row)], "row")
+    )
     open_documents(source, options, kind)
     assert (tmp_path / f"{key}.tokens").read_bytes() == bytes.fromhex(content)
 

@@ -1,6 +1,7 @@
 """Finds data files and reads documents from them.
 
     discovery.py      which files a dataset path selects
+    producers.py      what the tools that write token files leave beside them
     decompression.py  a file -> bytes or text
     parsers.py        JSON, CSV, Parquet and Arrow (arrow_rows.py) -> rows
     rows.py           a row -> text, token ids or a conversation (conversations.py, messages.py, values.py)

@@ -1,7 +1,7 @@
 """Resolves a dataset path (a file, a folder or a glob) to the data files that it selects.
 
-`_select_files` has the steps: list every file, drop those that are not data, keep the files of the most preferred
-formats, and separate the training files from the validation files.
+`_select_files` has the steps: list every file, drop those that are not data, drop what a tokenizing tool left beside
+its tokens (producers.py), keep the files of the most preferred formats, and separate training from validation files.
 """
 
 import glob
@@ -9,11 +9,14 @@ import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from torchtitan.data.files import producers
+from torchtitan.data.files.producers import NUMPY_MAGIC, AmbiguousFiles, size_of
+from torchtitan.data.reading_rules import LATEST_RULES, ReadingRules
 from torchtitan.errors import UserError
 from torchtitan.utils.files import read_json_object, user_path
 
@@ -26,7 +29,6 @@ FORMATS = {
     **dict.fromkeys((".arrow", ".feather"), "arrow"),
     **dict.fromkeys((".npy", ".bin", ".ds"), "tokens"),
 }
-NUMPY_MAGIC = b"\x93NUMPY"
 
 _PREFERRED_COMPRESSIONS = (".gz", ".gzip", ".zst", ".zstd")
 # A folder or glob yields these only if it has no other data, so that supporting a new format never changes the files
@@ -43,8 +45,9 @@ _NON_DATA_NAMES = re.compile(
     r"|.*_indexmap_.*_idx\.npy|[0-9a-f]{32}(_\w+_idx\.npy|-GPTDataset-.*)",  # Megatron's cached sample indices
     re.IGNORECASE,
 )
-_VALIDATION_SHARD_NAMES = re.compile(r"(val|.*_val_.*)\.bin", re.IGNORECASE)  # as nanoGPT and llm.c name them
+_FIRST_VALIDATION_NAMES = re.compile(r"(val|.*_val_.*)\.bin", re.IGNORECASE)  # all that the first reading rules knew
 _SPLIT_FOLDERS = {"training": ("train",), "validation": ("validation", "valid", "dev", "test")}
+_ONLY_ZEROS = "only zeros"
 
 FileId = tuple[int, int]  # the device and inode, which all links to a file share
 
@@ -56,66 +59,195 @@ class DataFiles:
     taken: list[Path]
     left_out: list[Path]  # not data, or in a less preferred format
     other_split: list[Path] = field(default_factory=list)  # validation files when training, and the reverse
+    recognized: dict[str, list[Path]] = field(default_factory=dict)  # also left out, by what they are known to be
 
     def describe(self) -> str:
-        description = format_paths(self.taken)
-        if self.other_split:
-            description += f"; in the other split: {format_paths(self.other_split)}"
-        if self.left_out:
-            description += f"; not data: {format_paths(self.left_out)}"
-        return description
+        groups = {
+            "of these, empty": [path for path in self.taken if not size_of(path)],
+            "in the other split": self.other_split,
+            **self.recognized,
+            "not data": self.left_out,
+        }
+        listed = (f"{reason}: {format_paths(paths)}" for reason, paths in groups.items() if paths)
+        return "; ".join([format_paths(self.taken), *listed])
 
     def warning(self) -> str | None:
         """Reports the left-out files that may have been meant as data, and how to include them."""
-        sizes = {path: size for path in self.left_out if _may_be_data(path) and (size := _size(path))}
+        sizes = {path: size for path in self.left_out if _may_be_data(path) and (size := size_of(path))}
         if not sizes:
             return None
         left_out_bytes = sum(sizes.values())
-        share = left_out_bytes / (left_out_bytes + sum(map(_size, self.taken)))
+        share = left_out_bytes / (left_out_bytes + sum(map(size_of, self.taken)))
         return f"{share:.1%} of the bytes are left out: {format_paths(list(sizes))}.{_suggest_glob(sizes)}"
 
 
-def find_files(location: str, section: str) -> DataFiles:
-    """The data files at `location`, sorted by path. `section` is "training" or "validation"."""
+@dataclass(frozen=True)
+class _Request:
+    section: str
+    rules: ReadingRules
+    sets_token_dtype: bool
+    sets_text_field: bool
+
+
+def find_files(
+    location: str,
+    section: str,
+    rules: ReadingRules = LATEST_RULES,
+    *,
+    sets_token_dtype: bool = False,
+    sets_text_field: bool = False,
+) -> DataFiles:
+    """The data files at `location`, sorted by path. `section` is "training" or "validation".
+
+    If there are both token files and others, the keys that the user has set say which are meant.
+    """
     path = user_path(location)
-    found = _select_files(path, section)
+    request = _Request(section, rules, sets_token_dtype, sets_text_field)
+    problem = f"{section}.dataset_path: {location}"
+    try:
+        found = _select_files(path, request)
+    except AmbiguousFiles as error:
+        first, second = error.choices
+        raise UserError(
+            f"{problem} is ambiguous: {error}. Give either {_format_choice(first, second)} or "
+            f"{_format_choice(second, first)}, or move the other files away."
+        ) from None
     if found.taken:
         return found
-    problem = f"{section}.dataset_path: {location}"
     if found.other_split:
         raise UserError(
             f"{problem} has only validation data: {format_paths(found.other_split)}. To train on it, give its own path."
         )
     # Megatron names a dataset without the extension, and may keep a cache folder of that name beside it.
-    by_prefix = _select_files(Path(f"{path}.bin"), section)
+    by_prefix = _select_files(Path(f"{path}.bin"), request)
     if by_prefix.taken:
         return by_prefix
-    if not found.left_out and not path.exists():
+    if not (found.left_out or found.recognized or path.exists()):
         raise UserError(f"{problem} does not exist, and matches no file.")
-    details = f" Found only {format_paths(found.left_out)}." if found.left_out else ""
-    details += _suggest_glob({file: _size(file) for file in found.left_out if _may_be_data(file)})
+    groups = [f"{format_paths(paths)} ({reason})" for reason, paths in found.recognized.items()]
+    listed = "; ".join(filter(None, [format_paths(found.left_out), *groups]))
+    details = f" Found only {listed}." if listed else ""
+    details += _suggest_glob({file: size_of(file) for file in found.left_out if _may_be_data(file)})
     raise UserError(f"{problem} has no data file ({', '.join(FORMATS)}; also .gz, .zst, .xz, .bz2).{details}")
 
 
-def _select_files(path: Path, section: str) -> DataFiles:
+def _select_files(path: Path, request: _Request) -> DataFiles:
+    knows_producers = request.rules.recognizes_producers
     if path.is_file():
         file = path if format_of(path) else _token_file_of_sidecar(path) or path
+        if knows_producers and _shards_of_zeros({file}):
+            return DataFiles([], [], recognized={_ONLY_ZEROS: [file]})
         return DataFiles([file], []) if format_of(file) else DataFiles([], [file])
 
     is_glob = not path.exists()
     roots = set(map(Path, glob.glob(str(path), recursive=True))) if is_glob else {path}  # noqa: PTH207
-    all_files = {file for root in roots for file in _walk(root, section, ())}
-    candidates = [file for file in all_files if _may_be_data(file) and _token_file_of_sidecar(file) not in all_files]
-    data = _in_most_preferred_formats(candidates, _explicit_extension(path) if is_glob else "")
+    root_of = {file: root for root in sorted(roots) for file in _walk(root, request.section, ())}
+    candidates = {file for file in root_of if _may_be_data(file) and _token_file_of_sidecar(file) not in root_of}
+    explicit_extension = _explicit_extension(path) if is_glob else ""
+    if knows_producers:
+        data, recognized = _recognize(candidates, explicit_extension, request)
+    else:
+        data, recognized = _in_most_preferred_formats(candidates, explicit_extension), {}
 
     # A file that the glob itself matches was asked for, so only those found in folders are separated by split.
     matched = {_token_file_of_sidecar(root) or root for root in roots}
-    other_split = _of_other_split(data - matched, section)
-    left_out = {file for file in all_files - data if _token_file_of_sidecar(file) not in data}
-    return DataFiles(_sorted(data - other_split), _sorted(left_out), _sorted(other_split))
+    splits = {file: split_of(file, request.rules, root_of[file]) for file in data - matched}
+    other_split = _of_other_split(splits, request.section)
+    known = data.union(*recognized.values())
+    left_out = {file for file in root_of.keys() - known if _token_file_of_sidecar(file) not in known}
+    groups = {reason: _sorted(files) for reason, files in recognized.items() if files}
+    return DataFiles(_sorted(data - other_split), _sorted(left_out), _sorted(other_split), groups)
 
 
-def _in_most_preferred_formats(candidates: list[Path], explicit_extension: str) -> set[Path]:
+def _recognize(
+    candidates: set[Path], explicit_extension: str, request: _Request
+) -> tuple[set[Path], dict[str, set[Path]]]:
+    """The data files, and the files that a producer left beside them, by what they are."""
+    token_files = {file for file in candidates if format_of(file) == "tokens"}
+    not_sidecars = {file for file in candidates if _token_file_of_sidecar(file) is None}
+    side_files = producers.side_files(not_sidecars, has_token_files=bool(token_files))
+    token_files -= side_files
+    other_files = not_sidecars - token_files - side_files
+    originals = _other_form_of_the_data(token_files, other_files, request)
+
+    remaining = candidates - side_files - originals
+    if request.sets_token_dtype and token_files - originals:
+        remaining = _files_for_token_dtype(token_files - originals, other_files - originals, request)
+    data = _in_most_preferred_formats(remaining, explicit_extension)
+    if not any(map(size_of, data)):  # empty files must not displace data in a less preferred format
+        data = _in_most_preferred_formats(set(filter(size_of, remaining)), explicit_extension) or data
+
+    _refuse_unpaired_masks(side_files, token_files, data)
+    zeros = _shards_of_zeros(data)
+    copies = producers.copies(data - zeros)
+    recognized = {
+        "side files": side_files,
+        "tokenized copies" if request.sets_text_field else "not tokens": originals,
+        "parts of a merged file": copies,
+        _ONLY_ZEROS: zeros,
+    }
+    return data - zeros - copies, recognized
+
+
+def _other_form_of_the_data(token_files: set[Path], other_files: set[Path], request: _Request) -> set[Path]:
+    """Where a producer has written tokens beside its input: the input, or the tokens if text_field asks for rows."""
+    if not other_files:
+        return set()
+    folders = producers.output_folders(token_files, other_files)
+    tokens = {file for file in token_files if file.parent in folders}
+    if not request.sets_token_dtype:
+        # Without a header or that key, only the name would say that a file holds tokens.
+        for folder in sorted({file.parent for file in tokens if not producers.has_header(file)}):
+            folders.remove(folder)
+            texts = {file for file in other_files if file.parent == folder and format_of(file)}
+            if texts and producers.is_nanogpt_folder(folder) and not request.sets_text_field:
+                raise UserError(
+                    f"{folder} holds nanoGPT's tokens, and the text that they were made from. For the tokens, set "
+                    f"{request.section}.token_dtype to uint16. For the text, which includes the validation split, give "
+                    f"{_format_choice(texts, set())}."
+                )
+    inputs = {file for file in other_files if not folders.isdisjoint(file.parents)}
+    if not (request.sets_text_field and any(map(format_of, inputs))):
+        return inputs
+    return set() if request.sets_token_dtype else {file for file in tokens if file.parent in folders}
+
+
+def _files_for_token_dtype(token_files: set[Path], other_files: set[Path], request: _Request) -> set[Path]:
+    """token_dtype asks for the token files, whatever the order of formats would choose."""
+    with_rows = {file for file in other_files if format_of(file) not in (None, "text")}
+    if request.sets_text_field and with_rows:
+        raise AmbiguousFiles(
+            "token_dtype asks for its token files, and text_field for its rows", token_files, with_rows
+        )
+    preferred = set(filter(has_preferred_format, token_files))
+    if preferred and not all(map(producers.has_header, token_files - preferred)):
+        raise AmbiguousFiles("it has token files of several formats", token_files - preferred, preferred)
+    return token_files
+
+
+def _refuse_unpaired_masks(side_files: set[Path], token_files: set[Path], data: set[Path]) -> None:
+    """A loss mask is checked when its token file is read, which needs to know which file that is."""
+    folders = {file.parent for file in data if file.suffix == ".npy"}
+    masks = {file for file in side_files if file.parent in folders and producers.is_mask(file)}
+    if masks and (unpaired := masks - set(map(producers.loss_mask_of, token_files))):
+        raise UserError(
+            f"{format_paths(_sorted(unpaired))} looks like a loss mask, but every token of a token file is trained on. "
+            "Give the conversations as messages. To train on all the tokens, move the masks to another folder."
+        )
+
+
+def _shards_of_zeros(files: set[Path]) -> set[Path]:
+    """The shards that dolma allocated and never wrote to. One that it did not finish is an error."""
+    unwritten = {file: producers.unwritten_part(file) for file in files}
+    if unfinished := {file for file, part in unwritten.items() if part == "end"}:
+        raise UserError(
+            f"{format_paths(_sorted(unfinished))} ends in zeros, as a shard does if dolma is interrupted while it "
+            "writes. Tokenize the data again, or move the shard away."
+        )
+    return {file for file, part in unwritten.items() if part == "all"}
+
+
+def _in_most_preferred_formats(candidates: set[Path], explicit_extension: str) -> set[Path]:
     """The first of these groups that is not empty. The last is plain text with an extension that we do not know."""
     return (
         set(filter(has_preferred_format, candidates))
@@ -125,12 +257,16 @@ def _in_most_preferred_formats(candidates: list[Path], explicit_extension: str) 
     )
 
 
-def _of_other_split(files: set[Path], section: str) -> set[Path]:
+def _of_other_split(splits: dict[Path, str | None], section: str) -> set[Path]:
     """Training leaves out the files that are named for validation. Validation takes only those, if there are any."""
-    validation = set(filter(is_named_for_validation, files))
-    if section == "training" or not validation:
-        return validation
-    return files - validation
+    validation = {file for file, split in splits.items() if split == "validation"}
+    # "test" is also a common name for a trial, so it is a split only beside a training split.
+    has_training_split = "training" in splits.values()
+    test = {file for file, split in splits.items() if split == "test" and has_training_split}
+    if section == "training":
+        return validation | test
+    wanted = validation or test
+    return splits.keys() - wanted if wanted else set()
 
 
 def _walk(path: Path, section: str, ancestors: tuple[Path, ...]) -> Iterator[Path]:
@@ -174,8 +310,15 @@ def _has_preferred_format_in_any_compression(path: Path) -> bool:
     return format_of(path) is not None and _without_compression(path).suffix.lower() not in _FALLBACK_TOKEN_FORMATS
 
 
-def is_named_for_validation(path: Path) -> bool:
-    return _VALIDATION_SHARD_NAMES.fullmatch(path.name) is not None
+def split_of(path: Path, rules: ReadingRules, root: Path | None = None) -> str | None:
+    """The split that a token file is named for, or else a folder between `root` and the file."""
+    if not rules.recognizes_producers:
+        return "validation" if _FIRST_VALIDATION_NAMES.fullmatch(path.name) else None
+    if format_of(path) != "tokens":
+        return None
+    if _FIRST_VALIDATION_NAMES.fullmatch(path.name):
+        return "validation"
+    return producers.split_named_by(*path.relative_to(root or path.parent).parts)
 
 
 def _may_be_data(path: Path) -> bool:
@@ -239,8 +382,17 @@ def _sorted(paths: set[Path]) -> list[Path]:
     return sorted(paths, key=lambda path: [unicodedata.normalize("NFC", part) for part in path.parts])
 
 
-def _size(path: Path) -> int:
-    return path.stat().st_size if path.is_file() else 0
+def _format_choice(files: Collection[Path], others: Collection[Path]) -> str:
+    """A value of dataset_path that selects these files and none of the others, or else a list of the files."""
+    paths = _sorted(set(files))
+    names = [path.name for path in paths]
+    if len(paths) > 1 and len({path.parent for path in paths}) == 1:
+        start = os.path.commonprefix(names)  # noqa: RUF071
+        end = os.path.commonprefix([name[len(start) :][::-1] for name in names])[::-1]  # noqa: RUF071
+        pattern = str(Path(glob.escape(str(paths[0].parent)), f"{glob.escape(start)}*{glob.escape(end)}"))
+        if not any(fnmatchcase(str(other), pattern) for other in others):
+            return f"'{pattern}'"
+    return format_paths(paths)
 
 
 def format_paths(paths: Sequence[Path]) -> str:

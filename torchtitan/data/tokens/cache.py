@@ -25,7 +25,8 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from torchtitan.data.files.decompression import ProgressCallback
-from torchtitan.data.files.documents import DocumentReader
+from torchtitan.data.files.documents import DocumentReader, Note
+from torchtitan.data.reading_rules import LATEST_RULES, ReadingRules
 from torchtitan.data.tokens import checksums
 from torchtitan.data.tokens.corpus import TokenShard
 from torchtitan.data.tokens.encoders import FLAG_BIT, Encoder
@@ -55,6 +56,7 @@ class DocumentSource:
     identity: Any  # a JSON value that changes whenever the documents could
     text_field: str
     skip_bad: bool
+    rules: ReadingRules = LATEST_RULES  # the encoder's fingerprint covers them, where they change its tokens
     paths: Sequence[Path] = ()
     read_documents: Callable[[DocumentReader], Iterable[Any]] | None = None
 
@@ -74,6 +76,8 @@ class CacheRecord:
     skipped: int  # bad rows
     first_skipped: str  # the location of the first, and the reason
     file_starts: list[int]  # the index of each file's first token; empty if unknown
+    rows: int | None = None  # that were read, including bad ones; None in older entries
+    notes: dict[str, Note] = field(default_factory=dict)  # see DocumentReader.notes
     has_checksums: bool = True
 
     def to_json(self) -> bytes:
@@ -82,6 +86,8 @@ class CacheRecord:
             "segment": {name: getattr(self, name) for name in _SEGMENT_FIELDS},
             "first_skipped": self.first_skipped,
             "file_starts": self.file_starts,
+            "rows": self.rows,
+            "notes": self.notes,
         }
         return json.dumps(record).encode()
 
@@ -93,6 +99,8 @@ class CacheRecord:
             **{name: record["segment"][name] for name in _SEGMENT_FIELDS},
             first_skipped=record.get("first_skipped", ""),
             file_starts=record.get("file_starts", []),
+            rows=record.get("rows"),
+            notes={phrase: Note(*note) for phrase, note in dict(record.get("notes", {})).items()},
             has_checksums=record["format_version"] >= 2,
         )
 
@@ -170,6 +178,20 @@ class CacheEntry:
             raise UserError(f"{corrupt} even after it was rebuilt. Check that disk, or set training.data_cache_path.")
         return content
 
+    def preview(self, num_tokens: int) -> bytes:
+        """The first tokens that the entry has or would have, as they are stored. The cache is not touched."""
+        size = num_tokens * self.encoder.dtype.itemsize
+        content = bytearray()
+        for _, tokens in self.encoder.encode(self.source.documents_by_file(self._reader())):
+            content += tokens.tobytes()
+            if len(content) >= size:
+                break
+        return bytes(content[:size])
+
+    def _reader(self, on_progress: ProgressCallback | None = None) -> DocumentReader:
+        source = self.source
+        return DocumentReader(source.text_field, source.skip_bad, self.encoder.convert, on_progress, source.rules)
+
     @contextmanager
     def _locked(self, *, wait: bool) -> Iterator[None]:
         self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -209,7 +231,7 @@ class CacheEntry:
     def _encode_to(self, path: Path, on_progress: ProgressCallback | None) -> tuple[CacheRecord, bytes]:
         """Writes the source's tokens to `path`, and returns their record and checksum table."""
         source, encoder = self.source, self.encoder
-        reader = DocumentReader(source.text_field, source.skip_bad, encoder.convert, on_progress)
+        reader = self._reader(on_progress)
         checksummer = checksums.Checksummer()
         tokens_by_file = [0] * max(1, len(source.paths))
         length = 0
@@ -225,7 +247,15 @@ class CacheEntry:
                     break
         file_starts = list(itertools.accumulate(tokens_by_file[:-1], initial=0)) if source.paths else []
         record = CacheRecord(
-            encoder.dtype.str, length, checksummer.digest, has_text, reader.skipped, reader.first_skipped, file_starts
+            encoder.dtype.str,
+            length,
+            checksummer.digest,
+            has_text,
+            reader.skipped,
+            reader.first_skipped,
+            file_starts,
+            reader.rows,
+            reader.notes,
         )
         return record, checksummer.table()
 

@@ -4,17 +4,22 @@ Megatron and datatrove store document boundaries in an index file, which is sear
 """
 
 import bisect
+import io
+import math
 import os
 import re
 import struct
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchtitan.data.files.discovery import NUMPY_MAGIC, is_compressed
+from torchtitan.data.files.discovery import is_compressed
+from torchtitan.data.files.producers import NUMPY_MAGIC, loss_mask_of
+from torchtitan.data.reading_rules import LATEST_RULES, ReadingRules
 from torchtitan.data.tokens.corpus import FileStamp, ReadBytes, TokenShard
 from torchtitan.errors import UserError
 from torchtitan.utils.files import refuse_lfs_pointer
@@ -25,6 +30,7 @@ _LLM_C_HEADER_BYTES = 1024
 # For each magic number: the version, the dtype, and the token that starts a document (GPT-2's EOS or Llama 3's BOS).
 _LLM_C_VARIANTS = {20240520: (1, "<u2", 50256), 20240801: (7, "<u4", 128000)}
 _BYTE_VALUES = 256
+_MASK_ADVICE = "Give the conversations as messages. To train on all the tokens, move the masks to another folder."
 
 
 @dataclass
@@ -34,6 +40,16 @@ class TokenFile(TokenShard):
     index: "DocumentIndex | None" = None
     row_length: int = 0  # of a two-dimensional array
     default_start_token: int | None = None  # for a format that puts a marker before each document
+    loss_mask: TokenShard | None = None  # a byte for each token, which must be true
+
+    def read(self, start: int, stop: int, vocab_size: int) -> np.ndarray:
+        """The mask is checked like the vocabulary: at start-up as far as the file is hashed, and then at each read."""
+        if self.loss_mask and not (is_trained := self.loss_mask.read(start, stop, _BYTE_VALUES)).all():
+            raise UserError(
+                f"{self.loss_mask.path} leaves token {start + int(is_trained.argmin()):,} of {self.path.name} out of "
+                f"the loss, but every token of a token file is trained on. {_MASK_ADVICE}"
+            )
+        return super().read(start, stop, vocab_size)
 
     @property
     def identity(self) -> tuple[Any, ...]:
@@ -45,7 +61,9 @@ class TokenFile(TokenShard):
         return identity
 
 
-def read_token_file(path: Path, token_dtype: str | None = None, section: str = "training") -> TokenFile:
+def read_token_file(
+    path: Path, token_dtype: str | None = None, section: str = "training", rules: ReadingRules = LATEST_RULES
+) -> TokenFile:
     """Reads and checks the header. The digest is left empty. `token_dtype` is the value of that key in `section`."""
     if is_compressed(path):
         raise UserError(f"{path} is compressed, but token files are read in place. Decompress it.")
@@ -54,6 +72,8 @@ def read_token_file(path: Path, token_dtype: str | None = None, section: str = "
         refuse_lfs_pointer(path)
         stamp = FileStamp.of(path.stat())
         file = _read_header(path, stamp.size, token_dtype) or _headerless_file(path, stamp.size, token_dtype, key)
+        if rules.recognizes_producers and (mask_path := loss_mask_of(path)):
+            file.loss_mask = TokenShard(mask_path, "|u1", mask_path.stat().st_size)
     except OSError as error:
         raise UserError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
     file.stamp = stamp
@@ -64,6 +84,11 @@ def read_token_file(path: Path, token_dtype: str | None = None, section: str = "
         raise UserError(
             f"{path} has {stamp.size:,} bytes, but {file.index.path.name if file.index else 'its header'} describes "
             f"{file.length:,} {dtype} tokens, which need {file.size_in_bytes:,}. Copy or generate it again."
+        )
+    if file.loss_mask and file.loss_mask.length != file.length:
+        raise UserError(
+            f"The loss mask {file.loss_mask.path} has {file.loss_mask.length:,} bytes, and not one for each of the "
+            f"{file.length:,} {dtype} tokens of {path.name}. Check {key}. {_MASK_ADVICE}"
         )
     return file
 
@@ -106,16 +131,23 @@ def _file_of_unsigned_tokens(path: Path, size: int, token_bytes: int) -> TokenFi
 
 
 def _numpy_file(path: Path) -> TokenFile:
-    try:
-        array = np.lib.format.open_memmap(path, mode="r")
-    except (ValueError, EOFError) as error:
-        raise UserError(f"{path} cannot be mapped as a plain, complete .npy file: {error}") from None
-    if array.ndim not in (1, 2) or array.dtype.kind not in "iu":
-        raise UserError(f"{path} must hold integers in one or two dimensions, not {array.dtype} of {array.shape}.")
-    if not array.flags.c_contiguous:
+    """Reads only the header. Mapping the array would need as much address space as the file is large."""
+    with path.open("rb") as file:
+        try:
+            major, _ = np.lib.format.read_magic(file)
+            read_header = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
+            # Through a copy, because NumPy allocates whatever length the header claims before it checks that length.
+            header = io.BytesIO(file.read(1 << 16))
+            shape, is_column_major, dtype = read_header(header)
+        except (ValueError, SyntaxError, TokenError, TypeError, RecursionError, MemoryError):
+            raise UserError(f"{path} has a corrupt or incomplete .npy header. Copy or generate it again.") from None
+    if len(shape) not in (1, 2) or min(shape) < 0 or dtype.kind not in "iu":
+        raise UserError(f"{path} must hold integers in one or two dimensions, not {dtype} of {shape}.")
+    is_matrix = len(shape) == 2 and min(shape) > 1
+    if is_column_major and is_matrix:
         raise UserError(f"{path} is stored in column-major order. Save it again as numpy.ascontiguousarray(tokens).")
-    row_length = array.shape[1] if array.ndim == 2 and min(array.shape) > 1 else 0
-    return TokenFile(path, array.dtype.str, array.size, offset=array.offset, row_length=row_length)
+    offset = np.lib.format.MAGIC_LEN + header.tell()
+    return TokenFile(path, dtype.str, math.prod(shape), offset=offset, row_length=shape[1] if is_matrix else 0)
 
 
 def _megatron_file(path: Path, index_path: Path) -> TokenFile:
@@ -128,6 +160,8 @@ def _megatron_file(path: Path, index_path: Path) -> TokenFile:
     if dtype_code not in _MEGATRON_DTYPES:
         raise UserError(f"{index_path} has the dtype code {dtype_code}, which is not one of Megatron's integer types.")
     expected_size = _MEGATRON_HEADER.size + 12 * sequences + 8 * documents
+    if sequences and stamp.size == expected_size + sequences:  # one more byte for each sequence gives its modality
+        raise UserError(f"{index_path} is a multimodal Megatron index. Only datasets of text tokens are supported.")
     if expected_size != stamp.size:
         raise UserError(
             f"{index_path} has {stamp.size:,} bytes, but its header describes {expected_size:,}. Copy it again."

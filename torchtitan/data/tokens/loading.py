@@ -13,6 +13,7 @@ from rich.progress import DownloadColumn, Progress
 from torchtitan.data.chat.template import ChatTemplate
 from torchtitan.data.files.discovery import format_of
 from torchtitan.data.files.rows import RowKind
+from torchtitan.data.reading_rules import LATEST_RULES, ReadingRules
 from torchtitan.data.tokens.cache import FORMAT_VERSION, CachedShard, CacheEntry, DocumentSource, cache_key
 from torchtitan.data.tokens.corpus import Corpus, FileStamp, TokenShard
 from torchtitan.data.tokens.encoders import ConversationEncoder, Encoder, TextEncoder, TokenIdsEncoder
@@ -39,19 +40,20 @@ class EncodingOptions:
     skip_bad: bool
     mask_documents: bool = False
     get_chat_template: Callable[[], ChatTemplate | None] = lambda: None  # called only if there are conversations
+    rules: ReadingRules = LATEST_RULES  # each dataset replaces this with its own
 
     def encoder_for(self, kind: RowKind) -> Encoder:
         if kind == "text":
             return TextEncoder(self.require_tokenizer())
         if kind == "token ids":
-            return TokenIdsEncoder(self.vocab_size)
+            return TokenIdsEncoder(self.vocab_size, self.rules)
         template = self.get_chat_template()
         if template is None:
             raise UserError(
                 f"Conversations need a chat template, and the tokenizer ({self.require_tokenizer().name}) has none. "
                 "Set model.chat_template to a Jinja file, or model.tokenizer_path to an instruct model's tokenizer."
             )
-        return ConversationEncoder(template)
+        return ConversationEncoder(template, self.rules)
 
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -68,8 +70,10 @@ def open_files(
     section: str = "training",
 ) -> Corpus:
     """The tokens of local files, in order. `section` names the config section in messages."""
-    plan = list(_plan_shards(paths, text_field, options, kind))
-    token_files = [read_token_file(item, token_dtype, section) for item in plan if isinstance(item, Path)]
+    plan = list(plan_shards(paths, text_field, options, kind))
+    token_files = [
+        read_token_file(item, token_dtype, section, options.rules) for item in plan if isinstance(item, Path)
+    ]
     indexes = [file.index for file in token_files if file.index]
     add_digests([*token_files, *indexes], options.vocab_size, options.cache_folder)
     _warn_if_dtype_is_too_narrow(token_files, options.vocab_size, section)
@@ -88,17 +92,12 @@ def open_documents(
     return _to_corpus([entry.build(wait=True)], options.vocab_size)
 
 
-def are_files_cached(paths: Sequence[Path], text_field: str, options: EncodingOptions, kind: RowKind) -> bool:
-    """Whether `open_files` would have nothing to tokenize."""
-    return all(isinstance(item, Path) or item.load() for item in _plan_shards(paths, text_field, options, kind))
-
-
 def identify_files(paths: Sequence[Path]) -> list[tuple[str, str, int, int, int]]:
     """The files' part of a cache key. The ctime catches an edit that kept the size and restored the mtime."""
     return [(str(path.resolve()), path.name, *FileStamp.of(path.stat())) for path in paths]
 
 
-def _plan_shards(
+def plan_shards(
     paths: Sequence[Path], text_field: str, options: EncodingOptions, kind: RowKind
 ) -> Iterator[Path | CacheEntry]:
     """What each shard of the corpus will be: the path of a token file, or the cache entry for a group of files."""
@@ -107,7 +106,7 @@ def _plan_shards(
             yield from consecutive
             continue
         for group in _group_by_size(list(consecutive)):
-            source = DocumentSource(identify_files(group), text_field, options.skip_bad, paths=group)
+            source = DocumentSource(identify_files(group), text_field, options.skip_bad, options.rules, paths=group)
             yield CacheEntry(options.cache_folder, options.encoder_for(kind), source)
 
 
@@ -149,7 +148,7 @@ def _build_entries(entries: list[CacheEntry], cache_folder: Path) -> dict[CacheE
 
 
 def _to_corpus(built: Sequence[TokenShard | None], vocab_size: int) -> Corpus:
-    """Concatenates a source's shards, and reports skipped rows. The result is empty if every document is."""
+    """Concatenates a source's shards. The result is empty if every document is."""
     shards = [shard for shard in built if shard is not None]
     if len(shards) < len(built):
         raise UserError("The token cache changed while it was being built. Run the command again.")
@@ -164,12 +163,10 @@ def _to_corpus(built: Sequence[TokenShard | None], vocab_size: int) -> Corpus:
     records = [shard.record for shard in cached]
     has_token_files = len(cached) < len(shards)
     has_text = has_token_files or any(record.has_text for record in records)
-    if skipped := sum(record.skipped for record in records):
-        first = next((f" The first: {record.first_skipped}." for record in records if record.first_skipped), "")
-        if not has_text:
-            cause = first or " Run without it to see why."
-            raise UserError(f"training.skip_bad_documents skipped {skipped:,} rows or lines, and left no text.{cause}")
-        logger.warning(f"Skipped {skipped:,} bad rows or lines, as training.skip_bad_documents allows.{first}")
+    if not has_text and (skipped := sum(record.skipped for record in records)):
+        causes = (f"The first: {record.first_skipped}." for record in records if record.first_skipped)
+        cause = next(causes, "Run without it to see why.")
+        raise UserError(f"training.skip_bad_documents skipped {skipped:,} rows or lines, and left no text. {cause}")
     return Corpus(shards if has_text else [], vocab_size)
 
 
@@ -193,6 +190,8 @@ def _cached_digest(file: TokenShard, vocab_size: int, cache_folder: Path) -> str
     key_inputs = [str(file.path.resolve()), file.stamp, vocab_size]
     if not file.offset:  # without a header of its own, the same file can be read as another dtype
         key_inputs.append(file.dtype)
+    if isinstance(file, TokenFile) and file.loss_mask:  # hashing the tokens also checks their mask
+        key_inputs.append(FileStamp.of(file.loss_mask.path.stat()))
     path = cache_folder / f"{cache_key(*key_inputs)}.tokens.digest"
     with suppress(OSError, ValueError, KeyError, TypeError):
         return json.loads(path.read_bytes())["digest"]
