@@ -149,7 +149,9 @@ class DatasetConfig(Section):
     text_field: str = key(
         "text", "The field or column with each row's text, token ids or conversation. Use dots for a nested field."
     )
-    token_dtype: Literal["uint16", "uint32"] | None = key(None, "The dtype of token files that have no header.")
+    token_dtype: Literal["uint16", "uint32"] | None = key(
+        None, "The dtype of token files that have no header. It also selects them over text beside them."
+    )
 
     @property
     def is_streamed(self) -> bool:

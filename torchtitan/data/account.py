@@ -6,18 +6,22 @@ The counts come from the token cache's records, so a warm cache gives the same a
 from collections.abc import Sequence
 
 from torchtitan.data.catalog import Dataset
-from torchtitan.data.chat.packing import Examples, PackedExamples
+from torchtitan.data.chat.packing import PackedExamples
 from torchtitan.data.files.documents import Note
 from torchtitan.data.sources import RowDataset, Source
-from torchtitan.data.tokens.cache import CachedShard, CacheRecord
-from torchtitan.data.tokens.corpus import Corpus
+from torchtitan.data.tokens.cache import CacheRecord
 from torchtitan.utils.log import logger
 
 
 def log_account(
-    dataset: Dataset, tokens: Corpus | Examples, used: RowDataset, seq_len: int, held_out_tokens: int = 0
+    dataset: Dataset,
+    records: Sequence[CacheRecord],
+    all_tokens: int,
+    used: RowDataset,
+    seq_len: int,
+    held_out_tokens: int = 0,
 ) -> None:
-    """`tokens` is everything that was read from the dataset, and `used` is what the run trains or validates on."""
+    """`all_tokens` counts what was read from the dataset, and `used` is the part that the run trains or validates on."""
     is_training = dataset.section == "training"
     if is_training:
         logger.info(f"Data: {dataset.name}, {used.describe(seq_len)}")
@@ -28,14 +32,16 @@ def log_account(
     elif dataset.kind == "conversations":
         logger.info("  It holds conversations, so it is read in full, and training.stream_* do not apply to it.")
 
-    records = [shard.record for shard in tokens.shards if isinstance(shard, CachedShard)]
     rows = _count_rows(records)
-    totals = f"{len(tokens):,} tokens" if rows is None else f"{rows:,} rows gave {len(tokens):,} tokens"
+    totals = f"{all_tokens:,} tokens"
+    has_rows = rows is not None and dataset.formats.isdisjoint({"text", "tokens"})
+    if has_rows:
+        totals = f"{rows:,} rows gave {totals}"
     if is_training:
-        totals += f", of which {_count_targets(used, seq_len) / len(tokens):.1%} are trained on"
+        totals += f", of which {_count_targets(used, seq_len) / all_tokens:.1%} are trained on"
     if held_out_tokens:
-        totals += f" and {held_out_tokens / len(tokens):.1%} are held out"
-    if is_training or rows is not None:
+        totals += f" and {held_out_tokens / all_tokens:.1%} are held out"
+    if is_training or has_rows:
         logger.info(f"  {totals}")
 
     if skipped := sum(record.skipped for record in records):
@@ -72,9 +78,9 @@ def _count_targets(used: RowDataset, seq_len: int) -> int:
 
 
 def _count_rows(records: Sequence[CacheRecord]) -> int | None:
-    """None for token files, and for entries that an earlier release wrote."""
+    """None if the source has no rows, or if an earlier release wrote its entries."""
     counts = [record.rows for record in records if record.rows is not None]
-    return sum(counts) if counts and len(counts) == len(records) else None
+    return sum(counts) if any(counts) and len(counts) == len(records) else None
 
 
 def _merge_notes(records: Sequence[CacheRecord]) -> dict[str, Note]:

@@ -17,7 +17,7 @@ from torchtitan.data.files.documents import DocumentReader, TextDocument, kind_o
 from torchtitan.data.files.rows import DEFAULT_TEXT_FIELD, RowKind
 from torchtitan.data.reading_rules import LATEST_RULES, ReadingRules
 from torchtitan.data.streaming.hub_dataset import StreamedDataset
-from torchtitan.data.tokens.cache import CacheEntry, DocumentSource
+from torchtitan.data.tokens.cache import CachedShard, CacheEntry, CacheRecord, DocumentSource
 from torchtitan.data.tokens.corpus import Corpus
 from torchtitan.data.tokens.document_starts import enable_document_starts
 from torchtitan.data.tokens.loading import EncodingOptions, identify_files, open_documents, open_files, plan_shards
@@ -144,16 +144,24 @@ class Dataset:
 
     def open(self, options: EncodingOptions, max_tokens: int | None = None) -> Corpus | Examples:
         """Its tokens, which are cached first if necessary. `max_tokens` limits a stream of text or token ids."""
-        options = replace(options, rules=self.rules)
-        if self.kind == "conversations":
-            return Examples.of(self._open_corpus(options, max_tokens=None).shards)
-        corpus = self._open_corpus(options, max_tokens)
+        tokens, _ = self.open_with_records(options, max_tokens)
+        return tokens
+
+    def open_with_records(
+        self, options: EncodingOptions, max_tokens: int | None = None
+    ) -> tuple[Corpus | Examples, list[CacheRecord]]:
+        """Its tokens, and what the cache has recorded about its rows."""
+        has_conversations = self.kind == "conversations"
+        corpus = self._open_corpus(replace(options, rules=self.rules), None if has_conversations else max_tokens)
+        records = [shard.record for shard in corpus.all_shards if isinstance(shard, CachedShard)]
+        if has_conversations:
+            return Examples.of(corpus.shards), records
         # Any other source is text that we tokenized, so the batch can find its documents from BOS and EOS.
         if options.mask_documents and self.files and len(corpus) > 1:
             enable_document_starts(corpus, self.files.taken, options.tokenizer)
         elif options.mask_documents and not self.files and self.kind == "token ids":
             enable_document_starts(corpus, [Path(self.name)], options.tokenizer)
-        return corpus
+        return corpus, records
 
     def _open_corpus(self, options: EncodingOptions, max_tokens: int | None) -> Corpus:
         config = self.config

@@ -55,10 +55,10 @@ def open_data(
             source = Stream(dataset.streamed, _stream_encoder(dataset, options), config.training, shuffle_key)
             log_stream_account(dataset, source)
         else:
-            tokens = dataset.open(options)
+            tokens, records = dataset.open_with_records(options)
             kept, held_out = tokens.split(config.validation.held_out_share or 0)
             source = _training_source(dataset.name, kept, len(held_out), config.training.seq_len, shuffle_key)
-            log_account(dataset, tokens, source.corpus, config.training.seq_len, len(held_out))
+            log_account(dataset, records, len(tokens), source.corpus, config.training.seq_len, len(held_out))
             if config.validation.enable and config.validation.held_out_share:
                 validation_data.append(_validation_data(held_out, validation_seq_len, dataset.name))
                 log_held_out_account(dataset, validation_data[-1])
@@ -70,9 +70,9 @@ def open_data(
     if validation:
         steps = config.validation.steps
         max_tokens = steps * global_batch_size * validation_seq_len + 1 if steps > 0 else None
-        tokens = validation.open(options, max_tokens)
+        tokens, records = validation.open_with_records(options, max_tokens)
         validation_data.append(_validation_data(tokens, validation_seq_len, validation.name))
-        log_account(validation, tokens, validation_data[-1], validation_seq_len)
+        log_account(validation, records, len(tokens), validation_data[-1], validation_seq_len)
         warn_if_a_new_run_would_differ(validation, config.validation, options)
     return Data(sources, validation_data)
 

@@ -145,6 +145,7 @@ class Corpus:
     has_conversations = False
 
     def __init__(self, shards: Sequence[TokenShard], vocab_size: int, span: range | None = None) -> None:
+        self.all_shards = shards  # an empty one may still record rows that were skipped
         self.shards = [shard for shard in shards if shard.length]
         self.vocab_size = vocab_size
         self._shard_starts = [0, *itertools.accumulate(shard.length for shard in self.shards)]
