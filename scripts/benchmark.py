@@ -11,6 +11,7 @@ BENCHMARKS = {
     "change": "speed and memory against another checkout",
     "same-run": "whether another checkout trains the same, bit for bit",
     "chat": "packed conversations against transformers on padded batches",
+    "chat-prepare": "the memory and time of tokenizing conversations, against another checkout",
     "experts": "a mixture of experts against transformers' Qwen3-MoE",
     "early-step": "the memory and time of stepping in backward",
     "clipping": "the loss that each clipping route reaches",

@@ -116,13 +116,14 @@ BAD = {
 
 
 @pytest.mark.parametrize("name", BAD)
-def test_a_bad_row_is_reported_or_skipped_and_counted(read, name, logged):
+def test_a_bad_row_is_reported_or_skipped_and_counted(read, name, tmp_path):
     content, message = BAD[name]
     with pytest.raises(UserError) as error:
         read(name, content)
     assert f"{name}, {message}" in str(error.value)
     assert read(name, skip_bad=True) == tokens_of("ab")
-    assert "Skipped 1 bad" in logged()
+    records = [json.loads(path.read_text()) for path in tmp_path.glob("cache/*.tokens.json")]
+    assert [record["segment"]["skipped"] for record in records] == [1]
 
 
 REFUSED = {
@@ -139,7 +140,7 @@ REFUSED = {
     "negative.npy": (as_npy(np.array([1, -100])), "index 1: token -100"),
     "cube.npy": (as_npy(np.zeros((2, 2, 2), np.uint8)), "one or two dimensions"),
     "floats.npy": (as_npy(np.zeros(2)), "integers"),
-    "cut.npy": (SAME_DOCUMENTS["tokens.npy"][:-9], "cannot be mapped"),
+    "cut.npy": (SAME_DOCUMENTS["tokens.npy"][:-9], "its header describes"),
     "slides.pdf": ("x", "no data file"),
 }
 

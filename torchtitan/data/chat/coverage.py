@@ -39,6 +39,8 @@ class Coverage(NamedTuple):
                 "model.chat_template to one that writes tool_calls, or write the calls in the message's content"
             )
         self.remarks.update(Remark(f"have {what} that the chat template drops or changes") for what in lost)
+        if not all(message["content"] or "tool_calls" in message for message in messages):
+            self.remarks.add(Remark("have an empty answer, which is trained on"))
 
     def check_context(self, messages: list[Message], text: str, *, with_tools: bool) -> None:
         tools = (self.renderer.variables["tools"] or []) if with_tools else []

@@ -29,8 +29,7 @@ TextDocument = Iterable[str]  # the text in blocks, because a text file may not 
 _BLOCK_CHARACTERS = 1 << 20
 _ROWS_TO_SEARCH = 1000  # how far to look for a usable row
 _FILES_TO_CLASSIFY = 32
-_MAX_HARMLESS_NOTES = 20  # they name the user's fields, of which there can be any number
-_OTHER_UNUSED_FIELDS = "have other fields that are not used"
+_MAX_NOTES = 20  # for warnings, and again for the others. Notes name the user's fields, of which there can be many
 
 
 class Note(NamedTuple):
@@ -120,8 +119,11 @@ class DocumentReader:
     def _count(self, remarks: Iterable[Remark], location: str) -> None:
         counted = set()
         for phrase, is_warning in sorted(remarks):
-            if not (is_warning or phrase in self.notes or len(self.notes) < _MAX_HARMLESS_NOTES):
-                phrase = _OTHER_UNUSED_FIELDS
+            if (
+                phrase not in self.notes
+                and sum(note.is_warning == is_warning for note in self.notes.values()) >= _MAX_NOTES
+            ):
+                phrase = "lose something else" if is_warning else "have other fields that are not used"
             if phrase not in counted:
                 note = self.notes.get(phrase, Note(0, location, is_warning))
                 self.notes[phrase] = note._replace(count=note.count + 1)

@@ -13,7 +13,13 @@ from typing import IO, Any, NamedTuple
 
 from torchtitan.data.files.decompression import ProgressCallback, open_bytes, open_text
 from torchtitan.data.files.discovery import format_of
-from torchtitan.data.files.rows import DEFAULT_TEXT_FIELD, BadRow, columns_to_read, standard_schemas
+from torchtitan.data.files.rows import (
+    DEFAULT_TEXT_FIELD,
+    BadRow,
+    columns_to_read,
+    has_conversation_columns,
+    standard_schemas,
+)
 from torchtitan.data.reading_rules import ReadingRules
 from torchtitan.errors import UserError
 
@@ -136,15 +142,11 @@ class _CsvHeader(NamedTuple):
 def _csv_rows(file: IO[str], text_field: str, default_delimiter: str, rules: ReadingRules) -> Iterator[NumberedRow]:
     """Each row as a dict of the columns that are needed. The header determines the delimiter."""
     csv.field_size_limit(_MAX_ROW_CHARACTERS)
+    file.reconfigure(newline="")  # type: ignore[attr-defined]
     lines = _lines(file)
-    first_lines = list(itertools.islice(lines, _CSV_HEADER_SEARCH_LINES))
-    header = _find_header(first_lines, text_field, default_delimiter)
-    if header is None and text_field == DEFAULT_TEXT_FIELD:
-        header = _find_standard_schema_header(first_lines, default_delimiter, rules)
-    elif header and text_field == DEFAULT_TEXT_FIELD and rules.normalizes_rows:
-        # The word "text" may be a line of a quoted message, below the real header.
-        above = _find_standard_schema_header(first_lines[: header.line - 1], default_delimiter, rules)
-        header = above if above and len(above.names) > 1 else header
+    lines_as_written = list(itertools.islice(lines, _CSV_HEADER_SEARCH_LINES))
+    first_lines = [_with_line_feed(line) for line in lines_as_written]
+    header = _choose_header(first_lines, text_field, default_delimiter, rules)
     if header is None:
         first = next((line.strip() for line in first_lines if line.strip()), None)
         if first is not None:
@@ -153,7 +155,10 @@ def _csv_rows(file: IO[str], text_field: str, default_delimiter: str, rules: Rea
         return
 
     is_padded = any(name.startswith(" ") for name in header.names[1:])  # written as "id, text"
-    body = itertools.chain(first_lines[header.line :], lines)
+    body: Iterator[str] = itertools.chain(lines_as_written[header.line :], lines)
+    # A message keeps its carriage returns, as it does in the other formats. A text is the same with any line ends.
+    if text_field in header.columns or not rules.normalizes_rows:
+        body = map(_with_line_feed, body)
     reader = csv.reader(body, delimiter=header.delimiter, skipinitialspace=is_padded, strict=True)
     last_needed = max(header.columns.values())
     while True:
@@ -173,6 +178,28 @@ def _csv_rows(file: IO[str], text_field: str, default_delimiter: str, rules: Rea
         else:
             others = {name: cells[index] for name, index in header.other_columns if index < len(cells)}
             yield line, others | {name: cells[index] for name, index in header.columns.items()}
+
+
+def _with_line_feed(line: str) -> str:
+    return line.rstrip("\r\n") + "\n" if "\r" in line else line
+
+
+def _choose_header(lines: list[str], text_field: str, default_delimiter: str, rules: ReadingRules) -> _CsvHeader | None:
+    header = _find_header(lines, text_field, default_delimiter)
+    if text_field != DEFAULT_TEXT_FIELD:
+        return header
+    if header is None:
+        return _find_standard_schema_header(lines, default_delimiter, rules)
+    if not rules.normalizes_rows:
+        return header
+    # The word "text" may be a line of a quoted message, below the real header.
+    above = _find_standard_schema_header(lines[: header.line - 1], default_delimiter, rules)
+    if above and len(above.names) > 1:
+        return above
+    others = tuple((name, index) for index, name in enumerate(header.names) if index not in header.columns.values())
+    return (
+        header._replace(other_columns=others) if has_conversation_columns(header.names, text_field, rules) else header
+    )
 
 
 def _find_standard_schema_header(lines: list[str], default_delimiter: str, rules: ReadingRules) -> _CsvHeader | None:

@@ -105,11 +105,6 @@ STANDARD_SCHEMAS = (
     RowSchema(("question", "response"), _parse_instruction),
 )
 _ANSWER_FIELDS = frozenset(schema.fields[-1] for schema in STANDARD_SCHEMAS) - {"input_ids"}
-CONVERSATION_FIELDS = (
-    *(field for schema in STANDARD_SCHEMAS if schema.fields[-1] in _ANSWER_FIELDS for field in schema.fields),
-    *_INSTRUCTION_FIELDS,
-    *OPTION_FIELDS,
-)
 
 
 def standard_schemas(rules: ReadingRules) -> tuple[RowSchema, ...]:

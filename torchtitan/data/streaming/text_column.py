@@ -22,7 +22,7 @@ from datasets.utils.file_utils import xopen as open_url
 from torchtitan.data.files.arrow_rows import rows_of_batch
 from torchtitan.data.files.decompression import decompressed, text_stream
 from torchtitan.data.files.parsers import json_lines, json_values
-from torchtitan.data.files.rows import CONVERSATION_FIELDS, BadRow, columns_to_read, get_field, parse_row
+from torchtitan.data.files.rows import BadRow, columns_to_read, get_field, has_conversation_columns, parse_row
 from torchtitan.data.reading_rules import ReadingRules
 from torchtitan.errors import UserError
 from torchtitan.utils.files import is_unicode
@@ -41,8 +41,12 @@ def text_only_stream(
     file_format = builder.info.builder_name
     options = builder.config
     is_json = file_format == "json" and options.field is None and options.encoding == "utf-8"
-    if file_format == "csv" and field == "text" and rules.normalizes_rows:
-        options.converters = dict.fromkeys(CONVERSATION_FIELDS, str)  # pandas would read "007" as 7, and "NA" as null
+    if file_format == "csv" and rules.normalizes_rows:
+        names = list(next(iter(builder.as_streaming_dataset(split)), ()))
+        if field not in names and has_conversation_columns(names, field, rules):
+            # Otherwise pandas reads "007" as 7, and "NA" as null.
+            options.converters = dict.fromkeys(names, str)
+            options.na_filter = False
     # Silence the library's parse errors, because ours name the line.
     logging.getLogger("datasets.packaged_modules.json.json").setLevel(logging.CRITICAL)
     try:
