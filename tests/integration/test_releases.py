@@ -117,8 +117,9 @@ def copy_of(settings, folder):
     return settings | {"job.dump_folder": str(folder / "run"), "training.data_cache_path": str(folder / "cache")}
 
 
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.full)])
 @pytest.mark.parametrize("name", MISREAD)
-def test_a_run_keeps_the_data_that_it_misread_through_all_resumes(cpu_jobs, stored, name, tmp_path):
+def test_a_run_keeps_the_data_that_it_misread_through_all_resumes(cpu_jobs, stored, name, ranks, tmp_path):
     settings = copy_of(stored[SECOND][name], tmp_path)
     expected = [line["loss"] for line in read_metrics(settings["job.dump_folder"])]
     validated = read_metrics(settings["job.dump_folder"], "validation_loss")
@@ -130,7 +131,8 @@ def test_a_run_keeps_the_data_that_it_misread_through_all_resumes(cpu_jobs, stor
     path = Path(settings["training.dataset_path"])
     (moved := tmp_path / f"moved{path.suffix}").symlink_to(path)
     changes = {"checkpoint.load_step": SAVED_STEP + 1, "training.dataset_path": moved}
-    second = cpu_jobs.run(WITHOUT_DEFAULTS | settings | changes)
+    changes["training.local_batch_size"] = settings["training.local_batch_size"] // ranks
+    second = cpu_jobs.run(WITHOUT_DEFAULTS | settings | changes, ranks)
 
     for job, start in ((first, SAVED_STEP), (second, SAVED_STEP + 1)):
         assert job.column("loss") == pytest.approx(expected[start:], rel=1e-5)

@@ -21,7 +21,7 @@ def log_account(
     seq_len: int,
     held_out_tokens: int = 0,
 ) -> None:
-    """`all_tokens` counts what was read from the dataset, and `used` is the part that the run trains or validates on."""
+    """`all_tokens` counts everything that was read, and `used` is the part that the run trains or validates on."""
     is_training = dataset.section == "training"
     if is_training:
         logger.info(f"Data: {dataset.name}, {used.describe(seq_len)}")

@@ -36,8 +36,8 @@ def test_the_account_of_text(account):
     cold = account(**keys)
     assert cold[:3] == [
         "Data: data, 30 tokens in 3 sequences",
-        "  Files for training: data/a.jsonl, data/b.jsonl, data/bad.jsonl, data/c.jsonl; of these, empty: data/c.jsonl; "
-        "not data: data/d.png",
+        "  Files for training: data/a.jsonl, data/b.jsonl, data/bad.jsonl, data/c.jsonl; "
+        "of these, empty: data/c.jsonl; not data: data/d.png",
         "  6 rows gave 40 tokens, of which 60.0% are trained on and 25.0% are held out",
     ]
     assert "Skipped 2 bad rows" in cold[3] and "a.jsonl, line 3" in cold[3]

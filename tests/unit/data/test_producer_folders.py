@@ -130,6 +130,11 @@ def interrupted_shuffle():
     write.datatrove(FOLDER / "00001_unshuffled.ds", TRAINING[2:])
 
 
+def interrupted_shuffle_with_a_name():
+    for name in ("web_00000_unshuffled", "web_00000_00000_doc_shuffled"):
+        write.datatrove(FOLDER / f"{name}.ds", TRAINING)
+
+
 def merged_in_part():
     producers.datatrove_merged(FOLDER)
     write.datatrove(FOLDER / "merged/001_web.ds", [[1]])
@@ -152,7 +157,16 @@ def stray_array():
 
 
 @pytest.mark.parametrize(
-    "make", [interrupted_merge, interrupted_shuffle, merged_in_part, shuffled_contexts, both_levels, stray_array]
+    "make",
+    [
+        interrupted_merge,
+        interrupted_shuffle,
+        interrupted_shuffle_with_a_name,
+        merged_in_part,
+        shuffled_contexts,
+        both_levels,
+        stray_array,
+    ],
 )
 def test_what_cannot_be_decided_is_refused_with_choices_that_work(make):
     make()
@@ -161,6 +175,12 @@ def test_what_cannot_be_decided_is_refused_with_choices_that_work(make):
     choices = re.search(r"Give either '?(\S+?)'? or '?(\S+?)'?, or move", str(error.value)).groups()
     first, second = (set(find_files(choice, "training", sets_token_dtype=True).taken) for choice in choices)
     assert first.isdisjoint(second)
+
+
+def test_a_glob_of_megatron_prefixes_can_be_ambiguous_too():
+    both_levels()
+    with pytest.raises(UserError, match="is ambiguous"):
+        taken("data/web_text_*[te]")
 
 
 @pytest.mark.parametrize("path", ["data", "data/token_ids_part_0000.npy"])

@@ -106,6 +106,10 @@ def find_files(
     problem = f"{section}.dataset_path: {location}"
     try:
         found = _select_files(path, request)
+        if not (found.taken or found.other_split):
+            # Megatron names a dataset without the extension, and may keep a cache folder of that name beside it.
+            by_prefix = _select_files(Path(f"{path}.bin"), request)
+            found = by_prefix if by_prefix.taken else found
     except AmbiguousFiles as error:
         first, second = error.choices
         raise UserError(
@@ -118,10 +122,6 @@ def find_files(
         raise UserError(
             f"{problem} has only validation data: {format_paths(found.other_split)}. To train on it, give its own path."
         )
-    # Megatron names a dataset without the extension, and may keep a cache folder of that name beside it.
-    by_prefix = _select_files(Path(f"{path}.bin"), request)
-    if by_prefix.taken:
-        return by_prefix
     if not (found.left_out or found.recognized or path.exists()):
         raise UserError(f"{problem} does not exist, and matches no file.")
     groups = [f"{format_paths(paths)} ({reason})" for reason, paths in found.recognized.items()]
@@ -182,7 +182,8 @@ def _recognize(
     copies = producers.copies(data - zeros)
     recognized = {
         "side files": side_files,
-        "tokenized copies" if request.sets_text_field else "not tokens": originals,
+        "not tokens": originals - token_files,
+        "tokens, while text_field asks for rows": originals & token_files,
         "parts of a merged file": copies,
         _ONLY_ZEROS: zeros,
     }

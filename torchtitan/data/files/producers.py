@@ -41,7 +41,7 @@ _DOLMA_SHARD = re.compile(r"part-\d+-\d+\.npy")
 _MEGATRON_OUTPUT = re.compile(r".+_(document|sentence)\.bin")
 _PART_NUMBER = re.compile(r"_(0|[1-9]\d{0,5})(?=[_.])")
 _SPLIT_INTO_SENTENCES = re.compile(r".+_ss(_\d+)?\.jsonl?")
-_DATATROVE_TASK = re.compile(r"(?P<task>(.+_)??\d{5})(_\d{5})?_(?P<stage>un|doc_|chunk_|)shuffled\.ds")
+_DATATROVE_TASK = re.compile(r"(?P<task>(.+?_)??\d{5})(_\d{5})?_(?P<stage>un|doc_|chunk_|)shuffled\.ds")
 _DATATROVE_MERGED = re.compile(r"\d{3}_.+\.ds")
 
 _SPLIT_OF_WORD = {"train": "training", **dict.fromkeys(("val", "valid", "validation"), "validation"), "test": "test"}
