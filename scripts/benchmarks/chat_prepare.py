@@ -71,16 +71,21 @@ def prepare(checkout: Path, data: Path, template: str, tokenizer: str | None) ->
 
 
 def judge_memory(folder: Path, name: str, tokenizer: str | None) -> bool:
-    """Linear memory grows 10 times from the usual size to ten times that, and quadratic memory 100 times."""
+    """The second half of a conversation costs as much as the first if memory is linear, and 3 times if it is quadratic.
+
+    The usual size is not judged, because it adds less than the memory that start-up leaves free for reuse.
+    """
     generator = random.Random(0)
-    peaks = []
-    for messages in (2, USUAL_MESSAGES, 10 * USUAL_MESSAGES):
+    peaks = {}
+    for messages in (2, USUAL_MESSAGES, 5 * USUAL_MESSAGES, 10 * USUAL_MESSAGES):
         # The short conversation is there so that one fits into a sequence.
         data = write_rows(folder / "long.jsonl", [conversation(generator, 2), conversation(generator, messages)])
-        peaks.append(prepare(ROOT, data, TEMPLATES[name], tokenizer).peak_mib)
-    least, usual, tenfold = peaks
-    print(f"{name}: {least:.0f} MiB for 2 messages, {usual:.0f} for {USUAL_MESSAGES}, {tenfold:.0f} for ten times that")
-    return judge(f"{name}: growth of memory above the first figure", [(tenfold - least) / (usual - least)], at_most=12)
+        peaks[messages] = prepare(ROOT, data, TEMPLATES[name], tokenizer).peak_mib
+    print(f"{name}: " + ", ".join(f"{peak:.0f} MiB for {messages:,} messages" for messages, peak in peaks.items()))
+    least, _, half, whole = peaks.values()
+    return judge(
+        f"{name}: memory for the second half, over the first's", [(whole - half) / (half - least)], at_most=1.5
+    )
 
 
 def judge_time(folder: Path, other: Path, rows: int, repeats: int, tokenizer: str | None) -> list[bool]:

@@ -155,10 +155,11 @@ class HuggingFaceTokenizer(Tokenizer):
         return [np.array(encoding.ids, np.uint32)[start:] for encoding, start in zip(encodings, starts, strict=True)]
 
     def encode_marked(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
-        return [
-            (np.array(encoding.ids, np.uint32), np.array(encoding.offsets, np.int64).reshape(-1, 2))
-            for encoding in self._marked_text_encoder.encode_batch(texts, add_special_tokens=False)
-        ]
+        results = []
+        for encoding in self._marked_text_encoder.encode_batch(texts, add_special_tokens=False):
+            offsets = np.fromiter(itertools.chain.from_iterable(encoding.offsets), np.int64)  # faster than np.array
+            results.append((np.array(encoding.ids, np.uint32), offsets.reshape(-1, 2)))
+        return results
 
     @cached_property
     def _marked_text_encoder(self) -> tokenizers.Tokenizer:

@@ -76,15 +76,23 @@ class TiktokenTokenizer(Tokenizer):
         encoding = self._marked_text_encoding
         results = []
         for text in texts:
-            tokens = encoding.encode(text, allowed_special="all")
-            byte_lengths = np.array([len(token) for token in encoding.decode_tokens_bytes(tokens)], np.int64)
+            tokens = np.array(encoding.encode(text, allowed_special="all"), np.uint32)
+            byte_lengths = self._marked_token_bytes[tokens]
             byte_ends = byte_lengths.cumsum()  # [tokens]
             starts_character = np.frombuffer(text.encode(), np.uint8) >> 6 != 0b10  # not a UTF-8 continuation byte
             character_of_byte = np.cumsum(starts_character) - 1  # [bytes]
             starts = character_of_byte[byte_ends - byte_lengths]
             ends = character_of_byte[byte_ends - 1] + 1
-            results.append((np.array(tokens, np.uint32), np.stack([starts, ends], axis=1)))
+            results.append((tokens, np.stack([starts, ends], axis=1)))
         return results
+
+    @cached_property
+    def _marked_token_bytes(self) -> np.ndarray:
+        """As `token_bytes`, but a special token has the length of its marked text."""
+        lengths = self.token_bytes()
+        for token, index in self.special_tokens.items():
+            lengths[index] = len((SPECIAL_MARK + token).encode())
+        return lengths
 
     @cached_property
     def _marked_text_encoding(self) -> tiktoken.Encoding:

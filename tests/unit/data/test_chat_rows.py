@@ -105,6 +105,15 @@ def test_a_row_with_text_stays_text_unless_that_is_null(name):
         assert read_chat(write(Path(name), [row | {"text": None}]), "plain")[1] == ["user:Q?$assistant:⟦A.$⟧"]
 
 
+def test_an_empty_text_is_counted_and_an_array_in_json_lines_is_explained():
+    reader = DocumentReader("text", False)
+    assert list(reader.read_file(write_rows(Path("a.jsonl"), [{"text": "T."}, {"text": ""}]))) == [("T.",), ("",)]
+    assert list(reader.notes.values()) == [(1, "a.jsonl, line 2", False)]
+    Path("a.jsonl").write_text(json.dumps([{"text": "T."}], indent=1))
+    with pytest.raises(UserError, match=r"line 1: .*one JSON array must end in \.json"):
+        list(reader.read_file(Path("a.jsonl")))
+
+
 def test_arrows_nulls_maps_and_json_values_mean_what_json_would():
     write_table(Path("a.parquet"), [{"messages": calling()}, {"messages": calling({"day": 3})}])
     _, texts = read_chat(Path("a.parquet"), "tojson")

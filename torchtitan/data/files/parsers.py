@@ -28,6 +28,7 @@ NumberedRow = tuple[int, Any]
 TABLE_FORMATS = ("parquet", "arrow")
 _MAX_ROW_CHARACTERS = 1 << 28
 _ROW_TOO_LONG = BadRow(f"the row is over the limit of {_MAX_ROW_CHARACTERS:,} characters", is_fatal=True)
+_ARRAY_IN_JSON_LINES = BadRow("not valid JSON Lines (a file that holds one JSON array must end in .json)")
 _BLOCK_SIZE = 1 << 20
 
 _JSON_SEPARATORS = re.compile(r"[\s,]*")
@@ -66,7 +67,7 @@ def json_lines(file: IO[str], first_line: int = 1) -> Iterator[NumberedRow]:
         if len(line) == _MAX_ROW_CHARACTERS:
             yield number, _ROW_TOO_LONG
         elif line := line.lstrip("\ufeff").strip():  # concatenated files keep their byte-order marks
-            yield number, _decode_json(line)
+            yield number, _ARRAY_IN_JSON_LINES if line == "[" else _decode_json(line)
 
 
 def json_values(file: IO[str]) -> Iterator[NumberedRow]:

@@ -174,6 +174,8 @@ def remarks_on(row: Any, content: Content, text_field: str, rules: ReadingRules)
         present = [name for name, value in row.items() if not is_absent(value)]
         if has_conversation_columns(present, text_field, rules):
             return [Remark("have both 'text' and a conversation, and are read as plain text")]
+    if isinstance(content, str) and not content:
+        return [Remark("have no text, and count as empty documents", is_warning=False)]
     return ()
 
 
