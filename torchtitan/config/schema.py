@@ -149,11 +149,21 @@ class DatasetConfig(Section):
     text_field: str = key(
         "text", "The field or column with each row's text, token ids or conversation. Use dots for a nested field."
     )
-    token_dtype: Literal["uint16", "uint32"] | None = key(None, "The dtype of token files that have no header.")
+    token_dtype: Literal["uint16", "uint32"] | None = key(
+        None, "The dtype of token files that have no header. It also selects them over text beside them."
+    )
 
     @property
     def is_streamed(self) -> bool:
         return self.dataset in ("c4", "c4_validation") or self.dataset.startswith("hf:")
+
+    @property
+    def source_name(self) -> str:
+        """The name in logs and checkpoints. At a resume, other content under the same name is an error."""
+        if self.dataset == "local":
+            return str(self.dataset_path)
+        split = self.dataset_split and f"(split {self.dataset_split})"
+        return " ".join(filter(None, [self.dataset, self.dataset_subset, self.dataset_path, split]))
 
     @model_validator(mode="before")
     @classmethod
