@@ -69,6 +69,8 @@ class HuggingFaceFormat:
     # The rows of these weights are permuted on import and export. Our RoPE rotates pairs of adjacent channels, while
     # that of transformers pairs channel i with channel i + head_dim / 2.
     rotated: ClassVar[tuple[str, ...]] = ("wq.weight", "wk.weight")
+    # The tensors whose names end like this are exported in float32, whatever the export's dtype.
+    float32_names: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, shape: Shape) -> None:
         self.shape = shape

@@ -9,7 +9,7 @@ To add a family, copy `qwen3.py` and the class `Qwen3`, and list the new `FAMILY
 
 import pkgutil
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from torchtitan.models.hugging_face import HuggingFaceFormat
@@ -27,6 +27,8 @@ class Family:
     flavors: Mapping[str, Mapping[str, Any]]  # the named sets of sizes that `model.flavor` selects
     shape_type: type[Shape] = Shape
     hugging_face: type[HuggingFaceFormat] | None = None
+    # Flavors that upstream torchtitan has and we do not, each with our nearest model and what differs.
+    refused_flavors: Mapping[str, str] = field(default_factory=dict)
 
     def build(self, shape: Shape) -> "Decoder":
         if isinstance(self.model_class, str):
