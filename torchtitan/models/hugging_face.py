@@ -82,6 +82,18 @@ class HuggingFaceFormat:
     def names_in_block(self, layer: int) -> Mapping[str, str]:
         return self.block_names
 
+    def merged_weights(self, name: str) -> tuple[str, ...]:
+        """The full names of the weights that an export merges into the weight `name`, such as LoRA's adapters."""
+        return ()
+
+    def merge(self, name: str, weight: "Tensor", *merged: "Tensor") -> "Tensor":
+        """Returns the weight to export. All are full float32 tensors, and `merged` follows `merged_weights(name)`."""
+        raise NotImplementedError
+
+    def is_ignored(self, hf_name: str) -> bool:
+        """Whether a folder may hold this tensor although the model has no use for it. The import logs these."""
+        return False
+
     def export_weight(self, name: str, weight: "Tensor") -> dict[str, "Tensor"]:
         """Converts a full weight to the tensors that transformers stores. With a meta tensor, it gives their sizes."""
         if name.endswith(self.rotated):
