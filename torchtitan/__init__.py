@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from torchtitan.config.sections import register_config as register_config
     from torchtitan.data.catalog import register_dataset as register_dataset
     from torchtitan.metrics.record import StepRecord as StepRecord
+    from torchtitan.models.carried import carry as carry
     from torchtitan.models.head import register_loss as register_loss
     from torchtitan.models.loss_terms import add_loss as add_loss
     from torchtitan.models.registry import register_model as register_model
@@ -33,6 +34,7 @@ _MODULES = {
     "Weight": "optim.weight",
     "add_loss": "models.loss_terms",
     "build_trainer": "build",
+    "carry": "models.carried",
     "load_config": "config.manager",
     "register_callback": "callbacks.base",
     "register_config": "config.sections",

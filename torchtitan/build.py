@@ -37,7 +37,7 @@ from torchtitan.metrics.profiling import profiling
 from torchtitan.metrics.record import BUILT_IN_FIELDS, TrainState
 from torchtitan.metrics.reporter import Reporter
 from torchtitan.models.decoder import Decoder
-from torchtitan.models.head import OBJECTIVE_TERMS, Objective
+from torchtitan.models.head import OBJECTIVE_TERMS, Objective, check_head
 from torchtitan.models.registry import architecture
 from torchtitan.models.shape import Shape
 from torchtitan.optim.container import OptimizerContainer
@@ -196,10 +196,12 @@ def build_model(config: Config, shape: Shape, device: torch.device) -> Decoder:
         for name in model.loss_term_names
         if name in (*BUILT_IN_FIELDS, *OBJECTIVE_TERMS)
     )
+    refuse(model.declaration_problems())
     model.tie_weights()
     model.compute_dtype = getattr(torch, config.training.compute_dtype(device.type))
     if model.output is not None:
         model.output.chunk_tokens = config.training.chunk_tokens(device.type)
+        check_head(model.output, shape.dim, model.compute_dtype, Objective.of(config))
     if config.model.converters:
         apply_float8(model, config, device)
     if config.model.print_after_conversion:

@@ -77,10 +77,11 @@ def gpu_problems(config: Config, shape: Shape, layout: Layout, *, has_conversati
         "model.sliding_window": 0 < shape.sliding_window < max(layout.seq_len, config.validation.seq_len or 0),
     }
     feature = next((name for name, is_used in features_with_masks.items() if is_used), None)
-    if feature and shape.head_dim < _MIN_FLEX_HEAD_DIM:
+    head_dim = min(shape.head_dim, shape.value_head_dim)
+    if feature and head_dim < _MIN_FLEX_HEAD_DIM:
         yield (
             f"On a GPU, {feature} uses FlexAttention, which needs heads of size {_MIN_FLEX_HEAD_DIM} or more, not "
-            f"{shape.head_dim}. Raise model.head_dim or model.dim, or lower model.n_heads."
+            f"{head_dim}. Raise model.head_dim or model.dim, or lower model.n_heads."
         )
 
 

@@ -11,7 +11,6 @@ from torchtitan.data.mix_history import MixHistory
 from torchtitan.errors import UserError, refuse
 from torchtitan.hf.importing import hf_import_problems
 from torchtitan.models.registry import saved_shape
-from torchtitan.models.shape import ADJUSTABLE
 from torchtitan.tokenizers.base import Tokenizer
 from torchtitan.utils.log import logger
 
@@ -70,7 +69,7 @@ def compatibility_errors(
         yield f"model.name was {saved.architecture} and is now {now.architecture}. Set it back."
     for name, before, after in _shape_changes(saved, now):
         change = f"model.{name} was {before} and is now {after}."
-        if name not in ADJUSTABLE:
+        if saved_shape(now.architecture, now.shape).change_of(name) != "adjustable":
             yield f"{change} Set it back, or train the new shape in another job.dump_folder."
         elif not weights_only:
             yield f"{change} To change it, {_how_to_load_only_weights(options, is_resume=is_resume)}."

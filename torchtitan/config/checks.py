@@ -49,7 +49,7 @@ def conflicts(config: Config) -> Iterator[str]:
             yield "parallelism.enable_async_tensor_parallel needs a compiled model: add --compile.enable."
         if config.activation_checkpoint.mode == "memory_budget":
             yield 'activation_checkpoint.mode = "memory_budget" needs a compiled model: add --compile.enable.'
-    for name in (*KEYS, *registered_keys()):
+    for name in (*KEYS, *registered_keys(), *(f"model.{leaf}" for leaf in config.model.family_values)):
         value = config.value_of(name)
         has_nul = isinstance(value, str) and "\0" in value
         if has_nul or not is_unicode(json.dumps(value, ensure_ascii=False, default=dict)):
@@ -236,6 +236,8 @@ def _io_needs(config: Config) -> Iterator[_Needs]:
     yield _Needs("checkpoint.load_step or exclude_from_loading", rolls_back_or_resets, section, "branch")
     yield _Needs("checkpoint.last_save_model_only or last_save_in_hf", has_final_export, section, "export_dtype")
     yield _Needs("checkpoint.initial_load_path", options.initial_load_path, section, "initial_load_model_only")
+    loads_weights = options.initial_load_path or options.initial_load_in_hf
+    yield _Needs("checkpoint.initial_load_path or initial_load_in_hf", loads_weights, section, "initialize_missing")
 
     writes_traces = config.profiling.enable_profiling
     writes_snapshots = config.profiling.enable_memory_snapshot

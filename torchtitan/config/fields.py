@@ -48,6 +48,12 @@ class Key:
         return _is_section(self.item_type)
 
     @property
+    def is_plain(self) -> bool:
+        """Whether a plugin's key may have this type."""
+        has_text_choices = bool(self.choices) and all(isinstance(choice, str) for choice in self.choices)
+        return self.value_type in (bool, int, float, str) or self.item_type in (int, float, str) or has_text_choices
+
+    @property
     def type_name(self) -> str:
         """The type as the help text shows it."""
         if self.choices:

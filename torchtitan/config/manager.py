@@ -14,6 +14,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from torchtitan.config.checks import DATASET_KEYS, conflicts
+from torchtitan.config.family_keys import family_keys
 from torchtitan.config.fields import Key, keys_of
 from torchtitan.config.parsing import (
     FlagArguments,
@@ -48,7 +49,7 @@ def resolve(arguments: Sequence[str], overrides: Mapping[str, Any] | None = None
     flag_layers = [read_flags(arguments), list(flatten(overrides or {}, "overrides"))]
     file_layers = _read_file_layers(flag_layers)
     _import_plugins([*file_layers, *flag_layers])
-    resolver = _Resolver()
+    resolver = _Resolver(family=_early_value("model.name", [*file_layers, *flag_layers]))
     for layer in file_layers:
         resolver.add_layer(layer, last_repeat_wins=False)
     for layer in flag_layers:
@@ -64,20 +65,33 @@ def _read_file_layers(flag_layers: list[list[Setting]]) -> list[list[Setting]]:
     return read_config_files(find_config(str(paths[0]))) if paths else []
 
 
+def import_plugins_of(arguments: Sequence[str]) -> None:
+    """Imports the plugins that these flags or their config file name, without reading any other key."""
+    flag_layers = [read_flags(arguments)]
+    _import_plugins([*_read_file_layers(flag_layers), *flag_layers])
+
+
 def _import_plugins(layers: list[list[Setting]]) -> None:
     """Imports experimental.custom_import before any other key is read, because a plugin may register sections."""
-    location = ""
-    for setting in (setting for layer in layers for setting in layer if setting.name == _PLUGIN_KEY):
-        with suppress(ValueError):  # a bad value is reported later, with those of the other keys
-            location = typed_value(KEYS[_PLUGIN_KEY], setting.value)
-    if isinstance(location, str) and not why_not_a_path(location):
+    location = _early_value(_PLUGIN_KEY, layers)
+    if not why_not_a_path(location):
         import_custom(location)
+
+
+def _early_value(name: str, layers: list[list[Setting]]) -> str:
+    """The value of a key that decides which other keys exist. A bad value is reported later, with the others."""
+    value = ""
+    for setting in (setting for layer in layers for setting in layer if setting.name == name):
+        with suppress(ValueError):
+            value = typed_value(KEYS[name], setting.value)
+    return value if isinstance(value, str) else ""
 
 
 class _Resolver:
     """Merges the layers, and collects problems instead of stopping at the first."""
 
-    def __init__(self) -> None:
+    def __init__(self, family: str) -> None:
+        self.family = family
         self.sections = section_names()
         self.settings: dict[str, Setting] = {}  # by current key name, from the lowest precedence to the highest
         self.problems: list[str] = []
@@ -95,11 +109,11 @@ class _Resolver:
     def add_layer(self, layer: list[Setting], *, last_repeat_wins: bool) -> None:
         """Applies one file, or the flags. A file must not give one key two values under different spellings."""
         added: dict[str, Setting] = {}
-        for setting in map(_expand_negation, layer):
+        for setting in (_expand_negation(each, self.family) for each in layer):
             if setting.name in self.sections and setting.value == {}:
                 continue  # an empty table
             with self._collecting_problems(setting):
-                key = _find_key(setting.name)
+                key = _find_key(setting.name, self.family)
                 if key is None:
                     hint = _suggest_key(setting.name) if len(self.problems) < _MAX_SUGGESTIONS else ""
                     raise ValueError(f"is not a known key.{hint}")
@@ -131,7 +145,7 @@ class _Resolver:
         for name, setting in list(self.settings.items()):
             with self._collecting_problems(setting):
                 self.translator.translate_dependent(name, self.settings)
-        config = self._add_registered_sections(self._validate_built_in_keys())
+        config = self._add_registered_sections(self._add_family_keys(self._validate_built_in_keys()))
         self.problems += conflicts(config)
         refuse(self.problems)
         config = self._cap_timeouts(config)
@@ -155,6 +169,15 @@ class _Resolver:
                 self.problems.append(self._explain(name, path, detail))
                 values.pop(name, None)
             return Config.model_validate(_as_tables(values))
+
+    def _add_family_keys(self, config: Config) -> Config:
+        for name, setting in self.settings.items():
+            if name.startswith("model.") and name not in KEYS and setting.value is not None:
+                try:
+                    config = config.with_values({name: family_keys(self.family)[name].validate(setting.value)})
+                except ValidationError as error:
+                    self.problems.append(self._explain(name, name, error.errors()[0]))
+        return config
 
     def _add_registered_sections(self, config: Config) -> Config:
         for section_name, section in REGISTERED.items():
@@ -180,7 +203,8 @@ class _Resolver:
 
     def _explain(self, name: str, path: str, detail: Any) -> str:
         """Rewrites one of pydantic's errors as a sentence about the setting."""
-        key = (KEYS | registered_keys())[name]
+        key = _find_key(name, self.family)
+        assert key is not None
         subject = _describe(self.settings[name]) + path.removeprefix(name)
         if detail["type"] == "extra_forbidden":
             fields = (field.name for field in keys_of(key.item_type))
@@ -193,15 +217,18 @@ class _Resolver:
         return f"{subject} {rule}, not {reprlib.repr(detail['input'])}.{hint}"
 
 
-def _find_key(spelling: str) -> Key | None:
+def _find_key(spelling: str, family: str) -> Key | None:
     name = RENAMED.get(spelling, spelling)
-    return KEYS.get(name) or UPSTREAM_ONLY_KEYS.get(name) or registered_keys().get(name)
+    key = KEYS.get(name) or UPSTREAM_ONLY_KEYS.get(name) or registered_keys().get(name)
+    if key is None and name.startswith("model.") and (declared := family_keys(family).get(name)):
+        return declared.key
+    return key
 
 
-def _expand_negation(setting: Setting) -> Setting:
+def _expand_negation(setting: Setting, family: str) -> Setting:
     """Rewrites --section.no-key and --no-section.key as --section.key false."""
     name = re.sub(r"(^|\.)no_", r"\1", setting.name, count=1)
-    key = _find_key(name)
+    key = _find_key(name, family)
     if name != setting.name and setting.value == FlagArguments() and key and key.value_type is bool:
         return replace(setting, name=name, value=FlagArguments(["false"]))
     return setting
@@ -220,7 +247,7 @@ def _suggest_key(name: str) -> str:
     sections = section_names()
     if name in sections:
         return " It is a section; `torchtitan config --help` lists the keys."
-    keys = [*KEYS, *registered_keys()]
+    keys = [*KEYS, *registered_keys(), *family_keys()]
     leaf = name.rpartition(".")[2]
     in_another_section = [key for key in keys if key.endswith(f".{leaf}")]
     if len(in_another_section) == 1:

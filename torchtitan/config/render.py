@@ -5,15 +5,19 @@ import json
 import sys
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import tomli_w
 from pydantic_core import PydanticUndefined
 
+from torchtitan.config.family_keys import keys_by_family
 from torchtitan.config.fields import Key, fields_of, keys_of
+from torchtitan.config.manager import import_plugins_of
 from torchtitan.config.parsing import flatten
 from torchtitan.config.schema import KEYS, Config
 from torchtitan.config.upstream import CONVERTED, RENAMED, UNSUPPORTED
+from torchtitan.errors import UserError
 
 # The pages under docs/ that explain each section.
 _GUIDES = {
@@ -93,14 +97,22 @@ def flags_help() -> str:
         lines.append(f"\n[{section}]")
         if section in _GUIDES:
             lines.append(f"  See {', '.join(f'docs/{page}' for page in _GUIDES[section])}.")
-        for key in keys:
-            lines.append(f"  --{key.name} <{key.type_name}>  (default: {_default_text(key)})")
-            lines.append(textwrap.indent(textwrap.fill(key.description, 94), " " * 6))
+        lines += _flag_lines(keys)
+        for family, declared in keys_by_family().items() if section == "model" else ():
+            lines += [f"\n[model] with name = {family}", *_flag_lines(each.key for each in declared.values())]
     return "\n".join(lines)
+
+
+def _flag_lines(keys: Iterable[Key]) -> Iterator[str]:
+    for key in keys:
+        yield f"  --{key.name} <{key.type_name}>  (default: {_default_text(key)})"
+        yield textwrap.indent(textwrap.fill(key.description, 94), " " * 6)
 
 
 def exit_on_help(usage: str, arguments: Sequence[str]) -> None:
     if {"-h", "--help"} & set(arguments):
+        with suppress(UserError):  # a bad flag must not hide the help
+            import_plugins_of([argument for argument in arguments if argument not in ("-h", "--help")])
         print(f"usage: torchtitan {usage} [flags]\n\n{flags_help()}")
         sys.exit(0)
 
@@ -108,6 +120,12 @@ def exit_on_help(usage: str, arguments: Sequence[str]) -> None:
 def json_schema() -> str:
     schema = Config.model_json_schema()
     schema["properties"]["extends"] = {"type": "string", "description": "A file whose values this one overrides."}
+    model = schema["$defs"]["ModelConfig"]
+    model["additionalProperties"] = False
+    for declared in keys_by_family(with_plugins=False).values():
+        for name, each in declared.items():
+            described = each.adapter().json_schema() | {"description": each.key.description}
+            model["properties"][name.removeprefix("model.")] = described
     return json.dumps({"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}, indent=2) + "\n"
 
 
@@ -127,6 +145,8 @@ def reference() -> str:
         for key in keys:
             if key.holds_tables:
                 lines += ["", f"### [[{key.name}]]", *_key_table(keys_of(key.item_type))]
+        for family, declared in keys_by_family(with_plugins=False).items() if section == "model" else ():
+            lines += ["", f"### Keys of {family}", *_key_table(each.key for each in declared.values())]
 
     renamed = RENAMED | {old: new for old, (new, _) in CONVERTED.items()}
     rows = [[f"`{old}`", f"`{new}`"] for old, new in sorted(renamed.items())]

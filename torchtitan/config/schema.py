@@ -6,7 +6,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import AfterValidator, PrivateAttr, model_serializer, model_validator
+from pydantic import AfterValidator, ConfigDict, PrivateAttr, model_serializer, model_validator
 
 from torchtitan.config.fields import Coefficient, Float, Int, Section, Timeout, fields_of, key, key_of, keys_of
 from torchtitan.config.routes import ROUTE_TRAITS
@@ -37,7 +37,11 @@ class JobConfig(Section):
 
 
 class ModelConfig(Section):
-    name: str = key("llama3", "The model family: llama3, mistral, qwen2, qwen3, qwen3_moe, mixtral or your own.")
+    model_config = ConfigDict(extra="allow")  # for the keys that a family declares; see family_keys.py
+
+    name: str = key(
+        "llama3", "The model family: llama3, mistral, qwen2, qwen3, qwen3_moe, mixtral, deepseek_v3 or your own."
+    )
     flavor: str = key(
         "debugmodel",
         "The preset size: debugmodel, a published size such as 8B, or auto to read hf_assets_path's config.json.",
@@ -58,21 +62,43 @@ class ModelConfig(Section):
     vocab_size: Int | None = key(None, "The vocabulary size. For debugmodel, the tokenizer's.", gt=0)
     head_dim: Int | None = key(None, "The size of an attention head. By default, dim / n_heads.", gt=0, le=2**16)
     sliding_window: Int | None = key(None, "Tokens that a query attends to, itself included. 0: all of them.", ge=0)
+    full_attention_layers: list[int] | None = key(None, "Layers, from 0, that ignore sliding_window.")
     norm_eps: Float | None = key(None, "RMSNorm's epsilon.", gt=0)
     rope_theta: Float | None = key(None, "RoPE's base (theta).", gt=0)
-    rope_scaling: Float | None = key(None, "The factor of Llama 3.1's RoPE scaling. 1: no scaling.", ge=1)
+    rope_scaling: Float | None = key(None, "The factor of RoPE scaling, for every rope_type. 1: no scaling.", ge=1)
+    rope_type: Literal["llama3", "yarn", "linear"] | None = key(None, "The kind of RoPE scaling. Unset: llama3.")
+    rope_original_context: Int | None = key(
+        None, "The context length before RoPE scaling. Unset: the folder's, or else 8192. yarn requires one.", gt=0
+    )
+    yarn_beta_fast: Float | None = key(
+        None, "YaRN does not scale channels with more rotations than this in the original context. Unset: 32.", gt=0
+    )
+    yarn_beta_slow: Float | None = key(None, "YaRN fully scales channels with fewer rotations. Unset: 1.", gt=0)
+    yarn_truncate: bool | None = key(None, "Round the ends of YaRN's ramp to whole channels. Unset: true.")
+    yarn_attention_factor: Float | None = key(
+        None, "YaRN's factor for RoPE's cosines and sines. Unset or 0: derived from rope_scaling.", ge=0
+    )
+    yarn_mscale: Float | None = key(None, "YaRN's mscale, as in transformers. 0: none.", ge=0)
+    yarn_mscale_all_dim: Float | None = key(None, "YaRN's mscale_all_dim, as in transformers. 0: none.", ge=0)
     tie_embeddings: bool | None = key(None, "Tie the output projection's weight to the token embedding.")
-    n_experts: Int | None = key(None, "The experts per MoE layer of qwen3_moe or mixtral.", gt=0, le=2**16)
+    n_experts: Int | None = key(None, "The routed experts in each MoE layer.", gt=0, le=2**16)
     n_active_experts: Int | None = key(None, "The number of experts that each token is routed to (top-k).", gt=0)
     expert_hidden_dim: Int | None = key(None, "The hidden size of each expert.", gt=0)
     dense_layers: list[int] | None = key(None, "Layers, from 0, with a dense feed-forward instead of experts.")
-    balance_loss: Coefficient | None = key(None, "The coefficient of the load-balancing loss. Unset: 0.01.", ge=0)
+    balance_loss: Coefficient | None = key(
+        None, "The coefficient of the load-balancing loss. Unset: 0.01, but 0 for deepseek_v3.", ge=0
+    )
     router_z_loss: Coefficient | None = key(
         None, "The coefficient of the router z-loss, each layer's mean of logsumexp(router logits)². Unset: 0.", ge=0
     )
     frozen: list[str] = key([], "Globs over the names of parameters to freeze. They have no optimizer state.")
     converters: list[str] = key([], "Add quantize.linear.float8 for float8 training, which needs the float8 extra.")
     print_after_conversion: bool = key(False, "Log the model's modules after the converters are applied.")
+
+    @property
+    def family_values(self) -> dict[str, Any]:
+        """The values that are set for keys that a family declares, by field name."""
+        return {name: value for name, value in (self.model_extra or {}).items() if value is not None}
 
     @model_serializer(mode="wrap")
     def _omit_default_name(self, serialize: Any) -> Any:
@@ -385,6 +411,9 @@ class CheckpointConfig(Section):
     initial_load_in_hf: bool = key(
         False, "Start from a Hugging Face folder or hub name: initial_load_path, or else model.hf_assets_path."
     )
+    initialize_missing: list[str] = key(
+        [], "Globs over the names of weights that the initial checkpoint or folder may lack. They get initial values."
+    )
     enable_first_step_checkpoint: bool = key(False, "Also save after step 1, to find problems with saving early.")
     create_seed_checkpoint: bool = key(False, "Save the initial weights as step-0, and exit.")
     last_save_model_only: bool = key(
@@ -483,6 +512,8 @@ class Config(Section):
     def sets(self, name: str) -> bool:
         """Whether a key differs from its default."""
         section, _, leaf = name.partition(".")
+        if section == "model" and name not in KEYS:
+            return leaf in self.model.family_values
         key = KEYS.get(name) or key_of(name, fields_of(type(self._registered[section]))[leaf])
         return bool(self.value_of(name) != key.default)
 
@@ -492,7 +523,10 @@ class Config(Section):
         for name, value in values.items():
             section, leaf = name.split(".")
             options = copy.copy(getattr(config, section))
-            object.__setattr__(options, leaf, value)  # sections are frozen
+            if section == "model" and name not in KEYS:  # a family's own key
+                options = options.model_copy(update={leaf: value})
+            else:
+                object.__setattr__(options, leaf, value)  # sections are frozen
             config = config.with_section(section, options)
         return config
 

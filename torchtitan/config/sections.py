@@ -12,8 +12,6 @@ from torchtitan.config.schema import KEYS, Config
 from torchtitan.config.upstream import RENAMED, UPSTREAM_ONLY_KEYS
 from torchtitan.errors import UserError, refuse
 
-_SCALARS = (bool, int, float, str)
-
 
 class RegisteredSection:
     """A plugin's section. Each key is validated separately, so that all of a config's problems are reported at once."""
@@ -31,8 +29,7 @@ class RegisteredSection:
     def _add_key(self, name: str, field: FieldInfo) -> str | None:
         """Returns the reason if the field cannot be a key."""
         key = key_of(name, field)
-        has_text_choices = key.choices and all(isinstance(choice, str) for choice in key.choices)
-        if not (key.value_type in _SCALARS or key.item_type in (int, float, str) or has_text_choices):
+        if not key.is_plain:
             return "should be a bool, int, float or str, a Literal of strings, or a list of numbers or strings"
         if field.is_required():
             return "needs a default"

@@ -16,7 +16,7 @@ from torchtitan.hf.base_model import BASE_FILES
 from torchtitan.models.decoder import EMBEDDING_WEIGHT, OUTPUT_WEIGHT
 from torchtitan.models.hugging_face import HuggingFaceFormat
 from torchtitan.models.registry import architecture, mapping_problems, read_folder
-from torchtitan.models.shape import ADJUSTABLE, Shape
+from torchtitan.models.shape import Shape
 from torchtitan.tokenizers.base import Tokenizer
 from torchtitan.tokenizers.loading import find_tokenizer
 from torchtitan.tokenizers.settings import MODEL_CONFIG_FILE, json_if_present
@@ -72,9 +72,9 @@ def _size_mismatches(model: ModelConfig, shape: Shape, hf_shape: Shape, path: Pa
         if value == hf_value:
             continue
         difference = f"model.{name} is {value}, but {hf_value} in {path}"
-        may_differ = name in ADJUSTABLE or (name == "tie_embeddings" and hf_value)
+        may_differ = shape.change_of(name) == "adjustable" or (name == "tie_embeddings" and hf_value)
         key = "sliding_window" if name == "full_attention_layers" else name
-        if may_differ and getattr(model, key) is not None:
+        if may_differ and any(getattr(model, each, None) is not None for each in (name, key)):
             logger.warning(f"{difference}; yours is used.")
         else:
             yield f'{difference}. Use model.flavor = "auto", with model.hf_assets_path at that folder.'

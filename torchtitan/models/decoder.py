@@ -10,6 +10,7 @@ from torch.distributed.tensor.parallel import ParallelStyle
 from torchtitan.distributed.device import device_name, has_grouped_gemm
 from torchtitan.errors import UserError
 from torchtitan.models.attention import Attend, CausalAttention
+from torchtitan.models.carried import TOKENS, CarriedTensors, Carrying, reads_tokens
 from torchtitan.models.experts import Experts, Router
 from torchtitan.models.families import Family
 from torchtitan.models.head import OutputHead
@@ -48,6 +49,7 @@ class Decoder(nn.Module):
         self.loss_terms = LossTerms()
         self.choice_counts = shape.n_layers, shape.experts_in_a_layer  # the shape of `counts` in end_step
         self.compute_dtype: torch.dtype = torch.float32
+        self.tensor_rank = 0  # which slice of the sequence this rank holds between blocks
         # Called as make_attention(positions, documents, window). Context parallelism and the KV cache replace it.
         self.make_attention: Callable[[Tensor, Tensor | None, int], Attend] = CausalAttention
         # On a pipeline stage, the modules of other stages are None, or missing from `layers`.
@@ -57,6 +59,12 @@ class Decoder(nn.Module):
         self.output: OutputHead | None = OutputHead(shape.dim, shape.vocab_size)
         self.tie_weights()
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Gives the logit transform to the head, also to one that a subclass puts in its place."""
+        super().__setattr__(name, value)
+        if name == "output" and value is not None and type(self).transform_logits is not Decoder.transform_logits:
+            value.transform = self.transform_logits
+
     def forward(
         self,
         x: Tensor,
@@ -64,34 +72,79 @@ class Decoder(nn.Module):
         positions: Tensor | None = None,
         labels: Tensor | None = None,
         documents: Tensor | None = None,
+        tokens: Tensor | None = None,
     ) -> Tensor:
         """Returns the logits [batch, seq, vocab_size], or with `labels` [batch, seq] the loss summed over tokens.
 
-        `x` holds token ids [batch, seq]. Between pipeline stages, the input and the output are hidden states instead.
+        `x` holds token ids [batch, seq]. Between pipeline stages, the input and the output are instead the hidden
+        state and the carried tensors side by side, and a stage whose blocks read the token ids gets them as `tokens`.
         `positions` is [batch, seq] with identical rows, because a pipeline splits it into microbatches together with x.
         `documents` [batch, seq_len] gives the document at each position, and attention stays within a document.
         """
         positions = torch.arange(x.shape[1], device=x.device) if positions is None else positions[0]  # [seq]
         if self.tok_embeddings is not None:
-            x = self.tok_embeddings(x).to(self.compute_dtype)  # [batch, seq, dim]
+            tokens = x
+            x = self.tok_embeddings(tokens).to(self.compute_dtype)  # [batch, seq, dim]
+        if tokens is not None:  # under tensor parallelism, x has only a slice of the positions
+            tokens = tokens.unflatten(1, (-1, x.shape[1]))[:, self.tensor_rank].contiguous()
+        carried = CarriedTensors(self.carried_widths(), x)
+        if self.tok_embeddings is None:
+            x = carried.unpack(x)
+        else:
+            assert tokens is not None
+            x = self.loss_terms.attach(carried.update(self.transform_embeddings(x, tokens)), 0, positions, documents)
+
         windows = [self.shape.window_of(int(layer)) for layer in self.layers]
         attend = {window: self.make_attention(positions, documents, window) for window in set(windows)}
-        rope = rotations(self.shape, positions)
-        for (layer, block), window in zip(self.layers.items(), windows, strict=True):
-            x = self.loss_terms.attach(block(x, rope, attend[window]), int(layer), positions, documents)
+        ropes = [self.shape.rope_of(int(layer)) for layer in self.layers]
+        tables = {rope: self.make_rotations(rope, positions) for rope in set(ropes)}
+        for (layer, block), rope, window in zip(self.layers.items(), ropes, windows, strict=True):
+            output = block(x, tables[rope], attend[window], **carried.arguments_for(block, tokens))
+            x = self.loss_terms.attach(carried.update(output), int(layer), positions, documents)
+
         if self.norm is not None:
-            x = self.norm(x)
-        return x if self.output is None else self.output(x, labels)
+            x = self.norm(self.transform_hidden(x, carried.values))
+        return carried.pack(x) if self.output is None else self.output(x, labels)
 
     # What a subclass implements or overrides.
 
     def make_block(self) -> nn.Module:
-        """Returns a module that is called as block(hidden, rotations, attend), and returns the next hidden state."""
+        """Returns a module that is called as block(hidden, rotations, attend), and returns the next hidden state.
+
+        Its forward may have further parameters: `tokens` for the token ids, and the names of carried tensors.
+        """
         raise NotImplementedError
 
     def make_layer(self, layer: int) -> nn.Module:
         """Override this instead of `make_block` if the blocks differ by layer."""
         return self.make_block()
+
+    def make_rotations(self, rope: Shape, positions: Tensor) -> Tensor:
+        """The RoPE table for the layers whose `shape.rope_of` is `rope`."""
+        return rotations(rope, positions)
+
+    def transform_embeddings(self, x: Tensor, tokens: Tensor) -> Tensor | Carrying:
+        """Maps the embeddings [batch, seq, dim] of the tokens [batch, seq] to the first block's input."""
+        return x
+
+    def transform_hidden(self, x: Tensor, carried: dict[str, Tensor]) -> Tensor:
+        """Maps the last block's output [batch, seq, dim] to the input of the final norm."""
+        return x
+
+    def transform_logits(self, logits: Tensor) -> Tensor:
+        """An elementwise function of float32 logits, such as a soft cap. It cannot use parameters."""
+        return logits
+
+    def carried_widths(self) -> dict[str, int]:
+        """The name and last dimension of each tensor that `carry` passes on. They are zeros until they are set."""
+        return {}
+
+    def module_stages(self) -> dict[str, str]:
+        """For each module that a subclass adds outside the blocks, the module whose pipeline stage it shares.
+
+        That is "tok_embeddings" if `transform_embeddings` uses it, and "norm" if `transform_hidden` does.
+        """
+        return {}
 
     def block_init(self, layer: int, name: str) -> InitialValue:
         """Returns the initial value of a block's parameter or buffer, given its name within the block."""
@@ -119,6 +172,10 @@ class Decoder(nn.Module):
         """Override this as well as `block_tensor_plan` if the blocks differ by layer."""
         return self.block_tensor_plan()
 
+    def tensor_plan(self) -> dict[str, ParallelStyle]:
+        """The plan for the modules that a subclass adds outside the blocks, and optionally for the final norm."""
+        return {}
+
     def end_step(self, counts: Tensor, *, applied: bool) -> dict[str, float]:
         """Is called once after each step, and returns metrics.
 
@@ -131,23 +188,54 @@ class Decoder(nn.Module):
         """Resets the state that `end_step` keeps. Is called when a new run loads only the weights of another run."""
 
     def keep_only(self, module_names: Collection[str]) -> None:
-        """Turns this model into a pipeline stage. Override it to assign parameters outside the usual modules."""
+        """Turns this model into a pipeline stage."""
         all_modules = self.shape.module_names()
+        stages = {name: name for name in ("tok_embeddings", "norm", "output")} | self.module_stages()
         if len(module_names) < len(all_modules) and type(self).keep_only is Decoder.keep_only:
             for name, _ in self.named_parameters():
-                if not name.startswith(tuple(f"{module}." for module in all_modules)):
+                if name.partition(".")[0] not in ("layers", *stages):
                     raise UserError(
                         f"{name} belongs to no pipeline stage. Move it into the embedding, a block or the norm, "
-                        f"or override {type(self).__name__}.keep_only to keep it on one stage."
+                        f"or give it a stage in {type(self).__name__}.module_stages."
                     )
-        for name in ("tok_embeddings", "norm", "output"):
-            if name not in module_names:
+        for name, stage_of in stages.items():
+            if stage_of not in module_names:
                 setattr(self, name, None)
         for index in list(self.layers):
             if f"layers.{index}" not in module_names:
                 del self.layers[index]
 
     # What the rest of the framework asks about the blocks, so that it need not know their modules.
+
+    def declaration_problems(self) -> Iterator[str]:
+        """The mistakes in what the subclass declares. Call it on the whole model."""
+        model = type(self).__name__
+        for name, stage_of in self.module_stages().items():
+            if "." in name or name in ("layers", *self.shape.module_names()) or not hasattr(self, name):
+                yield f"{model}.module_stages has {name!r}, which is not an attribute that the model adds."
+            if stage_of not in self.shape.module_names():
+                yield f'{model}.module_stages puts {name} with {stage_of!r}. Use "tok_embeddings" or "norm".'
+        if TOKENS in self.carried_widths():
+            yield f"{model}.carried_widths has {TOKENS!r}, which is the name of the token ids. Rename it."
+        if self.norm is None and type(self).transform_hidden is not Decoder.transform_hidden:
+            yield f"{model}.transform_hidden runs with the final norm, which is None. Use nn.Identity() instead."
+
+    @property
+    def reads_tokens(self) -> bool:
+        return any(map(reads_tokens, self.layers.values()))
+
+    @property
+    def stage_output_dim(self) -> int:
+        """The last dimension of what one pipeline stage sends to the next."""
+        return self.shape.dim + sum(self.carried_widths().values())
+
+    def weights_with(self, module_name: str) -> list[nn.Parameter]:
+        """The weights of one of `shape.module_names()`, and of the added modules that share its stage."""
+        added = {name for name, stage_of in self.module_stages().items() if stage_of == module_name}
+        of_added = (
+            [weight for name, weight in self.named_parameters() if name.partition(".")[0] in added] if added else []
+        )
+        return [*self.get_submodule(module_name).parameters(), *of_added]
 
     def experts(self) -> dict[str, Experts]:
         modules = self.layers.named_modules(prefix="layers")
@@ -239,12 +327,13 @@ class Decoder(nn.Module):
                     "make it persistent."
                 )
             if name not in persistent or seed is not None:
-                self._initialize(name, buffer, seed or 0)
+                self.initialize_tensor(name, buffer, seed or 0)
         if seed is not None:
             for name, weight in self.named_weights():
-                self._initialize(name, weight, seed)
+                self.initialize_tensor(name, weight, seed)
 
-    def _initialize(self, name: str, tensor: Tensor, seed: int) -> None:
+    def initialize_tensor(self, name: str, tensor: Tensor, seed: int) -> None:
+        """Fills this rank's shard of a weight or buffer with its initial value."""
         value: InitialValue | None = self.initial_value(name)
         if value is None:  # a subclass's method ended without a return statement
             raise self._no_initial_value(name)

@@ -37,7 +37,7 @@ class KeyValueCache:
     """Replaces a model's attention. It relies on each layer attending once in a forward pass, in order."""
 
     def __init__(self) -> None:
-        self.layers: list[Tensor] = []  # each layer's keys and values, [2, 1, capacity, n_kv_heads, head_dim]
+        self.layers: list[list[Tensor]] = []  # each layer's keys and values, [1, capacity, n_kv_heads, size]
 
     def start_pass(self, positions: Tensor, documents: Tensor | None, window: int = 0) -> Attend:
         """Replaces `Decoder.make_attention`."""
@@ -46,20 +46,21 @@ class KeyValueCache:
         self.layer = 0
         return partial(self._attend, window)
 
-    def _attend(self, window: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        new = torch.stack([keys, values])
+    def _attend(self, window: int, queries: Tensor, keys: Tensor, values: Tensor, scale: float | None = None) -> Tensor:
         layer = self.layer
         self.layer += 1
         if self.start == 0:  # the prompt
-            self.layers.append(new)
-            return CausalAttention(torch.arange(self.stop, device=keys.device), None, window)(queries, keys, values)
-        if self.stop > self.layers[layer].shape[2]:
-            self.layers[layer] = self.layers[layer].repeat(1, 1, 2, 1, 1)  # doubling keeps the total copying linear
-        self.layers[layer][:, :, self.start : self.stop] = new
+            self.layers.append([keys, values])
+            attend = CausalAttention(torch.arange(self.stop, device=keys.device), None, window)
+            return attend(queries, keys, values, scale)
+        if self.stop > self.layers[layer][0].shape[1]:  # doubling keeps the total copying linear
+            self.layers[layer] = [cached.repeat(1, 2, 1, 1) for cached in self.layers[layer]]
+        for cached, new in zip(self.layers[layer], (keys, values), strict=True):
+            cached[:, self.start : self.stop] = new
         first = max(0, self.stop - window) if window else 0
-        keys, values = self.layers[layer][:, :, first : self.stop]
+        keys, values = (cached[:, first : self.stop] for cached in self.layers[layer])
         with sdpa_kernel(_DECODING_KERNELS):
-            return attention(queries, keys, values, None)  # even an all-true mask would rule out flash attention
+            return attention(queries, keys, values, None, scale=scale)  # any mask would rule out flash attention
 
 
 @torch.no_grad()
@@ -86,7 +87,8 @@ def generate(
             hidden = model(torch.tensor([new_tokens], device=device), positions=positions[None])  # [1, seq, dim]
         finally:
             model.output, model.make_attention = head, original_attention
-        logits = head(hidden[0, -1]).cpu().masked_fill(is_excluded, -torch.inf)  # [vocab_size]
+        last_hidden = hidden[0, -1, : model.shape.dim]  # any further channels are carried tensors
+        logits = head(last_hidden).cpu().masked_fill(is_excluded, -torch.inf)  # [vocab_size]
         token = int(torch.multinomial(sampling.probabilities(logits), 1, generator=generator))
         yield token
         start += len(new_tokens)

@@ -5,12 +5,13 @@ The head works on chunks of tokens, and computes each chunk's gradients during f
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchtitan.batch import IGNORED_LABEL
 from torchtitan.config.schema import Config
@@ -22,6 +23,7 @@ from torchtitan.utils.plugins import Registry
 
 # Maps the log-sum-exp of each token's logits, the logit of its label, and its label to its loss. All are [tokens].
 TokenLoss = Callable[..., Tensor]
+LogitTransform = Callable[[Tensor], Tensor]  # elementwise, in float32
 OBJECTIVE_TERMS = ("objective", "z_loss")  # the metrics that an Objective can log
 
 _MIXED_PRECISION_ROWS = 16_384  # mixed-precision operations take this many rows at a time, to bound their temporaries
@@ -106,6 +108,7 @@ class OutputHead(Linear):
         self.chunk_tokens = 256
         self.objective = Objective()
         self.loss_terms = LossTerms()
+        self.transform: LogitTransform | None = None  # the model sets its `transform_logits` here, if it has one
         self.vocabulary_shard: VocabularyShard | None = None
         # An upper bound on the labels in one call that are not ignored. With it, the head skips most ignored tokens.
         self.max_target_tokens: int | None = None
@@ -116,11 +119,17 @@ class OutputHead(Linear):
             raise UserError(f"The head has no softmax to replace. {_HOW_TO_CHANGE_THE_LOSS}")
         super().__setattr__(name, value)
 
+    def register_forward_hook(self, hook: Any, **options: Any) -> Any:
+        return super().register_forward_hook(partial(_run_observing_hook, hook), **options)
+
     def compile_loss(self, compiler: Callable[[Any], Any]) -> None:
         self._chunk_loss = compiler(self._chunk_loss)
 
     def forward(self, input: Tensor, labels: Tensor | None = None) -> Tensor:
-        return super().forward(input) if labels is None else self.chunked_loss(input, self.weight, labels)
+        if labels is not None:
+            return self.chunked_loss(input, self.weight, labels)
+        logits = super().forward(input)
+        return logits if self.transform is None else self.transform(logits.float())
 
     def chunked_loss(self, hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
         """The summed loss, from hidden [batch, seq, dim], weight [vocab_size, dim] and labels [batch, seq].
@@ -150,7 +159,9 @@ class OutputHead(Linear):
             for start in range(0, len(rows), self.chunk_tokens):
                 chunk = slice(start, start + self.chunk_tokens)
                 logits = _compute_logits(rows[chunk], cast_weight, out=logits_buffer[: len(rows) - start])
-                chunk_sums, logits_gradient = self._chunk_loss(logits, labels[chunk], objective, self.vocabulary_shard)
+                chunk_sums, logits_gradient = self._chunk_loss(
+                    logits, labels[chunk], objective, self.vocabulary_shard, self.transform
+                )
                 sums += chunk_sums
                 if is_training:
                     torch.mm(logits_gradient, cast_weight, out=rows_gradient[chunk])
@@ -187,14 +198,91 @@ class OutputHead(Linear):
         return (labels == IGNORED_LABEL).byte().argsort(stable=True)[:count]
 
 
+def _run_observing_hook(hook: Callable[..., Any], *arguments: Any) -> Any:
+    """Runs a forward hook of the head, and refuses one that changes the loss, which it would take for the logits."""
+    output = arguments[-1]
+    is_pytorchs = getattr(hook, "__module__", "").startswith("torch.")  # such as FSDP's
+    if is_pytorchs or not isinstance(output, Tensor) or output.ndim:
+        return hook(*arguments)
+    node = output.grad_fn  # an in-place operation replaces it
+    result = hook(*arguments)
+    if (result is not None and result is not output) or output.grad_fn is not node:
+        raise UserError(
+            "A forward hook on the output head changes its output, which in training is the summed loss and not the "
+            f"logits. To scale or cap the logits, override the model's transform_logits. {_HOW_TO_CHANGE_THE_LOSS}"
+        )
+    return result
+
+
+def check_head(head: nn.Module, dim: int, dtype: torch.dtype, objective: Objective) -> None:
+    """Refuses a head on the meta device that would not train on its logit transform and the objective."""
+    transform = getattr(head, "transform", None)
+    if transform is not None:
+        _check_transform_is_elementwise(transform)
+    needs = {"training.loss": objective.loss is not cross_entropy, "training.z_loss": objective.z_loss}
+    needed = [name for name, is_used in (needs | {"transform_logits": transform}).items() if is_used]
+    is_built_in = type(head) is OutputHead and not vars(head).keys() & {"forward", "chunked_loss"}
+    if needed and not is_built_in and not _minimizes_its_objective(head, dim, dtype):
+        raise UserError(
+            f"The output head {type(head).__name__} computes a loss of its own, so it would ignore "
+            f"{' and '.join(needed)}. Subclass OutputHead and return the loss of super().forward, or keep the "
+            "built-in head and override the model's transform_hidden or transform_logits."
+        )
+
+
+def _minimizes_its_objective(head: nn.Module, dim: int, dtype: torch.dtype) -> bool:
+    if not isinstance(head, OutputHead):
+        return False
+    calls = []
+
+    def recording_loss(log_sum_exp: Tensor, label_logit: Tensor, labels: Tensor) -> Tensor:
+        calls.append(True)
+        return log_sum_exp - label_logit
+
+    original, head.objective = head.objective, Objective(recording_loss)
+    with suppress(RuntimeError), torch.enable_grad():  # what the head does with the loss may need real values
+        hidden = torch.empty(1, 2, dim, dtype=dtype, device="meta")
+        head.forward(hidden, torch.empty(1, 2, dtype=torch.long, device="meta"))
+    head.objective = original
+    return bool(calls)
+
+
+def _check_transform_is_elementwise(transform: LogitTransform) -> None:
+    """A chunk holds only some tokens, and under TP only some of the vocabulary. Only the logits get a gradient."""
+    logits = torch.tensor([[3.0, -1.0, 40.0], [0.5, 7.0, -20.0]])
+    cause = ""
+    try:
+        together = transform(logits.clone())
+        one_by_one = torch.cat([transform(logit.view(1, 1).clone()) for logit in logits.flatten()]).view_as(logits)
+        if together.shape == logits.shape and not together.requires_grad and torch.allclose(together, one_by_one):
+            torch.func.vjp(transform, logits.clone())  # fails if it works in place
+            return
+    except (RuntimeError, IndexError) as error:
+        cause = f" On a small test input: {error}"
+    raise UserError(
+        "transform_logits must compute each logit from that logit alone, out of place, and without parameters or "
+        f"buffers. For a learned scale, use transform_hidden.{cause}"
+    )
+
+
 def _chunk_loss(
-    logits: Tensor, labels: Tensor, objective: Objective, shard: VocabularyShard | None
+    logits: Tensor,
+    labels: Tensor,
+    objective: Objective,
+    shard: VocabularyShard | None,
+    transform: LogitTransform | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns a chunk's sums over tokens, and the gradient of its logits [tokens, vocab_size], which it may overwrite.
 
     The sums are [cross-entropy, number of tokens, *objective's terms]. If the vocabulary is sharded, a token is counted
     on the rank that holds its label.
     """
+    dtype, slope = logits.dtype, None
+    if transform is not None:
+        # The transform is elementwise, so this is its derivative. It comes first, as the softmax overwrites the logits.
+        logits, transform_backward = torch.func.vjp(transform, logits.float())  # type: ignore[misc]
+        (slope,) = transform_backward(logits.new_ones(()).expand_as(logits))
+        del transform_backward
     local_labels = labels if shard is None else labels - shard.first_row
     label_columns = local_labels.clamp(0, logits.shape[1] - 1)[:, None]  # [tokens, 1]
     is_local = label_columns[:, 0] == local_labels
@@ -224,9 +312,11 @@ def _chunk_loss(
         gradient += at_label.where(torch.arange(logits.shape[1], device=logits.device) == label_columns, 0)
     else:
         gradient.scatter_add_(1, label_columns, at_label)
+    if slope is not None:
+        gradient.mul_(slope)
 
     logged = torch.stack([log_sum_exp - label_logit, torch.ones_like(log_sum_exp), *terms])  # [2 + terms, tokens]
-    return logged.where(is_local, 0).sum(1), gradient.to(logits.dtype)
+    return logged.where(is_local, 0).sum(1), gradient.to(dtype)
 
 
 def _softmax(logits: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,10 +8,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor.parallel import ParallelStyle
 from torch.utils.checkpoint import checkpoint
 
 from torchtitan.distributed.device import has_float32_output_gemm
+from torchtitan.distributed.shards import to_local_with_partial_grad
 
 
 class Linear(nn.Linear):
@@ -19,17 +22,39 @@ class Linear(nn.Linear):
         super().__init__(in_features, out_features, bias=bias)
 
     def forward(self, input: Tensor) -> Tensor:
-        bias = None if self.bias is None else self.bias.to(input.dtype)
-        return F.linear(input, self.weight.to(input.dtype), bias)
+        bias = None if self.bias is None else weight_for(input, self.bias)
+        return F.linear(input, weight_for(input, self.weight), bias)
 
 
 class RMSNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
-        weight = self.weight.to(x.dtype)
+        weight = weight_for(x, self.weight)
         # torch.compile and DTensor work best with the built-in operation.
         if x.is_cpu and x.dtype == torch.float32 and not (torch.compiler.is_compiling() or isinstance(x, DTensor)):
             return _MemoryEfficientRMSNorm.apply(x, weight, self.eps)
         return F.rms_norm(x, self.normalized_shape, weight, self.eps)
+
+
+class Replicated(ParallelStyle):
+    """Replicates all parameters within a module that have no style yet. Its inputs and outputs stay as they are.
+
+    Read such a parameter through `weight_for`, which makes it a plain tensor where the input is one.
+    """
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        for owner in module.modules():
+            for name, weight in owner.named_parameters(recurse=False):
+                if not isinstance(weight, DTensor):
+                    setattr(owner, name, nn.Parameter(DTensor.from_local(weight.detach(), device_mesh, [Replicate()])))
+        return module
+
+
+def weight_for(x: Tensor, weight: Tensor) -> Tensor:
+    """The weight as an operand for `x`: in its dtype and, under tensor parallelism, a plain tensor if `x` is one.
+
+    Each rank then applies the weight to its own positions or heads, and the gradients are summed over the ranks.
+    """
+    return (weight if isinstance(x, DTensor) else to_local_with_partial_grad(weight)).to(x.dtype)
 
 
 def swiglu(gate: Tensor, up: Tensor, down: nn.Module) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchtitan.batch import PADDING
 from torchtitan.errors import UserError
+from torchtitan.models.carried import Carrying
 
 
 class BlockOutput(NamedTuple):
@@ -23,11 +24,13 @@ class BlockOutput(NamedTuple):
     choices: Tensor | None = None  # [batch, seq, k] expert indices, which are counted for Decoder.end_step
 
 
-def add_loss(output: Tensor | BlockOutput, name: str, per_token: Tensor, coefficient: float) -> BlockOutput:
+def add_loss(output: Tensor | BlockOutput | Carrying, name: str, per_token: Tensor, coefficient: float) -> Any:
     """Return this from a block to add coefficient × per_token to the loss. `loss_term_names` must list `name`.
 
     `per_token` is [batch, seq], with the same positions as the block's output, so that each token counts once.
     """
+    if isinstance(output, Carrying):
+        return Carrying(add_loss(output.output, name, per_token, coefficient), output.carried)
     hidden, terms, choices = output if isinstance(output, BlockOutput) else BlockOutput(output, {})
     if per_token.shape != hidden.shape[:2]:
         raise UserError(

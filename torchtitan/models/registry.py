@@ -1,5 +1,6 @@
 """Finds a model's family and sizes from a config, a checkpoint or a Hugging Face folder. Imports no torch."""
 
+import pkgutil
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -39,6 +40,15 @@ def register_model(name: str, build: Callable[[Shape], "Decoder"], flavors: Mapp
         logger.warning(f"The registered model {name} takes the place of the built-in one.")
 
 
+def model_classes() -> dict[str, tuple[Any, Mapping[str, Mapping[str, Any]]]]:
+    """The `build` and the `flavors` that each family was registered with, by its name. This imports torch."""
+    classes = {}
+    for name, family in FAMILIES.items():
+        build = family.model_class
+        classes[name] = pkgutil.resolve_name(build) if isinstance(build, str) else build, family.flavors
+    return classes
+
+
 def is_registered(name: str) -> bool:
     """Whether the family comes from a plugin."""
     return name in FAMILIES and not FAMILIES.is_built_in(name)
@@ -62,6 +72,8 @@ def resolve_family(model: ModelConfig) -> tuple[str, Mapping[str, Any]]:
                 f"Set model.name to {name}, or leave it out."
             )
         return name, sizes
+    if reason := architecture(model.name).refused_flavors.get(model.flavor):
+        raise UserError(f"{model.name} has no flavor {model.flavor}. {reason}")
     if model.flavor not in flavors:
         hint = did_you_mean(model.flavor, flavors)
         raise UserError(f"model.flavor takes {', '.join(flavors)} or auto, not {model.flavor!r}.{hint}")

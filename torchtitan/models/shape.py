@@ -1,15 +1,23 @@
 """A model's sizes, which transformers calls its config. Imports no torch."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, fields
-from typing import Any
+from dataclasses import KW_ONLY, asdict, dataclass, field, fields
+from typing import Any, Literal, get_args
 
+from pydantic import ValidationError
+
+from torchtitan.config.family_keys import keys_of_shape
 from torchtitan.config.schema import ModelConfig
 from torchtitan.errors import UserError, nearest_values
 
-# No weight's size depends on these fields, so trained weights can be fine-tuned with other values.
-ADJUSTABLE = ("rope_theta", "rope_scaling", "norm_eps", "sliding_window", "full_attention_layers", "n_active_experts")
-# These fields affect the training loss but not the logits, so they may change at any time.
+# When a field may differ from the value that the weights were trained with. "adjustable": in a new run that starts from
+# them, as no weight's size depends on it. "training_only": at any time, as it affects the loss but not the logits.
+Change = Literal["never", "adjustable", "training_only"]
+
+_YARN_KEYS = tuple(name for name in ModelConfig.model_fields if name.startswith("yarn_"))
+_ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_type", "rope_original_context", *_YARN_KEYS)
+# These go by name, so that they hold for a family that declares the field again to give it another default.
+_ADJUSTABLE = (*_ROPE_KEYS, "norm_eps", "sliding_window", "full_attention_layers", "n_active_experts")
 _TRAINING_ONLY = ("balance_loss", "router_z_loss")
 _EXPERT_KEYS = ("n_experts", "n_active_experts", "expert_hidden_dim", "dense_layers", *_TRAINING_ONLY)
 _MAX_TENSOR_BYTES = 2**63
@@ -20,9 +28,19 @@ LOW_FREQUENCY_FACTOR = 1.0
 HIGH_FREQUENCY_FACTOR = 4.0
 
 
+def model_key(default: Any, description: str, *, change: Change = "never", **constraints: Any) -> Any:
+    """Declares a field of a shape with its help text. `constraints` are pydantic's, such as gt=0."""
+    if change not in get_args(Change):
+        raise UserError(f"model_key: change takes {', '.join(get_args(Change))}, not {change!r}.")
+    return field(default=default, metadata={"description": description, "change": change, **constraints})
+
+
 @dataclass(frozen=True)
 class Shape:
-    """The sizes of a dense model, with Llama 3's defaults. Subclass it for other defaults, sizes or FLOPs."""
+    """The sizes of a dense model, with Llama 3's defaults. Subclass it for other defaults, sizes or FLOPs.
+
+    Every field, a subclass's too, is the config key model.FIELD.
+    """
 
     dim: int
     n_layers: int
@@ -37,13 +55,36 @@ class Shape:
     head_dim: int = 0  # 0 means dim / n_heads
     sliding_window: int = 0  # how many positions a token attends to, including its own; 0 means all
     full_attention_layers: tuple[int, ...] = ()  # the layers that ignore sliding_window
+    _: KW_ONLY  # a subclass's fields keep their positions
+    rope_type: str = "llama3"
+    rope_original_context: int = 0  # 0 means ORIGINAL_CONTEXT, which only llama3 allows
+    yarn_beta_fast: float = 32.0
+    yarn_beta_slow: float = 1.0
+    yarn_truncate: bool = True
+    yarn_attention_factor: float = 0.0  # for this and the next two, 0 means not given
+    yarn_mscale: float = 0.0
+    yarn_mscale_all_dim: float = 0.0
 
     def __post_init__(self) -> None:
         if not self.head_dim and self.dim % self.n_heads == 0:
             object.__setattr__(self, "head_dim", self.dim // self.n_heads)
-        for field in fields(self):  # a manifest's JSON has lists, and a shape must be hashable
-            if isinstance(value := getattr(self, field.name), list):
-                object.__setattr__(self, field.name, tuple(value))
+        for each in fields(self):  # a manifest's JSON has lists, and a shape must be hashable
+            if isinstance(value := getattr(self, each.name), list):
+                object.__setattr__(self, each.name, tuple(value))
+
+    @property
+    def rotary_dim(self) -> int:
+        """The number of channels of a query or key head that RoPE rotates."""
+        return self.head_dim
+
+    @property
+    def value_head_dim(self) -> int:
+        """The size of a value head. `head_dim` is that of a query or key head."""
+        return self.head_dim
+
+    def rope_of(self, layer: int) -> "Shape":
+        """The shape whose RoPE fields apply to the layer. Override it with `dataclasses.replace(self, ...)`."""
+        return self
 
     def window_of(self, layer: int) -> int:
         """The layer's sliding window, or 0 for full attention."""
@@ -55,7 +96,20 @@ class Shape:
 
     def defining_values(self) -> dict[str, Any]:
         """The fields that the model's logits depend on."""
-        return {name: value for name, value in asdict(self).items() if name not in _TRAINING_ONLY}
+        values = {name: value for name, value in asdict(self).items() if self.change_of(name) != "training_only"}
+        if self.rope_type == "llama3":
+            values["rope_original_context"] = self.rope_original_context or ORIGINAL_CONTEXT
+        return values
+
+    @classmethod
+    def change_of(cls, name: str) -> Change:
+        """When the field may differ from the value that the weights were trained with."""
+        if name in _ADJUSTABLE:
+            return "adjustable"
+        if name in _TRAINING_ONLY:
+            return "training_only"
+        declarations = (getattr(base, "__dataclass_fields__", {}).get(name) for base in cls.__mro__)
+        return next((each.metadata["change"] for each in declarations if each and "change" in each.metadata), "never")
 
     @property
     def experts_in_a_layer(self) -> int:
@@ -71,7 +125,7 @@ class Shape:
         embedding_only = 0 if self.tie_embeddings else self.vocab_size * self.dim  # a lookup is not a matmul
         matmul_flops = 6 * (self.active_parameters(parameters) - embedding_only)
         attended_keys = sum(min(self.window_of(layer) or seq_len, seq_len) for layer in range(self.n_layers))
-        return matmul_flops + 12 * self.n_heads * self.head_dim * attended_keys
+        return matmul_flops + 6 * self.n_heads * (self.head_dim + self.value_head_dim) * attended_keys
 
     def describe(self, parameters: int) -> str:
         """The sizes, for the log."""
@@ -89,7 +143,14 @@ class Shape:
 
     def notices(self, model: ModelConfig) -> Iterator[str]:
         """Warnings about these sizes, for example about a config key that has no effect with them."""
-        yield from ()
+        yarn_keys = [f"model.{name}" for name in _YARN_KEYS if getattr(model, name) is not None]
+        if yarn_keys and self.rope_type != "yarn":
+            yield f"No effect without model.rope_type = yarn: {', '.join(yarn_keys)}."
+        scaling_keys = [f"model.{name}" for name in ("rope_type", "rope_original_context") if getattr(model, name)]
+        if scaling_keys and self.rope_scaling == 1:
+            yield f"No effect without a model.rope_scaling above 1: {', '.join(scaling_keys)}."
+        if model.full_attention_layers and not self.sliding_window:
+            yield "No effect without model.sliding_window: model.full_attention_layers."
 
     def problems(self) -> Iterator[str]:
         """The reasons why no model can be built with these sizes."""
@@ -112,6 +173,13 @@ class Shape:
                 f"model.n_kv_heads = {self.n_kv_heads} must divide the {self.n_heads} heads. "
                 + nearest_values(self.n_kv_heads, lambda heads: self.n_heads % heads == 0)
             )
+        if self.rope_type == "yarn":
+            if not self.rope_original_context:
+                yield "model.rope_type = yarn needs model.rope_original_context, the length before scaling."
+            if self.yarn_beta_fast < self.yarn_beta_slow:
+                yield "model.yarn_beta_fast must be at least model.yarn_beta_slow."
+            if self.rope_theta <= 1:
+                yield "model.rope_type = yarn needs a model.rope_theta above 1."
 
 
 @dataclass(frozen=True)
@@ -124,7 +192,7 @@ class SparseShape(Shape):
     n_active_experts: int = 2  # the k of top-k routing
     expert_hidden_dim: int = 0  # 0 means ffn_hidden_dim
     dense_layers: tuple[int, ...] = ()  # the layers with one feed-forward of ffn_hidden_dim instead of experts
-    normalize_top_k: bool = True  # whether the weights of a token's k experts are scaled to add up to 1
+    normalize_top_k: bool = model_key(True, "Scale the weights of a token's k experts to add up to 1.")
     balance_loss: float = 0.01  # the coefficient of the load-balancing loss
     router_z_loss: float = 0.0  # the coefficient of the router's z-loss
 
@@ -152,6 +220,7 @@ class SparseShape(Shape):
         return f"{experts} in {len(self.sparse_layers)} layers, {super().describe_feed_forward()} in the others"
 
     def notices(self, model: ModelConfig) -> Iterator[str]:
+        yield from super().notices(model)
         if model.ffn_hidden_dim not in (None, self.expert_hidden_dim) and not self.dense_layers:
             yield (
                 "No effect without model.dense_layers: model.ffn_hidden_dim. "
@@ -180,19 +249,41 @@ def complete_shape(
     flavor: Mapping[str, Any], model: ModelConfig, tokenizer_size: int | None, shape_type: type[Shape] = Shape
 ) -> Shape:
     """Overrides a flavor's sizes with those that the config sets, and derives the sizes that neither gives."""
-    configured = {field.name: getattr(model, field.name, None) for field in fields(shape_type)}
+    configured = {each.name: getattr(model, each.name, None) for each in fields(shape_type)}
     if unknown := sorted(flavor.keys() - configured.keys()):
         raise UserError(f"The flavor {model.flavor} has {unknown[0]}, which the model's `shape_type` has no field for.")
     for key in _EXPERT_KEYS:
         if key not in configured and getattr(model, key) is not None:
-            raise UserError(f"model.{key} is set, but {model.name} has no experts. Only qwen3_moe and mixtral do.")
+            raise UserError(f"model.{key} is set, but {model.name} has no experts.")
+    configured |= _family_values(model, shape_type)
     sizes = {**flavor, **{name: value for name, value in configured.items() if value is not None}}
     sizes.setdefault("n_kv_heads", sizes["n_heads"])
     sizes.setdefault("ffn_hidden_dim", _round_up(8 * sizes["dim"] // 3, multiple=256))
     sizes.setdefault("vocab_size", tokenizer_size)
     if sizes["vocab_size"] is None:
         raise UserError(f"There is no tokenizer to give {model.flavor} a vocabulary. Set model.vocab_size.")
+    for layer in model.full_attention_layers or ():
+        if not 0 <= layer < sizes["n_layers"]:
+            raise UserError(
+                f"model.full_attention_layers has {layer}, but the layers are 0 to {sizes['n_layers'] - 1}."
+            )
     return shape_type(**sizes)
+
+
+def _family_values(model: ModelConfig, shape_type: type[Shape]) -> dict[str, Any]:
+    """Checks the keys that a family declares. When the config was parsed, the family may not have been known."""
+    values = {}
+    for name, value in model.family_values.items():
+        key = keys_of_shape(shape_type).get(f"model.{name}")
+        if key is None:
+            raise UserError(f"model.{name} is set, but it is not a key of {model.name}.")
+        try:
+            values[name] = key.validate(value)
+        except ValidationError as error:
+            raise UserError(
+                f"model.{name} = {value!r} does not suit {model.name}: {error.errors()[0]['msg']}."
+            ) from None
+    return values
 
 
 def _round_up(value: int, multiple: int) -> int:

@@ -83,8 +83,8 @@ def apply_activation_checkpointing(part: Decoder, config: ActivationCheckpointCo
 
 
 def _checkpointed(forward: Callable[..., Tensor], options: dict[str, Any]) -> Callable[..., Tensor]:
-    def checkpointed_forward(x: Tensor, *rest: Any) -> Tensor:
-        return checkpoint(lambda hidden: forward(hidden, *rest), x, use_reentrant=False, **options)
+    def checkpointed_forward(x: Tensor, *rest: Any, **named: Tensor) -> Tensor:
+        return checkpoint(lambda hidden: forward(hidden, *rest, **named), x, use_reentrant=False, **options)
 
     return checkpointed_forward
 

@@ -71,12 +71,19 @@ class _AllGatherAttention:
         self.mesh = mesh
         self.mask = mask
 
-    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        # Stacked so that one all-gather carries both: [2, batch, seq / cp, kv_heads, head_dim].
-        pair = DTensor.from_local(torch.stack([keys, values]), self.mesh, [Shard(1 + _SEQ_DIM)])
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float | None = None) -> Tensor:
+        # One all-gather carries both: [2, batch, seq / cp, kv_heads, head_dim], or side by side if their sizes differ.
+        if keys.shape == values.shape:
+            keys, values = self._all_gather(torch.stack([keys, values]), 1 + _SEQ_DIM)
+        else:
+            sizes = [keys.shape[-1], values.shape[-1]]
+            keys, values = self._all_gather(torch.cat([keys, values], dim=-1), _SEQ_DIM).split(sizes, dim=-1)
+        return attention(queries, keys, values, self.mask, scale=scale)
+
+    def _all_gather(self, tensor: Tensor, dim: int) -> Tensor:
         # Partial makes backward a reduce-scatter. Not full_tensor, whose grad_placements torch 2.11 cannot compile.
-        keys, values = pair.redistribute(placements=[Replicate()]).to_local(grad_placements=[Partial()])
-        return attention(queries, keys, values, self.mask)
+        gathered = DTensor.from_local(tensor, self.mesh, [Shard(dim)]).redistribute(placements=[Replicate()])
+        return gathered.to_local(grad_placements=[Partial()])
 
 
 class _UlyssesAttention:
@@ -87,13 +94,14 @@ class _UlyssesAttention:
         self.ranks = group.size()
         self.attend = attend
 
-    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float | None = None) -> Tensor:
         repeats = self.ranks // math.gcd(self.ranks, keys.shape[_HEAD_DIM])
         if repeats > 1:  # so that the ranks can divide the key-value heads
             keys = keys.repeat_interleave(repeats, dim=_HEAD_DIM)
             values = values.repeat_interleave(repeats, dim=_HEAD_DIM)
         # Each is [batch, seq, heads / cp, head_dim] in between.
-        output = self.attend(*(self._exchange(tensor, _HEAD_DIM, _SEQ_DIM) for tensor in (queries, keys, values)))
+        queries, keys, values = (self._exchange(tensor, _HEAD_DIM, _SEQ_DIM) for tensor in (queries, keys, values))
+        output = self.attend(queries, keys, values, scale)
         return self._exchange(output, _SEQ_DIM, _HEAD_DIM)
 
     def _exchange(self, tensor: Tensor, scatter_dim: int, gather_dim: int) -> Tensor:

@@ -131,10 +131,9 @@ class Executor(ABC):
 
 
 def reduce_partial_gradient(parameter: nn.Parameter) -> None:
-    """Sums a gradient that covers only this rank's positions, as a norm's does under TP when there is no FSDP."""
+    """Gives a gradient its weight's placements under TP when there is no FSDP. A norm's is a partial sum until then."""
     gradient = parameter.grad
-    if isinstance(gradient, DTensor) and any(placement.is_partial() for placement in gradient.placements):
-        assert isinstance(parameter, DTensor)
+    if isinstance(gradient, DTensor) and isinstance(parameter, DTensor) and gradient.placements != parameter.placements:
         with torch.no_grad():
             parameter.grad = gradient.redistribute(placements=parameter.placements)
 

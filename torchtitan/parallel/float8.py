@@ -9,6 +9,7 @@ from torchtitan._compat.compiler import keep_precision_casts
 from torchtitan.config.schema import Config
 from torchtitan.errors import UserError
 from torchtitan.models.decoder import Decoder
+from torchtitan.models.layers import Linear
 from torchtitan.utils.log import logger
 
 
@@ -34,6 +35,12 @@ def apply_float8(model: Decoder, config: Config, device: torch.device) -> None:
             return False
         if not isinstance(module, nn.Linear) or module.in_features % multiple or module.out_features % multiple:
             return False
+        has_own_weights = any(leaf not in ("weight", "bias") for leaf, _ in module.named_parameters())
+        if has_own_weights or type(module).forward not in (nn.Linear.forward, Linear.forward):
+            raise UserError(
+                f"float8 would replace {name}, and so lose {type(module).__name__}'s own forward or weights. "
+                "Add it to quantize.linear.float8.filter_fqns."
+            )
         converted.append(name)
         return True
 

@@ -92,4 +92,4 @@ def _move_hooks_around_block(inner: nn.Module, block: nn.Module) -> None:
     must therefore use the submodule through another method than `forward`.
     """
     inner.forward = block.forward
-    block.forward = lambda *inputs: inner(*inputs)
+    block.forward = lambda *inputs, **named: inner(*inputs, **named)

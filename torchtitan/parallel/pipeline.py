@@ -98,10 +98,17 @@ class PipelineExecutor(Executor):
         return pipelining.named_schedule(self.stages.schedule, stages, layout.microbatches, **options)
 
     def _empty_hidden(self, batch_size: int, seq_len: int, device: torch.device | str) -> Tensor:
-        """What one stage sends to the next: [batch, seq_len / (cp × tp), dim]."""
+        """What one stage sends to the next: [batch, seq_len / (cp × tp), dim + the carried tensors' widths]."""
         layout, part = self.world.layout, self.parts[0]
         local_length = seq_len // (layout.context * layout.tensor)
-        return torch.empty(batch_size, local_length, part.shape.dim, dtype=part.compute_dtype, device=device)
+        return torch.empty(batch_size, local_length, part.stage_output_dim, dtype=part.compute_dtype, device=device)
+
+    def _model_inputs(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        """Every rank has the batch, so the token ids need not travel from stage to stage."""
+        tokens, kwargs = super()._model_inputs(batch)
+        if any(part.reads_tokens for part in self.parts):
+            kwargs["tokens"] = tokens
+        return tokens, kwargs
 
     def _accumulate(self, batch: Batch, loss_scale: Tensor, on_final: OnFinal | None) -> Tensor:
         self._loss_scale = loss_scale
