@@ -19,6 +19,8 @@ _INTERVAL_TYPE = "checkpoint.interval_type"
 _MICROBATCH_SIZE = "parallelism.pipeline_parallel_microbatch_size"
 _SCHEDULE = "parallelism.pipeline_parallel_schedule"
 _FLOAT8 = "quantize.linear.float8"
+# Upstream reads these only with a converter that model.converters refuses, so no value of theirs has an effect.
+_GROUPED_MM_FQNS = ("quantize.grouped_mm.float8.fqns", "quantize.grouped_mm.mx.fqns")
 _NEVER = 2**62  # a checkpoint interval that no run reaches
 
 # For each unsupported feature: its keys, each with the values that are accepted because they have no effect.
@@ -29,11 +31,10 @@ _UNSUPPORTED_FEATURES: dict[str, dict[str, tuple[Any, ...]]] = {
         "parallelism.pipeline_parallel_expert_parallel_overlap": (True, False),
         "debug.moe_force_load_balance": (False,),
     },
-    "quantized experts": {
-        "quantize.grouped_mm.float8.fqns": ([],),
-        "quantize.grouped_mm.mx.fqns": ([],),
-        "quantize.grouped_mm.mx.recipe_name": ("mxfp8",),
-    },
+    "quantized experts": {"quantize.grouped_mm.mx.recipe_name": ("mxfp8",)},
+    "quantized experts; other lists give a warning, as only a converter would use them": dict.fromkeys(
+        _GROUPED_MM_FQNS, ([],)
+    ),
     "torchft; restart with torchrun and resume from a checkpoint": {
         "fault_tolerance.enable": (False,),
         "fault_tolerance.process_group": ("gloo",),
@@ -150,6 +151,7 @@ class Translator:
 
     def __init__(self) -> None:
         self.translated: dict[str, Any] = {}
+        self.ignored: list[str] = []
 
     def translate(self, setting: Setting, key: Key) -> tuple[str, Any]:
         """Returns the current name and the typed value of a setting, whether or not it uses an old spelling."""
@@ -185,7 +187,9 @@ class Translator:
             del settings[name]
 
         implied: dict[str, Any] = {}
-        if name in UNSUPPORTED:
+        if name in _GROUPED_MM_FQNS and value and isinstance(value, list):
+            self.ignored.append(setting.name)
+        elif name in UNSUPPORTED:
             feature, accepted = UNSUPPORTED[name]
             if value not in accepted:
                 raise ValueError(f"can only be {accepted[0]!r}, not {value!r}: there is no support for {feature}")
@@ -207,10 +211,11 @@ class Translator:
             settings.update({key: replace(setting, value=new) for key, new in implied.items()})
 
     def notices(self) -> list[str]:
-        if not self.translated:
-            return []
-        changes = ", ".join(f"{old} → {new}" for old, new in self.translated.items())
-        return [f"Older names were translated: {changes}. `torchtitan config` prints the current form."]
+        notices = [f"{name} has no effect: the experts are not quantized." for name in self.ignored]
+        if self.translated:
+            changes = ", ".join(f"{old} → {new}" for old, new in self.translated.items())
+            notices.append(f"Older names were translated: {changes}. `torchtitan config` prints the current form.")
+        return notices
 
 
 def _value_in(settings: dict[str, Setting], name: str) -> Any:

@@ -67,7 +67,7 @@ def test_keys_that_changed_meaning_are_converted(flags, name, value):
         "--float8.scaling_type_input delayed",
         "--memory_estimation.enabled",
         "--model.converters mx",
-        "--quantize.moe.float8.fqns experts",
+        "--model.converters quantize.grouped_mm.float8",
         "--comm.mode local_tensor",
         "--experimental.pipeline_parallel_microbatches 3",
     ],
@@ -75,6 +75,11 @@ def test_keys_that_changed_meaning_are_converted(flags, name, value):
 def test_an_unsupported_feature_is_refused_by_name(flags):
     with pytest.raises(UserError, match=flags.split()[0][2:]):
         load_config(flags.split())
+
+
+def test_experts_that_no_converter_would_quantize_are_accepted_with_a_notice():
+    config, notices = resolve(["--quantize.grouped_mm.float8.fqns", "experts"])
+    assert to_table(config) == to_table(load_config()) and "float8.fqns has no effect" in notices[0]
 
 
 def test_a_microbatch_count_and_size_override_or_contradict_each_other(tmp_path):

@@ -65,7 +65,11 @@ assert "torch" not in sys.modules
 
 @pytest.mark.parametrize(
     ("name", "flavor", "count"),
-    [("qwen3", "0.6B", 596_049_920), ("qwen3", "8B", 8_190_735_360), ("mistral", "7B", 7_241_732_096)],
+    [
+        *(("qwen3", "0.6B", 596_049_920), ("qwen3", "1.7B", 1_720_574_976), ("qwen3", "4B", 4_022_468_096)),
+        *(("qwen3", "8B", 8_190_735_360), ("qwen3", "14B", 14_768_307_200), ("qwen3", "32B", 32_762_123_264)),
+        ("mistral", "7B", 7_241_732_096),
+    ],
 )
 def test_flavors_have_their_published_sizes_here_and_in_transformers(name, flavor, count):
     shape = Run(configured(name=name, flavor=flavor)).shape

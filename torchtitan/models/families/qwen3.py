@@ -10,7 +10,18 @@ _QWEN_3 = {"n_kv_heads": 8, "head_dim": 128, "vocab_size": 151_936}
 FLAVORS: dict[str, dict[str, Any]] = {
     "debugmodel": {"dim": 256, "n_layers": 6, "n_heads": 16, "head_dim": 32},
     "0.6B": {**_QWEN_3, "dim": 1024, "n_layers": 28, "n_heads": 16, "ffn_hidden_dim": 3072, "tie_embeddings": True},
+    "1.7B": {**_QWEN_3, "dim": 2048, "n_layers": 28, "n_heads": 16, "ffn_hidden_dim": 6144, "tie_embeddings": True},
+    "4B": {**_QWEN_3, "dim": 2560, "n_layers": 36, "n_heads": 32, "ffn_hidden_dim": 9728, "tie_embeddings": True},
     "8B": {**_QWEN_3, "dim": 4096, "n_layers": 36, "n_heads": 32, "ffn_hidden_dim": 12_288},
+    "14B": {**_QWEN_3, "dim": 5120, "n_layers": 40, "n_heads": 40, "ffn_hidden_dim": 17_408},
+    "32B": {**_QWEN_3, "dim": 5120, "n_layers": 64, "n_heads": 64, "ffn_hidden_dim": 25_600},
+}
+_REFUSED_FLAVORS = {
+    "debugmodel_moe": (
+        "Qwen3 with experts is a family of its own here. The nearest model is model.name = qwen3_moe with the flavor "
+        "debugmodel, whose sizes differ from upstream's, and which balances its experts with model.balance_loss."
+    ),
+    "30B-A3B": "Qwen3 with experts is a family of its own here. Set model.name = qwen3_moe.",
 }
 
 
@@ -26,4 +37,4 @@ class Qwen3Format(QwenFormat):
         return 40_960
 
 
-FAMILY = Family("torchtitan.models.transformer:Qwen3", FLAVORS, QwenShape, Qwen3Format)
+FAMILY = Family("torchtitan.models.transformer:Qwen3", FLAVORS, QwenShape, Qwen3Format, _REFUSED_FLAVORS)
