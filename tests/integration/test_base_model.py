@@ -180,8 +180,7 @@ def test_rope_is_read_from_the_key_that_transformers_obeys(tmp_path):
     theirs, ours = AutoConfig.from_pretrained(tmp_path).rope_parameters, read_folder(tmp_path)[1]
     assert (ours["rope_scaling"], ours["rope_theta"]) == (theirs["factor"], theirs["rope_theta"])
     write_base(tmp_path, rope_scaling=SCALED, max_position_embeddings=131072, original_max_position_embeddings=4096)
-    with pytest.raises(UserError, match="original_max_position_embeddings = 4096"):
-        read_folder(tmp_path)
+    assert read_folder(tmp_path)[1]["rope_original_context"] == 4096
 
 
 def test_an_untied_head_and_an_unknown_tokenizer_class_are_not_ignored(jobs, tmp_path):

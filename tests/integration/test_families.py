@@ -28,6 +28,8 @@ FAMILIES = {
     "qwen2": {"model_type": "qwen2", "hidden_size": 64, "max_window_layers": 1, **WINDOW},
     "qwen3": {"model_type": "qwen3", "head_dim": 20, "tie_word_embeddings": True, **WINDOW}
     | {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]},
+    "qwen3_yarn": {"model_type": "qwen3", "head_dim": 20}
+    | {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}},
     "qwen3_moe": {"model_type": "qwen3_moe", "head_dim": 20, "mlp_only_layers": [1], **WINDOW}
     | {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 18, "norm_topk_prob": False},
     "mixtral": {"model_type": "mixtral", "num_local_experts": 12, "intermediate_size": 19, "sliding_window": 7}
@@ -56,6 +58,8 @@ FULL = [
     ("qwen2", "pp=2 ZBVZeroBubble"),
     ("qwen2", "fsdp=2 ac-op masked"),
     ("qwen3", "fsdp=2 tp=2 compile early"),
+    ("qwen3_yarn", ""),
+    ("qwen3_yarn", "cp=2 early"),
     ("qwen3_moe", ""),
     ("mixtral", "pp=2 tp=2 ep=2 early"),
 ]

@@ -45,7 +45,9 @@ def test_the_recipes_do_what_they_say(tmp_path):
     assert column("long", "loss")[1] < column("lr-1e-2", "loss")[1] - 1
 
     exports = (tmp_path / "my_model", runs / "continued/checkpoint/step-20")
-    assert [json.loads((folder / "config.json").read_text())["rope_theta"] for folder in exports] == [2e6, 2e6]
+    for folder in exports:
+        scaling = json.loads((folder / "config.json").read_text())["rope_scaling"]
+        assert (scaling["rope_type"], scaling["factor"], scaling["original_max_position_embeddings"]) == ("yarn", 4, 64)
     assert "Loaded the weights of my_model" in output
     assert re.search(r"^It is \d+\.$", output, re.MULTILINE)
 

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from torchtitan.errors import UserError, refuse
-from torchtitan.models.shape import HIGH_FREQUENCY_FACTOR, LOW_FREQUENCY_FACTOR, ORIGINAL_CONTEXT, Shape, SparseShape
+from torchtitan.models.hugging_face_rope import read_rope, rope_parameters, write_rope
+from torchtitan.models.shape import Shape, SparseShape
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,11 +25,6 @@ _SIZE_KEYS = {
     "n_kv_heads": "num_key_value_heads",
     "ffn_hidden_dim": "intermediate_size",
     "vocab_size": "vocab_size",
-}
-_LLAMA_3_ROPE = {
-    "low_freq_factor": LOW_FREQUENCY_FACTOR,
-    "high_freq_factor": HIGH_FREQUENCY_FACTOR,
-    "original_max_position_embeddings": ORIGINAL_CONTEXT,
 }
 _MAX_LAYERS = 10_000  # the same limit as for model.n_layers
 _MAX_EXPERTS = 2**16  # the same limit as for model.n_experts
@@ -126,21 +122,11 @@ class HuggingFaceFormat:
         """Returns the fields of a Shape. `stated` is the content of the config.json at `path`."""
         config = cls.with_defaults(stated)
         config.setdefault("num_key_value_heads", config.get("num_attention_heads"))
-        rope = _rope_parameters(config)
-        if not isinstance(rope, dict):
-            raise UserError(f"{path}: rope_scaling must be an object.")
-        rope_type: Any = rope.get("rope_type", rope.get("type", "default"))
-        if rope_type == "llama3":
-            key = "original_max_position_embeddings"
-            rope = rope | {key: config.get(key, rope.get(key, cls.context_of(config)))}  # as transformers resolves it
+        rope = read_rope(config, cls.context_of(config), path)
 
         integers: dict[str, Any] = {key: config.get(key) for key in _SIZE_KEYS.values()}
         integers["head_dim"] = config.get("head_dim", 1)
-        floats: dict[str, Any] = {
-            "norm_eps": config.get("rms_norm_eps", 1e-6),
-            "rope_theta": rope.get("rope_theta", config.get("rope_theta", 10_000.0)),
-            "rope_scaling": rope.get("factor") if rope_type == "llama3" else 1.0,
-        }
+        floats: dict[str, Any] = {"norm_eps": config.get("rms_norm_eps", 1e-6)}
         refuse(
             f"{path}: {key} must be a positive {'integer' if key in integers else 'number'}, not {value!r}."
             for key, value in (integers | floats).items()
@@ -148,15 +134,14 @@ class HuggingFaceFormat:
         )
         if integers["num_hidden_layers"] > _MAX_LAYERS:
             raise UserError(f"{path}: num_hidden_layers is over the limit of {_MAX_LAYERS:,}.")
-        unsupported = cls._unsupported_features(config, rope, rope_type)
-        refuse(f"{path} has {feature}, which is not supported." for feature in unsupported)
+        refuse(f"{path} has {feature}, which is not supported." for feature in cls._unsupported_features(config))
 
         sizes = {name: integers[key] for name, key in _SIZE_KEYS.items()}
         head_dim = config.get("head_dim", sizes["dim"] // sizes["n_heads"])
         if head_dim * sizes["n_heads"] != sizes["dim"]:  # otherwise left unset, to follow model.dim and model.n_heads
             sizes["head_dim"] = head_dim
         sizes |= {name: float(value) for name, value in floats.items()}
-        return sizes | {"tie_embeddings": bool(config.get("tie_word_embeddings"))}
+        return sizes | rope | {"tie_embeddings": bool(config.get("tie_word_embeddings"))}
 
     @classmethod
     def with_defaults(cls, stated: Mapping[str, Any]) -> dict[str, Any]:
@@ -170,16 +155,11 @@ class HuggingFaceFormat:
         return int(stated if isinstance(stated, int | float) else cls.defaults[CONTEXT_KEY])
 
     @classmethod
-    def _unsupported_features(cls, config: dict[str, Any], rope: dict[str, Any], rope_type: str) -> Iterator[str]:
-        supported_values = cls.fixed | (_LLAMA_3_ROPE if rope_type == "llama3" else {})
-        for key, supported in supported_values.items():
-            stated = rope.get(key, config.get(key, supported))
+    def _unsupported_features(cls, config: dict[str, Any]) -> Iterator[str]:
+        for key, supported in cls.fixed.items():
+            stated = rope_parameters(config).get(key, config.get(key, supported))
             if stated != supported:
                 yield f"{key} = {stated!r}"
-        if rope_type not in ("default", "llama3"):
-            yield f"rope_type = {rope_type!r}"
-        if layer_types := [key for key in ("full_attention", "sliding_attention") if key in rope]:
-            yield f"rope_parameters of its own for {layer_types[0]}"
 
     def problems(self) -> Iterator[str]:
         """The reasons why the transformers class cannot represent this shape."""
@@ -192,11 +172,12 @@ class HuggingFaceFormat:
     def write_config(self, seq_len: int, base: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """Returns the config.json to export: that of the `base` model, if there is one, updated with our sizes."""
         shape = self.shape
+        yarn_context = int(shape.rope_scaling * shape.rope_original_context) if shape.rope_type == "yarn" else 0
         from_scratch = {
             "architectures": [self.class_name],
             "model_type": self.model_type,
-            "hidden_act": "silu",
-            CONTEXT_KEY: self.default_context_length(),
+            **{key: value for key, value in self.fixed.items() if key == "hidden_act"},
+            CONTEXT_KEY: yarn_context or self.default_context_length(),
         }
         config: dict[str, Any] = dict(base or from_scratch)
         config |= {key: getattr(shape, name) for name, key in _SIZE_KEYS.items()}
@@ -205,7 +186,7 @@ class HuggingFaceFormat:
             config["head_dim"] = shape.head_dim
         if seq_len > self.context_of(config):
             config[CONTEXT_KEY] = seq_len
-        return config | _rope_keys_to_export(shape, config)
+        return config | write_rope(shape, config, self.context_of(config))
 
 
 class SparseFormat(HuggingFaceFormat):
@@ -214,6 +195,8 @@ class SparseFormat(HuggingFaceFormat):
     shape: SparseShape
     module_name: ClassVar[str]  # the name of the MoE module within a block of transformers
     expert_names: ClassVar[dict[str, str]]  # the names in transformers for w1, w2 and w3
+    # transformers accepts either key for the number of experts. `defaults` has the second.
+    expert_count_keys: ClassVar[tuple[str, str]] = ("num_experts", "num_local_experts")
 
     def names_in_block(self, layer: int) -> Mapping[str, str]:
         if layer in self.shape.dense_layers:
@@ -269,18 +252,17 @@ class SparseFormat(HuggingFaceFormat):
     @classmethod
     def read_sizes(cls, stated: Mapping[str, Any], path: Path) -> dict[str, Any]:
         config = cls.with_defaults(stated)
-        # transformers accepts either key, for both Mixtral and Qwen3-MoE.
-        keys = [key for key in ("num_experts", "num_local_experts") if stated.get(key) is not None]
+        keys = [key for key in cls.expert_count_keys if stated.get(key) is not None]
         if len(keys) == 2 and stated[keys[0]] != stated[keys[1]]:
-            raise UserError(f"{path}: num_experts and num_local_experts disagree.")
-        n_experts = read_positive_int(config, keys[0] if keys else "num_local_experts", path, _MAX_EXPERTS)
+            raise UserError(f"{path}: {keys[0]} and {keys[1]} disagree.")
+        n_experts = read_positive_int(config, keys[0] if keys else cls.expert_count_keys[1], path, _MAX_EXPERTS)
         n_active = read_positive_int(config, "num_experts_per_tok", path, n_experts)
         return super().read_sizes(stated, path) | {"n_experts": n_experts, "n_active_experts": n_active}
 
     def write_config(self, seq_len: int, base: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """Leaves router_aux_loss_coef unchanged, because the balancing loss of transformers has another formula."""
         config = super().write_config(seq_len, base)
-        for key in {"num_experts", "num_local_experts"} & config.keys():
+        for key in config.keys() & self.expert_count_keys:
             config[key] = self.shape.n_experts
         return config | {"num_experts_per_tok": self.shape.n_active_experts}
 
@@ -314,24 +296,3 @@ def read_sliding_window(config: Mapping[str, Any], path: Path) -> int:
     if window is not None and (type(window) is not int or not 0 < window < 2**63):
         raise UserError(f"{path}: sliding_window must be a positive integer or null, not {window!r}.")
     return window or 0
-
-
-def _rope_parameters(config: dict[str, Any]) -> Any:
-    """transformers 4 writes rope_scaling, and transformers 5 rope_parameters. Both prefer rope_scaling if it is set."""
-    return config.get("rope_scaling") or config.get("rope_parameters") or {}
-
-
-def _rope_keys_to_export(shape: Shape, config: dict[str, Any]) -> dict[str, Any]:
-    """Always includes the keys of transformers 4, because it and other tools silently ignore rope_parameters."""
-    rope = dict(_rope_parameters(config))
-    is_scaled = rope.get("rope_type", rope.get("type")) == "llama3"
-    stated_factor = rope["factor"] if is_scaled else 1
-    if stated_factor != shape.rope_scaling:
-        is_scaled = shape.rope_scaling != 1
-        rope = {"rope_type": "llama3", "factor": shape.rope_scaling, **_LLAMA_3_ROPE} if is_scaled else {}
-    rope.pop("rope_theta", None)
-    keys: dict[str, Any] = {"rope_theta": shape.rope_theta, "rope_scaling": rope if is_scaled else None}
-    if "rope_parameters" in config:
-        rope_type = "llama3" if is_scaled else "default"
-        keys["rope_parameters"] = {"rope_type": rope_type, **rope, "rope_theta": shape.rope_theta}
-    return keys

@@ -1,4 +1,4 @@
-"""Rotary position embeddings (RoPE) that rotate adjacent pairs of channels, with Llama 3.1's frequency scaling."""
+"""Rotary position embeddings (RoPE) that rotate adjacent pairs of channels, with linear, Llama 3.1 or YaRN scaling."""
 
 import math
 from functools import cache
@@ -10,9 +10,10 @@ from torchtitan.models.shape import HIGH_FREQUENCY_FACTOR, LOW_FREQUENCY_FACTOR,
 
 
 def rotations(shape: Shape, positions: Tensor) -> Tensor:
-    """The cosines and sines for positions [seq], as [seq, 1, head_dim / 2, 2]."""
+    """The cosines and sines for positions [seq], as [seq, 1, rotary_dim / 2, 2]."""
     angles = positions.float()[:, None, None] * _frequencies(shape, positions.device)
-    return torch.stack([angles.cos(), angles.sin()], dim=-1)
+    table = torch.stack([angles.cos(), angles.sin()], dim=-1)
+    return table * _yarn_attention_factor(shape) if shape.rope_type == "yarn" else table
 
 
 def rotate(heads: Tensor, rotations: Tensor) -> Tensor:
@@ -27,13 +28,46 @@ def rotate(heads: Tensor, rotations: Tensor) -> Tensor:
     return rotated.flatten(-2).to(heads.dtype)
 
 
+def yarn_mscale(shape: Shape, mscale: float) -> float:
+    """How much YaRN enlarges queries and keys, to keep attention as sharp in the longer context. 1 without YaRN."""
+    return 1 + 0.1 * mscale * math.log(max(shape.rope_scaling, 1)) if shape.rope_type == "yarn" else 1.0
+
+
+def _yarn_attention_factor(shape: Shape) -> float:
+    if shape.yarn_attention_factor:
+        return shape.yarn_attention_factor
+    if shape.yarn_mscale and shape.yarn_mscale_all_dim:
+        return yarn_mscale(shape, shape.yarn_mscale) / yarn_mscale(shape, shape.yarn_mscale_all_dim)
+    return yarn_mscale(shape, 1)
+
+
 @cache
 def _frequencies(shape: Shape, device: torch.device) -> Tensor:
-    """Each pair's angle per position, [head_dim / 2]."""
-    exponents = torch.arange(0, shape.head_dim, 2, dtype=torch.float32, device="cpu") / shape.head_dim
+    """Each pair's angle per position, [rotary_dim / 2]. It does not depend on the sequence length."""
+    exponents = torch.arange(0, shape.rotary_dim, 2, dtype=torch.float32, device="cpu") / shape.rotary_dim
     frequencies = 1.0 / shape.rope_theta**exponents
-    # High frequencies are unchanged, low ones are divided by rope_scaling, and those in between are interpolated.
-    periods_in_context = ORIGINAL_CONTEXT * frequencies / (2 * math.pi)
-    unscaled = (periods_in_context - LOW_FREQUENCY_FACTOR) / (HIGH_FREQUENCY_FACTOR - LOW_FREQUENCY_FACTOR)
-    unscaled = unscaled.clamp(0, 1)
+    # `unscaled` is 1 for the high frequencies, which are unchanged, and 0 for those that are divided by rope_scaling.
+    if shape.rope_type == "yarn":
+        unscaled = 1 - _yarn_ramp(shape)
+    elif shape.rope_type == "linear":
+        unscaled = torch.zeros_like(frequencies)
+    else:
+        periods_in_context = (shape.rope_original_context or ORIGINAL_CONTEXT) * frequencies / (2 * math.pi)
+        unscaled = (periods_in_context - LOW_FREQUENCY_FACTOR) / (HIGH_FREQUENCY_FACTOR - LOW_FREQUENCY_FACTOR)
+        unscaled = unscaled.clamp(0, 1)
     return (frequencies * (unscaled + (1 - unscaled) / shape.rope_scaling)).to(device)
+
+
+def _yarn_ramp(shape: Shape) -> Tensor:
+    """Rises from 0 at the pair with beta_fast periods in the original context, to 1 at the pair with beta_slow."""
+
+    def pair_with(periods: float) -> float:
+        inverse_frequency = shape.rope_original_context / (2 * math.pi * periods)
+        return shape.rotary_dim * math.log(inverse_frequency) / (2 * math.log(shape.rope_theta))
+
+    low, high = pair_with(shape.yarn_beta_fast), pair_with(shape.yarn_beta_slow)
+    if shape.yarn_truncate:
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, shape.rotary_dim - 1)
+    pairs = torch.arange(shape.rotary_dim // 2, dtype=torch.float32, device="cpu")
+    return ((pairs - low) / (high - low or 0.001)).clamp(0, 1)

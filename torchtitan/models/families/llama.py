@@ -18,8 +18,8 @@ FLAVORS: dict[str, dict[str, Any]] = {
     "70B": {**_LLAMA_3, "dim": 8192, "n_layers": 80, "n_heads": 64, "ffn_hidden_dim": 28_672},
     "405B": {**_LLAMA_3, "dim": 16_384, "n_layers": 126, "n_heads": 128, "ffn_hidden_dim": 53_248},
 }
-# The context lengths of Llama 3.1 and 3.2, by their RoPE scaling factor.
-_PUBLISHED_CONTEXT_LENGTHS = {8.0: 131_072, 32.0: 131_072}
+# The context lengths of Llama 3.1 and 3.2, by their original context and their RoPE scaling factor.
+_PUBLISHED_CONTEXT_LENGTHS = {(ORIGINAL_CONTEXT, 8.0): 131_072, (ORIGINAL_CONTEXT, 32.0): 131_072}
 
 
 class LlamaFormat(HuggingFaceFormat):
@@ -34,8 +34,8 @@ class LlamaFormat(HuggingFaceFormat):
             yield f"{self.class_name} needs model.n_heads to divide model.dim, whatever model.head_dim is."
 
     def default_context_length(self) -> int:
-        scaling = self.shape.rope_scaling
-        return _PUBLISHED_CONTEXT_LENGTHS.get(scaling, int(ORIGINAL_CONTEXT * scaling))
+        original, scaling = self.shape.rope_original_context or ORIGINAL_CONTEXT, self.shape.rope_scaling
+        return _PUBLISHED_CONTEXT_LENGTHS.get((original, scaling), int(original * scaling))
 
 
 FAMILY = Family("torchtitan.models.transformer:Llama", FLAVORS, Shape, LlamaFormat)
