@@ -1,4 +1,4 @@
-"""A model with experts beside transformers' Qwen3-MoE in each of its modes, and what stepping in backward frees."""
+"""A model with experts beside the same one in each of transformers' modes, and what stepping in backward frees."""
 
 import argparse
 
@@ -11,6 +11,7 @@ PEERS = {
     "grouped GEMMs": ("grouped_mm", "eager"),
     "grouped GEMMs, compiled": ("grouped_mm", "compiled"),
 }
+FAMILIES = {"qwen3_moe": workloads.EXPERTS, "deepseek_v3": workloads.DEEPSEEK}
 WARM_UP = 2
 
 
@@ -18,7 +19,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=12, help="which the contenders take in turn")
     parser.add_argument("--peers", nargs="+", choices=list(PEERS), default=list(PEERS))
-    options, workload = parser.parse_args(), workloads.EXPERTS
+    parser.add_argument("--family", choices=list(FAMILIES), default="qwen3_moe")
+    options = parser.parse_args()
+    workload = FAMILIES[options.family]
     contenders = {
         "ours": Contender("ours.py", workload, 1),
         "ours, in backward": Contender("ours.py", workload | {"optimizer.early_step_in_backward": True}, 1),
@@ -34,6 +37,7 @@ def main() -> int:
     print(f"replayed in backward: {sum(line['replayed'] for line in turns['ours, in backward'][WARM_UP:])} steps")
     peer = max(options.peers, key=lambda name: sum(speeds[name]))
     ratios = [own / theirs for own, theirs in zip(speeds["ours"], speeds[peer], strict=True)]
+    print(f"memory with the ordinary step against {peer}: {memory['ours'] / memory[peer]:.2f}")
     verdicts = [
         judge(f"speed against {peer}", ratios, at_least=1.3),
         judge(f"memory in backward against {peer}", [memory["ours, in backward"] / memory[peer]], at_most=0.7),

@@ -22,6 +22,18 @@ EXPERTS: dict[str, Any] = CPU | {
     "model.expert_hidden_dim": 384,
     "model.ffn_hidden_dim": 384,
 }
+# The same experts with a shared one, and latent attention whose heads have DeepSeek-V3's proportions.
+DEEPSEEK: dict[str, Any] = {key: value for key, value in EXPERTS.items() if key != "model.head_dim"} | {
+    "model.name": "deepseek_v3",
+    "model.n_kv_heads": 8,
+    "model.dense_layers": [],
+    "model.n_shared_experts": 1,
+    "model.q_lora_rank": 192,
+    "model.kv_lora_rank": 128,
+    "model.qk_nope_head_dim": 64,
+    "model.qk_rope_head_dim": 32,
+    "model.v_head_dim": 64,
+}
 # Llama 3.2 1B's shape, untied.
 GPU: dict[str, Any] = {
     "model.dim": 2048,
@@ -69,4 +81,5 @@ SHIPPED_GPU_CONFIGS = {
     "llama3_70b": 64,
     "llama3_405b": 512,
     "qwen3_30b_a3b": 16,
+    "deepseek_v3_16b_a3b": 8,
 }

@@ -17,7 +17,7 @@ from torchtitan.cli import estimate as estimate_command
 from torchtitan.trainer import Trainer
 
 SHIPPED = {"llama3_1b_1gpu": 1, "llama3_1b": 8, "llama3_8b": 8, "llama3_70b": 64, "llama3_405b": 512}
-SHIPPED |= {"llama3_8b_1gpu": 1, "qwen3_30b_a3b": 16}
+SHIPPED |= {"llama3_8b_1gpu": 1, "qwen3_30b_a3b": 16, "deepseek_v3_16b_a3b": 8}
 
 
 @pytest.fixture

@@ -25,7 +25,8 @@ def test_a_shipped_config_compiles_once_and_trains(tmp_path, name, world_size):
     assert result["kernels"] > 10 and len(set(result["graphs"])) == 1, "a later step compiled again"
     assert all(map(math.isfinite, result["losses"])) and result["losses"][-1] < result["losses"][0]
     # The one graph break that docs/formats.md lists.
-    assert all("Experts.mix" in reason for reason in result["breaks"]) and bool(result["breaks"]) == ("qwen" in name)
+    assert all("Experts.mix" in reason for reason in result["breaks"])
+    assert bool(result["breaks"]) == ("a3b" in name)
 
 
 @pytest.mark.full

@@ -14,6 +14,8 @@ NARROW = {"model.dim": 512, "model.n_layers": 2, "model.n_heads": 16, "model.n_k
 NARROW |= {"model.ffn_hidden_dim": 512, "model.vocab_size": 512, "model.tokenizer_path": "", "training.seq_len": 64}
 NARROW |= {"lr_scheduler.warmup_steps": 2, "training.dataloader.num_workers": 0, "metrics.log_freq": 1}
 NARROW_EXPERTS = {"model.n_experts": 16, "model.expert_hidden_dim": 64, "model.ffn_hidden_dim": 64}
+# Latent attention derives its head size, and has a KV head for each head.
+_BY_FAMILY = {"qwen3": NARROW_EXPERTS, "deepseek": NARROW_EXPERTS | {"model.n_kv_heads": 16, "model.head_dim": 192}}
 
 
 def _from_peers_like_this_rank(received, sent, *sizes, group):
@@ -27,7 +29,7 @@ def train(name, world_size, changes):
 
     from tests.support.mock_cuda import sm90
 
-    config = load_config(["--job.config_file", name], NARROW | (NARROW_EXPERTS if "qwen" in name else {}) | changes)
+    config = load_config(["--job.config_file", name], NARROW | _BY_FAMILY.get(name.split("_")[0], {}) | changes)
     if config.training.global_batch_size > 0:  # two microbatches show accumulation as well as sixteen
         data_ranks = world_size // config.parallelism.tensor_parallel_degree
         config = config.with_values({"training.global_batch_size": 2 * config.training.local_batch_size * data_ranks})

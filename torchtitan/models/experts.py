@@ -45,12 +45,20 @@ class Router(nn.Module):
         self.register_buffer("previous_counts", torch.empty(n_experts, dtype=torch.long))
 
     def forward(self, x: Tensor) -> Routing:
-        logits = linear_to_float32(x, to_local_with_partial_grad(self.weight).to(x.dtype))
+        logits = self.logits(x)
         probabilities = logits.softmax(-1)
         weights, choices = probabilities.topk(self.n_active)
         if self.normalize:
             weights = weights / weights.sum(-1, keepdim=True)
         return Routing(logits, probabilities, choices, weights.to(x.dtype))
+
+    def logits(self, x: Tensor) -> Tensor:
+        """[batch, seq, n_experts], in float32."""
+        return linear_to_float32(x, to_local_with_partial_grad(self.weight).to(x.dtype))
+
+    def end_step(self, counts: Tensor) -> None:
+        """Receives the tokens per expert [n_experts] of a step that was applied, summed over all ranks."""
+        self.previous_counts.copy_(counts, non_blocking=True)
 
     def balance_loss(self, routing: Routing) -> Tensor:
         """The load-balancing loss of each token, [batch, seq]: n_experts × Σ (fraction of tokens × probability).

@@ -4,15 +4,13 @@ The router and the experts themselves are in `experts.py`.
 """
 
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ParallelStyle, SequenceParallel
 
 from torchtitan.models.attention import Attend
 from torchtitan.models.experts import Experts, Router
 from torchtitan.models.families import mixtral, qwen3_moe
 from torchtitan.models.init import InitialValue
-from torchtitan.models.layers import RMSNorm
+from torchtitan.models.layers import Replicated, RMSNorm
 from torchtitan.models.loss_terms import BlockOutput
 from torchtitan.models.shape import Shape, SparseShape
 from torchtitan.models.transformer import Attention, Block, Llama, block_plan, matrix_init
@@ -82,14 +80,14 @@ class SparseLlama(Llama):
         if layer in self.shape.dense_layers:
             return plan
         plan = {name: style for name, style in plan.items() if not name.startswith("feed_forward")}
-        return plan | {"ffn_norm": SequenceParallel(use_local_output=True), "moe.router": _ReplicatedWeights()}
+        return plan | {"ffn_norm": SequenceParallel(use_local_output=True), "moe.router": Replicated()}
 
     def end_step(self, counts: Tensor, *, applied: bool) -> dict[str, float]:
-        """Gives each router its tokens per expert for the next step's balancing loss, and reports the imbalance."""
+        """Gives each router its tokens per expert, by which it balances the next step, and reports the imbalance."""
         if applied:
             for layer, block in self.layers.items():
                 for router in _routers(block):
-                    router.previous_counts.copy_(counts[int(layer)], non_blocking=True)
+                    router.end_step(counts[int(layer)])
         if not counts.any():
             return {}
         layers = self.shape.sparse_layers
@@ -114,12 +112,3 @@ class Qwen3Moe(SparseLlama, family=qwen3_moe.FAMILY):
 
 def _routers(parent: nn.Module) -> list[Router]:
     return [module for module in parent.modules() if isinstance(module, Router)]
-
-
-class _ReplicatedWeights(ParallelStyle):
-    """Replicates a module's weights. Its inputs stay plain tensors, so it must use `to_local_with_partial_grad`."""
-
-    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
-        for name, weight in module.named_parameters(recurse=False):
-            setattr(module, name, nn.Parameter(DTensor.from_local(weight.detach(), device_mesh, [Replicate()])))
-        return module

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from torchtitan.config.schema import ModelConfig
 from torchtitan.errors import UserError, did_you_mean, refuse
-from torchtitan.models.families import Family, llama, mistral, mixtral, qwen2, qwen3, qwen3_moe
+from torchtitan.models.families import Family, deepseek_v3, llama, mistral, mixtral, qwen2, qwen3, qwen3_moe
 from torchtitan.models.hugging_face import HuggingFaceFormat
 from torchtitan.models.shape import Shape, complete_shape
 from torchtitan.utils.files import read_json_object
@@ -26,6 +26,7 @@ BUILT_IN = {
     "qwen3": qwen3.FAMILY,
     "qwen3_moe": qwen3_moe.FAMILY,
     "mixtral": mixtral.FAMILY,
+    "deepseek_v3": deepseek_v3.FAMILY,
 }
 FAMILIES = Registry("model", BUILT_IN)
 

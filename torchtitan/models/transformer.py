@@ -57,11 +57,12 @@ class Attention(nn.Module):
 class FeedForward(nn.Module):
     """SwiGLU: w2(silu(w1(x)) * w3(x))."""
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: Shape, hidden_dim: int | None = None) -> None:
         super().__init__()
-        self.w1 = Linear(shape.dim, shape.ffn_hidden_dim)  # the gate projection
-        self.w2 = Linear(shape.ffn_hidden_dim, shape.dim)  # the down projection
-        self.w3 = Linear(shape.dim, shape.ffn_hidden_dim)  # the up projection
+        hidden_dim = hidden_dim or shape.ffn_hidden_dim
+        self.w1 = Linear(shape.dim, hidden_dim)  # the gate projection
+        self.w2 = Linear(hidden_dim, shape.dim)  # the down projection
+        self.w3 = Linear(shape.dim, hidden_dim)  # the up projection
 
     def forward(self, x: Tensor) -> Tensor:
         return swiglu(self.w1(x), self.w3(x), self.w2)

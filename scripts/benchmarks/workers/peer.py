@@ -17,13 +17,17 @@ device = "cuda" if on_gpu else "cpu"
 family = {"model_type": "llama"}
 if "model.n_experts" in workload:
     family = {
-        "model_type": "qwen3_moe",
-        "num_experts": workload["model.n_experts"],
+        "model_type": workload["model.name"],
+        "num_local_experts": workload["model.n_experts"],
         "num_experts_per_tok": workload["model.n_active_experts"],
         "moe_intermediate_size": workload["model.expert_hidden_dim"],
         "norm_topk_prob": True,
         "experts_implementation": workload["experts_implementation"],
     }
+if family["model_type"] == "deepseek_v3":
+    same_keys = "q_lora_rank kv_lora_rank qk_nope_head_dim qk_rope_head_dim v_head_dim n_shared_experts"
+    family |= {key: workload[f"model.{key}"] for key in same_keys.split()}
+    family |= {"first_k_dense_replace": 0, "n_group": 1, "topk_group": 1, "routed_scaling_factor": 1.0}
 config = AutoConfig.for_model(
     **family,
     hidden_size=workload["model.dim"],

@@ -1,8 +1,8 @@
 """The built-in model families, one file each. Imports no torch.
 
 A family's file declares its default sizes, its flavors and its Hugging Face format, and ends with a `FAMILY` that names
-its model class. The class itself is in `transformer.py` or `moe.py`, because it needs torch, and importing torch would
-add seconds to every command that only checks a config.
+its model class. The class itself is in `transformer.py`, `moe.py` or `deepseek.py`, because it needs torch, and
+importing torch would add seconds to every command that only checks a config.
 
 To add a family, copy `qwen3.py` and the class `Qwen3`, and list the new `FAMILY` in `registry.py`.
 """
