@@ -2,6 +2,8 @@
 
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -89,15 +91,54 @@ def weight_backward(
     for group in param_groups:
         edges: Any = []
         grad_outputs: list[Tensor] = []
-        for node, gradients in zip(group.pop("intermediates"), group.pop("grads"), strict=True):
+        saved = list(zip(group.pop("intermediates"), group.pop("grads"), strict=True))
+        for node, gradients in saved:
             for output, gradient in enumerate(gradients):
                 if gradient is not None:
                     edges.append(GradientEdge(node, output))
                     grad_outputs.append(gradient)
         targets = [weight_of_node[node] for node in group["params"]]
-        results = torch.autograd.grad(edges, targets, grad_outputs, retain_graph=retain_graph)
+        with ExitStack() as hooks:
+            # If a weight is used twice, the earlier node's saved gradient already includes what the later one sends it.
+            for node, gradients in saved if len(saved) > 1 else ():
+                hooks.callback(node.register_prehook(lambda _, gradients=gradients: gradients).remove)
+            results = torch.autograd.grad(edges, targets, grad_outputs, retain_graph=retain_graph)
         for weight, result in zip(targets, results, strict=True):
             weight.grad = result if weight.grad is None else weight.grad.add_(result)
+
+
+def with_shared_weights(backward: Callable[..., Any]) -> Callable[..., None]:
+    """Makes the second half right for a weight that several operations use, such as a vector of mixing coefficients.
+
+    torch may put such a weight in two groups, which would double its gradient. Its backward also runs the nodes between
+    the uses, so it must come first and keep the graph for the weights in between.
+    """
+
+    def run(weights: Iterator[nn.Parameter], param_groups: list[dict[str, Any]], retain_graph: bool = False) -> None:
+        all_weights = list(weights)
+        shared = [group for group in param_groups if len(group["intermediates"]) > 1]
+        others = [group for group in param_groups if len(group["intermediates"]) <= 1]
+        if shared:
+            merged = _merge_overlapping(shared)
+            for group in shared:
+                del group["intermediates"], group["grads"]  # torch's hooks make a reference cycle with them
+            backward(iter(all_weights), merged, retain_graph=True)
+        backward(iter(all_weights), others, retain_graph=retain_graph)
+
+    return run
+
+
+def _merge_overlapping(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """New groups, of which no two have a weight in common."""
+    merged: list[dict[str, Any]] = []
+    for group in groups:
+        members = [group, *(other for other in merged if other["params"] & group["params"])]
+        merged = [other for other in merged if not other["params"] & group["params"]]
+        pairs = (zip(member["intermediates"], member["grads"], strict=True) for member in members)
+        gradients = dict(chain.from_iterable(pairs))
+        params = set().union(*(member["params"] for member in members))
+        merged.append(group | {"params": params, "intermediates": list(gradients), "grads": list(gradients.values())})
+    return merged
 
 
 def apply_timeout_to_gloo_p2p() -> None:
@@ -111,3 +152,4 @@ def repair_weight_backward() -> None:
     if torch.__version__ < "2.13":
         override(stage, "stage_backward_input", input_backward)
         override(stage, "stage_backward_weight", weight_backward)
+    override(stage, "stage_backward_weight", with_shared_weights(stage.stage_backward_weight))

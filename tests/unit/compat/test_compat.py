@@ -1,12 +1,14 @@
 """Private torch calls. Those that need several ranks are covered by the integration tests."""
 
+import pytest
 import torch
 import torch.nn.functional as F
+from torch.distributed.pipelining import stage
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.integration.test_parallel_faults import NormInPieces
 from torchtitan._compat import compiler
-from torchtitan._compat.pipelining import input_backward, weight_backward
+from torchtitan._compat.pipelining import input_backward, weight_backward, with_shared_weights
 
 
 def test_weight_backward_follows_each_output_of_a_node():
@@ -20,6 +22,21 @@ def test_weight_backward_follows_each_output_of_a_node():
     _, groups = input_backward([loss()], None, [x], iter([weight]))
     weight_backward(iter([weight]), groups)
     torch.testing.assert_close(weight.grad, expected)
+
+
+@pytest.mark.parametrize("backward", [weight_backward, *[stage.stage_backward_weight] * (torch.__version__ >= "2.13")])
+def test_a_split_backward_counts_each_use_of_a_weight_once(backward):
+    torch.manual_seed(0)
+    x = torch.randn(4, requires_grad=True)
+    weights = first, second, between, shared = [torch.nn.Parameter(torch.randn(4)) for _ in range(4)]
+
+    def loss():  # `shared` enters at the same operations as `first` and `second`, so torch puts it in both their groups
+        return torch.addcmul((torch.addcmul(x, first, shared).sin() * between).sin(), second, shared).sin().sum()
+
+    expected = torch.autograd.grad(loss(), weights)
+    _, groups = input_backward([loss()], None, [x], iter(weights))
+    with_shared_weights(backward)(iter(weights), groups)
+    torch.testing.assert_close(tuple(weight.grad for weight in weights), expected)
 
 
 def test_attention_and_matmuls_are_recognized():
