@@ -15,6 +15,7 @@ from torchtitan._compat.settings import restoring_settings
 from torchtitan.callbacks.manager import CallbackManager
 from torchtitan.checkpoint.compatibility import check_start
 from torchtitan.checkpoint.manifest import describe_run
+from torchtitan.checkpoint.missing import MissingWeights
 from torchtitan.checkpoint.restore import CALLBACKS_ENTRY, CLIPPING_ENTRY, SPIKES_ENTRY, restore_on_all_ranks
 from torchtitan.checkpoint.saver import HasState, Saver
 from torchtitan.checkpoint.start import Start, choose_start
@@ -75,6 +76,8 @@ def build_trainer(config: Config) -> Iterator[Trainer]:
         inputs = run.inputs
         plan = run.plan(world.size, device.type, has_conversations=inputs.has_conversations)
         model = build_model(run.config, run.shape, device)
+        missing = MissingWeights(config.checkpoint.initialize_missing, config.debug.seed)
+        missing.refuse_unmatched(model.saved_sizes())
         data = run.open_data(plan.layout.global_batch_size)
         run = run.with_length_in_steps(plan.layout, data.sources)
         config, start = run.config, run.start
@@ -105,7 +108,7 @@ def build_trainer(config: Config) -> Iterator[Trainer]:
             "train_state": train_state,
         }
         weights = ModelState(parts)
-        restore = _restore_function(weights, model, states, optimizers)
+        restore = _restore_function(weights, model, states, optimizers, missing)
         checkpoint = restore(start)
 
         callbacks = CallbackManager(config)
@@ -155,7 +158,11 @@ def joined_world(config: Config) -> Iterator[tuple[Config, World]]:
 
 
 def _restore_function(
-    weights: ModelState, model: Decoder, states: dict[str, Stateful], optimizers: OptimizerContainer
+    weights: ModelState,
+    model: Decoder,
+    states: dict[str, Stateful],
+    optimizers: OptimizerContainer,
+    missing: MissingWeights,
 ) -> Callable[[Start], CheckpointReader | None]:
     """A function that loads a start into the live state: when the job begins, and again at each reload."""
     sizes = model.saved_sizes()
@@ -166,7 +173,7 @@ def _restore_function(
         if start.rolls_back:
             for owner, state in initial:
                 owner.load_state_dict(copy.deepcopy(state))
-        return restore_on_all_ranks(start, weights, sizes, states, optimizers.world.host)
+        return restore_on_all_ranks(start, weights, sizes, states, optimizers.world.host, missing)
 
     return restore
 

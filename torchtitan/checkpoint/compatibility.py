@@ -10,7 +10,7 @@ from torchtitan.config.schema import CheckpointConfig, Config
 from torchtitan.data.mix_history import MixHistory
 from torchtitan.errors import UserError, refuse
 from torchtitan.hf.importing import hf_import_problems
-from torchtitan.models.registry import saved_shape
+from torchtitan.models.registry import FAMILIES, is_variant_of, saved_shape
 from torchtitan.tokenizers.base import Tokenizer
 from torchtitan.utils.log import logger
 
@@ -65,9 +65,14 @@ def compatibility_errors(
     saved: RunIdentity, now: RunIdentity, options: CheckpointConfig, *, weights_only: bool, is_resume: bool = True
 ) -> Iterator[str]:
     """A message for each change that makes the saved state invalid."""
-    if saved.architecture != now.architecture:
-        yield f"model.name was {saved.architecture} and is now {now.architecture}. Set it back."
-    for name, before, after in _shape_changes(saved, now):
+    # Any family may start from these weights if they fit. In a resume, another family is probably a forgotten flag.
+    resumes_other_family = is_resume and not is_variant_of(now.architecture, saved.architecture)
+    if resumes_other_family:
+        yield (
+            f"model.name was {saved.architecture} and is now {now.architecture}. Set it back, or start a new "
+            "job.dump_folder from this checkpoint with checkpoint.initial_load_path."
+        )
+    for name, before, after in [] if resumes_other_family else _shape_changes(saved, now):
         change = f"model.{name} was {before} and is now {after}."
         if saved_shape(now.architecture, now.shape).change_of(name) != "adjustable":
             yield f"{change} Set it back, or train the new shape in another job.dump_folder."
@@ -89,12 +94,14 @@ def compatibility_errors(
 
 
 def _shape_changes(saved: RunIdentity, now: RunIdentity) -> list[tuple[str, Any, Any]]:
-    """The name, old value and new value of each model size that changed."""
-    if saved.architecture != now.architecture:
-        return []
-    before = saved_shape(saved.architecture, saved.shape).defining_values()
+    """The name, old value and new value of each model size that changed, of those that both families have."""
     after = saved_shape(now.architecture, now.shape).defining_values()
-    return [(name, before[name], after[name]) for name in before if before[name] != after[name]]
+    if saved.architecture in FAMILIES:
+        before = saved_shape(saved.architecture, saved.shape).defining_values()
+    else:  # a plugin that this run does not import
+        shared_sizes = {name: value for name, value in saved.shape.items() if name in now.shape}
+        before = saved_shape(now.architecture, now.shape | shared_sizes).defining_values()
+    return [(name, before[name], after[name]) for name in before if name in after and before[name] != after[name]]
 
 
 def _how_to_load_only_weights(options: CheckpointConfig, *, is_resume: bool) -> str:
@@ -114,6 +121,8 @@ def _data_changes(saved: RunIdentity, now: RunIdentity) -> Iterator[str]:
 
 def _allowed_changes(manifest: Manifest, config: Config, run: RunIdentity, *, weights_only: bool) -> Iterator[str]:
     if weights_only:
+        if manifest.run.architecture != run.architecture:
+            yield f"model.name: {manifest.run.architecture} → {run.architecture}; only the weights carry over"
         for name, before, after in _shape_changes(manifest.run, run):
             yield f"model.{name}: {before} → {after}; the weights must adapt to it"
         return

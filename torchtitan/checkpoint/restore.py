@@ -8,6 +8,7 @@ import torch
 from torch.distributed.checkpoint.stateful import Stateful
 
 from torchtitan.checkpoint.manifest import Manifest
+from torchtitan.checkpoint.missing import MissingWeights
 from torchtitan.checkpoint.start import Start
 from torchtitan.checkpoint.state import CheckpointReader, ModelState, size_problems
 from torchtitan.config.checks import RESTARTABLE_STATE
@@ -40,16 +41,25 @@ class PerWeightState(Protocol):
 
 
 def restore_on_all_ranks(
-    start: Start, model: ModelState, sizes: Mapping[str, torch.Size], states: Mapping[str, Stateful], host: HostGroup
+    start: Start,
+    model: ModelState,
+    sizes: Mapping[str, torch.Size],
+    states: Mapping[str, Stateful],
+    host: HostGroup,
+    missing: MissingWeights | None = None,
 ) -> CheckpointReader | None:
     """Like `restore`, but collective: an error on one rank is raised on all."""
     readers: list[CheckpointReader | None] = []  # not returned from the lambda, which would send it to every rank
-    host.on_all_ranks(lambda: readers.append(restore(start, model, sizes, states)))
+    host.on_all_ranks(lambda: readers.append(restore(start, model, sizes, states, missing)))
     return readers[0]
 
 
 def restore(
-    start: Start, model: ModelState, sizes: Mapping[str, torch.Size], states: Mapping[str, Stateful]
+    start: Start,
+    model: ModelState,
+    sizes: Mapping[str, torch.Size],
+    states: Mapping[str, Stateful],
+    missing: MissingWeights | None = None,
 ) -> CheckpointReader | None:
     """Load this rank's weights, and then each of `states`. `sizes` has the whole model's shapes, over all stages.
 
@@ -57,12 +67,14 @@ def restore(
     """
     if start.path is None:
         return None
+    if missing is None or start.is_own:  # a run's own checkpoints must be complete
+        missing = MissingWeights()
     reader = None
     if start.is_hugging_face:
-        load_hf_weights(start.path, model, sizes)
+        load_hf_weights(start.path, model, sizes, missing)
     else:
         reader = start.open_readers.pop() if start.open_readers else CheckpointReader(start.path)
-        _load_weights(reader, model, sizes, is_foreign=start.manifest is None)
+        _load_weights(reader, model, sizes, missing, is_foreign=start.manifest is None)
         if start.weights_only:
             logger.info(f"Loaded the weights of {start.path}")
         else:
@@ -81,7 +93,12 @@ def restore(
 
 
 def _load_weights(
-    reader: CheckpointReader, model: ModelState, sizes: Mapping[str, torch.Size], *, is_foreign: bool
+    reader: CheckpointReader,
+    model: ModelState,
+    sizes: Mapping[str, torch.Size],
+    missing: MissingWeights,
+    *,
+    is_foreign: bool,
 ) -> None:
     """`is_foreign` means that another trainer wrote the checkpoint."""
 
@@ -95,8 +112,13 @@ def _load_weights(
     prefix = "model." if f"model.{EMBEDDING_WEIGHT}" in reader.entries else ""
     saved_sizes = {name.removeprefix(prefix): entry.size for name, entry in reader.entries.items()}
     saved_sizes = {name: size for name, size in saved_sizes.items() if name in sizes or is_weight(name)}
-    if problem := next(size_problems(saved_sizes, sizes), None):
-        raise UserError(f"{reader.folder} does not fit the configured model: {problem}.")
+    absent = [name for name in sizes if name not in saved_sizes and missing.allows(name)]
+    needed = {name: size for name, size in sizes.items() if name in saved_sizes or not missing.allows(name)}
+    if problem := next(size_problems(saved_sizes, needed), None):
+        hint = missing.hint(name for name in needed if name not in saved_sizes)
+        raise UserError(f"{reader.folder} does not fit the configured model: {problem}.{hint}")
+    missing.initialize(model, absent)
+    model = model.without(absent)
 
     template = model.state_dict()
     tied_output = template.pop(OUTPUT_WEIGHT, None) if model.shape.tie_embeddings else None

@@ -1,9 +1,10 @@
 """The state in a checkpoint as DCP sees it: only tensors, under names that do not depend on the layout."""
 
+import copy
 import gc
 import json
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -30,13 +31,20 @@ class ModelState:
         self.hugging_face = parts[0].hugging_face
         # Collected once, while FSDP exposes the sharded parameters. It swaps in unsharded ones during a step.
         self.weights = [pair for part in parts for pair in part.named_weights()]
+        self._excluded: Collection[str] = ()
+
+    def without(self, names: Collection[str]) -> "ModelState":
+        """The same state, except for these weights and buffers."""
+        state = copy.copy(self)
+        state._excluded = set(names)
+        return state
 
     def buffers(self) -> dict[str, Tensor]:
         """Looked up on every call, because a module may replace a buffer by assigning to it."""
         return {name: buffer for part in self.parts for name, buffer in part.saved_buffers().items()}
 
     def tensors(self) -> list[tuple[str, Tensor]]:
-        return [*self.weights, *self.buffers().items()]
+        return [pair for pair in (*self.weights, *self.buffers().items()) if pair[0] not in self._excluded]
 
     def state_dict(self) -> dict[str, Tensor]:
         state = {name: tensor.detach() for name, tensor in self.tensors()}

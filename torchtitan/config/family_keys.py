@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import replace
-from functools import cache
 from typing import Any, NamedTuple, get_args, get_origin
 
 from pydantic import ConfigDict, TypeAdapter
@@ -26,7 +25,6 @@ class FamilyKey(NamedTuple):
         return list(value) if isinstance(value, tuple) else value
 
 
-@cache
 def keys_of_shape(shape_type: type) -> dict[str, FamilyKey]:
     """By dotted name. A field of a type that TOML and flags cannot express is not a key, and only flavors set it."""
     keys = {}

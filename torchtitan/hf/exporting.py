@@ -135,12 +135,17 @@ def _plan_shards(
     saved: CheckpointReader, mapping: HuggingFaceFormat, dtype: torch.dtype, shard_bytes: int
 ) -> tuple[dict[str, list[str]], dict[str, Any]]:
     """Returns the names of our weights for each safetensors file, and the content of the index file."""
-    if missing := [name for name in mapping.names if name not in saved.entries]:
+    needed = [each for name in mapping.names for each in (name, *mapping.merged_weights(name))]
+    if missing := [name for name in needed if name not in saved.entries]:
         raise UserError(f"{saved.folder} has no {missing[0]}. Has the model's code changed since it was saved?")
     hf_names = {name: list(hf_tensor_sizes(mapping, name, saved.entries[name].size)) for name in mapping.names}
     if mapping.shape.tie_embeddings:
         del hf_names[OUTPUT_WEIGHT]
-    sizes = {name: math.prod(saved.entries[name].size) * dtype.itemsize for name in hf_names if hf_names[name]}
+    sizes = {
+        name: math.prod(saved.entries[name].size) * _export_dtype(mapping, name, dtype).itemsize
+        for name in hf_names
+        if hf_names[name]
+    }
 
     shards: list[list[str]] = []
     free_bytes = 0
@@ -162,10 +167,14 @@ def _plan_shards(
 def _write_shard(
     saved: CheckpointReader, names: list[str], dtype: torch.dtype, mapping: HuggingFaceFormat, path: Path
 ) -> None:
-    tensors = saved.read({name: torch.empty(saved.entries[name].size, dtype=dtype) for name in names})
+    dtypes = {name: _export_dtype(mapping, name, dtype) for name in names}
+    unmerged = [name for name in names if not mapping.merged_weights(name)]
+    tensors = saved.read({name: torch.empty(saved.entries[name].size, dtype=dtypes[name]) for name in unmerged})
     for name in names:
+        if name not in tensors:
+            tensors[name] = _read_merged(saved, mapping, name).to(dtypes[name])
         if not _is_finite(tensors[name]):
-            before_cast = saved.read({name: saved.empty_like(name)})[name]
+            before_cast = _read_merged(saved, mapping, name)
             if _is_finite(before_cast):
                 raise UserError(f"{name} has values too large for {dtype}. Export in bfloat16 or float32.")
             raise JobError(f"{name} in {saved.folder} is not finite, so it is not exported. Use an earlier step.")
@@ -182,6 +191,17 @@ def _write_shard(
     except SafetensorError as error:
         raise OSError(str(error)) from None
     path.chmod(default_mode)
+
+
+def _export_dtype(mapping: HuggingFaceFormat, name: str, dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if name.endswith(mapping.float32_names) else dtype
+
+
+def _read_merged(saved: CheckpointReader, mapping: HuggingFaceFormat, name: str) -> torch.Tensor:
+    """Reads a weight in float32, and merges into it the weights that the format names, such as LoRA's adapters."""
+    names = (name, *mapping.merged_weights(name))
+    tensors = saved.read({each: torch.empty(saved.entries[each].size, dtype=torch.float32) for each in names})
+    return mapping.merge(name, *tensors.values()) if len(names) > 1 else tensors[name]
 
 
 def _is_finite(tensor: torch.Tensor) -> bool:

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 
+from torchtitan.checkpoint.missing import MissingWeights
 from torchtitan.checkpoint.state import ModelState, size_problems
 from torchtitan.config.schema import Config, ModelConfig
 from torchtitan.distributed.shards import local_ranges, local_shard
@@ -28,13 +30,15 @@ INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 HUB_FILES = ["*.json", "model*.safetensors", *BASE_FILES]  # what to download of a model on the hub
 _ROWS_PER_COMPARISON = 4096
+# Setting the second key may change the first field too.
+_FOLLOWS = {"full_attention_layers": "sliding_window", "rope_original_context": "rope_type"}
 
 
 def hf_import_problems(folder: Path, config: Config, shape: Shape, tokenizer: Tokenizer | None) -> Iterator[str]:
     """Yields the mismatches that tensor shapes would not reveal, such as head counts, RoPE and the tokenizer."""
     model = config.model
     family = architecture(model.name)
-    for problem in mapping_problems(model.name, shape):
+    for problem in mapping_problems(model.name, shape, MissingWeights(config.checkpoint.initialize_missing).allows):
         yield f"{model.name} cannot load {folder}: {problem}"
     if family.hugging_face is None:
         return
@@ -50,7 +54,12 @@ def hf_import_problems(folder: Path, config: Config, shape: Shape, tokenizer: To
         yield f'{folder} holds a {hf_family}, and model.name is {model.name}. Use model.flavor = "auto".'
         return
 
-    yield from _size_mismatches(model, shape, family.shape_type(**hf_sizes), config_folder / MODEL_CONFIG_FILE)
+    # A plugin may share the format of the folder's own family. The folder says nothing about the fields that it adds.
+    own_family, _ = read_folder(config_folder)
+    described = {*hf_sizes, *(field.name for field in fields(architecture(own_family).shape_type))}
+    hf_values = family.shape_type(**hf_sizes).defining_values()
+    hf_values = {name: value for name, value in hf_values.items() if name in described}
+    yield from _size_mismatches(model, shape, hf_values, config_folder / MODEL_CONFIG_FILE)
     if shape.tie_embeddings and has_untied_head(folder, family.hugging_face):
         yield (
             f"{folder} has an lm_head.weight that differs from its embedding, but the model ties the two. "
@@ -65,15 +74,16 @@ def hf_import_problems(folder: Path, config: Config, shape: Shape, tokenizer: To
         )
 
 
-def _size_mismatches(model: ModelConfig, shape: Shape, hf_shape: Shape, path: Path) -> Iterator[str]:
+def _size_mismatches(model: ModelConfig, shape: Shape, hf_values: dict[str, Any], path: Path) -> Iterator[str]:
     """A value that the weights do not depend on may differ, with a warning, if the user set it explicitly."""
-    for name, hf_value in hf_shape.defining_values().items():
-        value = getattr(shape, name)
+    values = shape.defining_values()
+    for name, hf_value in hf_values.items():
+        value = values[name]
         if value == hf_value:
             continue
         difference = f"model.{name} is {value}, but {hf_value} in {path}"
         may_differ = shape.change_of(name) == "adjustable" or (name == "tie_embeddings" and hf_value)
-        key = "sliding_window" if name == "full_attention_layers" else name
+        key = _FOLLOWS.get(name, name)
         if may_differ and any(getattr(model, each, None) is not None for each in (name, key)):
             logger.warning(f"{difference}; yours is used.")
         else:
@@ -107,7 +117,7 @@ def has_untied_head(folder: Path, hugging_face: type[HuggingFaceFormat]) -> bool
 
 
 @torch.no_grad()
-def load_hf_weights(folder: Path, model: ModelState, sizes: Mapping[str, torch.Size]) -> None:
+def load_hf_weights(folder: Path, model: ModelState, sizes: Mapping[str, torch.Size], missing: MissingWeights) -> None:
     """Loads this rank's shards in place. `sizes` has the shape of every weight of the whole model."""
     assert model.hugging_face is not None
     mapping = model.hugging_face(model.shape)
@@ -121,13 +131,27 @@ def load_hf_weights(folder: Path, model: ModelState, sizes: Mapping[str, torch.S
             stored.setdefault(head, stored[embedding])  # the run unties them, so both start from the one weight
 
         found = {name: torch.Size(tensor.get_shape()) for name, tensor in stored.items() if "rotary_emb" not in name}
+        if ignored := [name for name in found if mapping.is_ignored(name)]:
+            logger.info(
+                f"Ignoring {len(ignored):,} tensors of {folder} that the model does not use, such as {ignored[0]}"
+            )
+            for name in ignored:
+                del found[name]
         expected: dict[str, torch.Size] = {}
+        lacking = []
         for name, size in sizes.items():
-            expected |= hf_tensor_sizes(mapping, name, size)
+            hf_sizes = hf_tensor_sizes(mapping, name, size) if name in mapping.names else None
+            is_lacking = hf_sizes is None or (bool(hf_sizes) and found.keys().isdisjoint(hf_sizes))
+            if is_lacking:
+                lacking.append(name)
+            if not (is_lacking and missing.allows(name)):
+                expected |= {name: size} if hf_sizes is None else hf_sizes
         if problem := next(size_problems(found, expected), None):
-            raise UserError(f"{folder} does not fit the configured model: {problem}.")
+            hint = missing.hint(name for name in lacking if not missing.allows(name))
+            raise UserError(f"{folder} does not fit the configured model: {problem}.{hint}")
 
-        for name, tensor in model.tensors():
+        missing.initialize(model, lacking)
+        for name, tensor in model.without(lacking).tensors():
             if local_shard(tensor).numel():
                 local_shard(tensor).copy_(mapping.import_shard(name, local_ranges(tensor), stored))
     logger.info(f"Loaded the weights of {folder}")

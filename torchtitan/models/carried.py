@@ -5,9 +5,9 @@ FSDP treat them as they treat the hidden state.
 """
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -79,7 +79,7 @@ class CarriedTensors:
 
     def arguments_for(self, block: nn.Module, tokens: Tensor | None) -> dict[str, Tensor]:
         """The keyword arguments that the block's forward asks for."""
-        names, takes_all = _further_parameters(type(block))
+        names, takes_all = _further_parameters(type(block).forward)
         arguments = {name: tensor for name, tensor in self.values.items() if takes_all or name in names}
         if tokens is not None and TOKENS in names:
             arguments[TOKENS] = tokens
@@ -87,16 +87,16 @@ class CarriedTensors:
 
 
 def reads_tokens(block: nn.Module) -> bool:
-    names, _ = _further_parameters(type(block))
+    names, _ = _further_parameters(type(block).forward)
     return TOKENS in names
 
 
 @cache
-def _further_parameters(block_type: type[nn.Module]) -> tuple[frozenset[str], bool]:
+def _further_parameters(forward: Callable[..., Any]) -> tuple[frozenset[str], bool]:
     """The names of forward's parameters after (self, x, rotations, attend), and whether it takes **kwargs.
 
-    It inspects the class, because activation checkpointing and torch.compile replace the instance's forward.
+    Pass the class's function, because activation checkpointing and torch.compile replace the instance's forward.
     """
-    parameters = list(inspect.signature(block_type.forward).parameters.values())
+    parameters = list(inspect.signature(forward).parameters.values())
     names = [each.name for index, each in enumerate(parameters) if index > 3 or each.kind is each.KEYWORD_ONLY]
     return frozenset(names), any(each.kind is each.VAR_KEYWORD for each in parameters)

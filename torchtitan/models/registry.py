@@ -55,6 +55,15 @@ def is_registered(name: str) -> bool:
     return name in FAMILIES and not FAMILIES.is_built_in(name)
 
 
+def is_variant_of(name: str, other: str) -> bool:
+    """Whether the family is the `other` one, or a plugin whose class is a subclass of the other's."""
+    if name == other or not is_registered(name) or other not in FAMILIES:
+        return name == other
+    classes = model_classes()
+    (variant, _), (base, _) = classes[name], classes[other]
+    return base in getattr(variant, "__mro__", ())
+
+
 def architecture(name: str) -> Family:
     return FAMILIES.lookup(name, "model.name")
 
@@ -134,9 +143,10 @@ def export_problems(name: str, shape: Shape) -> Iterator[str]:
         yield from format_type(shape).problems()
 
 
-def mapping_problems(name: str, shape: Shape) -> Iterator[str]:
+def mapping_problems(name: str, shape: Shape, may_be_missing: Callable[[str], bool] | None = None) -> Iterator[str]:
     """Reports a model whose weights differ from those that its Hugging Face format maps.
 
+    An import passes `may_be_missing`, for the weights that it can initialize. An export can merge weights instead.
     Only a plugin's model can differ, so only then is the model built and torch imported.
     """
     family = architecture(name)
@@ -146,7 +156,12 @@ def mapping_problems(name: str, shape: Shape) -> Iterator[str]:
     if not is_registered(name):
         return
     sizes = _checkpoint_sizes(family, shape)
-    mapped = family.hugging_face(shape).names
+    mapping = family.hugging_face(shape)
+    mapped = list(mapping.names)
+    if may_be_missing is None:
+        mapped += [merged for weight in mapping.names for merged in mapping.merged_weights(weight)]
+    else:
+        mapped += filter(may_be_missing, sizes)
     # A model that inherits a built-in format must also keep the sizes of that family's weights.
     built_in = next((other for other in BUILT_IN.values() if other.hugging_face is family.hugging_face), None)
     expected = _checkpoint_sizes(built_in, shape) if built_in else sizes
@@ -157,9 +172,11 @@ def mapping_problems(name: str, shape: Shape) -> Iterator[str]:
         *(f"has a {weight} of another size" for weight, size in sizes.items() if expected.get(weight, size) != size),
     ]
     if differences:
+        can_initialize = may_be_missing is not None and differences[0].startswith("has ")
         yield (
             f"Unlike {family.hugging_face.class_name}, it {differences[0]}. Override its class's `hugging_face` with "
             f"a subclass of {family.hugging_face.__name__} whose block_names and top_level_names map its weights."
+            + (" If the folder lacks a weight, name it in checkpoint.initialize_missing." if can_initialize else "")
         )
 
 

@@ -30,7 +30,7 @@ def test_a_gpu_repeats_kv_heads_only_in_float32_with_the_same_result(monkeypatch
 
     expected, fused, seen = output_and_gradients(), module._fused, []
     monkeypatch.setattr(module, "_takes_gpu_path", lambda tensor: True)
-    monkeypatch.setattr(module, "_fused", lambda q, k, v, mask: seen.append(k.shape[1]) or fused(q, k, v, mask))
+    monkeypatch.setattr(module, "_fused", lambda q, k, *rest: seen.append(k.shape[1]) or fused(q, k, *rest))
     torch.testing.assert_close(output_and_gradients(), expected)
     assert seen == [kernel_kv_heads]
 

@@ -36,6 +36,8 @@ class ModelCosts:
         if job.layout.tensor > 1:
             model.layer_tensor_plan(0)  # raises the same error as training would, if the model has no plan
         self.has_tensor_plan = bool(tensor_plan(model, 0))
+        self.stage_output_dim = model.stage_output_dim
+        self.transforms_logits = getattr(model.output, "transform", None) is not None
         self.weights = WeightCounts(model, job.plan)
         self.updates = self.weights.update_memory()
         n_matrices = sum(math.prod(model.get_parameter(name).shape[:-2]) for name in model.hidden_matrices())
@@ -115,6 +117,11 @@ class Job:
     def hidden_bytes(self) -> float:
         """The size of one microbatch's hidden state between two blocks, on one rank."""
         return self.microbatch_tokens * self.shape.dim * self.compute_bytes / self.layout.tensor
+
+    @property
+    def stage_output_bytes(self) -> float:
+        """What a pipeline stage sends for one microbatch: the hidden state and the carried tensors."""
+        return self.hidden_bytes * self.model.stage_output_dim / self.shape.dim
 
     @cached_property
     def stages(self) -> list[Stage]:

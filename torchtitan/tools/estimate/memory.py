@@ -198,7 +198,7 @@ class _RankMemory:
     def _pipeline_buffers(self) -> float:
         """For each microbatch, a stage has one buffer to receive its input, and one for its output's gradient."""
         senders = sum(stage > 0 for stage in self.stages) + sum(stage < self.last_stage for stage in self.stages)
-        return senders * self.job.layout.microbatches * self.job.hidden_bytes
+        return senders * self.job.layout.microbatches * self.job.stage_output_bytes
 
     def _loss_buffers(self) -> float:
         """One chunk of logits, the head's gradient and cast weight, and the gathered hidden state with its gradient."""
@@ -207,6 +207,8 @@ class _RankMemory:
             bytes_per_logit = 2 * compute_bytes
         else:
             bytes_per_logit = (4 if compute_bytes == _FLOAT32 else 8) + (4 if tensor > 1 else 0)
+            if job.model.transforms_logits:  # its result, what it saves, and its derivative with a temporary
+                bytes_per_logit += 4 * _FLOAT32
         chunk_tokens = min(job.config.training.chunk_tokens(job.device_type), job.microbatch_tokens)
         logits = chunk_tokens * job.shape.vocab_size / tensor * bytes_per_logit
         head = _FLOAT32 * self.head.trained
@@ -263,7 +265,7 @@ class _RankMemory:
         saved = 0.0
         for stage, microbatches in in_flight.items():
             by_blocks = sum(count * self._saved_by_block(layer) for layer, count in job.stages[stage].layers.items())
-            saved += microbatches * (by_blocks + job.hidden_bytes)
+            saved += microbatches * (by_blocks + job.stage_output_bytes)
         # The head computes its gradient in forward, so each earlier microbatch on the last stage holds one.
         saved += max(0, in_flight.get(self.last_stage, 0) - 1) * self.head_gradient
         if job.plan.stages.schedule in ("GPipe", "LoopedBFS") and job.layout.accumulation_steps == 1:

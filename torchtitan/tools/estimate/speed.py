@@ -87,6 +87,7 @@ def traffic(job: Job) -> dict[str, float]:
     layout = job.layout
     trained = job.model.weights.whole.trained / (layout.pipeline * layout.tensor)
     hidden_bytes = job.hidden_bytes * layout.microbatches * layout.accumulation_steps
+    stage_output_bytes = job.stage_output_bytes * layout.microbatches * layout.accumulation_steps
     tokens = job.microbatch_tokens * layout.microbatches * layout.accumulation_steps
 
     # Sums over this rank's blocks: the number of TP collectives, and the bytes per token of CP and EP.
@@ -113,7 +114,7 @@ def traffic(job: Job) -> dict[str, float]:
         "tensor": hidden_bytes * (layout.tensor - 1) * tensor_collectives,
         "context": tokens * context_bytes / layout.tensor,
         "experts": tokens * expert_bytes / layout.tensor * (1 - 1 / layout.expert),
-        "pipeline": hidden_bytes * 2 * (len(job.plan.stages.ranks) - 1) / layout.pipeline,
+        "pipeline": stage_output_bytes * 2 * (len(job.plan.stages.ranks) - 1) / layout.pipeline,
         "optimizer": _optimizer_traffic(job),
         "offload": _offload_traffic(job),
     }

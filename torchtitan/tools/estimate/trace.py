@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
@@ -17,9 +17,10 @@ from torchtitan._compat.settings import temporary_override
 from torchtitan._compat.tracing import AnyDtypeGroupedMM, OperationObserver, fused_attention, fused_norms
 from torchtitan.config.schema import ActivationCheckpointConfig
 from torchtitan.errors import UserError
+from torchtitan.models.attention import pad_heads
+from torchtitan.models.carried import CarriedTensors, split_carried
 from torchtitan.models.decoder import Decoder
 from torchtitan.models.experts import Experts
-from torchtitan.models.rope import rotations
 from torchtitan.parallel.compile import apply_activation_checkpointing
 from torchtitan.parallel.experts import ExpertCost
 
@@ -97,7 +98,7 @@ def tensor_plan(model: Decoder, layer: int) -> dict[str, ParallelStyle]:
 
 def _block_kinds(model: Decoder) -> list[_BlockKind]:
     in_blocks = set(model.layers.parameters())
-    after_blocks = {weight for name in ("norm", "output") for weight in model.get_submodule(name).parameters()}
+    after_blocks = {weight for name in ("norm", "output") for weight in model.weights_with(name)}
     after_blocks -= set(model.get_submodule("tok_embeddings").parameters())
     # Backward ends at the earliest weight that is not frozen.
     needs_gradient = any(weight.requires_grad for weight in set(model.parameters()) - in_blocks - after_blocks)
@@ -143,7 +144,7 @@ class _Trace:
                 stack.enter_context(fused_norms(self._on_norm))
                 stack.enter_context(AnyDtypeGroupedMM())
                 stack.enter_context(OperationObserver(self._on_operation))
-                self._forward_and_backward(block.to(self.model.compute_dtype), needs_gradient, window)
+                self._forward_and_backward(block.to(self.model.compute_dtype), layer, needs_gradient, window)
         except (RuntimeError, NotImplementedError) as error:
             raise UserError(
                 f"The estimate runs {type(self.model).__name__}'s block on the meta device, where tensors have shapes "
@@ -151,14 +152,19 @@ class _Trace:
             ) from error
         return self.cost
 
-    def _forward_and_backward(self, block: nn.Module, needs_gradient: bool, window: int) -> None:
+    def _forward_and_backward(self, block: nn.Module, layer: int, needs_gradient: bool, window: int) -> None:
         model, cost = self.model, self.cost
-        rope = rotations(model.shape, torch.arange(self.seq_len, device="meta"))
+        rope = model.make_rotations(model.shape.rope_of(layer), torch.arange(self.seq_len, device="meta"))
         x = torch.empty(self.batch_size, self.seq_len, model.shape.dim, dtype=model.compute_dtype, device="meta")
+        carried = CarriedTensors(model.carried_widths(), x)  # all blocks share these, so they count once for a stage
+        for tensor in carried.values.values():
+            tensor.requires_grad_(needs_gradient)
+        arguments = carried.arguments_for(block, x.new_empty(x.shape[:2], dtype=torch.long))
         self.live.clear()
-        forward = partial(checkpoint, block, use_reentrant=False) if self.is_checkpointed else block
+        forward: Any = partial(checkpoint, block, use_reentrant=False) if self.is_checkpointed else block
         # The input is cloned, because the graph would keep a leaf alive even if backward does not need it.
-        output = forward(x.requires_grad_(needs_gradient).clone(), rope, partial(self._attend, window))
+        output = forward(x.requires_grad_(needs_gradient).clone(), rope, partial(self._attend, window), **arguments)
+        output, new_carried = split_carried(output)
         hidden = output if isinstance(output, Tensor) else output.hidden
         del self.live[hidden.untyped_storage()]  # it counts as the next block's input
 
@@ -170,8 +176,8 @@ class _Trace:
         cost.recomputed_matmul_inputs -= sum(self.live.get(storage, 0) for storage in self.matmul_inputs)
 
         self.peak = saved
-        if hidden.requires_grad:
-            hidden.backward(torch.empty_like(hidden))
+        if outputs := [tensor for tensor in (hidden, *new_carried.values()) if tensor.requires_grad]:
+            torch.autograd.backward(outputs, [torch.empty_like(tensor) for tensor in outputs])
         cost.backward_temporaries = self.peak - saved
 
     def _per_token(self, amount: int) -> int:
@@ -197,11 +203,14 @@ class _Trace:
         if self.in_forward:
             self.cost.norm_inputs += self._per_token(x.nbytes)
 
-    def _attend(self, window: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def _attend(self, window: int, queries: Tensor, keys: Tensor, values: Tensor, scale: float | None = None) -> Tensor:
         if self.in_forward:
             self.cost.queries += self._per_token(queries.nbytes)
             self.cost.keys_and_values += self._per_token(keys.nbytes + values.nbytes)
-        return fused_attention(queries, keys[:, :window], values[:, :window])  # only as many keys as a query attends to
+        value_size = values.shape[-1]
+        queries, keys, values = pad_heads(queries, keys, values)
+        output = fused_attention(queries, keys[:, :window], values[:, :window])  # as many keys as a query attends to
+        return output if value_size == output.shape[-1] else output[..., :value_size]
 
     def _watch_experts(self, block: nn.Module, stack: ExitStack) -> None:
         def dispatch(experts: Experts, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:

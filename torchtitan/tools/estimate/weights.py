@@ -87,8 +87,7 @@ class WeightCounts:
         self.whole = total(counts.values())
         # A tied weight counts in both modules that hold it.
         self.by_module = {
-            name: total(counts[weight] for weight in model.get_submodule(name).parameters())
-            for name in model.shape.module_names()
+            name: total(counts[weight] for weight in model.weights_with(name)) for name in model.shape.module_names()
         }
         # A checkpoint stores a tied weight under both names.
         model_bytes = sum(weight.nbytes for weight in model.state_dict().values())
@@ -99,7 +98,7 @@ class WeightCounts:
         measure = cache(_measure_update)
         updates = {}
         for name in self.by_module:
-            weights = [weight for weight in self._model.get_submodule(name).parameters() if weight in self._groups]
+            weights = [weight for weight in self._model.weights_with(name) if weight in self._groups]
             distinct = {(self._groups[weight], weight.shape, weight.dtype) for weight in weights}
             updates[name] = {
                 measure(group, shape, dtype) for group, shape, dtype in distinct if not group.rule.has_batched_kernels
