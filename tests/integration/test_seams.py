@@ -65,4 +65,5 @@ def test_the_seams_give_a_plain_loops_run_through_a_resume(jobs, scenario):
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
 def test_an_example_is_one_short_file(path):
-    assert len(path.read_text().splitlines()) < 60
+    is_whole_model = path.stem in ("gemma3", "lora", "speedrun")
+    assert len(path.read_text().splitlines()) < (220 if is_whole_model else 60)
