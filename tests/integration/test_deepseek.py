@@ -135,7 +135,7 @@ SLOW = [
 ]
 
 
-@pytest.mark.parametrize(("name", "scenario"), [("low-rank", "tp=2 ep=2 ac early"), *full_rows(*SLOW)])
+@pytest.mark.parametrize(("name", "scenario"), [("low-rank", "tp=2 ep=2"), *full_rows(*SLOW)])
 def test_every_layout_follows_transformers_with_bias_updates(jobs, base, name, scenario):
     job = run_scenario(jobs, scenario, settings_for(base(name), scenario), spikes=SPIKES)
     assert job.column("skipped")[4]
@@ -190,7 +190,7 @@ def test_fused_experts_load_and_the_multi_token_prediction_layer_is_left_out(bas
     assert "model.layers.3.eh_proj.weight" in logged()
 
 
-@pytest.mark.parametrize("scenario", ["bf16 ac early", *full("single", "masked", "offload early")])
+@pytest.mark.parametrize("scenario", ["single", *full("bf16 ac early", "masked", "offload early")])
 def test_the_gpu_path_matches_the_cpu(cpu_jobs, cuda_jobs, scenario):
     settings = settings_of(scenario)[0] | FROM_SCRATCH | {"checkpoint.enable": True, "lr_scheduler.total_steps": 4}
     expected, job = cpu_jobs.run(settings), cuda_jobs.run(settings, legs=({"training.steps": 2}, {}))

@@ -67,9 +67,10 @@ def write_rope(shape: Shape, config: Mapping[str, Any], context: int) -> dict[st
     The keys of transformers 4 are always included, because it and other tools silently ignore rope_parameters.
     """
     scaling = _scaling_of(shape)
-    stated = read_rope(config, context, Path("config.json"))
+    any_sizes = dict.fromkeys(("dim", "n_layers", "n_heads", "n_kv_heads", "ffn_hidden_dim", "vocab_size"), 1)
+    stated = Shape(**any_sizes | read_rope(config, context, Path("config.json")))
     keys: dict[str, Any] = {}
-    if scaling == _scaling_of(Shape(2, 1, 1, 1, 1, 1, **stated)):
+    if scaling == _scaling_of(stated):
         scaling = scaling and {key: value for key, value in rope_parameters(config).items() if key != "rope_theta"}
     elif _ORIGINAL_CONTEXT_KEY in config and _ORIGINAL_CONTEXT_KEY in scaling:
         keys[_ORIGINAL_CONTEXT_KEY] = scaling[_ORIGINAL_CONTEXT_KEY]  # it would override the one in rope_scaling
