@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from tests.support import whole_model
 from tests.support.jobs import END_TOKEN, as_flags, command, read_metrics
-from tests.support.scenarios import full, full_rows, run_scenario
+from tests.support.scenarios import full, full_rows, run_scenario, settings_of
 from torchtitan import load_config
 from torchtitan.models.registry import resolve_shape
 
@@ -111,3 +111,20 @@ def test_a_resume_may_change_to_a_subclass_but_not_lack_a_weight_or_change_back(
     assert "it has no gate.0.weight" in lacking.output
     assert jobs.run(resume | {"model.name": "renamed"}).column("step") == [2]
     assert "model.name was renamed and is now llama3" in jobs.run(resume | {"training.steps": 3}, status=2).output
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("name", "scenario", "message"),
+    [
+        ("Hooked", "pp=2 fsdp=2", "override the model's transform_logits"),
+        ("Ungathered", "tp=2", "gives table only this rank's positions"),
+        ("Unplanned", "tp=2", "Add it to Unplanned.tensor_plan"),
+    ],
+)
+def test_a_faulty_family_ends_all_ranks_with_the_reason(jobs, name, scenario, message):
+    changes, ranks = settings_of(scenario)
+    job = jobs.start(PLUGIN | changes | {"model.name": name}, ranks).wait()
+    assert all(job.statuses)
+    assert 2 in job.statuses
+    assert message in job.output

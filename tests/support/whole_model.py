@@ -202,7 +202,25 @@ class Renamed(Llama):
     pass
 
 
+class Hooked(Llama):
+    def __init__(self, shape):
+        super().__init__(shape)
+        self.output.register_forward_hook(lambda module, inputs, logits: logits / 4)
+
+
+class Ungathered(Everything):
+    def block_tensor_plan(self):
+        return super().block_tensor_plan() | {"table": ColwiseParallel()}
+
+
+class Unplanned(Everything):
+    def tensor_plan(self):
+        return {"last_mix": Replicated()}
+
+
 FLAVORS = {"debugmodel": {"dim": 32, "n_layers": 2, "n_heads": 2}}
 register_model("everything", Everything, FLAVORS)
 register_model("gated", Gated, FLAVORS)
 register_model("renamed", Renamed, FLAVORS)
+for faulty in (Hooked, Ungathered, Unplanned):
+    register_model(faulty.__name__, faulty, FLAVORS)

@@ -232,11 +232,10 @@ class Decoder(nn.Module):
 
     def weights_with(self, module_name: str) -> list[nn.Parameter]:
         """The weights of one of `shape.module_names()`, and of the added modules that share its stage."""
-        added = {name for name, stage_of in self.module_stages().items() if stage_of == module_name}
-        of_added = (
-            [weight for name, weight in self.named_parameters() if name.partition(".")[0] in added] if added else []
-        )
-        return [*self.get_submodule(module_name).parameters(), *of_added]
+        weights = list(self.get_submodule(module_name).parameters())
+        if added := {name for name, stage_of in self.module_stages().items() if stage_of == module_name}:
+            weights += [weight for name, weight in self.named_parameters() if name.partition(".")[0] in added]
+        return weights
 
     def experts(self) -> dict[str, Experts]:
         modules = self.layers.named_modules(prefix="layers")

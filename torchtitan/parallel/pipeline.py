@@ -116,7 +116,12 @@ class PipelineExecutor(Executor):
         tokens, kwargs = self._model_inputs(batch)
         args = [tokens] if 0 in self.part_of_stage else []
         losses: list[Tensor] = []
-        self.schedule.step(*args, **kwargs, target=tokens, losses=losses, return_outputs=False)  # the target is unused
+        try:
+            self.schedule.step(*args, **kwargs, target=tokens, losses=losses, return_outputs=False)  # target is unused
+        except RuntimeError as error:
+            if isinstance(error.__cause__, UserError):  # a stage wraps what the model raises
+                raise error.__cause__ from None
+            raise
         self._on_final = None
         if on_final and self.tied_copies:
             self._sum_tied_gradients()
