@@ -29,13 +29,14 @@ def count(layers: int) -> tuple[Counter, Counter]:
     return calls, amounts
 
 
-def extended(one_layer: int, two_layers: int) -> int:
-    a_layer = two_layers - one_layer
-    return a_layer if what == "expert_layer" else one_layer + (depth - 1) * a_layer
+def extended(shallow: int, one_deeper: int) -> int:
+    a_layer = one_deeper - shallow
+    return a_layer if what == "expert_layer" else shallow + (shape.n_layers - fewest) * a_layer
 
 
-depth = resolve_shape(load_config(flags).model, None).n_layers
-(calls, amounts), (more_calls, more_amounts) = count(1), count(2)
+shape = resolve_shape(load_config(flags).model, None)
+fewest = 1 + len(getattr(shape, "dense_layers", ()))  # the leading dense layers, and one of those that repeat
+(calls, amounts), (more_calls, more_amounts) = count(fewest), count(fewest + 1)
 entries = [
     [*key, extended(calls[key], more_calls[key]), extended(amounts[key], more_amounts[key])]
     for key in calls | more_calls
