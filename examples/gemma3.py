@@ -123,7 +123,7 @@ class GemmaFormat(HuggingFaceFormat):
             "sliding_window": read_sliding_window(config, path),
             "full_attention_layers": tuple(layer for layer in layers if layer_types[layer] == FULL),
             "local_rope_theta": float(config["rope_local_base_freq"]),
-            "query_pre_attn_scalar": config["query_pre_attn_scalar"],
+            "query_pre_attn_scalar": read_positive_int(config, "query_pre_attn_scalar", path),
             "logit_cap": float(config.get("final_logit_softcapping", 0)),
         }
 

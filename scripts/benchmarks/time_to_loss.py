@@ -4,6 +4,9 @@
 
 Each contender gets the best of three learning rates. Ours then runs for other lengths, each with its schedule fitted to
 it. Those runs share the cores, so the time of a step is measured afterwards, with the two taking single steps in turn.
+
+With --speedrun, it trains examples/speedrun.py instead: at the small model's sizes, for a quarter of the peer's steps,
+with the best of three learning rates, and with three seeds.
 """
 
 import argparse
@@ -35,6 +38,25 @@ OUR_RATES = {"small": (2e-3, 4e-3, 8e-3), "larger": (3e-3, 6e-3, 1.2e-2)}
 # Run lengths as shares of the peer's steps. The learning rate is tuned at the first length. Shorter runs follow if
 # that one reached the peer's loss, and longer ones if it did not.
 FIRST_SHARE, SHORTER, LONGER = 0.4, (0.25, 0.33), (0.5, 0.7)
+SPEEDRUN_RATES = (6e-3, 1.2e-2, 2.4e-2)  # of Muon
+SPEEDRUN_SEEDS = (0, 1, 2)  # the learning rate is tuned with the first
+SPEEDRUN = {
+    "experimental.custom_import": str(Path(__file__).parents[2] / "examples/speedrun.py"),
+    "model.name": "speedrun",
+    "model.rope_theta": 200.0,  # a sequence has only 64 tokens
+    "training.steps": 500,
+    "optimizer.name": "Muon",
+    "optimizer.momentum": 0.88,
+    "optimizer.param_groups": [
+        {"pattern": "*embeddings.weight", "lr": 0.1, "weight_decay": 0.0},
+        {"pattern": "output.weight", "lr": 4e-3, "weight_decay": 0.0},
+        {"pattern": "*scale.weight", "lr": 0.02, "weight_decay": 0.0},
+    ],
+    "lr_scheduler.warmup_steps": 0,
+    "lr_scheduler.decay_type": "linear",
+    "lr_scheduler.decay_ratio": 0.8,
+    "lr_scheduler.min_lr_factor": 0.0,
+}
 BOS, EOS = 256, 257
 TIMED_STEPS = {"small": 60, "larger": 12}
 Losses = Iterator[float]  # of each step, and at last on the held-out text
@@ -101,6 +123,14 @@ def ours(text: Path, model: str, lr: float, share: float = FIRST_SHARE) -> Losse
     whole = configure(text, model)
     changes = {"optimizer.name": "Muon", "optimizer.lr": lr, "training.steps": int(whole.training.steps * share)}
     changes["lr_scheduler.warmup_steps"] = round(whole.lr_scheduler.warmup_steps * share)
+    return losses_of(text, model, changes)
+
+
+def speedrun(text: Path, model: str, lr: float, seed: int = 0) -> Losses:
+    return losses_of(text, model, SPEEDRUN | {"optimizer.lr": lr, "debug.seed": seed})
+
+
+def losses_of(text: Path, model: str, changes: dict[str, Any]) -> Losses:
     with (
         tempfile.TemporaryDirectory() as folder,
         build_trainer(configure(text, model, **changes, **{"job.dump_folder": folder})) as trainer,
@@ -110,10 +140,10 @@ def ours(text: Path, model: str, lr: float, share: float = FIRST_SHARE) -> Losse
         yield record.validation.loss
 
 
-def train(keep: Path, contender: Callable[..., Losses], text: Path, model: str, lr: float, *share: float) -> Run:
-    path = keep / f"{'-'.join(map(str, (model, contender.__name__, lr, *share)))}.json"
+def train(keep: Path, contender: Callable[..., Losses], text: Path, model: str, lr: float, *extra: float) -> Run:
+    path = keep / f"{'-'.join(map(str, (model, contender.__name__, lr, *extra)))}.json"
     if not path.exists():
-        *losses, held_out_loss = contender(text, model, lr, *share)
+        *losses, held_out_loss = contender(text, model, lr, *extra)
         training = configure(text, model).training
         run = Run(lr, training.local_batch_size * training.seq_len, losses, held_out_loss)
         path.write_text(json.dumps(asdict(run)))
@@ -136,9 +166,31 @@ def search(start: Callable[..., Future[Run]], text: Path, model: str, shorter: l
     return target, next((run for run in runs if run.held_out_loss <= target.held_out_loss), runs[-1])
 
 
-def seconds_per_step(text: Path, model: str) -> list[float]:
+def search_speedrun(start: Callable[..., Future[Run]], text: Path) -> list[Run]:
+    """One run for each seed, at the best learning rate."""
+    first_seed, *other_seeds = SPEEDRUN_SEEDS
+    tuning = [start(speedrun, text, "small", lr, first_seed) for lr in SPEEDRUN_RATES]
+    best = min((run.result() for run in tuning), key=lambda run: run.held_out_loss)
+    others = [start(speedrun, text, "small", best.lr, seed) for seed in other_seeds]
+    return [best, *(run.result() for run in others)]
+
+
+def report_speedrun(text: Path, runs: list[Run]) -> None:
+    losses = [run.held_out_loss for run in runs]
+    at_edge = " (the edge of the grid)" if runs[0].lr in (min(SPEEDRUN_RATES), max(SPEEDRUN_RATES)) else ""
+    peer_step, own_step = seconds_per_step(text, "small", speedrun)
+    peer_seconds = peer_step * configure(text, "small").training.steps
+    own_seconds = own_step * len(runs[0].losses)
+    print(
+        f"speedrun: at lr {runs[0].lr:g}{at_edge}, a mean of {statistics.mean(losses):.4f} "
+        f"({', '.join(f'{loss:.4f}' for loss in losses)}) in {runs[0].tokens:,} tokens, and {own_seconds:.0f} s "
+        f"against the peer's {peer_seconds:.0f} s ({own_seconds / peer_seconds:.2f})"
+    )
+
+
+def seconds_per_step(text: Path, model: str, own: Callable[..., Losses] = ours) -> list[float]:
     """The peer's and ours, on all cores."""
-    contenders, seconds = [peer(text, model, 1e-3), ours(text, model, 1e-3)], [[], []]
+    contenders, seconds = [peer(text, model, 1e-3), own(text, model, 1e-3)], [[], []]
     for _ in range(TIMED_STEPS[model]):
         for steps, taken in zip(contenders, seconds, strict=True):
             started = time.perf_counter()
@@ -165,7 +217,9 @@ def main() -> None:
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("text", type=Path)
-    parser.add_argument("--models", nargs="+", choices=list(MODELS), default=list(MODELS))
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument("--speedrun", action="store_true", help="train examples/speedrun.py, and draw no plot")
+    choice.add_argument("--models", nargs="+", choices=list(MODELS), default=list(MODELS))
     parser.add_argument("--plot", type=Path, default=Path("time_to_loss.png"))
     parser.add_argument("--keep", type=Path, help="a folder for finished runs, which are then not trained again")
     parser.add_argument("--shorter", nargs="*", type=float, default=SHORTER, help="shares of the peer's steps to try")
@@ -175,6 +229,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(usable_cores(), context, one_thread) as pool:
         (keep := options.keep or Path(scratch)).mkdir(parents=True, exist_ok=True)
         start = partial(pool.submit, train, keep)
+        if options.speedrun:
+            report_speedrun(text, search_speedrun(start, text))
+            return
         found = {model: search(start, text, model, options.shorter) for model in options.models}
     for panels, (model, runs) in zip(figure.subplots(len(found), 2, squeeze=False), found.items(), strict=True):
         (theirs, own), step_seconds = runs, seconds_per_step(text, model)

@@ -3,7 +3,7 @@
 import itertools
 import json
 import math
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.integration.test_hugging_face import start_from, their_loss
 from tests.support import reference, tokenizers
-from tests.support.jobs import read_metrics
+from tests.support.jobs import as_flags, read_metrics
 from tests.support.scenarios import full, full_rows, settings_of
 from torchtitan.checkpoint.state import CheckpointReader
 from torchtitan.tokenizers.tiktoken import byte_tokenizer
@@ -113,7 +113,7 @@ def on_one_rank(cpu_jobs, base):
 
 
 def assert_follows_a_plain_loop(job, logits_of, weights):
-    """Trains `weights` in place, on the job's batches."""
+    """Trains `weights` in place, on the job's batches. Returns the optimizer."""
     optimizer = torch.optim.AdamW(weights, LEARNING_RATE, betas=(0.9, 0.95), weight_decay=0.1)
     losses, norms = [], []
     for inputs, labels in job.batches:
@@ -129,6 +129,7 @@ def assert_follows_a_plain_loop(job, logits_of, weights):
     assert len(losses) == STEPS and any(job.column("clipped"))
     assert job.column("loss") == pytest.approx(losses, rel=0, abs=1e-4)
     assert job.column("grad_norm") == pytest.approx(norms, rel=1e-4)
+    return optimizer
 
 
 def assert_exports_as(job, theirs):
@@ -248,8 +249,10 @@ def speedrun_logits(weights, tokens):
 def test_speedrun_follows_its_formulas(on_one_rank):
     job = on_one_rank("speedrun")
     weights = {name: weight.clone().requires_grad_() for name, weight in job.whole("initial").items()}
-    assert_follows_a_plain_loop(job, lambda tokens: speedrun_logits(weights, tokens), list(weights.values()))
-    assert_close_by_norm(job.whole("weights"), weights, 1e-3)
+    optimizer = assert_follows_a_plain_loop(job, partial(speedrun_logits, weights), list(weights.values()))
+    # Most of the first gradients are zero, and the loss hardly depends on the scale of the later ones.
+    moments = {name: optimizer.state[weight]["exp_avg"] for name, weight in weights.items()}
+    assert_close_by_norm(job.whole("exp_avg"), moments, 1e-3)
 
 
 def saved_moments(dump, step):
@@ -299,6 +302,18 @@ def assert_same_run(dump, single, loss_tolerance, tolerance):
 def test_each_example_gives_the_same_run_through_a_resume_in_another_layout(jobs, base, on_one_rank, before, after):
     for model, dump in run_each_model(jobs, base, [before, after]).items():
         assert_same_run(dump, on_one_rank(model), 1e-5, 1e-3)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("model", MODELS)
+def test_each_example_generates_and_is_estimated(cpu_jobs, on_one_rank, model):
+    job = on_one_rank(model)
+    prompt = ("--prompt", "Once upon a time", "--max_new_tokens", 8)
+    generated = cpu_jobs.command("generate", job.dump / "checkpoint/step-4", *prompt, "--custom_import", EXAMPLES)
+    assert generated.returncode == 0 and generated.stdout.startswith("Once upon a time"), generated.stderr
+    estimated = cpu_jobs.command("estimate", *as_flags(job.values))
+    assert estimated.returncode == 0, estimated.stderr
+    assert ("Frozen" in estimated.stdout) == model.endswith("_lora")
 
 
 @pytest.mark.full
