@@ -50,7 +50,8 @@ def attention(
     key_size, value_size = keys.shape[-1], values.shape[-1]
     if key_size != value_size and not isinstance(mask, BlockMask):
         scale = key_size**-0.5 if scale is None else scale
-        return attention(*pad_heads(queries, keys, values), mask, is_causal=is_causal, scale=scale)[..., :value_size]
+        queries, keys, values = pad_heads(queries, keys, values)
+        return attention(queries, keys, values, mask, is_causal=is_causal, scale=scale)[..., :value_size]
     q, k, v = (tensor.transpose(1, 2) for tensor in (queries, keys, values))  # [batch, heads, seq, head_dim]
     if isinstance(mask, BlockMask):
         kernel: Any = flex_attention if torch.compiler.is_compiling() else _compiled(flex_attention)
