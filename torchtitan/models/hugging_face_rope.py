@@ -67,8 +67,7 @@ def write_rope(shape: Shape, config: Mapping[str, Any], context: int) -> dict[st
     The keys of transformers 4 are always included, because it and other tools silently ignore rope_parameters.
     """
     scaling = _scaling_of(shape)
-    any_sizes = dict.fromkeys(("dim", "n_layers", "n_heads", "n_kv_heads", "ffn_hidden_dim", "vocab_size"), 1)
-    stated = Shape(**any_sizes | read_rope(config, context, Path("config.json")))
+    stated = Shape(1, 1, 1, 1, 1, 1, **read_rope(config, context, Path("config.json")))  # the sizes do not matter
     keys: dict[str, Any] = {}
     if scaling == _scaling_of(stated):
         scaling = scaling and {key: value for key, value in rope_parameters(config).items() if key != "rope_theta"}
