@@ -36,8 +36,9 @@ class WorldWithNorm(World):
         return [self.norm] + [0.0] * (len(values) - 1)
 
 
-def cudnn_attention(queries, keys, values, mask=None, *, is_causal=False, enable_gqa=False):
-    return torch.ops.aten._scaled_dot_product_cudnn_attention(queries, keys, values, mask, True, 0.0, is_causal)[0]
+def cudnn_attention(queries, keys, values, mask=None, *, is_causal=False, scale=None, enable_gqa=False):
+    kernel = torch.ops.aten._scaled_dot_product_cudnn_attention
+    return kernel(queries, keys, values, mask, True, 0.0, is_causal, scale=scale)[0]
 
 
 @contextmanager
