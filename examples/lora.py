@@ -62,9 +62,8 @@ class LoRAModel(Decoder):
     def __init__(self, shape: Any) -> None:
         super().__init__(shape)
         self.requires_grad_(False)
-        linears = {
-            name: module for name, module in self.layers.named_modules(prefix="layers") if type(module) is Linear
-        }
+        modules = self.layers.named_modules(prefix="layers")
+        linears = {name: module for name, module in modules if type(module) is Linear}
         choices = sorted({name.rpartition(".")[2] for name in linears})
         for target in shape.lora_targets:
             if target not in choices:
