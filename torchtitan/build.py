@@ -16,6 +16,7 @@ from torchtitan._compat.settings import restoring_settings
 from torchtitan.callbacks.manager import CallbackManager
 from torchtitan.checkpoint.compatibility import check_start
 from torchtitan.checkpoint.manifest import describe_run
+from torchtitan.checkpoint.missing import MissingWeights
 from torchtitan.checkpoint.restore import CALLBACKS_ENTRY, CLIPPING_ENTRY, SPIKES_ENTRY, restore_on_all_ranks
 from torchtitan.checkpoint.saver import HasState, Saver
 from torchtitan.checkpoint.start import Start, choose_start
@@ -38,7 +39,7 @@ from torchtitan.metrics.profiling import profiling
 from torchtitan.metrics.record import BUILT_IN_FIELDS, TrainState
 from torchtitan.metrics.reporter import Reporter
 from torchtitan.models.decoder import Decoder
-from torchtitan.models.head import OBJECTIVE_TERMS, Objective
+from torchtitan.models.head import OBJECTIVE_TERMS, Objective, check_head
 from torchtitan.models.registry import architecture
 from torchtitan.models.shape import Shape
 from torchtitan.optim.container import OptimizerContainer
@@ -76,6 +77,8 @@ def build_trainer(config: Config) -> Iterator[Trainer]:
         inputs = run.inputs
         plan = run.plan(world.size, device.type, has_conversations=inputs.has_conversations)
         model = build_model(run.config, run.shape, device)
+        missing = MissingWeights(config.checkpoint.initialize_missing, config.debug.seed)
+        missing.refuse_unmatched(model.saved_sizes())
         data = run.open_data(plan.layout.global_batch_size)
         run = run.with_length_in_steps(plan.layout, data.sources)
         config, start = run.config, run.start
@@ -107,7 +110,7 @@ def build_trainer(config: Config) -> Iterator[Trainer]:
             "train_state": train_state,
         }
         weights = ModelState(parts)
-        restore = _restore_function(weights, model, states, optimizers)
+        restore = _restore_function(weights, model, states, optimizers, missing)
         checkpoint = restore(start)
 
         callbacks = CallbackManager(config)
@@ -157,7 +160,11 @@ def joined_world(config: Config) -> Iterator[tuple[Config, World]]:
 
 
 def _restore_function(
-    weights: ModelState, model: Decoder, states: dict[str, Stateful], optimizers: OptimizerContainer
+    weights: ModelState,
+    model: Decoder,
+    states: dict[str, Stateful],
+    optimizers: OptimizerContainer,
+    missing: MissingWeights,
 ) -> Callable[[Start], CheckpointReader | None]:
     """Returns a function that loads a `Start` into the trainer's state: at startup, and at each rollback."""
     sizes = model.saved_sizes()
@@ -168,7 +175,7 @@ def _restore_function(
         if start.rolls_back:
             for owner, state in initial:
                 owner.load_state_dict(_copy_state(state))
-        return restore_on_all_ranks(start, weights, sizes, states, optimizers.world.host)
+        return restore_on_all_ranks(start, weights, sizes, states, optimizers.world.host, missing)
 
     return restore
 
@@ -202,10 +209,12 @@ def build_model(config: Config, shape: Shape, device: torch.device) -> Decoder:
         for name in model.loss_term_names
         if name in (*BUILT_IN_FIELDS, *OBJECTIVE_TERMS)
     )
+    refuse(model.declaration_problems())
     model.tie_weights()
     model.compute_dtype = getattr(torch, config.training.compute_dtype(device.type))
     if model.output is not None:
         model.output.chunk_tokens = config.training.chunk_tokens(device.type)
+        check_head(model.output, shape.dim, model.compute_dtype, Objective.of(config))
     if config.model.converters:
         apply_float8(model, config, device)
     if config.model.print_after_conversion:

@@ -1,12 +1,13 @@
 """Finds a model's family and sizes from a config, a checkpoint or a Hugging Face folder. Imports no torch."""
 
+import pkgutil
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torchtitan.config.schema import ModelConfig
 from torchtitan.errors import UserError, did_you_mean, refuse
-from torchtitan.models.families import Family, llama, mistral, mixtral, qwen2, qwen3, qwen3_moe
+from torchtitan.models.families import Family, deepseek_v3, llama, mistral, mixtral, qwen2, qwen3, qwen3_moe
 from torchtitan.models.hugging_face import HuggingFaceFormat
 from torchtitan.models.shape import Shape, complete_shape
 from torchtitan.utils.files import read_json_object
@@ -25,6 +26,7 @@ BUILT_IN = {
     "qwen3": qwen3.FAMILY,
     "qwen3_moe": qwen3_moe.FAMILY,
     "mixtral": mixtral.FAMILY,
+    "deepseek_v3": deepseek_v3.FAMILY,
 }
 FAMILIES = Registry("model", BUILT_IN)
 
@@ -39,9 +41,27 @@ def register_model(name: str, build: Callable[[Shape], "Decoder"], flavors: Mapp
         logger.warning(f"The registered model {name} takes the place of the built-in one.")
 
 
+def model_classes() -> dict[str, tuple[Any, Mapping[str, Mapping[str, Any]]]]:
+    """The `build` and the `flavors` that each family was registered with, by its name. This imports torch."""
+    classes = {}
+    for name, family in FAMILIES.items():
+        build = family.model_class
+        classes[name] = pkgutil.resolve_name(build) if isinstance(build, str) else build, family.flavors
+    return classes
+
+
 def is_registered(name: str) -> bool:
     """Whether the family comes from a plugin."""
     return name in FAMILIES and not FAMILIES.is_built_in(name)
+
+
+def is_variant_of(name: str, other: str) -> bool:
+    """Whether the family is the `other` one, or a plugin whose class is a subclass of the other's."""
+    if name == other or not is_registered(name) or other not in FAMILIES:
+        return name == other
+    classes = model_classes()
+    (variant, _), (base, _) = classes[name], classes[other]
+    return base in getattr(variant, "__mro__", ())
 
 
 def architecture(name: str) -> Family:
@@ -62,6 +82,8 @@ def resolve_family(model: ModelConfig) -> tuple[str, Mapping[str, Any]]:
                 f"Set model.name to {name}, or leave it out."
             )
         return name, sizes
+    if reason := architecture(model.name).refused_flavors.get(model.flavor):
+        raise UserError(f"{model.name} has no flavor {model.flavor}. {reason}")
     if model.flavor not in flavors:
         hint = did_you_mean(model.flavor, flavors)
         raise UserError(f"model.flavor takes {', '.join(flavors)} or auto, not {model.flavor!r}.{hint}")
@@ -121,9 +143,10 @@ def export_problems(name: str, shape: Shape) -> Iterator[str]:
         yield from format_type(shape).problems()
 
 
-def mapping_problems(name: str, shape: Shape) -> Iterator[str]:
+def mapping_problems(name: str, shape: Shape, may_be_missing: Callable[[str], bool] | None = None) -> Iterator[str]:
     """Reports a model whose weights differ from those that its Hugging Face format maps.
 
+    An import passes `may_be_missing`, for the weights that it can initialize. An export can merge weights instead.
     Only a plugin's model can differ, so only then is the model built and torch imported.
     """
     family = architecture(name)
@@ -133,7 +156,12 @@ def mapping_problems(name: str, shape: Shape) -> Iterator[str]:
     if not is_registered(name):
         return
     sizes = _checkpoint_sizes(family, shape)
-    mapped = family.hugging_face(shape).names
+    mapping = family.hugging_face(shape)
+    mapped = list(mapping.names)
+    if may_be_missing is None:
+        mapped += [merged for weight in mapping.names for merged in mapping.merged_weights(weight)]
+    else:
+        mapped += filter(may_be_missing, sizes)
     # A model that inherits a built-in format must also keep the sizes of that family's weights.
     built_in = next((other for other in BUILT_IN.values() if other.hugging_face is family.hugging_face), None)
     expected = _checkpoint_sizes(built_in, shape) if built_in else sizes
@@ -144,9 +172,11 @@ def mapping_problems(name: str, shape: Shape) -> Iterator[str]:
         *(f"has a {weight} of another size" for weight, size in sizes.items() if expected.get(weight, size) != size),
     ]
     if differences:
+        can_initialize = may_be_missing is not None and differences[0].startswith("has ")
         yield (
             f"Unlike {family.hugging_face.class_name}, it {differences[0]}. Override its class's `hugging_face` with "
             f"a subclass of {family.hugging_face.__name__} whose block_names and top_level_names map its weights."
+            + (" If the folder lacks a weight, name it in checkpoint.initialize_missing." if can_initialize else "")
         )
 
 
