@@ -63,7 +63,7 @@ def test_a_checkpoint_has_upstreams_names_and_no_pickled_state(jobs):
     assert all(isinstance(entry, TensorStorageMetadata) for entry in entries.values())
     assert [name for name in entries if name.startswith("lr_scheduler")] == ["lr_scheduler.last_epoch"]
     assert {"output.weight", "optimizer.state.layers.4.attention.wq.weight.exp_avg", "train_state.step"} < set(entries)
-    assert json.loads((folder / "manifest.json").read_text())["format_version"] == 2
+    assert json.loads((folder / "manifest.json").read_text())["format_version"] == 3
     assert (folder / "config.toml").exists() and (folder / "tokenizer/tokenizer.model").exists()
 
 

@@ -23,7 +23,7 @@ from torchtitan.utils.files import MEBIBYTE
 if TYPE_CHECKING:
     from torchtitan.data.loader import Loader
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 # What a checkpoint holds besides its manifest and its tensors.
 CONFIG_FILE = "config.toml"
@@ -119,8 +119,11 @@ class Manifest:
         if version > FORMAT_VERSION:
             raise UserError(f"{folder} has format version {version}; this release reads up to {FORMAT_VERSION}.")
         run = RunIdentity(**body.pop("run"))
-        run = _upgrade_format_1(run) if version == 1 else run
-        return Manifest(run=_with_full_source_names(run, body["config"]["training"]), **body)
+        if version < 2:
+            run = _upgrade_format_1(run)
+        if version < 3:
+            run = _upgrade_format_2(run, body["config"]["training"])
+        return Manifest(run=run, **body)
 
     @staticmethod
     def find(folder: Path) -> "Manifest | None":
@@ -136,7 +139,7 @@ class Manifest:
 
     @property
     def validation_rules(self) -> ReadingRules:
-        """The first releases did not record them, and read the validation data only if validation was on."""
+        """Formats 1 and 2 do not record them. Their runs read the validation data only if validation was on."""
         unrecorded = FIRST_RULES if self.config["validation"].get("enable") else LATEST_RULES
         return ReadingRules.stored(self.run.data.get("validation_rules", unrecorded.version))
 
@@ -199,8 +202,8 @@ def _upgrade_format_1(run: RunIdentity) -> RunIdentity:
     return replace(run, data=data | {"history": [phase], "has_conversations": False})
 
 
-def _with_full_source_names(run: RunIdentity, training: dict[str, Any]) -> RunIdentity:
-    """The first releases left the path or the split out of some sources' names, so two sources could share a name."""
+def _upgrade_format_2(run: RunIdentity, training: dict[str, Any]) -> RunIdentity:
+    """Format 2 leaves the path or the split out of some sources' names, so two sources could share a name."""
     full_names = {}
     for entry, keys in zip(run.history[-1]["sources"], training.get("sources") or [training], strict=False):
         name = DatasetConfig.model_construct(**keys).source_name
