@@ -190,6 +190,9 @@ def test_a_parameter_that_belongs_to_no_stage_is_refused_in_a_pipeline():
         ({"name": "biased"}, r"has layers\.0\.attention\.wq\.bias.*`hugging_face`.*block_names"),
         ({"name": "buffered"}, r"has layers\.0\.offset"),
         ({"sliding_window": 8}, "LlamaForCausalLM has no model.sliding_window"),
+        ({"name": "mixtral", "normalize_top_k": False}, "needs model.normalize_top_k"),
+        ({"name": "mixtral", "sliding_window": 8, "full_attention_layers": [0]}, "no full_attention_layers"),
+        ({"name": "qwen3_moe", "sliding_window": 8, "full_attention_layers": [0]}, "no full_attention_layers"),
     ],
 )
 def test_a_final_checkpoint_that_could_not_be_exported_is_refused_in_the_plan(model, message):

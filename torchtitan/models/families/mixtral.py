@@ -55,6 +55,10 @@ class MixtralFormat(SparseFormat):
     def problems(self) -> Iterator[str]:
         if self.shape.dense_layers:
             yield f"{self.class_name} has no model.dense_layers. The family qwen3_moe has them."
+        if not self.shape.normalize_top_k:
+            yield f"{self.class_name} needs model.normalize_top_k. The family qwen3_moe can turn it off."
+        if self.shape.sliding_window and self.shape.full_attention_layers:
+            yield f"{self.class_name} has one sliding window for all layers, and so no full_attention_layers."
 
     def default_context_length(self) -> int:
         return 32_768

@@ -1,6 +1,6 @@
 """Qwen3-MoE: Qwen3 with a mixture of experts in some or all layers. Imports no torch."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -60,6 +60,10 @@ class Qwen3MoeFormat(SparseFormat):
             "normalize_top_k": bool(config.get("norm_topk_prob")),
             "sliding_window": read_sliding_window(config, path) if config.get("use_sliding_window") else 0,
         }
+
+    def problems(self) -> Iterator[str]:
+        if self.shape.sliding_window and self.shape.full_attention_layers:
+            yield f"{self.class_name} has one sliding window for all layers, and so no full_attention_layers."
 
     def default_context_length(self) -> int:
         return 40_960
