@@ -10,7 +10,7 @@ from torchtitan.models.shape import HIGH_FREQUENCY_FACTOR, LOW_FREQUENCY_FACTOR,
 
 
 def rotations(shape: Shape, positions: Tensor) -> Tensor:
-    """The cosines and sines for positions [seq], as [seq, 1, rotary_dim / 2, 2]."""
+    """The cosines and sines for positions [seq], as [seq, 1, rotated_channels / 2, 2]."""
     angles = positions.float()[:, None, None] * _frequencies(shape, positions.device)
     table = torch.stack([angles.cos(), angles.sin()], dim=-1)
     return table * _yarn_attention_factor(shape) if shape.rope_type == "yarn" else table
@@ -43,8 +43,8 @@ def _yarn_attention_factor(shape: Shape) -> float:
 
 @cache
 def _frequencies(shape: Shape, device: torch.device) -> Tensor:
-    """Each pair's angle per position, [rotary_dim / 2]. It does not depend on the sequence length."""
-    exponents = torch.arange(0, shape.rotary_dim, 2, dtype=torch.float32, device="cpu") / shape.rotary_dim
+    """Each pair's angle per position, [rotated_channels / 2]. It does not depend on the sequence length."""
+    exponents = torch.arange(0, shape.rotated_channels, 2, dtype=torch.float32, device="cpu") / shape.rotated_channels
     frequencies = 1.0 / shape.rope_theta**exponents
     # `unscaled` is 1 for the high frequencies, which are unchanged, and 0 for those that are divided by rope_scaling.
     if shape.rope_type == "yarn":
@@ -63,11 +63,11 @@ def _yarn_ramp(shape: Shape) -> Tensor:
 
     def pair_with(periods: float) -> float:
         inverse_frequency = shape.rope_original_context / (2 * math.pi * periods)
-        return shape.rotary_dim * math.log(inverse_frequency) / (2 * math.log(shape.rope_theta))
+        return shape.rotated_channels * math.log(inverse_frequency) / (2 * math.log(shape.rope_theta))
 
     low, high = pair_with(shape.yarn_beta_fast), pair_with(shape.yarn_beta_slow)
     if shape.yarn_truncate:
         low, high = math.floor(low), math.ceil(high)
-    low, high = max(low, 0), min(high, shape.rotary_dim - 1)
-    pairs = torch.arange(shape.rotary_dim // 2, dtype=torch.float32, device="cpu")
+    low, high = max(low, 0), min(high, shape.rotated_channels - 1)
+    pairs = torch.arange(shape.rotated_channels // 2, dtype=torch.float32, device="cpu")
     return ((pairs - low) / (high - low or 0.001)).clamp(0, 1)

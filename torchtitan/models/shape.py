@@ -73,8 +73,11 @@ class Shape:
                 object.__setattr__(self, each.name, tuple(value))
 
     @property
-    def rotary_dim(self) -> int:
-        """The number of channels of a query or key head that RoPE rotates."""
+    def rotated_channels(self) -> int:
+        """The number of channels of a query or key head that RoPE rotates.
+
+        Not named rotary_dim, because a plugin may have a field of that name and expect a table for the whole head.
+        """
         return self.head_dim
 
     @property

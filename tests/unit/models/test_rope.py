@@ -1,7 +1,7 @@
 """RoPE's scaling against that of transformers, from config.json and back."""
 
 import json
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -11,6 +11,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 from torchtitan.errors import UserError
 from torchtitan.models.registry import hugging_face_format, read_folder, saved_shape
 from torchtitan.models.rope import rotations
+from torchtitan.models.shape import Shape
 
 BASE = {"model_type": "llama", "hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 9}
 BASE |= {"intermediate_size": 8, "max_position_embeddings": 4096}
@@ -88,3 +89,12 @@ def test_an_export_keeps_the_scaling_of_its_base_as_it_was_written(tmp_path):
 def test_a_scaling_that_we_cannot_follow_is_refused_by_name(tmp_path, scaling, message):
     with pytest.raises(UserError, match=message):
         shape_of(BASE | {"rope_scaling": scaling}, tmp_path)
+
+
+def test_a_plugins_own_rotary_dim_leaves_the_table_as_it_was():
+    @dataclass(frozen=True)
+    class PartialShape(Shape):
+        rotary_dim: int = 8
+
+    sizes, positions = (64, 1, 2, 2, 64, 256), torch.arange(4)
+    assert torch.equal(rotations(PartialShape(*sizes), positions), rotations(Shape(*sizes), positions))

@@ -91,7 +91,7 @@ class DeepSeekV3Shape(SparseShape):
         super().__post_init__()
 
     @property
-    def rotary_dim(self) -> int:
+    def rotated_channels(self) -> int:
         return self.qk_rope_head_dim
 
     @property
