@@ -1,13 +1,16 @@
 """The keys of [model] that a family declares: the fields of its `shape_type` that `ModelConfig` does not have."""
 
 import json
-from dataclasses import replace
-from typing import Any, NamedTuple, get_args, get_origin
+import sys
+from collections.abc import Iterator
+from dataclasses import fields, replace
+from types import SimpleNamespace
+from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
 
 from pydantic import ConfigDict, TypeAdapter
 from pydantic.fields import FieldInfo
 
-from torchtitan.config.fields import Key, fields_of, key_of
+from torchtitan.config.fields import Key, key_of
 from torchtitan.config.schema import ModelConfig
 
 
@@ -20,15 +23,15 @@ class FamilyKey(NamedTuple):
 
     def validate(self, value: Any) -> Any:
         """Returns the value as the config stores it, with a list for a tuple. Raises pydantic's ValidationError."""
-        is_list = self.key.item_type is not None and isinstance(value, list)
-        value = self.adapter().validate_python(tuple(value) if is_list else value)
+        is_tuple = get_origin(key_of(self.key.name, self.field).value_type) is tuple and isinstance(value, list)
+        value = self.adapter().validate_python(tuple(value) if is_tuple else value)
         return list(value) if isinstance(value, tuple) else value
 
 
 def keys_of_shape(shape_type: type) -> dict[str, FamilyKey]:
     """By dotted name. A field of a type that TOML and flags cannot express is not a key, and only flavors set it."""
     keys = {}
-    for leaf, field in fields_of(shape_type).items():
+    for leaf, field in _typed_fields(shape_type):
         key = key_of(f"model.{leaf}", field)
         if get_origin(key.value_type) is tuple and get_args(key.value_type)[1:] == (...,):
             key = replace(key, value_type=list[get_args(key.value_type)[0]])  # type: ignore[misc]
@@ -38,6 +41,20 @@ def keys_of_shape(shape_type: type) -> dict[str, FamilyKey]:
             key = replace(key, default=None, optional="none" not in key.choices, description=description)
             keys[key.name] = FamilyKey(key, field)
     return keys
+
+
+def _typed_fields(shape_type: type[Any]) -> Iterator[tuple[str, FieldInfo]]:
+    """Leaves out a field whose annotation cannot be evaluated, as when its type is imported only for type checkers."""
+    for field in (each for each in fields(shape_type) if each.init):
+        bases = reversed(shape_type.__mro__)
+        owner = next(base for base in bases if getattr(base, "__dataclass_fields__", {}).get(field.name) is field)
+        names = getattr(sys.modules.get(owner.__module__), "__dict__", {})
+        annotated = SimpleNamespace(__annotations__={field.name: field.type})
+        try:
+            hints = get_type_hints(annotated, dict(vars(owner)), names, include_extras=True)
+        except NameError:
+            continue
+        yield field.name, FieldInfo.from_annotated_attribute(hints[field.name], field)
 
 
 def keys_by_family(*, with_plugins: bool = True) -> dict[str, dict[str, FamilyKey]]:

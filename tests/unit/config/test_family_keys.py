@@ -3,8 +3,8 @@
 import json
 import subprocess
 import sys
-from dataclasses import asdict, dataclass, replace
-from typing import Literal
+from dataclasses import asdict, dataclass, field, replace
+from typing import TYPE_CHECKING, Literal
 
 import pytest
 
@@ -16,6 +16,9 @@ from torchtitan.errors import UserError
 from torchtitan.models.registry import FAMILIES, resolve_shape
 from torchtitan.models.shape import Shape, model_key
 
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
 
 @dataclass(frozen=True)
 class KeyedShape(Shape):
@@ -26,6 +29,8 @@ class KeyedShape(Shape):
     is_gated: bool = True
     kind: Literal["none", "relu"] = "relu"
     pair: tuple[int, str] = (1, "a")  # not a key
+    activation: "Callable[..., float] | None" = None  # nor is this
+    gated_layers: "list[int]" = field(default_factory=list)
 
 
 class Keyed:
@@ -52,6 +57,10 @@ def test_flags_override_the_flavor_and_survive_a_saved_config(tmp_path):
     assert shape_of(f"--job.config_file {tmp_path / 'saved.toml'}") == expected
 
 
+def test_a_field_may_be_annotated_as_a_list():
+    assert shape_of("--model.gated_layers 0,1").gated_layers == (0, 1)
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -61,6 +70,7 @@ def test_flags_override_the_flavor_and_survive_a_saved_config(tmp_path):
         ("--model.kind rleu", "Did you mean relu"),
         ("--model.targest wq", "not a known key. Did you mean model.targets"),
         ("--model.pair 1,a", "not a known key"),
+        ("--model.activation relu", "not a known key"),
         ("--model.name llama3 --model.rank 2", "model.rank is set, but it is not a key of llama3"),
         ("--model.normalize_top_k", "not a key of keyed"),
         ("--model.full_attention_layers 2", "the layers are 0 to 1"),
