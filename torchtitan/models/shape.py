@@ -152,6 +152,10 @@ class Shape:
         scaling_keys = [f"model.{name}" for name in ("rope_type", "rope_original_context") if getattr(model, name)]
         if scaling_keys and self.rope_scaling == 1:
             yield f"No effect without a model.rope_scaling above 1: {', '.join(scaling_keys)}."
+        if model.rope_original_context and self.rope_type == "linear":
+            yield "No effect with model.rope_type = linear: model.rope_original_context."
+        if model.yarn_mscale and self.rope_type == "yarn" and not self.yarn_mscale_all_dim:
+            yield "No effect without model.yarn_mscale_all_dim: model.yarn_mscale."
         if model.full_attention_layers and not self.sliding_window:
             yield "No effect without model.sliding_window: model.full_attention_layers."
 

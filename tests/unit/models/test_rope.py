@@ -8,8 +8,9 @@ import torch
 from transformers import AutoConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
+from torchtitan.config.manager import load_config
 from torchtitan.errors import UserError
-from torchtitan.models.registry import hugging_face_format, read_folder, saved_shape
+from torchtitan.models.registry import hugging_face_format, read_folder, resolve_shape, saved_shape
 from torchtitan.models.rope import rotations
 from torchtitan.models.shape import Shape
 
@@ -98,3 +99,17 @@ def test_a_plugins_own_rotary_dim_leaves_the_table_as_it_was():
 
     sizes, positions = (64, 1, 2, 2, 64, 256), torch.arange(4)
     assert torch.equal(rotations(PartialShape(*sizes), positions), rotations(Shape(*sizes), positions))
+
+
+@pytest.mark.parametrize(
+    ("flags", "idle_key"),
+    [
+        ("linear", "rope_original_context"),
+        ("yarn --model.yarn_mscale 2", "yarn_mscale"),
+        ("yarn --model.yarn_mscale 2 --model.yarn_mscale_all_dim 1", None),
+    ],
+)
+def test_a_scaling_key_without_effect_gets_a_warning(flags, idle_key):
+    model = load_config(f"--model.rope_original_context 64 --model.rope_type {flags}".split()).model
+    named = [notice.rpartition(": ")[2] for notice in resolve_shape(model, 256).notices(model)]
+    assert named == ([f"model.{idle_key}."] if idle_key else [])
