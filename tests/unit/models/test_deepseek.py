@@ -104,3 +104,9 @@ def test_the_balancing_loss_takes_the_sigmoids_over_their_sum():
 def test_a_flavor_that_only_upstream_has_is_refused_with_our_nearest_model(name, flavor, message):
     with pytest.raises(UserError, match=message):
         resolve_shape(configured(name=name, flavor=flavor).model, 259)
+
+
+def test_an_export_updates_the_head_size_that_transformers_wrote_for_its_base():
+    shape = shape_of()
+    config = hugging_face_format("deepseek_v3", shape).write_config(1, AutoConfig.for_model("deepseek_v3").to_dict())
+    assert AutoConfig.for_model(**config).qk_head_dim == shape.head_dim

@@ -227,6 +227,8 @@ class DeepSeekV3Format(SparseFormat):
         shape = self.shape
         config = super().write_config(seq_len, base) | ({} if base else self._routing)
         config.pop("head_dim", None)  # transformers derives it, as the size of a head's RoPE part
+        if "qk_head_dim" in config:  # transformers derives this too, but prefers a stated value
+            config["qk_head_dim"] = shape.head_dim
         config.pop("num_mtp_layers", None)  # another name for num_nextn_predict_layers
         config |= {key: getattr(shape, key) for key in (*_SAME_KEYS, "n_shared_experts", "routed_scaling_factor")}
         return config | {
