@@ -314,3 +314,11 @@ def test_a_long_conversation_never_has_all_its_prefixes_in_memory(style, monkeyp
     finally:
         tracemalloc.stop()
     assert peak < 25 * path.stat().st_size  # the prefixes alone would be 25 times the file
+
+
+@pytest.mark.parametrize(
+    "answer", [[{"from": "Paris", "to": "Rome"}], [{"role": "user", "name": "Ann"}], talk("Hi.", "Hello.")]
+)
+def test_an_answer_in_json_stays_text_though_it_resembles_messages(answer):
+    text = json.dumps(answer)
+    assert read({"prompt": "Q?", "completion": text}, "plain") == ([f"user:Q?$assistant:⟦{text}$⟧"], [])

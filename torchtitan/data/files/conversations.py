@@ -41,6 +41,7 @@ _ROLES = {
     "observation": "tool",
 }
 _SHAREGPT_KEYS = {"from": "role", "value": "content"}
+_BODY_FIELDS = ("content", "value", "tool_calls", "function_call")
 
 
 @dataclass(frozen=True)
@@ -146,13 +147,25 @@ def _parse_messages(value: Any, role: str, rules: ReadingRules, remarks: set[Rem
     """A list of messages, or a plain string as one message with the given role."""
     if rules.normalizes_rows:
         decoded = decode_if_json(value)
-        value = decoded if is_message_list(decoded) else text_if_number(value)
+        value = decoded if _holds_turns(decoded, role) else text_if_number(value)
     if isinstance(value, str):
         return [{"role": role, "content": value}]
     if not isinstance(value, list):
         raise BadConversation(f"the {role}'s turn should be text or a list of messages, not {type_name(value)}")
     items = enumerate(map(decode_if_json, value), 1)
     return [_parse_message(item, f"message {number}", rules, remarks) for number, item in items]
+
+
+def _holds_turns(decoded: Any, role: str) -> bool:
+    """Whether JSON in a prompt or a completion is its messages. A text may also be JSON, with similar keys."""
+    if not is_message_list(decoded):
+        return False
+    items = [without_nulls(item) for item in map(decode_if_json, decoded) if isinstance(item, dict)]
+    written = [str(item.get("role", item.get("from"))).strip().lower() for item in items]
+    roles = ["assistant" if name == "function_call" else _ROLES.get(name) for name in written]
+    if role == "assistant" and roles[0] in ("system", "developer", "user"):
+        return False  # an answer that spells out a dialogue
+    return any(known and not item.keys().isdisjoint(_BODY_FIELDS) for known, item in zip(roles, items, strict=True))
 
 
 def _parse_message(item: Any, name: str, rules: ReadingRules, remarks: set[Remark]) -> Message:
