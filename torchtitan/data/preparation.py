@@ -3,8 +3,10 @@
 `open_data` is the entry point, both for training and for `torchtitan prepare`.
 """
 
+import os
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 from torchtitan.config.schema import Config, ValidationConfig
 from torchtitan.data.account import log_account, log_held_out_account, log_stream_account
@@ -138,7 +140,8 @@ def _exclude_validation_files(
 
     for dataset in training:
         paths = dataset.files.taken if dataset.files else []
-        suspicious = [path for path in paths if split_of(path, dataset.rules) == "validation"]
+        root = Path(os.path.commonpath([path.parent for path in paths])) if paths else None
+        suspicious = [path for path in paths if split_of(path, dataset.rules, root) == "validation"]
         if 0 < len(suspicious) < len(paths):
             logger.warning(
                 f"{format_paths(suspicious)} is named like validation data, and is trained on because the glob "

@@ -288,3 +288,18 @@ def test_the_folder_of_a_real_writer(writer, packages, keys, logged):
     assert done.returncode == 0, done.stderr
     assert trained(keys) == flat(TRAINING)
     assert "warning" not in logged()
+
+
+def test_a_number_may_follow_the_name_of_a_split():
+    for name in ("train0", "val0", "interval0"):
+        np.save(FOLDER / f"{name}.npy", np.arange(9))
+    assert taken() == ["interval0.npy", "train0.npy"]
+
+
+@pytest.mark.parametrize("pattern", ["data/*", "data/**/*.ds"])
+def test_a_glob_that_matches_a_validation_folder_gets_a_warning(pattern, logged):
+    for split in ("train", "val"):
+        (FOLDER / split).mkdir()
+        write.datatrove(FOLDER / split / "000_web.ds", TRAINING)
+    opened({}, pattern)
+    assert "data/val/000_web.ds is named like validation data" in logged()

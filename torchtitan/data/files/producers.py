@@ -82,7 +82,7 @@ def loss_mask_of(token_file: Path) -> Path | None:
 
 def split_named_by(*names: str) -> str | None:
     """The split ("training", "validation" or "test") that a word of these names stands for. The last one counts."""
-    words = re.split(r"[_.\-/]", "/".join(names).lower())
+    words = re.split(r"\d*[_.\-/]", "/".join(names).lower())
     return next((_SPLIT_OF_WORD[word] for word in reversed(words) if word in _SPLIT_OF_WORD), None)
 
 
