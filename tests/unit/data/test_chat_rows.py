@@ -322,3 +322,10 @@ def test_a_long_conversation_never_has_all_its_prefixes_in_memory(style, monkeyp
 def test_an_answer_in_json_stays_text_though_it_resembles_messages(answer):
     text = json.dumps(answer)
     assert read({"prompt": "Q?", "completion": text}, "plain") == ([f"user:Q?$assistant:⟦{text}$⟧"], [])
+
+
+@pytest.mark.parametrize("zero", [0, "0", 0.0])
+def test_a_verdict_of_zero_is_never_passed_over(zero):
+    assert read(QA | {"kto_tag": zero})[0] == [""]
+    reader, _ = read_chat(write_rows(Path("a.jsonl"), [QA | {"label": zero}]), "plain")
+    assert [note.is_warning for note in reader.notes.values()] == [True]

@@ -27,6 +27,7 @@ MAX_MESSAGES = 2000  # locating the answers renders the conversation twice for e
 _SYSTEM_FIELDS = ("system", "system_prompt")
 _TOOLS_FIELDS = ("tools", "functions")
 _VERDICT_FIELDS = ("label", "kto_tag")  # false marks an undesirable answer in unpaired preference data
+_BOOLEANS_AS_NUMBERS = {"0": False, "0.0": False, "1": True, "1.0": True}
 OPTION_FIELDS = (*_SYSTEM_FIELDS, *_TOOLS_FIELDS, *_VERDICT_FIELDS, "chat_template_kwargs", "documents")
 # Without these, an answer is trained on without its question, or not at all.
 _ESSENTIAL_FIELDS = ("images", "image", "videos", "audios", "chosen", "rejected", "choices", "input", "context")
@@ -132,6 +133,12 @@ def _with_options(conversation: Conversation, unread: dict[str, Any]) -> Convers
     answers = conversation.answers
     for name in _VERDICT_FIELDS:
         verdict = bool_if_spelled(unread.get(name))
+        number = _BOOLEANS_AS_NUMBERS.get(str(verdict).strip())
+        if name == "kto_tag" and number is not None:
+            verdict = number
+        elif number is False:  # it may also be the number of a class
+            del unread[name]
+            conversation.remarks.add(Remark(f"have a {name!r} of 0, and are trained on: only false leaves a row out"))
         if isinstance(verdict, bool):
             del unread[name]
         if verdict is False:
