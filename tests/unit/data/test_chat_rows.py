@@ -329,3 +329,10 @@ def test_a_verdict_of_zero_is_never_passed_over(zero):
     assert read(QA | {"kto_tag": zero})[0] == [""]
     reader, _ = read_chat(write_rows(Path("a.jsonl"), [QA | {"label": zero}]), "plain")
     assert [note.is_warning for note in reader.notes.values()] == [True]
+
+
+@pytest.mark.parametrize("blank", ["null", "[]", {}, {"name": None, "arguments": ""}])
+def test_a_placeholder_for_a_list_or_an_object_is_absent(blank):
+    messages = answered("A.", **dict.fromkeys(("tool_calls", "function_call", "train_detail"), blank))
+    row = {"messages": messages, **dict.fromkeys(("tools", "chat_template_kwargs", "documents"), blank)}
+    assert read(row, "tojson") == (["user:Q?$assistant:⟦A.$⟧"], [])

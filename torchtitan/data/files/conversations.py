@@ -13,6 +13,7 @@ from torchtitan.data.files.values import (
     bool_if_spelled,
     decode_if_json,
     is_absent,
+    is_blank,
     text_if_number,
     type_name,
     without_nulls,
@@ -28,7 +29,8 @@ _SYSTEM_FIELDS = ("system", "system_prompt")
 _TOOLS_FIELDS = ("tools", "functions")
 _VERDICT_FIELDS = ("label", "kto_tag")  # false marks an undesirable answer in unpaired preference data
 _BOOLEANS_AS_NUMBERS = {"0": False, "0.0": False, "1": True, "1.0": True}
-OPTION_FIELDS = (*_SYSTEM_FIELDS, *_TOOLS_FIELDS, *_VERDICT_FIELDS, "chat_template_kwargs", "documents")
+_JSON_FIELDS = (*_TOOLS_FIELDS, "chat_template_kwargs", "documents")
+OPTION_FIELDS = (*_SYSTEM_FIELDS, *_VERDICT_FIELDS, *_JSON_FIELDS)
 # Without these, an answer is trained on without its question, or not at all.
 _ESSENTIAL_FIELDS = ("images", "image", "videos", "audios", "chosen", "rejected", "choices", "input", "context")
 
@@ -69,6 +71,9 @@ def parse_conversation(options: Mapping[str, Any], prompt: Any, completion: Any,
     messages = prompt_messages + completion_messages
 
     unread = {key: value for key, value in options.items() if not is_absent(value)}
+    for name in _JSON_FIELDS if rules.normalizes_rows else ():
+        if name in unread and is_blank(unread[name]):
+            del unread[name]
     system = _pop_first(unread, _SYSTEM_FIELDS) if rules.normalizes_rows else options.get("system") or None
     own_systems = [message["content"] for message in messages if message["role"] == "system"]
     if system is not None and not own_systems:

@@ -12,6 +12,7 @@ from torchtitan.data.files.values import (
     as_weight,
     decode_if_json,
     is_absent,
+    is_blank,
     text_if_number,
     without_nulls,
 )
@@ -44,6 +45,9 @@ class MaskedRange(NamedTuple):
 def standard_message(written: Message, role: str, name: str, remarks: set[Remark]) -> Message:
     """`written` has no nulls, and its role and content are under those two keys. `name` is for error messages."""
     message = {key: value for key, value in written.items() if key == "content" or not (value == "" or value == [])}
+    for key in ("tool_calls", "function_call", *_DETAIL_FIELDS):
+        if key in message and is_blank(message[key]):
+            del message[key]
     message["role"] = "assistant" if role == "function_call" else role
     is_answer = message["role"] == "assistant"
     weight = _pop_weight(message, name, remarks)

@@ -13,6 +13,14 @@ def is_absent(value: Any) -> bool:
     return value is None or value == ""
 
 
+def is_blank(value: Any) -> bool:
+    """Whether a field for a list or an object holds nothing, as a table or `json.dumps` may spell that."""
+    value = decode_if_json(value)
+    if isinstance(value, dict):
+        return all(is_absent(item) for item in value.values())
+    return is_absent(value) or value in ("null", [])
+
+
 def decode_if_json(value: Any) -> Any:
     """Decodes a list or dict that a table stores as a JSON string. Any other value is returned unchanged."""
     if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
