@@ -336,3 +336,12 @@ def test_a_placeholder_for_a_list_or_an_object_is_absent(blank):
     messages = answered("A.", **dict.fromkeys(("tool_calls", "function_call", "train_detail"), blank))
     row = {"messages": messages, **dict.fromkeys(("tools", "chat_template_kwargs", "documents"), blank)}
     assert read(row, "tojson") == (["user:Q?$assistant:⟦A.$⟧"], [])
+
+
+def test_a_short_masked_answer_is_not_found_inside_the_end_token():
+    assert read(answered([part("en", weight=0), part("d")]), "plain")[0] == ["user:Q?$assistant:en⟦d$⟧"]
+
+
+def test_a_negative_offset_does_not_mask_the_whole_answer():
+    with pytest.raises(UserError, match="negative offset"):
+        read(answered("A.", train_detail=[{"begin_offset": 0, "end_offset": -1, "train": True}]))

@@ -132,6 +132,17 @@ class ExampleBuilder:
     def _masked_ranges(self, index: int) -> list[tuple[str, int, int]]:
         return self.conversation.messages[index].get(MASKED, []) if self.rules.normalizes_rows else []
 
+    def _find(self, piece: str, text: str, span: Span, *, last: bool) -> int:
+        """Where the span has the piece, or -1. An occurrence within a special token, as in <|im_end|>, is not it."""
+        tokens = [match.span() for match in self.special_tokens.pattern.finditer(text, *span)]
+        start, stop = span
+        while (found := (text.rfind if last else text.find)(piece, start, stop)) >= 0:
+            end = found + len(piece)
+            if not any(first < edge < after for first, after in tokens for edge in (found, end)):
+                break
+            start, stop = (start, end - 1) if last else (found + 1, stop)
+        return found
+
     def _unmasked(self, index: int, text: str, span: Span) -> Iterator[Span]:
         """The parts of an answer's span that remain without the ranges that its message masks."""
         gaps = []
@@ -139,8 +150,7 @@ class ExampleBuilder:
             written = self.conversation.messages[index][field]
             escaped = self.messages[index][field]
             # The reasoning comes before the content, and either may repeat the other.
-            search = text.rfind if field == "content" else text.find
-            found = search(escaped.strip(), *span)
+            found = self._find(escaped.strip(), text, span, last=field == "content")
             if found < 0:
                 raise BadConversation(
                     f"only parts of message {index + 1} are to be trained on, but the template changes its {field!r}"

@@ -152,6 +152,10 @@ def _pop_train_detail(message: Message, name: str) -> list[MaskedRange]:
         length = len(message["content"])
     except (TypeError, KeyError, ValueError, OverflowError):
         raise BadConversation(f"the train_detail of {name} should list begin_offset, end_offset and train") from None
+    if any(not 0 <= start < stop for start, stop in ranges):
+        raise BadConversation(
+            f"the train_detail of {name} has a negative offset, or a range that ends before it begins"
+        )
     masked = []
     position = 0
     for start, stop in (*ranges, (length, length)):
