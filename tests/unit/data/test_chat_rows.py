@@ -345,3 +345,11 @@ def test_a_short_masked_answer_is_not_found_inside_the_end_token():
 def test_a_negative_offset_does_not_mask_the_whole_answer():
     with pytest.raises(UserError, match="negative offset"):
         read(answered("A.", train_detail=[{"begin_offset": 0, "end_offset": -1, "train": True}]))
+
+
+@pytest.mark.parametrize(
+    "row", [{"question": None, "answer": "A."}, {"instruction": "Be brief.", "question": "Q?", "output": "A."}]
+)
+def test_an_answer_without_its_question_is_a_warning(row):
+    reader, _ = read_chat(write_rows(Path("a.jsonl"), [row]), "plain")
+    assert [note.is_warning for note in reader.notes.values()] == [True]

@@ -17,7 +17,7 @@ from torchtitan.data.files.conversations import (
     is_message_list,
     parse_conversation,
 )
-from torchtitan.data.files.remarks import Remark
+from torchtitan.data.files.remarks import Remark, unused
 from torchtitan.data.files.values import BadConversation, decode_if_json, is_absent, text_if_number, type_name
 from torchtitan.data.reading_rules import ReadingRules
 from torchtitan.utils.files import is_unicode
@@ -79,7 +79,16 @@ def _parse_instruction(row: Mapping[str, Any], rules: ReadingRules, instruction:
     pairs = [*history, ["\n".join(filter(None, texts.values())), answer]]
     turns = (zip(("user", "assistant"), pair, strict=True) for pair in pairs)
     messages = [{"role": role, "content": text} for turn in turns for role, text in turn]
-    return parse_conversation(_without(row, instruction, output, *_INSTRUCTION_FIELDS), [], messages, rules)
+    conversation = parse_conversation(_without(row, instruction, output, *_INSTRUCTION_FIELDS), [], messages, rules)
+    question = pairs[-1][0]
+    if not question:
+        conversation.remarks.add(Remark("have an empty question, whose answer is trained on"))
+    for name in ("instruction", "prompt", "question"):
+        # A second question may be the real one, unless it only repeats the first.
+        if unused("field", name) in conversation.remarks and row[name] != question:
+            conversation.remarks.remove(unused("field", name))
+            conversation.remarks.add(unused("field", name, is_warning=True))
+    return conversation
 
 
 def _parse_id_list(row: Mapping[str, Any], rules: ReadingRules, field: str) -> Content | BadRow:
