@@ -334,8 +334,10 @@ def test_a_verdict_of_zero_is_never_passed_over(zero):
 @pytest.mark.parametrize("blank", ["null", "[]", {}, {"name": None, "arguments": ""}])
 def test_a_placeholder_for_a_list_or_an_object_is_absent(blank):
     messages = answered("A.", **dict.fromkeys(("tool_calls", "function_call", "train_detail"), blank))
-    row = {"messages": messages, **dict.fromkeys(("tools", "chat_template_kwargs", "documents"), blank)}
+    row = {"messages": messages, **dict.fromkeys(("tools", "documents"), blank), "chat_template_kwargs": "null"}
     assert read(row, "tojson") == (["user:Q?$assistant:⟦A.$⟧"], [])
+    greeting = "{{ greeting | default('Hi.') }}" + STYLES["plain"]
+    assert read(row | {"chat_template_kwargs": {"greeting": ""}}, greeting)[0] == ["user:Q?$assistant:⟦A.$⟧"]
 
 
 def test_a_short_masked_answer_is_not_found_inside_the_end_token():

@@ -72,7 +72,9 @@ def parse_conversation(options: Mapping[str, Any], prompt: Any, completion: Any,
 
     unread = {key: value for key, value in options.items() if not is_absent(value)}
     for name in _JSON_FIELDS if rules.normalizes_rows else ():
-        if name in unread and is_blank(unread[name]):
+        # An empty text is a value for a template variable.
+        has_variables = name == "chat_template_kwargs" and isinstance(decode_if_json(unread.get(name)), dict)
+        if name in unread and is_blank(unread[name]) and not has_variables:
             del unread[name]
     system = _pop_first(unread, _SYSTEM_FIELDS) if rules.normalizes_rows else options.get("system") or None
     own_systems = [message["content"] for message in messages if message["role"] == "system"]
