@@ -355,3 +355,32 @@ def test_a_negative_offset_does_not_mask_the_whole_answer():
 def test_an_answer_without_its_question_is_a_warning(row):
     reader, _ = read_chat(write_rows(Path("a.jsonl"), [row]), "plain")
     assert [note.is_warning for note in reader.notes.values()] == [True]
+
+
+OWN_BLOCK = (
+    "{% for m in messages %}{{ m.role }}:{% if m.role == 'assistant' %}<think>{{ m.reasoning_content }}</think>"
+    "{% endif %}{{ m.content }}{{ eos_token }}{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
+)
+
+
+def test_inline_reasoning_moves_to_the_field_that_the_template_reads():
+    row = answered("<think>\nHm.\n</think>\n\nA.")
+    assert read(row, OWN_BLOCK) == (["user:Q?$assistant:⟦<think>Hm.</think>A.$⟧"], [])
+    as_written = f"{row[1]['content']}$⟧"
+    assert read(row, OWN_BLOCK, FIRST_RULES) == ([f"user:Q?$assistant:⟦<think></think>{as_written}"], [])
+    assert read(row, "blocks") == ([f"user:Q?$assistant:⟦{as_written}"], [])
+
+
+@pytest.mark.parametrize(
+    ("row", "template"),
+    [
+        (answered("<think>Hm.</think>A."), OWN_BLOCK.replace("{{ m.reasoning_content }}", "")),
+        (answered("<think>Hm.</think>A."), STYLES["blocks"].replace("{{ m.reasoning_content }}", "<think></think>")),
+        (answered("<think>Hm.</think>A.", reasoning="So."), OWN_BLOCK),
+        (answered([part("<think>Hm.</think>", weight=0), part("A.")]), OWN_BLOCK),
+        (answered("Hm.</think>A."), OWN_BLOCK),
+    ],
+)
+def test_inline_reasoning_that_stays_after_the_templates_block_is_counted(row, template):
+    (note,) = read(row, template)[1]
+    assert "after the template's own </think>" in note

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torchtitan.data.chat.rendering import Renderer, restore_escapes
 from torchtitan.data.chat.turns import split_inline_reasoning
-from torchtitan.data.files.messages import REASONING_FIELDS, Message, function_of
+from torchtitan.data.files.messages import REASONING_FIELDS, THINK_END, Message, function_of
 from torchtitan.data.files.remarks import Remark, unused
 from torchtitan.data.files.values import BadConversation
 
@@ -41,6 +41,14 @@ class Coverage(NamedTuple):
         self.remarks.update(Remark(f"have {what} that the chat template drops or changes") for what in lost)
         if not all(message["content"] or "tool_calls" in message for message in messages):
             self.remarks.add(Remark("have an empty answer, which is trained on"))
+
+    def check_inline_reasoning(self, messages: list[Message], text: str) -> None:
+        """`text` includes the prompt, which may be what closes the template's own thinking block."""
+        for content in (message["content"] or "" for message in messages):
+            if THINK_END in content and text.rpartition(content.strip())[0].rstrip().endswith(THINK_END):
+                self.remarks.add(
+                    Remark("have reasoning in an answer's text, which is trained on after the template's own </think>")
+                )
 
     def check_context(self, messages: list[Message], text: str, *, with_tools: bool) -> None:
         tools = (self.renderer.variables["tools"] or []) if with_tools else []

@@ -67,6 +67,7 @@ class ExampleBuilder:
         if self.coverage:
             trained = "\0".join(text[start:stop] for start, stop in spans)
             self.coverage.check_answers([self.messages[index] for index in answers], trained)
+            self.coverage.check_inline_reasoning([self.messages[index] for index in answers], text)
             bounds = [0, *itertools.chain(*spans), len(text)]
             context = "\0".join(text[start:stop] for start, stop in zip(bounds[::2], bounds[1::2], strict=True))
             others = sorted(set(range(len(self.messages))) - set(answers))
@@ -95,6 +96,7 @@ class ExampleBuilder:
                 new_messages = self.messages[checked_messages:index]
                 self.coverage.check_context(new_messages, new_text, with_tools=checked_messages == 0)
                 self.coverage.check_answers([self.messages[index]], turn.answer)
+                self.coverage.check_inline_reasoning([self.messages[index]], example.text)
                 checked_messages, checked_text = index + 1, example.text
             are_prefixes = are_prefixes and self.full.text.startswith(example.text)
             spans += example.spans

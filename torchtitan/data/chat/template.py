@@ -11,6 +11,7 @@ import numpy as np
 from torchtitan.data.chat.examples import ExampleBuilder
 from torchtitan.data.chat.rendering import Example, Renderer, SpecialTokens
 from torchtitan.data.chat.tool_calls import ToolForms
+from torchtitan.data.chat.turns import needs_reasoning_field, with_reasoning_field
 from torchtitan.data.files.conversations import Conversation
 from torchtitan.data.files.remarks import unused
 from torchtitan.data.files.values import BadConversation
@@ -58,6 +59,9 @@ class ChatTemplate:
         self.variables = {key: token for key, token in tokens.items() if token is not None}
         self._special_tokens = SpecialTokens(tokenizer.special_tokens)
         self._tool_forms: dict[str, ToolForms] = {}  # by source. They are probed only once a row has tools or calls
+        self._needs_reasoning_field = {
+            source: needs_reasoning_field(self._renderer(source, {})) for source in self.sources.values()
+        }
         try:
             self.ending = self._probe_ending()  # the text that follows an answer
         except BadConversation as error:
@@ -83,6 +87,8 @@ class ChatTemplate:
             return [Example("", [])]  # packing drops it, and counts it in a warning
         source = self.sources["tool_use" if conversation.tools and "tool_use" in self.sources else "default"]
         if rules.adapts_to_templates:
+            if self._needs_reasoning_field[source]:
+                conversation = replace(conversation, messages=list(map(with_reasoning_field, conversation.messages)))
             conversation = self._with_adapted_tools(conversation, source)
         renderer = self._renderer(source, {"tools": conversation.tools, **conversation.variables})
         for name in conversation.variables:

@@ -1,10 +1,10 @@
-"""Finds an answer's text where the template's finished conversation does not start with the prompt for it."""
+"""Finds an answer's text where the finished conversation does not start with its prompt, and places its reasoning."""
 
 import re
 from typing import NamedTuple
 
 from torchtitan.data.chat.rendering import Renderer
-from torchtitan.data.files.messages import REASONING_FIELDS, THINK_END, THINK_START, Message
+from torchtitan.data.files.messages import MASKED, REASONING_FIELDS, THINK_END, THINK_START, Message
 from torchtitan.data.files.remarks import Remark
 from torchtitan.data.files.values import BadConversation
 
@@ -54,6 +54,28 @@ def split_inline_reasoning(content: str) -> tuple[str, str]:
     """The reasoning that opens a message's content, without its tags, and the rest. The first tag may be missing."""
     reasoning, end, rest = content.partition(THINK_END)
     return (reasoning.lstrip().removeprefix(THINK_START), rest) if end else ("", content)
+
+
+def needs_reasoning_field(renderer: Renderer) -> bool:
+    """Whether the template puts the reasoning field in a thinking block, and writes that block before an inline one."""
+    question = {"role": "user", "content": "Which?"}
+    answer = {"role": "assistant", "content": "Zebras"}
+    try:
+        as_field = renderer.render([question, answer | dict.fromkeys(REASONING_FIELDS, _ANCHOR)]).text
+        inline = renderer.render([question, answer | {"content": f"{THINK_START}{_ANCHOR}{THINK_END}Zebras"}]).text
+    except BadConversation:
+        return False
+    return THINK_END in as_field.partition(_ANCHOR)[2] and inline.count(THINK_END) > as_field.count(THINK_END)
+
+
+def with_reasoning_field(message: Message) -> Message:
+    """Moves the thinking block that opens an answer to its field, unless that is taken or masks refer to the text."""
+    content = message["content"] or ""
+    has_block = message["role"] == "assistant" and content.lstrip().startswith(THINK_START) and THINK_END in content
+    if not has_block or any(key in message for key in (*REASONING_FIELDS, MASKED)):
+        return message
+    reasoning, rest = split_inline_reasoning(content)
+    return {**message, "content": rest.lstrip(), "reasoning_content": reasoning.strip()}
 
 
 def _take_reasoning(message: Message, prefill: str, remarks: set[Remark]) -> tuple[str, Message]:
