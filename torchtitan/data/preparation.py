@@ -141,11 +141,12 @@ def _exclude_validation_files(
     for dataset in training:
         paths = dataset.files.taken if dataset.files else []
         root = Path(os.path.commonpath([path.parent for path in paths])) if paths else None
-        suspicious = [path for path in paths if split_of(path, dataset.rules, root) == "validation"]
+        splits = ("validation", "development", "conflicting")
+        suspicious = [path for path in paths if split_of(path, dataset.rules, root) in splits]
         if 0 < len(suspicious) < len(paths):
             logger.warning(
-                f"{format_paths(suspicious)} is named like validation data, and is trained on because the glob "
-                "matches it. To leave it out, give the folder, or name it in validation.dataset_path."
+                f"{format_paths(suspicious)} is named like validation data, but is trained on. To leave it out, "
+                "name it in validation.dataset_path, or give a path that selects only the training files."
             )
     return training
 

@@ -18,6 +18,7 @@ from tests.support import token_files as write
 from tests.support.producer_folders import ROWS, TRAINING, UINT16, VALIDATION, put
 from torchtitan.config.manager import load_config
 from torchtitan.data.files.discovery import find_files
+from torchtitan.data.reading_rules import FIRST_RULES
 from torchtitan.data.tokens import corpus as corpus_module
 from torchtitan.data.tokens import loading
 from torchtitan.data.tokens.formats import read_token_file
@@ -303,3 +304,46 @@ def test_a_glob_that_matches_a_validation_folder_gets_a_warning(pattern, logged)
         write.datatrove(FOLDER / split / "000_web.ds", TRAINING)
     opened({}, pattern)
     assert "data/val/000_web.ds is named like validation data" in logged()
+
+
+def put_arrays(*names):
+    put(FOLDER, dict.fromkeys(names, np.arange(9)))
+
+
+@pytest.mark.parametrize("names", [("train/0.npy", "val/0.npy"), ("train/a/0.npy", "dev.npy")])
+def test_the_input_is_recognized_beside_a_folder_for_each_split(names):
+    put_arrays(*names)
+    put(FOLDER, {"input.txt": "text"})
+    assert taken() == ["0.npy"]
+    assert find_files("data", "training", FIRST_RULES).taken.count(FOLDER / "input.txt") == 1
+
+
+@pytest.mark.parametrize("folder", [".", "tokens"])
+def test_data_in_another_folder_than_split_tokens_needs_a_choice(folder):
+    put_arrays(f"{folder}/train.npy", f"{folder}/val.npy")
+    put(FOLDER, {"books/a.jsonl": ROWS[0]})
+    with pytest.raises(UserError, match=r"input or more data\. Give either \S+/train\.npy or data/books/a\.jsonl,"):
+        taken()
+    assert taken(sets_text_field=True) == ["a.jsonl"]
+    files = find_files("data", "training", sets_token_dtype=True)
+    assert files.taken == [FOLDER / folder / "train.npy"] and "left out: data/books/a.jsonl" in files.warning()
+
+
+@pytest.mark.parametrize("name", ["dev.npy", "eval.npy"])
+def test_dev_and_eval_are_held_out_beside_a_training_split_and_are_otherwise_a_warning(name, logged):
+    put_arrays("web.npy", name)
+    opened({})
+    assert f"data/{name} is named like validation data" in logged()
+    put_arrays("train.npy", "test.npy")
+    assert taken() == ["train.npy", "web.npy"]
+    assert find_files("data", "validation").taken == [FOLDER / name]
+
+
+@pytest.mark.parametrize("name", ["val/x_train.npy", "train/unit_test.npy", "train_val.npy"])
+def test_a_file_that_is_named_for_both_sides_is_refused_unless_a_glob_matches_it(name, logged):
+    put_arrays("train/0.npy", "0.npy", name)
+    with pytest.raises(UserError, match=f"data/{name} is named both for training and for a held-out split"):
+        taken()
+    assert len(find_files("data", "training", FIRST_RULES).taken) == 3
+    opened({}, "data/**/*.npy")
+    assert f"data/{name} is named like validation data" in logged()

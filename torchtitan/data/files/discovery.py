@@ -152,6 +152,11 @@ def _select_files(path: Path, request: _Request) -> DataFiles:
     # A file that the glob itself matches was asked for, so only those found in folders are separated by split.
     matched = {_token_file_of_sidecar(root) or root for root in roots}
     splits = {file: split_of(file, request.rules, root_of[file]) for file in data - matched}
+    if conflicting := {file for file, split in splits.items() if split == "conflicting"}:
+        raise UserError(
+            f"{format_paths(_sorted(conflicting))} is named both for training and for a held-out split. Rename it, or "
+            f"set {request.section}.dataset_path to a glob that matches only the files that you want."
+        )
     other_split = _of_other_split(splits, request.section)
     known = data.union(*recognized.values())
     left_out = {file for file in root_of.keys() - known if _token_file_of_sidecar(file) not in known}
@@ -194,12 +199,11 @@ def _other_form_of_the_data(token_files: set[Path], other_files: set[Path], requ
     """Where a producer has written tokens beside its input: the input, or the tokens if text_field asks for rows."""
     if not other_files:
         return set()
-    folders = producers.output_folders(token_files, other_files)
-    tokens = {file for file in token_files if file.parent in folders}
+    outputs = producers.output_folders(token_files, other_files)
     if not request.sets_token_dtype:
         # Without a header or that key, only the name would say that a file holds tokens.
-        for folder in sorted({file.parent for file in tokens if not producers.has_header(file)}):
-            folders.remove(folder)
+        for folder in sorted(folder for folder, files in outputs.items() if not all(map(producers.has_header, files))):
+            del outputs[folder]
             texts = {file for file in other_files if file.parent == folder and format_of(file)}
             if texts and producers.is_nanogpt_folder(folder) and not request.sets_text_field:
                 raise UserError(
@@ -207,10 +211,18 @@ def _other_form_of_the_data(token_files: set[Path], other_files: set[Path], requ
                     f"{request.section}.token_dtype to uint16. For the text, which includes the validation split, give "
                     f"{_format_choice(texts, set())}."
                 )
-    inputs = {file for file in other_files if not folders.isdisjoint(file.parents)}
-    if not (request.sets_text_field and any(map(format_of, inputs))):
-        return inputs
-    return set() if request.sets_token_dtype else {file for file in tokens if file.parent in folders}
+    if not outputs:
+        return set()
+    tokens = {file for files in outputs.values() for file in files}
+    inputs = producers.inputs_among(other_files, outputs)
+    undecided = {file for file in other_files - inputs if format_of(file) and size_of(file)}
+    if request.sets_text_field and any(map(format_of, inputs | undecided)):
+        return set() if request.sets_token_dtype else tokens
+    if undecided and not request.sets_token_dtype:
+        splits = {file: split_of(file, request.rules, folder) for folder in sorted(outputs) for file in outputs[folder]}
+        reason = "it has token files, and other files that may be either their input or more data"
+        raise AmbiguousFiles(reason, tokens - _of_other_split(splits, request.section), undecided)
+    return inputs
 
 
 def _files_for_token_dtype(token_files: set[Path], other_files: set[Path], request: _Request) -> set[Path]:
@@ -260,13 +272,12 @@ def _in_most_preferred_formats(candidates: set[Path], explicit_extension: str) -
 
 def _of_other_split(splits: dict[Path, str | None], section: str) -> set[Path]:
     """Training leaves out the files that are named for validation. Validation takes only those, if there are any."""
-    validation = {file for file, split in splits.items() if split == "validation"}
-    # "test" is also a common name for a trial, so it is a split only beside a training split.
-    has_training_split = "training" in splits.values()
-    test = {file for file, split in splits.items() if split == "test" and has_training_split}
+    # "dev", "eval" and "test" are also common names for a trial, so they are splits only beside a training split.
+    names = producers.HELD_OUT_SPLITS if "training" in splits.values() else ("validation",)
+    held_out = [{file for file, split in splits.items() if split == name} for name in names]
     if section == "training":
-        return validation | test
-    wanted = validation or test
+        return set().union(*held_out)
+    wanted = next(filter(None, held_out), None)
     return splits.keys() - wanted if wanted else set()
 
 
@@ -312,13 +323,11 @@ def _has_preferred_format_in_any_compression(path: Path) -> bool:
 
 
 def split_of(path: Path, rules: ReadingRules, root: Path | None = None) -> str | None:
-    """The split that a token file is named for, or else a folder between `root` and the file."""
+    """The split that a token file is named for, together with the folders between `root` and the file."""
     if not rules.recognizes_producers:
         return "validation" if _FIRST_VALIDATION_NAMES.fullmatch(path.name) else None
     if format_of(path) != "tokens":
         return None
-    if _FIRST_VALIDATION_NAMES.fullmatch(path.name):
-        return "validation"
     return producers.split_named_by(*path.relative_to(root or path.parent).parts)
 
 

@@ -8,6 +8,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
+from functools import cache
 from pathlib import Path
 
 NUMPY_MAGIC = b"\x93NUMPY"
@@ -44,7 +45,13 @@ _SPLIT_INTO_SENTENCES = re.compile(r".+_ss(_\d+)?\.jsonl?")
 _DATATROVE_TASK = re.compile(r"(?P<task>(.+?_)??\d{5})(_\d{5})?_(?P<stage>un|doc_|chunk_|)shuffled\.ds")
 _DATATROVE_MERGED = re.compile(r"\d{3}_.+\.ds")
 
-_SPLIT_OF_WORD = {"train": "training", **dict.fromkeys(("val", "valid", "validation"), "validation"), "test": "test"}
+_SPLIT_OF_WORD = {
+    "train": "training",
+    **dict.fromkeys(("val", "valid", "validation"), "validation"),
+    **dict.fromkeys(("dev", "eval"), "development"),
+    "test": "test",
+}
+HELD_OUT_SPLITS = ("validation", "development", "test")  # in the order in which validation prefers them
 
 
 class AmbiguousFiles(Exception):
@@ -80,26 +87,54 @@ def loss_mask_of(token_file: Path) -> Path | None:
     return next(filter(os.path.lexists, map(token_file.with_name, names)), None)
 
 
+def _words(name: str) -> list[str]:
+    return re.split(r"\d*[_.\-/]", name.lower())
+
+
 def split_named_by(*names: str) -> str | None:
-    """The split ("training", "validation" or "test") that a word of these names stands for. The last one counts."""
-    words = re.split(r"\d*[_.\-/]", "/".join(names).lower())
-    return next((_SPLIT_OF_WORD[word] for word in reversed(words) if word in _SPLIT_OF_WORD), None)
+    """The split that the words of these names stand for, or "conflicting" for both training and a held-out split."""
+    named = {_SPLIT_OF_WORD.get(word) for word in _words("/".join(names))}
+    held_out = next((split for split in HELD_OUT_SPLITS if split in named), None)
+    if "training" in named:
+        return "conflicting" if held_out else "training"
+    return held_out
 
 
-def output_folders(token_files: set[Path], other_files: set[Path]) -> set[Path]:
-    """The folders in which the other files are a producer's input, and would give its tokens a second time.
+def output_folders(token_files: set[Path], other_files: set[Path]) -> dict[Path, set[Path]]:
+    """The folders in which other files may be a producer's input, each with the token files that it wrote there.
 
-    That shows in a split into training and validation tokens, or in the copies that Megatron makes of its input.
+    That shows in files or subfolders for training and for held-out tokens, or in Megatron's copies of its input.
     """
+    split_of_name = cache(split_named_by)
     splits: dict[Path, set[str | None]] = defaultdict(set)
+    tokens: dict[Path, set[Path]] = defaultdict(set)
     for file in token_files:
-        splits[file.parent].add(split_named_by(file.name))
-    with_both_splits = {folder for folder, found in splits.items() if {"training", "validation"} <= found}
+        tokens[file.parent].add(file)
+        for path in (file, *file.parents):
+            if split := split_of_name(path.name):
+                splits[path.parent].add(split)
+                tokens[path.parent].add(file)
+    folders = {folder for folder, found in splits.items() if "training" in found and found & {*HELD_OUT_SPLITS}}
 
     of_megatron = {file.parent for file in token_files if _is_megatron_output(file)}
     inputs = {file for file in other_files if file.parent in of_megatron}
     copied = {*_megatron_partitions(inputs), *(file for file in inputs if _SPLIT_INTO_SENTENCES.fullmatch(file.name))}
-    return with_both_splits | {file.parent for file in copied}
+    return {folder: tokens[folder] for folder in folders | {file.parent for file in copied}}
+
+
+def inputs_among(other_files: set[Path], outputs: dict[Path, set[Path]]) -> set[Path]:
+    """The files beside a producer's tokens, and those in a subfolder that is named as the tokens are.
+
+    llm.c makes TinyStories_train.bin from the folder TinyStories_all_data.
+    """
+    tokens = {file for files in outputs.values() for file in files}
+    beside = outputs.keys() | {file.parent for file in tokens}
+    names = {(file.parent, word) for file in tokens if (word := _words(file.name)[0]) and word not in _SPLIT_OF_WORD}
+    return {
+        file
+        for file in other_files
+        if file.parent in beside or any((folder.parent, _words(folder.name)[0]) in names for folder in file.parents)
+    }
 
 
 def has_header(token_file: Path) -> bool:
