@@ -1,9 +1,11 @@
 """The rows that other tools accept load, and nothing in a row is lost or changed without a count."""
 
 import json
+import math
 import tracemalloc
 from pathlib import Path
 
+import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -11,7 +13,7 @@ import pytest
 from tests.support import chat
 from tests.support.chat import STYLES, read_chat, talk, write_rows, write_table
 from torchtitan.config.schema import DatasetConfig
-from torchtitan.data.chat import examples
+from torchtitan.data.chat import examples, packing
 from torchtitan.data.chat.template import ChatTemplate
 from torchtitan.data.files.documents import DocumentReader, kind_of_files
 from torchtitan.data.reading_rules import FIRST_RULES, LATEST_RULES
@@ -60,6 +62,8 @@ SHAPES = {
     "orca": ({"system_prompt": "S.", "question": "Q?", "response": "A."}, "system:S.$user:Q?$assistant:⟦A.$⟧"),
     "upper case": ({"INSTRUCTION": "Q?", "RESPONSE": "A."}, "user:Q?$assistant:⟦A.$⟧"),
     "numbers": ({"question": 7, "answer": 0.5}, "user:7$assistant:⟦0.5$⟧"),
+    "boolean answer": ({"question": "Q?", "answer": True}, "user:Q?$assistant:⟦True$⟧"),
+    "boolean completion": ({"prompt": "Q?", "completion": False}, "user:Q?$assistant:⟦False$⟧"),
     "zero": ({"prompt": "Q?", "completion": 0}, "user:Q?$assistant:⟦0$⟧"),
     "lists": ({"prompt": talk("Q?"), "completion": answered("A.")[1:], "label": True}, "user:Q?$assistant:⟦A.$⟧"),
     "value parts": ({"conversation": talk([part("Q"), part("?")], [part("A.")])}, "user:Q?$assistant:⟦A.$⟧"),
@@ -101,8 +105,9 @@ def test_a_row_with_text_stays_text_unless_that_is_null(name):
     reader = DocumentReader("text", False)
     assert list(reader.read_file(write(Path(name), [row | {"text": "T."}, {"text": "U."}]))) == [("T.",), ("U.",)]
     assert [(phrase[:16], note.count) for phrase, note in reader.notes.items()] == [("have both 'text'", 1)]
-    if name != "a.csv":  # which has no nulls
-        assert read_chat(write(Path(name), [row | {"text": None}]), "plain")[1] == ["user:Q?$assistant:⟦A.$⟧"]
+    for text in (None, ""):
+        assert read_chat(write(Path(name), [row | {"text": text}]), "plain")[1] == ["user:Q?$assistant:⟦A.$⟧"]
+    assert list(reader.read_file(write(Path(name), [row | {"text": "", "output": ""}]))) == [("",)]
 
 
 def test_an_empty_text_is_counted_and_an_array_in_json_lines_is_explained():
@@ -248,6 +253,7 @@ WITHOUT_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
         (QA | {"label": "False"}, "plain", "undesirable", True),
         (QA | WITHOUT_THINKING, "plain", "template variable 'enable_thinking'", True),
         (QA | {"images": ["a.png"]}, "plain", "field 'images'", True),
+        (answered("A.", masked_ranges=[1]), "plain", "message field 'masked_ranges'", True),
         (QA | {"id": 0}, "plain", "field 'id'", False),
         (answered("A.", name="Ada"), "tojson", "message field 'name'", False),
         (talk("Q?", "A.", "R?"), "last thinks", "after the last answer", False),
@@ -277,6 +283,7 @@ def test_an_undesirable_answer_is_not_trained_on_and_notes_are_limited():
         (answered([part("a.png", "image_url")]), "content part that is not text"),
         ({"instruction": "Q?", "output": None}, "'output' should be text, not null"),
         ({"instruction": "Q?", "output": "A.", "history": ["P?"]}, "'history' should be a list of"),
+        (QA | {"functions": "tide"}, "'functions' should be a list"),
         (QA | {"chat_template_kwargs": "yes"}, "should be a JSON object, not str"),
         (QA | {"chat_template_kwargs": {"messages": []}}, "cannot set 'messages'"),
     ],
@@ -384,3 +391,27 @@ def test_inline_reasoning_moves_to_the_field_that_the_template_reads():
 def test_inline_reasoning_that_stays_after_the_templates_block_is_counted(row, template):
     (note,) = read(row, template)[1]
     assert "after the template's own </think>" in note
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        answered("A.", weight=math.nan),
+        answered([part("A.", weight=math.nan)]),
+        {"instruction": "Q?", "input": math.nan, "output": "A.", "system": math.nan, "text": math.nan},
+    ],
+)
+def test_pandas_missing_value_is_absent(row):
+    assert read(row) == (["user:Q?$assistant:⟦A.$⟧"], [])
+
+
+def test_the_error_for_nothing_to_train_on_names_the_label():
+    with pytest.raises(UserError, match=r"2 with nothing to train on .*a false 'label'"):
+        packing.Examples([], np.zeros(2, packing._EXAMPLE_DTYPE)).packed(8, "a.jsonl", "training")
+
+
+def test_in_a_csv_file_with_a_text_column_only_the_text_loses_its_carriage_returns():
+    row, expected = SHAPES["carriage returns"]
+    assert read_chat(write_table(Path("a.csv"), [row | {"text": None}]), "plain")[1] == [expected]
+    path = write_table(Path("a.csv"), [row | {"text": "T\r\nU\rV"}])
+    assert list(DocumentReader("text", False).read_file(path)) == [("T\nU\nV",)]

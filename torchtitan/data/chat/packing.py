@@ -113,7 +113,10 @@ class Examples:
                 f"{is_too_long.sum():,} too long for {role}.seq_len = {seq_len:,} (up to {longest:,} tokens)"
             )
         if has_no_targets.any():
-            reasons.append(f"{has_no_targets.sum():,} with nothing to train on (no assistant turn)")
+            reasons.append(
+                f"{has_no_targets.sum():,} with nothing to train on (no assistant turn, a false 'label' or 'kto_tag', "
+                "or a weight of 0 on every answer)"
+            )
         kept = self.table[~(is_too_long | has_no_targets)]
         if reasons and not len(kept):
             raise UserError(f"{name} has no example for {role}: {' and '.join(reasons)}.")

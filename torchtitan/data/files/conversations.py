@@ -14,8 +14,10 @@ from torchtitan.data.files.values import (
     decode_if_json,
     is_absent,
     is_blank,
+    text_if_bool,
     text_if_number,
     type_name,
+    with_nan_as_null,
     without_nulls,
 )
 from torchtitan.data.reading_rules import ReadingRules
@@ -91,7 +93,7 @@ def parse_conversation(options: Mapping[str, Any], prompt: Any, completion: Any,
         for index, message in enumerate(completion_messages, completion_start)
         if message["role"] == "assistant" and message.get("weight") != 0
     ]
-    tools = _parse_tools(_pop_first(unread, _TOOLS_FIELDS if rules.normalizes_rows else ("tools",)))
+    tools = _pop_tools(unread, _TOOLS_FIELDS if rules.normalizes_rows else ("tools",))
     conversation = Conversation(messages, answers, tools, remarks=remarks)
     if rules.normalizes_rows:
         conversation = _with_options(conversation, unread)
@@ -110,10 +112,11 @@ def _pop_first(fields: dict[str, Any], names: tuple[str, ...]) -> Any:
     return next((fields.pop(name) for name in names if name in fields), None)
 
 
-def _parse_tools(value: Any) -> list[Any] | None:
-    tools = decode_if_json(value) or None
+def _pop_tools(fields: dict[str, Any], names: tuple[str, ...]) -> list[Any] | None:
+    name = next((name for name in names if name in fields), names[0])
+    tools = decode_if_json(fields.pop(name, None)) or None
     if not (tools is None or isinstance(tools, list)):
-        raise BadConversation("'tools' should be a list")
+        raise BadConversation(f"{name!r} should be a list")
     return [decode_if_json(tool) for tool in tools] if tools else None
 
 
@@ -130,7 +133,7 @@ def _with_options(conversation: Conversation, unread: dict[str, Any]) -> Convers
     if "documents" in unread and "documents" not in variables:
         variables["documents"] = decode_if_json(unread.pop("documents"))
 
-    tools = _parse_tools(variables.pop("tools", None)) or conversation.tools
+    tools = _pop_tools(variables, ("tools",)) or conversation.tools
     if conversation.tools not in (None, tools):
         conversation.remarks.add(unused("field", "tools", is_warning=True))
     for function in (function_of(tool) for tool in tools or () if isinstance(tool, dict)):
@@ -162,6 +165,7 @@ def _parse_messages(value: Any, role: str, rules: ReadingRules, remarks: set[Rem
     if rules.normalizes_rows:
         decoded = decode_if_json(value)
         value = decoded if _holds_turns(decoded, role) else text_if_number(value)
+        value = text_if_bool(value) if role == "assistant" else value
     if isinstance(value, str):
         return [{"role": role, "content": value}]
     if not isinstance(value, list):
@@ -186,7 +190,7 @@ def _parse_message(item: Any, name: str, rules: ReadingRules, remarks: set[Remar
     """Accepts both OpenAI's keys (role, content) and ShareGPT's (from, value)."""
     if not isinstance(item, dict):
         raise BadConversation(f"{name} should have a role and content, but is {type_name(item)}")
-    message = without_nulls(item)
+    message = without_nulls(with_nan_as_null(item) if rules.normalizes_rows else item)
     for sharegpt_key, key in _SHAREGPT_KEYS.items():
         if sharegpt_key in message and message.setdefault(key, value := message.pop(sharegpt_key)) != value:
             remarks.add(unused("message field", sharegpt_key))

@@ -14,6 +14,7 @@ from torchtitan.data.files.values import (
     is_absent,
     is_blank,
     text_if_number,
+    with_nan_as_null,
     without_nulls,
 )
 
@@ -48,6 +49,8 @@ def standard_message(written: Message, role: str, name: str, remarks: set[Remark
     for key in ("tool_calls", "function_call", *_DETAIL_FIELDS):
         if key in message and is_blank(message[key]):
             del message[key]
+    if message.pop(MASKED, None) is not None:  # the key is ours, and the dataset's value may mean anything
+        remarks.add(unused("message field", MASKED, is_warning=True))
     message["role"] = "assistant" if role == "function_call" else role
     is_answer = message["role"] == "assistant"
     weight = _pop_weight(message, name, remarks)
@@ -118,7 +121,7 @@ def _join_parts(message: Message, field: str, name: str, remarks: set[Remark]) -
     masked = []
     joined: dict[str, Any] = {field: ""}
     for written in parts:
-        part = without_nulls(written) if isinstance(written, dict) else {"text": written}
+        part = without_nulls(with_nan_as_null(written)) if isinstance(written, dict) else {"text": written}
         target = _PART_TYPES.get(str(part.pop("type", "text")))
         text = text_if_number(next((part.pop(key) for key in _PART_TEXT_FIELDS if key in part), None))
         if target is None or not isinstance(text, str):

@@ -158,7 +158,8 @@ def _csv_rows(file: IO[str], text_field: str, default_delimiter: str, rules: Rea
     is_padded = any(name.startswith(" ") for name in header.names[1:])  # written as "id, text"
     body: Iterator[str] = itertools.chain(lines_as_written[header.line :], lines)
     # A message keeps its carriage returns, as it does in the other formats. A text is the same with any line ends.
-    if text_field in header.columns or not rules.normalizes_rows:
+    may_hold_both = text_field in header.columns and bool(header.other_columns)
+    if (text_field in header.columns and not may_hold_both) or not rules.normalizes_rows:
         body = map(_with_line_feed, body)
     reader = csv.reader(body, delimiter=header.delimiter, skipinitialspace=is_padded, strict=True)
     last_needed = max(header.columns.values())
@@ -178,7 +179,10 @@ def _csv_rows(file: IO[str], text_field: str, default_delimiter: str, rules: Rea
             yield line, BadRow(f"{counts}; text that contains {header.delimiter!r} needs quotes")
         else:
             others = {name: cells[index] for name, index in header.other_columns if index < len(cells)}
-            yield line, others | {name: cells[index] for name, index in header.columns.items()}
+            row = others | {name: cells[index] for name, index in header.columns.items()}
+            if may_hold_both:
+                row[text_field] = row[text_field].replace("\r\n", "\n").replace("\r", "\n")
+            yield line, row
 
 
 def _with_line_feed(line: str) -> str:

@@ -18,7 +18,15 @@ from torchtitan.data.files.conversations import (
     parse_conversation,
 )
 from torchtitan.data.files.remarks import Remark, unused
-from torchtitan.data.files.values import BadConversation, decode_if_json, is_absent, text_if_number, type_name
+from torchtitan.data.files.values import (
+    BadConversation,
+    decode_if_json,
+    is_absent,
+    text_if_bool,
+    text_if_number,
+    type_name,
+    with_nan_as_null,
+)
 from torchtitan.data.reading_rules import ReadingRules
 from torchtitan.utils.files import is_unicode
 
@@ -69,6 +77,7 @@ def _parse_prompt_and_completion(row: Mapping[str, Any], rules: ReadingRules, pr
 def _parse_instruction(row: Mapping[str, Any], rules: ReadingRules, instruction: str, output: str) -> Content | BadRow:
     """Alpaca's rows, as LLaMA-Factory reads them: the input follows on a new line, and the history is trained on."""
     texts = {name: text_if_number(row.get(name)) for name in (instruction, "input", "context", output)}
+    texts[output] = text_if_bool(texts[output])
     for name, text in texts.items():
         if not isinstance(text, str) and (text is not None or name == output):
             return BadRow(f"{name!r} should be text, not {type_name(text)}")
@@ -153,7 +162,13 @@ def parse_row(row: Any, text_field: str, rules: ReadingRules) -> Content | BadRo
         if not isinstance(row, dict):
             return _parse_value(row, text_field, {}, rules)
         value = get_field(row, text_field, _MISSING)
-        is_null = value is None and rules.normalizes_rows
+        if rules.normalizes_rows and not (isinstance(value, str) and value):
+            row = with_nan_as_null(row)
+            value = get_field(row, text_field, _MISSING)
+        # CSV writes a null as an empty text.
+        is_null = rules.normalizes_rows and (
+            value is None or (value == "" and _has_conversation(row, text_field, rules))
+        )
         if (value is _MISSING or is_null) and (schemas := _matching_schemas(row, text_field, rules)):
             schema = _schema_in_use(row, schemas, rules)
             return schema.parse(row, rules, *schema.fields)
@@ -165,6 +180,10 @@ def parse_row(row: Any, text_field: str, rules: ReadingRules) -> Content | BadRo
         return BadRow(str(error))
     except RecursionError:
         return TOO_DEEP
+
+
+def _has_conversation(row: Mapping[str, Any], text_field: str, rules: ReadingRules) -> bool:
+    return has_conversation_columns([name for name, value in row.items() if not is_absent(value)], text_field, rules)
 
 
 def _schema_in_use(row: Mapping[str, Any], schemas: list[RowSchema], rules: ReadingRules) -> RowSchema:
@@ -179,10 +198,9 @@ def remarks_on(row: Any, content: Content, text_field: str, rules: ReadingRules)
     """What a usable row has that did not reach its document."""
     if isinstance(content, Conversation):
         return content.remarks
-    if isinstance(content, str) and isinstance(row, dict) and not _ANSWER_FIELDS.isdisjoint(row):
-        present = [name for name, value in row.items() if not is_absent(value)]
-        if has_conversation_columns(present, text_field, rules):
-            return [Remark("have both 'text' and a conversation, and are read as plain text")]
+    has_answer_field = isinstance(row, dict) and not _ANSWER_FIELDS.isdisjoint(row)
+    if isinstance(content, str) and has_answer_field and _has_conversation(row, text_field, rules):
+        return [Remark("have both 'text' and a conversation, and are read as plain text")]
     if isinstance(content, str) and not content:
         return [Remark("have no text, and count as empty documents", is_warning=False)]
     return ()

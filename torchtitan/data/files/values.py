@@ -1,6 +1,7 @@
 """Reads a field's value in the same way, however its file format spells it."""
 
 import json
+import math
 from typing import Any
 
 
@@ -35,6 +36,11 @@ def text_if_number(value: Any) -> Any:
     return str(value) if type(value) in (int, float) else value
 
 
+def text_if_bool(value: Any) -> Any:
+    """CSV cannot tell a boolean answer from its text, so every format spells it as Python and pandas do there."""
+    return str(value) if isinstance(value, bool) else value
+
+
 def bool_if_spelled(value: Any) -> Any:
     return {"true": True, "false": False}.get(value.strip().lower(), value) if isinstance(value, str) else value
 
@@ -52,6 +58,11 @@ def as_weight(value: Any, name: str) -> float:
 
 def without_nulls(mapping: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in mapping.items() if value is not None}
+
+
+def with_nan_as_null(mapping: dict[str, Any]) -> dict[str, Any]:
+    """pandas gives NaN for a missing value."""
+    return {key: None if isinstance(value, float) and math.isnan(value) else value for key, value in mapping.items()}
 
 
 def type_name(value: Any) -> str:
