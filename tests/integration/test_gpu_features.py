@@ -27,8 +27,7 @@ EMULATED = FLOAT8 | {"quantize.linear.float8.emulate": True}
     "scenario",
     [
         "flex cp=2 compile ac-op default-collectives early",
-        *full("flex masked cp=2 alltoall ac-op"),
-        "flex masked pp=2 ZBVZeroBubble",
+        *full("flex masked cp=2 alltoall ac-op", "flex masked pp=2 ZBVZeroBubble"),
         *full("flex masked tp=2 compile ac", "flex masked ac bf16 early"),
         *full("flex masked cp=2 alltoall compile ac-op", "flex masked pp=2 InterleavedZeroBubble cp=2"),
     ],

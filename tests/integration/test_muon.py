@@ -45,7 +45,7 @@ class PlainMuon(torch.optim.AdamW):
 
 LAYOUTS = ("single", "fsdp=3", "ddp=2 fsdp=2", "ddp=2", "tp=2", "fsdp=2 tp=2", "cp=2", "offload", "fsdp=2 offload")
 LAYOUTS += ("pp=2 ZBVZeroBubble fsdp=2", "pp=2 tp=2")
-QUICK = ("single early", "fsdp=2 tp=2 early", "pp=2")
+QUICK = ("single early", "tp=2 early", "pp=2")
 
 
 @pytest.mark.parametrize(

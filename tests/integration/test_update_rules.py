@@ -68,8 +68,8 @@ RULES = {
 @pytest.mark.parametrize(
     ("name", "scenario"),
     [
-        *(("Signum", "single"), ("Signum", "pp=2 tp=2"), ("RMSprop", "fsdp=2"), ("RowNormalized", "fsdp=2 tp=2")),
-        ("Shampoo", "fsdp=2"),
+        *(("Signum", "single"), ("RMSprop", "fsdp=2"), ("Shampoo", "fsdp=2")),
+        *full_rows(("Signum", "pp=2 tp=2"), ("RowNormalized", "fsdp=2 tp=2")),
         *full_rows(*(("Shampoo", each) for each in ("single", "fsdp=2 tp=2", "ddp=2 fsdp=2", "pp=2 tp=2"))),
         *full_rows(("RMSprop", "single"), ("RMSprop", "pp=2 tp=2"), ("Signum", "fsdp=2 offload")),
         *full_rows(*(("RowNormalized", each) for each in ("single", "pp=2 tp=2 tied", "ddp=2 fsdp=2", "cp=2 offload"))),

@@ -63,7 +63,7 @@ def test_the_compiled_update_is_the_same(dtype, beta2):
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.full)])
-@pytest.mark.parametrize("name", ["AdamW", "Adam"])
+@pytest.mark.parametrize("name", ["AdamW", pytest.param("Adam", marks=pytest.mark.full)])
 def test_the_compiled_undo_restores_the_weight_and_leaves_the_same_moments(name, backend):
     eager, compiled = (adam_weight(name=name, state_dtype="bfloat16") for _ in range(2))
     compiled.group["compile.optimizer_backend"] = backend
