@@ -1,13 +1,16 @@
 import os
+import uuid
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support import mock_cuda
+from tests.support import mock_cuda, s3
 from torchtitan.utils.log import log_to_file, logger
+from torchtitan.utils.remote.url import TIMEOUT_VARIABLE
 
 # Set before torch loads. Threads that spin for a core would slow down the other worker and the ranks.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+s3.isolate_environment()
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
@@ -84,3 +87,30 @@ def logged(tmp_path_factory):
     path = tmp_path_factory.mktemp("log") / "log.txt"
     with log_to_file(path):
         yield path.read_text
+
+
+@pytest.fixture(autouse=True)
+def default_storage_timeout():
+    """A config or a test may set the timeout for this whole process."""
+    yield
+    os.environ.pop(TIMEOUT_VARIABLE, None)
+
+
+@pytest.fixture(scope="session")
+def s3_endpoint():
+    with s3.moto_server() as endpoint:
+        yield endpoint
+
+
+@pytest.fixture
+def bucket(s3_endpoint):
+    """The `Url` of an empty bucket, which this process and the ranks and commands that it starts can reach."""
+    with s3.using(s3_endpoint):
+        yield s3.make_bucket(s3_endpoint, f"bucket-{uuid.uuid4().hex[:12]}")
+
+
+@pytest.fixture
+def proxy(bucket, s3_endpoint):
+    """A `Proxy` through which all requests for `bucket` go."""
+    with s3.Proxy(s3_endpoint) as server, s3.using(server.endpoint):
+        yield server

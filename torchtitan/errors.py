@@ -25,7 +25,8 @@ def explain(error: BaseException) -> tuple[str, int] | None:
     if isinstance(error, JobError):
         return str(error), error.exit_status
     if isinstance(error, PermissionError):
-        return f"Permission denied: {error.filename}.", UserError.exit_status
+        cause = error.strerror if error.errno == errno.EACCES else "Permission denied"  # a bucket says more
+        return f"{cause}: {error.filename}.", UserError.exit_status
     if isinstance(error, OSError) and error.strerror and (error.filename or error.errno in _DISK_FULL):
         message = f"{error.strerror}: {error.filename}." if error.filename else f"{error.strerror}."
         status = UserError.exit_status if error.errno == errno.ENAMETOOLONG else JobError.exit_status

@@ -31,6 +31,7 @@ from torchtitan.config.sections import REGISTERED, registered_keys, section_name
 from torchtitan.config.upstream import RENAMED, UPSTREAM_ONLY_KEYS, Translator
 from torchtitan.errors import UserError, did_you_mean, refuse
 from torchtitan.utils.plugins import import_custom
+from torchtitan.utils.remote import set_timeout
 
 _PLUGIN_KEY = "experimental.custom_import"
 _SOURCES_KEY = "training.sources"
@@ -54,7 +55,10 @@ def resolve(arguments: Sequence[str], overrides: Mapping[str, Any] | None = None
         resolver.add_layer(layer, last_repeat_wins=False)
     for layer in flag_layers:
         resolver.add_layer(layer, last_repeat_wins=True)
-    return resolver.finish()
+    config, notices = resolver.finish()
+    if config.sets("comm.storage_timeout_seconds"):  # here, so that it holds from any command's first request on
+        set_timeout(config.comm.storage_timeout_seconds)
+    return config, notices
 
 
 def _read_file_layers(flag_layers: list[list[Setting]]) -> list[list[Setting]]:

@@ -12,12 +12,13 @@ import tomli
 from torchtitan.config.fields import Key
 from torchtitan.errors import UserError, did_you_mean
 from torchtitan.utils.files import read_text, user_path
+from torchtitan.utils.remote.credentials import refuse_credentials, without_credentials
+from torchtitan.utils.remote.url import URL_PREFIX
 
 MAX_NESTING = 16
 MAX_EXTENDED_FILES = 16
 MAX_NAME_BYTES = 255  # Linux's limits for a file name and a path
 MAX_PATH_BYTES = 4095
-URL_PREFIX = re.compile(r"([\w+.-]+::)*[A-Za-z][\w+.-]*://")  # fsspec chains too, such as simplecache::s3://
 
 _PACKAGE = Path(__file__).parents[1]
 # The shipped configs are inside the package when it is installed from a wheel, and next to it in a checkout.
@@ -44,6 +45,7 @@ class FlagArguments(tuple[str, ...]):
 def read_flags(arguments: Sequence[str]) -> list[Setting]:
     flags: list[tuple[str, list[str]]] = []
     for argument in arguments:
+        refuse_credentials(argument, "The command line")
         if argument.startswith("--"):
             flag, equals, value = argument.partition("=")
             flags.append((flag, [value] if equals else []))
@@ -95,7 +97,7 @@ def read_table(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is nested more than {MAX_NESTING} levels deep.") from None
     except ValueError as error:
         line_number = re.search(r"at line (\d+)", str(error))
-        line = "\n    " + text.split("\n")[int(line_number[1]) - 1][:200] if line_number else ""
+        line = "\n    " + without_credentials(text.split("\n")[int(line_number[1]) - 1])[:200] if line_number else ""
         raise UserError(f"{path} is not valid TOML: {error}.{line}") from None
 
 
@@ -107,6 +109,7 @@ def flatten(table: Mapping[str, Any], origin: str, prefix: str = "") -> Iterator
         if isinstance(value, Mapping) and value:
             yield from flatten(value, origin, f"{prefix}{name}.")
         else:
+            refuse_credentials(str(value), f"{origin}: {prefix}{name}")
             yield Setting(prefix + name, value, origin)
 
 

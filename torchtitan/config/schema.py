@@ -11,6 +11,7 @@ from pydantic import AfterValidator, ConfigDict, PrivateAttr, model_serializer, 
 from torchtitan.config.fields import Coefficient, Float, Int, Section, Timeout, fields_of, key, key_of, keys_of
 from torchtitan.config.routes import ROUTE_TRAITS
 from torchtitan.utils.files import user_path
+from torchtitan.utils.remote.url import DEFAULT_TIMEOUT_SECONDS
 
 DType = Literal["float32", "bfloat16"]
 OPTIMIZERS = ["AdamW", "Adam", "Muon"]  # register_optimizer adds to this
@@ -456,6 +457,9 @@ class CommConfig(Section):
     init_timeout_seconds: Timeout = key(300, "The timeout for collectives until the end of the first step.", gt=0)
     train_timeout_seconds: Timeout = key(100, "The timeout for collectives after the first step.", gt=0)
     file_timeout_seconds: Timeout = key(1800, "The timeout while other ranks save, load, download or stream.", gt=0)
+    storage_timeout_seconds: Timeout = key(
+        DEFAULT_TIMEOUT_SECONDS, "How long a request to object storage is retried before the job fails.", gt=0
+    )
     trace_buf_size: Int = key(20_000, "The number of collectives that NCCL's flight recorder keeps. 0: off.", ge=0)
     save_traces_folder: str = key("comm_traces", "Where the flight recorder writes on a timeout, in the dump folder.")
     save_traces_file_prefix: str = key("rank_", "The prefix of the flight recorder's file names.")
