@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from torchtitan.checkpoint.rollbacks import Rollback
 from torchtitan.config.checks import idle_options
 from torchtitan.config.parsing import step_range
 from torchtitan.config.render import to_toml
@@ -56,11 +57,17 @@ def log_start(run: Run, plan: Plan, device: torch.device, model: Decoder) -> Non
         *plan.groups.frozen_notices(model),
         *schedule_notices(config),
         *_skipping_notices(training),
+        *_rollback_lines(run.start.rollbacks),
         *idle_options(config, layout, device.type),
     ):
         logger.warning(notice)
     if config.job.print_config:
         logger.info(f"Configuration:\n{to_toml(config)}")
+
+
+def _rollback_lines(rollbacks: list[Rollback]) -> Iterator[str]:
+    for number, rollback in enumerate(rollbacks, start=1):
+        yield f"Automatic rollback {number}, at step {rollback.last_skipped}: {rollback}."
 
 
 def _skipping_notices(training: TrainingConfig) -> Iterator[str]:
@@ -91,7 +98,10 @@ def log_end(trainer: Trainer, seconds: float) -> None:
     )
     if state.skipped_spike or state.skipped_listed:
         shares += f", of which {state.skipped_spike} as spikes and {state.skipped_listed} by training.skip_steps"
+        shares += " or a rollback" if trainer.rollbacks else ""
     logger.info(f"Took {trainer.steps_trained:,} steps in {seconds:,.1f} s. Of all {state.step:,} steps: {shares}")
+    for line in _rollback_lines(trainer.rollbacks):
+        logger.warning(line)
     for line in trainer.loader.progress(trainer.world.host):
         logger.info(f"Data used: {line}")
     if trainer.was_stopped:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torchtitan.batch import Batch
 from torchtitan.callbacks.manager import CallbackManager
 from torchtitan.checkpoint.compatibility import check_start
+from torchtitan.checkpoint.rollbacks import Rollback
 from torchtitan.checkpoint.saver import Saver
 from torchtitan.checkpoint.start import Start, choose_rollback
 from torchtitan.checkpoint.state import CheckpointReader
@@ -57,12 +58,19 @@ class Trainer:
     steps_trained: int = field(default=0, init=False)  # by this job, which may have resumed a longer run
     loss_share: Tensor = field(init=False)  # of the latest step; its sum over all ranks is the mean loss
     _save_timer_expired: bool = field(default=False, init=False)  # some rank reached checkpoint.interval_seconds
-    _reload_step: int | None = field(default=None, init=False)  # set by request_reload
+    _reload: tuple[int, Rollback | None] | None = field(default=None, init=False)  # the arguments of request_reload
+    _is_save_cancelled: bool = field(default=False, init=False)
     _output_sinks: list[Sink] = field(default_factory=list, init=False)  # the reporter's sinks that write files
     _has_started: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
-        self._skipped_ranges = [step_range(item) for item in self.config.skip_steps]
+        self._set_rollbacks(self.outputs.start.rollbacks)
+
+    def _set_rollbacks(self, rollbacks: list[Rollback]) -> None:
+        """The run's automatic rollbacks go into every checkpoint, and their steps are skipped like skip_steps."""
+        self.rollbacks = rollbacks
+        self.saver.run = self.saver.run.with_rollbacks(rollbacks)
+        self._skipped_ranges = [*map(step_range, self.config.skip_steps), *(each.skipped for each in rollbacks)]
 
     @property
     def is_finished(self) -> bool:
@@ -83,11 +91,11 @@ class Trainer:
             self._reload_if_requested()
             while not (self.is_finished or self.was_stopped):
                 record = self._train_step()
-                if self._reload_step is None:  # otherwise this step is about to be discarded
+                if self._reload is None:  # otherwise this step is about to be discarded
                     self._stop_if_diverged()
                     self._save_if_due()
-                    if self._is_validation_due():
-                        record = replace(record, validation=self._validate())
+                if self._reload is None and self._is_validation_due():
+                    record = replace(record, validation=self._validate())
                 if not record.skipped_listed:  # until a step has really run, the next one may still have to compile
                     self.world.shorten_timeouts()
                 collect_garbage(record.step)
@@ -96,28 +104,37 @@ class Trainer:
                 self._reload_if_requested()
         self._after_last_step()
 
-    def request_reload(self, step: int) -> None:
+    def request_reload(self, step: int, rollback: Rollback | None = None) -> None:
         """Before the next step, roll back to the newest intact checkpoint at or before `step`.
 
         Every rank must call this at the same point: in a callback's hook, or between the records of `steps`. As with
         checkpoint.load_step, all state is restored, and the later checkpoints and metrics are archived.
+        A `rollback` is added to the run's history, and its steps are skipped from then on.
         """
         if not self.saver.is_on:
             raise UserError("request_reload needs a run that writes checkpoints. Set checkpoint.enable.")
-        self._reload_step = step
+        self._reload = step, rollback
+
+    def cancel_save(self) -> None:
+        """Leave out the checkpoint that is about to be written. Every rank must call this in `before_save`."""
+        self._is_save_cancelled = True
 
     def _reload_if_requested(self) -> None:
-        if self._reload_step is None:
+        if self._reload is None:
             return
-        step, self._reload_step = self._reload_step, None
+        (step, rollback), self._reload = self._reload, None
         saver, host = self.saver, self.world.host
         saver.wait()
-        start = choose_rollback(saver.storage, step, host)
-        logger.warning(f"Rolling back from step {self.state.step} to step {start.step}, as requested.")
+        start = replace(choose_rollback(saver.storage, step, host), rollbacks=self.rollbacks)
+        if rollback:
+            start = start.as_automatic_rollback(rollback, saver.config)
+        purpose = f"to skip steps {rollback.first_skipped}-{rollback.last_skipped}" if rollback else "as requested"
+        logger.warning(f"Rolling back from step {self.state.step} to step {start.step}, {purpose}.")
         # An earlier job may have written that checkpoint, with other settings.
         check_start(start, saver.config, saver.run, saver.tokenizer if saver.run.data["has_text"] else None)
         self.callbacks.load_from(self.restore(start), host)
         saver.last_saved = start.path
+        self._set_rollbacks(start.rollbacks)
         for sink in self._output_sinks:
             self.reporter.sinks.remove(sink)
             sink.close()
@@ -205,7 +222,7 @@ class Trainer:
         return outcome, metrics
 
     def _skip_batch(self) -> tuple[StepOutcome, dict[str, float]]:
-        """A step in training.skip_steps has no loss and no gradient norm, but the ranks still exchange their flags."""
+        """A listed step has no loss and no gradient norm, but the ranks still exchange their flags."""
         shares = torch.tensor([math.nan, *self._stop_and_save_flags()], device=self.world.device)
         self.loss_share = shares[0]
         return StepOutcome(math.nan, self.world.sum(shares).tolist()), {}
@@ -220,7 +237,8 @@ class Trainer:
             raise JobError(
                 f"The gradient was not finite in {self.state.skipped_in_a_row} steps in a row, up to step "
                 f"{self.state.step}, so they were skipped and the run has stopped. Lower optimizer.lr, or "
-                "check the data and the loaded weights. training.max_skipped_steps sets the limit."
+                "check the data and the loaded weights. training.max_skipped_steps sets the limit. With "
+                "rollback.max_attempts, a run rolls back instead."
             )
 
     def _open_outputs(self) -> None:
@@ -245,8 +263,11 @@ class Trainer:
 
     def _save(self, *, is_last: bool) -> None:
         if self.saver.is_on:
+            self._is_save_cancelled = False
             for callback in self.callbacks:
                 callback.before_save(self)
+            if self._is_save_cancelled or self._reload:
+                return
             self.callbacks.check_state(self.world.host)
         self.saver.save(self.state.step, is_last=is_last)
 

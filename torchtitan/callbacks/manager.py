@@ -8,6 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from torchtitan.callbacks.base import CALLBACKS, Callback
 from torchtitan.callbacks.layer_norms import LayerNormsCallback
+from torchtitan.callbacks.rollback import RollbackCallback
 from torchtitan.checkpoint.nested_state import checksum, flatten_value, read_values
 from torchtitan.checkpoint.restore import CALLBACKS_ENTRY
 from torchtitan.checkpoint.state import CheckpointReader
@@ -26,7 +27,12 @@ if TYPE_CHECKING:
 
 def built_in_callbacks(config: Config) -> dict[str, type[Callback]]:
     """The ones that the configuration turns on. Their names are not identifiers, so no user's name can clash."""
-    return {"(layer norms)": LayerNormsCallback} if config.metrics.layer_norms else {}
+    callbacks: dict[str, type[Callback]] = {}
+    if config.metrics.layer_norms:
+        callbacks["(layer norms)"] = LayerNormsCallback
+    if config.rollback.max_attempts:
+        callbacks["(rollback)"] = RollbackCallback
+    return callbacks
 
 
 class CallbackManager:

@@ -11,6 +11,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from torchtitan.checkpoint.rollbacks import Rollback
 from torchtitan.checkpoint.storage import MANIFEST_FILE, CheckpointFiles, open_checkpoint
 from torchtitan.config.schema import Config, DatasetConfig
 from torchtitan.data.mix_history import HistoryJson
@@ -57,6 +58,14 @@ class RunIdentity:
 
     def with_history(self, history: HistoryJson) -> "RunIdentity":
         return replace(self, data=self.data | {"history": history})
+
+    @property
+    def rollbacks(self) -> list[Rollback]:
+        """The run's automatic rollbacks so far, oldest first."""
+        return [Rollback(**record) for record in self.data.get("rollbacks", [])]
+
+    def with_rollbacks(self, rollbacks: Iterable[Rollback]) -> "RunIdentity":
+        return replace(self, data=self.data | {"rollbacks": [asdict(rollback) for rollback in rollbacks]})
 
     def with_validation_rules(self, rules: ReadingRules) -> "RunIdentity":
         """The history has the reading rules of the training sources, but not those of the validation data."""

@@ -75,6 +75,7 @@ class Saver:
         self.carried = carried
         self.is_on = self.options.saves
         self.last_saved: Path | None = None
+        self.rollback_step: int | None = None  # pruning keeps what a rollback to this step or a later one would load
         self._last_save_time = time.monotonic()
         # The background thread needs a process group of its own, because training continues to run collectives.
         self._host = HostGroup(config.comm.file_timeout_seconds)
@@ -118,6 +119,11 @@ class Saver:
         else:
             self._pending = self._thread.submit(self._write, self._stage(snapshot), manifest, extra_files, is_last)
         self._last_save_time = time.monotonic()
+
+    def find_non_finite(self) -> str | None:
+        """The name of a tensor for which `save` would refuse the current state, if any rank has one. Collective."""
+        state = self.model.state_dict() | self.states["optimizer"].state_dict()
+        return next(filter(None, self.world.host.on_all_ranks(lambda: _first_non_finite(state))), None)
 
     def wait(self) -> None:
         """Block until the background write has finished, and raise its error if it failed."""
@@ -190,17 +196,20 @@ class Saver:
             checkpoint.size(name)  # raises if rank 0 cannot see the file, as when the file system is not shared
         records = {name: write_with_checksum(checkpoint, name, [content]) for name, content in extra_files.items()}
         self.storage.commit(attempt, manifest.step, replace(manifest, files=manifest.files | records).to_bytes())
-        prune(self.storage, self.options.keep_latest_k, manifest.step)
+        prune(self.storage, self.options.keep_latest_k, manifest.step, self.rollback_step)
 
 
-def prune(storage: CheckpointStorage, keep: int, newest_step: int) -> None:
+def prune(storage: CheckpointStorage, keep: int, newest_step: int, rollback_step: int | None = None) -> None:
     """Delete all but the latest `keep` checkpoints up to `newest_step`. If `keep` is 0, delete nothing.
 
     Later checkpoints, which a rollback has yet to archive, do not count. Nor do other trainers' checkpoints.
+    The newest checkpoint at or before `rollback_step` stays too, and so do all after it: each is needed in its turn.
     """
     if keep == 0:
         return
     steps = [step for step in storage.steps() if step <= newest_step and storage.checkpoint(step).exists(MANIFEST_FILE)]
+    if rollback_step is not None:
+        keep = max(keep, sum(step > rollback_step for step in steps) + 1)
     for step in steps[keep:]:
         path = storage.checkpoint(step).path
         try:
@@ -215,16 +224,19 @@ def prune(storage: CheckpointStorage, keep: int, newest_step: int) -> None:
 
 def _require_finite(state: Mapping[str, Any], step: int) -> None:
     """Fail the job on a NaN or an infinity. If such state were saved, pruning would delete the good checkpoints."""
+    if name := _first_non_finite(state):
+        raise JobError(
+            f"After step {step}, {name} holds values that are not finite, so nothing was saved and the run "
+            "has stopped. Any earlier checkpoints are intact. Lower optimizer.lr, or check the data and the "
+            "loaded weights."
+        )
+
+
+def _first_non_finite(state: Mapping[str, Any]) -> str | None:
     shards = {name: local_shard(value) for name, value in state.items() if isinstance(value, Tensor)}
     # Any NaN or infinity shows in the minimum or the maximum, and computing those needs no full-size temporary.
     extremes = {name: torch.stack(shard.aminmax()) for name, shard in shards.items() if shard.numel()}
-    for name, min_and_max in extremes.items():
-        if not min_and_max.isfinite().all():
-            raise JobError(
-                f"After step {step}, {name} holds values that are not finite, so nothing was saved and the run "
-                "has stopped. Any earlier checkpoints are intact. Lower optimizer.lr, or check the data and the "
-                "loaded weights."
-            )
+    return next((name for name, min_and_max in extremes.items() if not min_and_max.isfinite().all()), None)
 
 
 def _add_hugging_face_export(path: Path, host: HostGroup) -> None:

@@ -6,11 +6,12 @@ weights, or the seed. It never falls back to random weights when other weights w
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from torchtitan.checkpoint.manifest import CONFIG_FILE, CorruptCheckpoint, Manifest, explaining_read_errors
+from torchtitan.checkpoint.rollbacks import Rollback
 from torchtitan.checkpoint.storage import (
     DCP_METADATA_FILE,
     MANIFEST_FILE,
@@ -19,7 +20,7 @@ from torchtitan.checkpoint.storage import (
     open_checkpoint,
     open_storage,
 )
-from torchtitan.config.render import changed_keys
+from torchtitan.config.render import changed_keys, to_table
 from torchtitan.config.schema import KEYS, Config
 from torchtitan.errors import UserError
 from torchtitan.utils.files import user_path
@@ -73,6 +74,8 @@ class Start:
     reason: Reason = "initial"
     stored_step: int | None = None  # the step under which the run's own storage holds this checkpoint
     saved_steps: list[int] = field(default_factory=list)  # of all the run's checkpoints, newest first
+    rollbacks: list[Rollback] = field(default_factory=list)  # the automatic ones that apply from here on
+    automatic_config: dict[str, Any] | None = None  # the job's config, if this start is itself an automatic rollback
     # The reader that verified another program's checkpoint. Loading removes it, to free gigabytes of metadata.
     open_readers: "list[CheckpointReader]" = field(default_factory=list)
 
@@ -94,6 +97,10 @@ class Start:
         """The number of steps that count as done."""
         keeps_step_count = self.is_own if self.weights_only else "train_state" not in self.excluded
         return self.manifest.step if self.manifest and keeps_step_count else 0
+
+    def as_automatic_rollback(self, rollback: Rollback, config: Config) -> "Start":
+        rollbacks = [*self.rollbacks, replace(rollback, loaded_step=self.step)]
+        return replace(self, rollbacks=rollbacks, automatic_config=to_table(config))
 
     @property
     def has_data_position(self) -> bool:
@@ -121,7 +128,7 @@ def choose_start(config: Config, host: "HostGroup") -> Start:
         can_skip = candidate.reason in ("resume", "request_applied")  # the user did not ask for this very checkpoint
         if start := _verify_or_skip(candidate, host) if can_skip else _verify(candidate, host):
             _explain_one_time_request(start, config)
-            return start
+            return _with_rollbacks(start, host.on_rank_zero(storage.last_branch) if start.is_own else None)
     return _start_without_checkpoint(config, storage, steps, host)
 
 
@@ -139,8 +146,28 @@ def preview_start(config: Config) -> Start:
             manifest = Manifest.read(candidate.path)
             manifest.verify_without_tensors(candidate.path)
             weights_only = manifest.weights_only if candidate.is_own else candidate.weights_only
-            return replace(candidate, manifest=manifest, weights_only=weights_only)
+            start = replace(candidate, manifest=manifest, weights_only=weights_only)
+            return _with_rollbacks(start, storage.last_branch() if start.is_own else None)
     return Start(saved_steps=steps)
+
+
+def _with_rollbacks(start: Start, last_branch: Branch | None) -> Start:
+    """Add the automatic rollbacks that led to the checkpoint, and any later one, which only its branch record has.
+
+    checkpoint.load_step abandons the later ones, along with everything else that came after its checkpoint.
+    """
+    if start.manifest is None or start.step == 0:
+        return start
+    saved, recorded = start.manifest.run.rollbacks, _rollbacks_of(last_branch)
+    if not start.rolls_back:
+        return replace(start, rollbacks=max(saved, recorded, key=len))
+    for rollback in recorded[len(saved) :]:
+        logger.warning(f"checkpoint.load_step undoes an automatic rollback: {rollback}.")
+    return replace(start, rollbacks=saved)
+
+
+def _rollbacks_of(branch: Branch | None) -> list[Rollback]:
+    return [Rollback(**record) for record in branch.rollbacks] if branch else []
 
 
 def choose_rollback(storage: CheckpointStorage, step: int, host: "HostGroup") -> Start:
@@ -180,23 +207,27 @@ def verify_step_folder(folder: Path, host: "HostGroup | None" = None) -> Manifes
 
 
 def archive_abandoned_checkpoints(start: Start, storage: CheckpointStorage, attachments: Iterable[Path]) -> bool:
-    """Archive `start.steps_to_archive()` with copies of the attached files, and return whether there were any.
+    """Archive `start.steps_to_archive()` with copies of the attached files, and return whether it did.
 
-    Rank 0 calls this once the run has trained a step, so that a job which trains nothing changes nothing.
+    Rank 0 calls this once the run has trained a step, so that a job which trains nothing changes nothing. A change in
+    the automatic rollbacks is in the same record, so the two take effect together. It is written even with no steps.
     """
     storage.finish_archiving()
     steps = start.steps_to_archive()
-    if not steps:
+    if not steps and not start.automatic_config and len(_rollbacks_of(storage.last_branch())) <= len(start.rollbacks):
         return False
-    if start.rolls_back:
+    if start.automatic_config:
+        reason = str(start.rollbacks[-1])
+    elif start.rolls_back:
         reason = f"the run rolled back to step {start.stored_step}"
     elif start.is_resume and "train_state" in start.excluded:
         reason = "the step count was reset"
     else:
-        reason = "corrupt"
+        reason = "corrupt" if steps else "a new run started"
     loaded_step = start.stored_step if start.is_resume else None
     copies = {path.name: path.read_bytes() for path in attachments if path.exists()}
-    storage.archive(Branch(steps, loaded_step, start.excluded, reason), copies)
+    rollbacks = [asdict(rollback) for rollback in start.rollbacks]
+    storage.archive(Branch(steps, loaded_step, start.excluded, reason, rollbacks, start.automatic_config), copies)
     return True
 
 
@@ -256,16 +287,24 @@ def _archived_origin(storage: CheckpointStorage, excluded: list[str]) -> Start |
 
 def _steps_written_by_same_request(config: Config, storage: CheckpointStorage, steps: list[int]) -> Iterator[int]:
     """The newest steps, back to the first whose checkpoint has other one-time keys or other training keys."""
+    branch = storage.last_branch()
+    if branch and branch.config and steps[:1] == [branch.loaded_step] and _is_same_request(branch.config, config):
+        yield from steps  # an automatic rollback has archived whatever this request wrote
+        return
     for step in steps:
         manifest = Manifest.find(storage.checkpoint(step).path)
         if manifest is None:
             continue
-        changed = changed_keys(manifest.config, config)
-        if config.model.flavor == "auto":  # the name comes from config.json, which is read after the start is chosen
-            changed.pop("model.name", None)
-        if any(map(_change_makes_new_request, changed)):
+        if not _is_same_request(manifest.config, config):
             return
         yield step
+
+
+def _is_same_request(saved_config: dict[str, Any], config: Config) -> bool:
+    changed = changed_keys(saved_config, config)
+    if config.model.flavor == "auto":  # the name comes from config.json, which is read after the start is chosen
+        changed.pop("model.name", None)
+    return not any(map(_change_makes_new_request, changed))
 
 
 def _change_makes_new_request(key: str) -> bool:

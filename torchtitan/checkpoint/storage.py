@@ -27,7 +27,7 @@ from collections.abc import Collection, Iterable, Mapping
 from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from torchtitan.errors import UserError
 from torchtitan.utils.files import commit, flush_to_disk, locked_folder, read_json_object, unused_name, write_atomically
@@ -48,6 +48,8 @@ class Branch:
     loaded_step: int | None  # the checkpoint that the run resumed from instead, if any
     excluded: list[str]  # the state that was reset at that point
     reason: str
+    rollbacks: list[dict[str, Any]] = field(default_factory=list)  # the automatic rollbacks that apply from here on
+    config: dict[str, Any] | None = None  # of the job, if it rolled back automatically
     time: str = field(default_factory=lambda: time.strftime("%Y-%m-%dT%H:%M:%S%z"))
     format_version: int = _BRANCH_FORMAT_VERSION
 
@@ -280,7 +282,7 @@ class LocalStorage(CheckpointStorage):
         flush_to_disk(self.path)
         target = self._archive / f"branch-{max(self._branch_numbers(), default=0) + 1}"
         commit({self._staged_branch: target})
-        names = ", ".join(f"step-{step}" for step in sorted(branch.saves))
+        names = ", ".join(f"step-{step}" for step in sorted(branch.saves)) or "no checkpoint"
         logger.warning(f"Archived in {target}, with the metrics so far: {names} ({branch.reason}).")
 
     def last_branch(self) -> Branch | None:

@@ -41,7 +41,7 @@ def main(arguments: Sequence[str]) -> int:
                     tokens = {"inputs": batch.inputs[0].tolist(), "labels": batch.labels[0].tolist()}
                     print(json.dumps(origin | {"skipped_listed": is_skipped} | tokens), file=stdout)
                 else:
-                    note = " (skipped by training.skip_steps)" if is_skipped else ""
+                    note = " (skipped by training.skip_steps or a rollback)" if is_skipped else ""
                     lines = _format_row(f"step {step}{note}, row {index}", source, row, data.run.inputs.tokenizer)
                     print(*lines, sep="\n", file=stdout)
     return 0

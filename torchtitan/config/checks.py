@@ -149,6 +149,8 @@ def _checkpoint_conflicts(config: Config) -> Iterator[str]:
     for name in ("load_step", "load_only", "create_seed_checkpoint", "last_save_in_hf"):
         if not checkpoint.enable and config.sets(f"checkpoint.{name}"):
             yield f"checkpoint.{name} needs --checkpoint.enable."
+    if config.rollback.max_attempts and not checkpoint.saves:
+        yield "rollback.max_attempts needs checkpoints to roll back to: set checkpoint.enable, without load_only."
 
 
 # Keys that have no effect
@@ -238,6 +240,7 @@ def _io_needs(config: Config) -> Iterator[_Needs]:
     yield _Needs("checkpoint.initial_load_path", options.initial_load_path, section, "initial_load_model_only")
     loads_weights = options.initial_load_path or options.initial_load_in_hf
     yield _Needs("checkpoint.initial_load_path or initial_load_in_hf", loads_weights, section, "initialize_missing")
+    yield _Needs("rollback.max_attempts", config.rollback.max_attempts, "rollback", "*")
 
     writes_traces = config.profiling.enable_profiling
     writes_snapshots = config.profiling.enable_memory_snapshot

@@ -34,6 +34,7 @@ _GUIDES = {
     "quantize.linear.float8": ["parallelism.md"],
     "checkpoint": ["checkpoints.md", "fine-tuning.md"],
     "metrics": ["formats.md"],
+    "rollback": ["optimizers.md"],
     "profiling": ["clusters.md"],
     "comm": ["clusters.md"],
     "experimental": ["extending.md"],

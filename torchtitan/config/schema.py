@@ -441,6 +441,15 @@ class CheckpointConfig(Section):
         return self.enable and not self.load_only
 
 
+class RollbackConfig(Section):
+    max_attempts: Int = key(
+        0, "How often a run that diverges may roll back and skip the steps around the divergence. 0: off.", ge=0
+    )
+    margin: Float = key(0.5, "A loss is too high if it exceeds the median of the last 100 healthy steps by this.", gt=0)
+    patience: Int = key(20, "The run has diverged when the loss is too high in this many consecutive steps.", gt=0)
+    lead: Int = key(10, "Also skip this many steps before the first whose loss was too high.", ge=0)
+
+
 class MetricsConfig(Section):
     log_freq: Int = key(
         10, "The steps between logged metrics. The first, the last and skipped steps are always logged.", gt=0
@@ -495,6 +504,7 @@ class Config(Section):
     compile: CompileConfig = CompileConfig.model_construct()
     quantize: QuantizeConfig = QuantizeConfig.model_construct()
     checkpoint: CheckpointConfig = CheckpointConfig.model_construct()
+    rollback: RollbackConfig = RollbackConfig.model_construct()
     metrics: MetricsConfig = MetricsConfig.model_construct()
     profiling: ProfilingConfig = ProfilingConfig.model_construct()
     comm: CommConfig = CommConfig.model_construct()

@@ -29,7 +29,7 @@ class LogSink(Sink):
 
     def step(self, record: StepRecord, stats: IntervalStats) -> None:
         if record.skipped_listed:
-            logger.info(f"step {record.step:>4}  skipped: it is in training.skip_steps")
+            logger.info(f"step {record.step:>4}  skipped: it is in training.skip_steps, or a rollback skips it")
             return
         line = (
             f"step {record.step:>4}  loss {record.loss:7.4f}  grad_norm {record.grad_norm:7.4f}  "

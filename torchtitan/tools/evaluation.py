@@ -25,7 +25,16 @@ from torchtitan.utils.files import user_path
 from torchtitan.utils.log import logger
 
 # Only training reads these. The sections are reset to their defaults, so that a run's own config.toml can be passed.
-_TRAINING_SECTIONS = ("job", "optimizer", "lr_scheduler", "activation_checkpoint", "checkpoint", "metrics", "profiling")
+_TRAINING_SECTIONS = (
+    "job",
+    "optimizer",
+    "lr_scheduler",
+    "activation_checkpoint",
+    "checkpoint",
+    "rollback",
+    "metrics",
+    "profiling",
+)
 _TRAINING_KEYS = tuple(
     f"training.{key}"
     for key in ("steps", "max_tokens", "epochs", "max_norm", "norm_type", "loss", "z_loss", "spike_sigma", "skip_steps")

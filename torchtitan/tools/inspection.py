@@ -36,7 +36,7 @@ class StepData(NamedTuple):
     step: int
     rows: list[tuple[str, Row]]  # each sample with the name of its source
     seq_len: int
-    is_skipped: bool  # by training.skip_steps, as it was set when the step ran
+    is_skipped: bool  # by training.skip_steps, as it was set when the step ran, or by an automatic rollback
 
 
 class _Checkpoint(NamedTuple):
@@ -139,6 +139,8 @@ class RunData:
         return state
 
     def _is_skipped(self, step: int) -> bool:
+        if any(step in rollback.skipped for rollback in self.run.start.rollbacks):
+            return True
         if step <= self.completed_steps:
             return bool(self._logged_skips.get(step))
         return any(step in step_range(item) for item in self.config.training.skip_steps)

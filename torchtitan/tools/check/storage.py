@@ -69,10 +69,12 @@ def check_disk_space(
         yield Finding("ok", f"{sizes}. This run writes no checkpoints (checkpoint.enable, checkpoint.load_only).")
         return
 
-    keep = options.keep_latest_k
+    for_rollback = checkpoints_for_rollback(config)
+    keep = options.keep_latest_k and max(options.keep_latest_k, for_rollback)
     if keep:
         needed = peak_disk_growth(existing, keep, checkpoint_bytes) + export_bytes
-        need = f"keep_latest_k = {keep} checkpoints and the one being written need {_gib(needed)}"
+        kept = f"keep_latest_k = {keep}" if keep == options.keep_latest_k else f"automatic rollback's {keep}"
+        need = f"{kept} checkpoints and the one being written need {_gib(needed)}"
         if existing:
             need += f" beyond the {len(existing)} there"
     else:
@@ -82,7 +84,7 @@ def check_disk_space(
 
     if needed > free:
         max_keep = (free + sum(existing) - export_bytes) // checkpoint_bytes - 1
-        can_keep_fewer = max_keep >= 2 and (not keep or max_keep < keep)
+        can_keep_fewer = max_keep >= max(2, for_rollback) and (not keep or max_keep < keep)
         fix = f"Set checkpoint.keep_latest_k to {max_keep}, free" if can_keep_fewer else "Free"
         yield Finding("ERROR", f"{sizes}, but {need}. {fix} some space, or put checkpoint.folder on a larger disk.")
     elif not keep and options.interval_seconds:
@@ -90,6 +92,15 @@ def check_disk_space(
         yield Finding("warning", f"{sizes}; {need}. {warning}")
     else:
         yield Finding("ok", f"{sizes}; {need}.")
+
+
+def checkpoints_for_rollback(config: Config) -> int:
+    """Returns the most checkpoints that pruning keeps for an automatic rollback, at checkpoint.interval."""
+    options = config.rollback
+    if not options.max_attempts:
+        return 0
+    steps_in_doubt = options.lead + max(options.patience, config.training.max_skipped_steps) - 1
+    return -(-steps_in_doubt // config.checkpoint.interval) + 1
 
 
 def peak_disk_growth(existing: list[int], keep: int, checkpoint_bytes: int) -> int:
