@@ -1,4 +1,5 @@
 import os
+import shutil
 import uuid
 
 import pytest
@@ -97,9 +98,23 @@ def default_storage_timeout():
 
 
 @pytest.fixture(scope="session")
-def s3_endpoint():
+def moto_endpoint():
     with s3.moto_server() as endpoint:
         yield endpoint
+
+
+@pytest.fixture(scope="session")
+def seaweed_endpoint(tmp_path_factory):
+    if not shutil.which("weed"):
+        pytest.skip("needs SeaweedFS's `weed` on the PATH, as from conda-forge's seaweedfs package")
+    with s3.seaweed_server(tmp_path_factory.mktemp("weed")) as endpoint:
+        yield endpoint
+
+
+@pytest.fixture(scope="session")
+def s3_endpoint(request):
+    """moto, unless the test is marked with `s3.on_both_servers`."""
+    return request.getfixturevalue(f"{getattr(request, 'param', 'moto')}_endpoint")
 
 
 @pytest.fixture

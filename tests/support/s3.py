@@ -1,6 +1,7 @@
 """S3 servers on loopback, and a proxy in front of one that logs requests, delays them and injects failures."""
 
 import http.client
+import json
 import os
 import re
 import socket
@@ -14,7 +15,12 @@ from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+import pytest
+
 ACCESS_KEY, SECRET_KEY = "dummy-access-key", "dummy-secret-key"
+on_both_servers = pytest.mark.parametrize(
+    "s3_endpoint", ["moto", pytest.param("seaweed", marks=pytest.mark.full)], indirect=True
+)
 
 
 def isolate_environment():
@@ -83,7 +89,8 @@ def serving(command, port):
                 assert process.poll() is None and time.monotonic() < deadline, f"{command} did not start"
                 with suppress(OSError):
                     request(endpoint, "PUT", "/first")
-                    break
+                    if request(endpoint, "PUT", "/first/object", b"ready" * 1000)[0].status == 200:
+                        break
                 time.sleep(0.1)
             yield endpoint
         finally:
@@ -93,6 +100,21 @@ def serving(command, port):
 def moto_server():
     port = free_port()
     return serving([sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)], port)
+
+
+def seaweed_server(folder):
+    """SeaweedFS, a real server. `weed` must be on the PATH."""
+    parts = ("master", "volume", "filer", "s3")
+    ports = {f"{part}.port{kind}": free_port() for part in parts for kind in ("", ".grpc")}
+    options = {"dir": folder, "ip": "127.0.0.1", "ip.bind": "127.0.0.1", "master.telemetry": "false", **ports}
+    options |= {"s3": "true", "s3.port.iceberg": 0, "s3.config": folder / "identities.json"}
+    options |= {"volume.max": 1000, "master.volumeSizeLimitMB": 64, "volume.minFreeSpace": "100MiB"}
+    options |= {f"{part}.localSocket": folder / f"{part}.sock" for part in ("filer", "s3")}
+    # Signed requests are verified. Only this module's own requests are anonymous.
+    user = {"name": "user", "credentials": [{"accessKey": ACCESS_KEY, "secretKey": SECRET_KEY}]}
+    identities = [identity | {"actions": ["Admin"]} for identity in (user, {"name": "anonymous"})]
+    options["s3.config"].write_text(json.dumps({"identities": identities}))
+    return serving(["weed", "server", *(f"-{name}={value}" for name, value in options.items())], ports["s3.port"])
 
 
 @dataclass

@@ -23,11 +23,14 @@ from torchtitan.utils.remote import Url, delete, read_ranges, s3, set_timeout, u
 DATA = np.random.default_rng(0).bytes(11 * 2**20)
 
 
-@pytest.fixture(params=["s3", "file", "memory"])
+@pytest.fixture(params=["file", "memory", "moto", pytest.param("seaweed", marks=pytest.mark.full)])
 def root(request, tmp_path):
-    if request.param == "s3":
-        return request.getfixturevalue("bucket") / "run"
-    return Url(f"file://{tmp_path}/run" if request.param == "file" else f"memory://{uuid.uuid4().hex}/run")
+    if request.param in ("file", "memory"):
+        yield Url(f"{request.param}://{tmp_path}/run")
+        return
+    endpoint = request.getfixturevalue(f"{request.param}_endpoint")
+    with servers.using(endpoint):
+        yield servers.make_bucket(endpoint, uuid.uuid4().hex) / "run"
 
 
 @pytest.fixture(autouse=True)
@@ -58,7 +61,7 @@ def test_objects_are_written_listed_read_and_deleted(root):
     ranges = [(2, 5), (8, 20), (10, 12), (3, 3)]
     assert read_ranges([(root / "a.bin", *each) for each in ranges]) == [b"234", b"89", b"", b""]
     delete([*(info.url for info in listed), root / "missing"])
-    assert root.scan() == []
+    assert not root.exists()
     with pytest.raises(FileNotFoundError) as error:
         (root / "a.bin").read_bytes()
     assert error.value.filename == f"{root}/a.bin"
@@ -105,7 +108,10 @@ def test_parts_make_room_for_a_terabyte(monkeypatch):
     assert sum(sizes) > 2**40 and max(sizes) <= 2**29
 
 
-@pytest.mark.parametrize("fault", ["error", "slow_down", "reset", "lost", "truncate"])
+@servers.on_both_servers
+@pytest.mark.parametrize(
+    "fault", ["error", "lost", *(pytest.param(f, marks=pytest.mark.full) for f in ("slow_down", "reset", "truncate"))]
+)
 def test_each_kind_of_request_is_retried(bucket, proxy, fault):
     kinds = [("POST", "uploads"), ("PUT", "partNumber=2"), ("POST", "uploadId"), ("GET", "big"), ("GET", "list-type")]
     rules = [proxy.inject(fault, *kind) for kind in (*kinds, ("PUT", "lease"), ("POST", "delete"))]
@@ -143,6 +149,7 @@ def test_a_forked_child_gets_its_own_client(bucket):
     assert [url.name for url in bucket.iterdir()] == ["child", "parent"]
 
 
+@servers.on_both_servers
 def test_what_is_missing_is_named(bucket, proxy, monkeypatch):
     bucket.check_access("key", write=True)
     assert bucket.scan() == []

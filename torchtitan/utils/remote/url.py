@@ -125,14 +125,17 @@ class Url:
 
     def is_dir(self) -> bool:
         """Whether any object is under this prefix."""
-        return bool(self._driver.scan(self, recursive=True, limit=1))
+        return bool(self.scan(recursive=True, limit=1))
 
     def exists(self) -> bool:
         return self.is_file() or self.is_dir()
 
-    def scan(self, *, recursive: bool = False) -> list[Info]:
-        """The objects and prefixes directly under this prefix, or all the objects under it. Sorted, and maybe empty."""
-        return sorted(self._driver.scan(self, recursive), key=lambda info: info.url)
+    def scan(self, *, recursive: bool = False, limit: int | None = None) -> list[Info]:
+        """The objects and prefixes directly under this prefix, or all the objects under it. Sorted, and maybe empty.
+
+        Some servers go on listing a prefix for a while after its last object is deleted.
+        """
+        return sorted(self._driver.scan(self, recursive, limit), key=lambda info: info.url)[:limit]
 
     def iterdir(self) -> list["Url"]:
         return [info.url for info in self.scan()]
