@@ -70,7 +70,7 @@ def build_trainer(config: Config) -> Iterator[Trainer]:
         enter = stack.enter_context  # what is entered stays open until the run ends
         host, device = world.host, world.device
         storage = open_storage(config.checkpoint_folder)
-        host.on_rank_zero(lambda: enter(lock_outputs(config, storage)))  # before reading what another job could change
+        enter(lock_outputs(config, storage, host))  # before reading what another job could change
 
         # Resolve the run. Everything that can refuse it comes before any weight takes memory.
         run = Run(config, choose_start(config, host))

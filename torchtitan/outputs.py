@@ -12,6 +12,7 @@ from torchtitan.checkpoint.start import ONE_TIME_KEYS, Start, archive_abandoned_
 from torchtitan.checkpoint.storage import CheckpointStorage, open_checkpoint
 from torchtitan.config.render import to_table, to_toml
 from torchtitan.config.schema import Config
+from torchtitan.distributed.host import HostGroup
 from torchtitan.distributed.world import World
 from torchtitan.metrics.record import Sink
 from torchtitan.metrics.sinks import JsonLinesSink, TensorBoardSink, WandbSink, has_validation, import_wandb, rewind
@@ -26,13 +27,17 @@ _LEGACY_METRICS_FILE = "metrics.checkpointed.jsonl"
 
 
 @contextmanager
-def lock_outputs(config: Config, storage: CheckpointStorage) -> Iterator[None]:
-    """Keep other jobs out of the dump folder and the checkpoints, and write train.log. For rank 0."""
+def lock_outputs(config: Config, storage: CheckpointStorage, host: HostGroup) -> Iterator[None]:
+    """Keep other jobs out of the dump folder and the checkpoints, and write train.log. Collective."""
     with ExitStack() as stack:
-        stack.enter_context(locked_folder(config.job.folder, "job.dump_folder"))
+        enter = stack.enter_context
+        host.on_rank_zero(lambda: enter(locked_folder(config.job.folder, "job.dump_folder")))
         if config.checkpoint.saves:
-            stack.enter_context(storage.lease())
-        stack.enter_context(log_to_file(config.job.folder / "train.log"))
+            host.on_all_ranks(storage.check_access)
+            while host.on_rank_zero(storage.wait_for_lease):
+                pass  # many short waits, so that the other ranks do not time out
+            host.on_rank_zero(lambda: enter(storage.lease(config.checkpoint.lease_seconds)))
+        host.on_rank_zero(lambda: enter(log_to_file(config.job.folder / "train.log")))
         yield
 
 
@@ -48,6 +53,8 @@ class Outputs:
         self._writes_checkpoints = config.checkpoint.saves
         self._config_has_one_time_keys = any(map(config.sets, ONE_TIME_KEYS))
         self.folder = world.host.on_rank_zero(self._choose_folder)
+        if self._resumed_step >= config.training.steps:
+            world.host.on_rank_zero(self._restore_missing_metrics)
         if config.metrics.enable_wandb:
             world.host.on_rank_zero(lambda: bool(import_wandb()))  # so that a missing package is refused at start-up
 
@@ -61,12 +68,19 @@ class Outputs:
         dump = self.config.job.folder
         if self._writes_checkpoints or not self.start.saved_steps:
             return dump
-        holds_the_checkpoints = self.config.checkpoint_folder.resolve().is_relative_to(dump.resolve())
+        checkpoints = self.config.checkpoint_folder
+        holds_the_checkpoints = isinstance(checkpoints, Path) and checkpoints.resolve().is_relative_to(dump.resolve())
         if not (holds_the_checkpoints or _last_run_wrote_checkpoints(dump)):
             return dump
         folder = unused_name(dump / "unsaved")
         logger.warning(f"{dump} holds the metrics of a run with checkpoints, so this run's metrics go to {folder}.")
         return folder
+
+    def _restore_missing_metrics(self) -> None:
+        """A finished run never calls `open`, but on a new machine its metrics are still wanted."""
+        path = self.folder / METRICS_FILE
+        if not path.exists() and (saved := self._checkpointed_metrics()):
+            write_atomically(path, saved)
 
     def lacks_resumed_validation(self) -> bool:
         """Whether the job that wrote the resumed checkpoint was to validate after it, and did not. Collective."""

@@ -88,9 +88,10 @@ def log_end(trainer: Trainer, seconds: float) -> None:
         return
     if not trainer.steps_trained:
         logger.info(f"Nothing to train: the run is at step {state.step}. Raise training.steps to continue it.")
-        last = trainer.saver.storage.checkpoint(state.step).path
-        if config.checkpoint.last_save_in_hf and not (last / "config.json").exists():
-            logger.warning(f"{last} holds no Hugging Face model. `torchtitan export` writes one from it.")
+        if config.checkpoint.last_save_in_hf:
+            last = trainer.saver.storage.checkpoint(state.step)
+            if not last.exists("config.json"):
+                logger.warning(f"{last.path} holds no Hugging Face model. `torchtitan export` writes one from it.")
         return
     shares = ", ".join(
         f"{name} {getattr(state, name)} ({getattr(state, name) / state.step:.1%})"

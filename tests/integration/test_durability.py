@@ -17,7 +17,7 @@ import torch
 
 from tests.support.jobs import ROOT, as_flags, read_metrics
 from tests.support.scenarios import full, full_rows, run_scenario, settings_of
-from torchtitan.checkpoint.storage import LocalStorage
+from torchtitan.checkpoint.local_storage import LocalStorage
 from torchtitan.checkpoint.writer import Writer
 
 SAVING = {"checkpoint.enable": True, "lr_scheduler.total_steps": 20, "checkpoint.interval": 2}

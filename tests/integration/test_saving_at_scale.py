@@ -63,7 +63,7 @@ def keep_a_journal(folder):
     watch(Path, "open", opening)
     watch(hf_export, "save_file", lambda tensors, path, **options: ("write", path.name))
     watch(pickle, "load", lambda file: ("unpickle", Path(file.name).name))
-    watch(writer, "assign_writers", lambda held: ("plan", len(held)))
+    watch(writer, "assign_writers", lambda held, balance: ("plan", len(held)))
     watch(writer, "pickled_items", lambda items: ("pickle", len(items)))
     for name in ("all_gather_object", "gather_object", "scatter_object_list", "broadcast_object_list"):
         watch(dist, name, lambda *args, name=name, **options: ("objects", name))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torchtitan.checkpoint.manifest import BASE_FOLDER, TOKENIZER_FOLDER
 from torchtitan.checkpoint.start import Start
-from torchtitan.checkpoint.storage import MANIFEST_FILE
+from torchtitan.checkpoint.storage import MANIFEST_FILE, open_checkpoint
 from torchtitan.config.schema import CheckpointConfig, ModelConfig
 from torchtitan.data.chat.template import ChatTemplate, templates_in
 from torchtitan.errors import UserError
@@ -15,6 +15,7 @@ from torchtitan.tokenizers.base import Tokenizer
 from torchtitan.tokenizers.loading import configured_tokenizer, is_missing
 from torchtitan.utils.files import read_text, user_path
 from torchtitan.utils.log import logger
+from torchtitan.utils.remote import Location
 
 
 def model_with_saved_assets(model: ModelConfig, start: Start) -> ModelConfig:
@@ -30,11 +31,19 @@ def model_with_saved_assets(model: ModelConfig, start: Start) -> ModelConfig:
             missing_keys.append(key)
     copies = {}
     if "hf_assets_path" in missing_keys:
-        copies["hf_assets_path"] = str(folder / BASE_FOLDER)
+        copies["hf_assets_path"] = str(start.hugging_face_folder)
     tokenizer_key = "tokenizer_path" if model.tokenizer_path else "hf_assets_path"
     if manifest.tokenizer_fingerprint and tokenizer_key in missing_keys:
-        copies["tokenizer_path"] = str(folder / TOKENIZER_FOLDER)
+        copies["tokenizer_path"] = str(saved_tokenizer_folder(folder))
     return model.model_copy(update=copies)
+
+
+def saved_tokenizer_folder(step_folder: Location) -> Path:
+    """A checkpoint's tokenizer on this node's disk, beside the files that `_settings_folder` looks for."""
+    checkpoint = open_checkpoint(step_folder)
+    checkpoint.local_path(MANIFEST_FILE)
+    checkpoint.local_path(BASE_FOLDER)
+    return checkpoint.local_path(TOKENIZER_FOLDER)
 
 
 def tokenizer_for(model: ModelConfig, options: CheckpointConfig, start: Start) -> Tokenizer | None:
@@ -125,7 +134,7 @@ def _overriding_saved_templates(
     saved_keys = manifest.config["model"]
     was_tuned = saved_keys.get("chat_template") or manifest.run.data["has_conversations"]
     keeps_tokenizer_path = model.tokenizer_path in (None, saved_keys.get("tokenizer_path"))
-    saved_sources = templates_in(start.path / BASE_FOLDER)
+    saved_sources = templates_in(start.hugging_face_folder)
     if not tokenizer_sources or (was_tuned and keeps_tokenizer_path and saved_sources != tokenizer_sources):
         return saved_sources
     return {}

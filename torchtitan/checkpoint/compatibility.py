@@ -37,8 +37,9 @@ def check_start(start: Start, config: Config, run: RunIdentity, text_tokenizer: 
     It needs no weights, so it runs before they take any memory. `text_tokenizer` is None if the run reads no text.
     """
     options = config.checkpoint
-    if start.is_hugging_face and start.path:
-        refuse(hf_import_problems(start.path, config, saved_shape(run.architecture, run.shape), text_tokenizer))
+    if start.is_hugging_face:
+        shape = saved_shape(run.architecture, run.shape)
+        refuse(hf_import_problems(start.hugging_face_folder, config, shape, text_tokenizer))
     if options.create_seed_checkpoint and (start.is_resume or not start.weights_only):
         raise UserError(f"checkpoint.create_seed_checkpoint is for a new run, but this one resumes from {start.path}.")
     if options.create_seed_checkpoint and any(step > 0 for step in start.saved_steps):

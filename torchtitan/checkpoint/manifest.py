@@ -8,7 +8,6 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torchtitan.checkpoint.rollbacks import Rollback
@@ -19,7 +18,7 @@ from torchtitan.data.reading_rules import FIRST_RULES, LATEST_RULES, ReadingRule
 from torchtitan.errors import JobError, UserError
 from torchtitan.models.shape import Shape
 from torchtitan.tokenizers.base import Tokenizer
-from torchtitan.utils.files import MEBIBYTE
+from torchtitan.utils.remote import Location
 
 if TYPE_CHECKING:
     from torchtitan.data.loader import Loader
@@ -109,11 +108,11 @@ class Manifest:
         body = {"format_version": self.format_version, **asdict(self)}
         return json.dumps({**body, "crc32": _crc_of_json(body)}, indent=1).encode()
 
-    def write(self, folder: Path) -> None:
+    def write(self, folder: Location) -> None:
         open_checkpoint(folder).write_manifest(self.to_bytes())
 
     @staticmethod
-    def read(folder: Path) -> "Manifest":
+    def read(folder: Location) -> "Manifest":
         path = folder / MANIFEST_FILE
         with explaining_read_errors(path):
             content = open_checkpoint(folder).read(MANIFEST_FILE)
@@ -135,7 +134,7 @@ class Manifest:
         return Manifest(run=run, **body)
 
     @staticmethod
-    def find(folder: Path) -> "Manifest | None":
+    def find(folder: Location) -> "Manifest | None":
         """Like `read`, but returns None if the manifest is missing or corrupt."""
         try:
             return Manifest.read(folder)
@@ -152,7 +151,7 @@ class Manifest:
         unrecorded = FIRST_RULES if self.config["validation"].get("enable") else LATEST_RULES
         return ReadingRules.stored(self.run.data.get("validation_rules", unrecorded.version))
 
-    def verify(self, folder: Path, rank: int = 0, ranks: int = 1) -> None:
+    def verify(self, folder: Location, rank: int = 0, ranks: int = 1) -> None:
         """Check the size and checksum of every file, or of one rank's share of the files.
 
         Rank N's share includes the tensor file that rank N wrote. If the layout is unchanged it loads that file next,
@@ -160,16 +159,18 @@ class Manifest:
         """
         tensor_files = [name for name in map(tensor_file_name, range(len(self.files))) if name in self.files]
         other_files = sorted(self.files.keys() - set(tensor_files))
+        checkpoint = open_checkpoint(folder)
         for name in (tensor_files + other_files)[rank::ranks]:
-            self._verify_file(folder, name, check_content=True)
+            self._verify_file(checkpoint, name, check_content=True)
 
-    def verify_without_tensors(self, folder: Path) -> None:
+    def verify_without_tensors(self, folder: Location) -> None:
         """Check every file's size, but the checksums of only the tokenizer's and the base model's files."""
+        checkpoint, small_folders = open_checkpoint(folder), (f"{BASE_FOLDER}/", f"{TOKENIZER_FOLDER}/")
         for name in self.files:
-            self._verify_file(folder, name, check_content=name.startswith((f"{BASE_FOLDER}/", f"{TOKENIZER_FOLDER}/")))
+            self._verify_file(checkpoint, name, check_content=name.startswith(small_folders))
 
-    def _verify_file(self, folder: Path, name: str, *, check_content: bool) -> None:
-        checkpoint, path = open_checkpoint(folder), folder / name
+    def _verify_file(self, checkpoint: CheckpointFiles, name: str, *, check_content: bool) -> None:
+        path = checkpoint.path / name
         expected_size, expected_crc = self.files[name]
         with explaining_read_errors(path):
             size, crc = size_and_crc(checkpoint, name) if check_content else (checkpoint.size(name), expected_crc)
@@ -226,7 +227,7 @@ def _upgrade_format_2(run: RunIdentity, training: dict[str, Any]) -> RunIdentity
 
 
 @contextmanager
-def explaining_read_errors(path: Path) -> Iterator[None]:
+def explaining_read_errors(path: Location) -> Iterator[None]:
     """A missing file means that the checkpoint is corrupt. Any other error may be temporary, so it stops the job."""
     try:
         yield
@@ -261,10 +262,9 @@ def write_with_checksum(checkpoint: CheckpointFiles, name: str, blocks: Iterable
 
 def size_and_crc(checkpoint: CheckpointFiles, name: str) -> FileRecord:
     size = crc = 0
-    with checkpoint.open(name) as file:
-        while block := file.read(4 * MEBIBYTE):
-            size += len(block)
-            crc = zlib.crc32(block, crc)
+    for block in checkpoint.blocks(name):
+        size += len(block)
+        crc = zlib.crc32(block, crc)
     return [size, crc]
 
 

@@ -1,7 +1,6 @@
 """Loads a `Start` into the model and the other training state, resharding from whatever layout it was saved in."""
 
 from collections.abc import Collection, Mapping
-from pathlib import Path
 from typing import Protocol, runtime_checkable
 
 import torch
@@ -20,6 +19,7 @@ from torchtitan.errors import UserError
 from torchtitan.hf.importing import load_hf_weights
 from torchtitan.models.decoder import EMBEDDING_WEIGHT, OUTPUT_WEIGHT
 from torchtitan.utils.log import logger
+from torchtitan.utils.remote import Location
 
 # An entry is a top-level key of a checkpoint. These exist besides the weights and those in RESTARTABLE_STATE.
 CLIPPING_ENTRY = "clipping."  # followed by the route's name
@@ -71,7 +71,7 @@ def restore(
         missing = MissingWeights()
     reader = None
     if start.is_hugging_face:
-        load_hf_weights(start.path, model, sizes, missing)
+        load_hf_weights(start.hugging_face_folder, model, sizes, missing)
     else:
         reader = start.open_readers.pop() if start.open_readers else CheckpointReader(start.path)
         _load_weights(reader, model, sizes, missing, is_foreign=start.manifest is None)
@@ -172,7 +172,7 @@ def _load_data_position(
 
 
 def read_data_position(
-    path: Path, manifest: Manifest, reader: CheckpointReader | None = None
+    path: Location, manifest: Manifest, reader: CheckpointReader | None = None
 ) -> tuple[HistoryJson, int]:
     """The history of a checkpoint's data mix, as JSON, and the number of samples that had been consumed.
 

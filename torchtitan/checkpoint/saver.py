@@ -40,6 +40,7 @@ from torchtitan.errors import JobError
 from torchtitan.hf.exporting import export_checkpoint
 from torchtitan.tokenizers.base import Tokenizer
 from torchtitan.utils.log import logger
+from torchtitan.utils.remote import Location
 
 
 class HasState(Protocol):
@@ -74,7 +75,7 @@ class Saver:
         self.world = world
         self.carried = carried
         self.is_on = self.options.saves
-        self.last_saved: Path | None = None
+        self.last_saved: Location | None = None
         self.rollback_step: int | None = None  # pruning keeps what a rollback to this step or a later one would load
         self._last_save_time = time.monotonic()
         # The background thread needs a process group of its own, because training continues to run collectives.
@@ -181,16 +182,19 @@ class Saver:
             if attempt and host.rank == 0:
                 self.storage.discard(attempt)
             host.barrier()  # a rank that exits ends the job, so none may exit before the disk space is freed
+            is_local = isinstance(self.storage.path, Path)
+            hint = " Is the disk full, or the folder not shared by all ranks?" if is_local else ""
             raise JobError(
-                f"Could not save step {step} in {self.storage.path}: {error}. Is the disk full, or the folder "
-                "not shared by all ranks? Earlier checkpoints are intact."
+                f"Could not save step {step} in {self.storage.path}: {str(error).rstrip('.')}.{hint} "
+                "Earlier checkpoints are intact."
             ) from None
-        self.last_saved = self.storage.checkpoint(step).path
+        self.last_saved = self.storage.committed_path(attempt, step)
         logger.info(f"Saved {self.last_saved} in {time.monotonic() - started:.1f} s")
         if is_last and self.options.last_save_in_hf:
+            assert isinstance(self.last_saved, Path)  # the config checks refuse it with a URL
             _add_hugging_face_export(self.last_saved, host)
 
-    def _commit(self, attempt: Path, manifest: Manifest, extra_files: Mapping[str, bytes]) -> None:
+    def _commit(self, attempt: Location, manifest: Manifest, extra_files: Mapping[str, bytes]) -> None:
         checkpoint = open_checkpoint(attempt)
         for name in manifest.files:
             checkpoint.size(name)  # raises if rank 0 cannot see the file, as when the file system is not shared

@@ -10,12 +10,15 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from torchtitan.checkpoint.manifest import CONFIG_FILE, CorruptCheckpoint, Manifest, explaining_read_errors
+from torchtitan.checkpoint.bucket_storage import find_attempt
+from torchtitan.checkpoint.manifest import BASE_FOLDER, CONFIG_FILE, CorruptCheckpoint, Manifest
 from torchtitan.checkpoint.rollbacks import Rollback
 from torchtitan.checkpoint.storage import (
+    ATTEMPT_NAME,
     DCP_METADATA_FILE,
     MANIFEST_FILE,
     Branch,
+    CheckpointFiles,
     CheckpointStorage,
     open_checkpoint,
     open_storage,
@@ -23,9 +26,9 @@ from torchtitan.checkpoint.storage import (
 from torchtitan.config.render import changed_keys, to_table
 from torchtitan.config.schema import KEYS, Config
 from torchtitan.errors import UserError
-from torchtitan.utils.files import user_path
 from torchtitan.utils.hub import local_folder
 from torchtitan.utils.log import logger
+from torchtitan.utils.remote import Location, Url, user_location
 
 if TYPE_CHECKING:
     from torchtitan.checkpoint.state import CheckpointReader
@@ -66,7 +69,7 @@ Reason = Literal[
 class Start:
     """What a run loads before its first step, and which state it takes from there."""
 
-    path: Path | None = None  # None: the weights are initialized from the seed
+    path: Location | None = None  # None: the weights are initialized from the seed
     manifest: Manifest | None = None  # None: another program wrote the weights
     weights_only: bool = True
     is_hugging_face: bool = False
@@ -106,6 +109,12 @@ class Start:
     def has_data_position(self) -> bool:
         return self.manifest is not None and not self.weights_only and "dataloader" not in self.excluded
 
+    @property
+    def hugging_face_folder(self) -> Path:
+        """The weights' own folder if they are Hugging Face's. Otherwise the checkpoint's base/, which may not exist."""
+        assert self.path is not None
+        return open_checkpoint(self.path).local_path("" if self.is_hugging_face else BASE_FOLDER)
+
     def steps_to_archive(self) -> list[int]:
         """The checkpoints that this start abandons: the later ones, or all if it does not continue their step count."""
         continues_history = self.stored_step == self.step
@@ -142,11 +151,12 @@ def preview_start(config: Config) -> Start:
     steps = storage.steps()
     for candidate in _candidates(config, storage, steps):
         assert candidate.path is not None
+        path = candidate.path if candidate.is_own else find_attempt(candidate.path)
         with suppress(CorruptCheckpoint):
-            manifest = Manifest.read(candidate.path)
-            manifest.verify_without_tensors(candidate.path)
+            manifest = Manifest.read(path)
+            manifest.verify_without_tensors(path)
             weights_only = manifest.weights_only if candidate.is_own else candidate.weights_only
-            start = replace(candidate, manifest=manifest, weights_only=weights_only)
+            start = replace(candidate, path=path, manifest=manifest, weights_only=weights_only)
             return _with_rollbacks(start, storage.last_branch() if start.is_own else None)
     return Start(saved_steps=steps)
 
@@ -189,8 +199,8 @@ def choose_rollback(storage: CheckpointStorage, step: int, host: "HostGroup") ->
     )
 
 
-def verify_step_folder(folder: Path, host: "HostGroup | None" = None) -> Manifest:
-    """Verify a checkpoint of ours that was named on the command line. The ranks of `host` share the reading."""
+def verify_step_folder(folder: Location, host: "HostGroup | None" = None) -> Manifest:
+    """Verify a checkpoint of ours, as `find_attempt` returned it. The ranks of `host` share the reading."""
     from torchtitan.distributed.host import HostGroup  # imports torch
 
     checkpoint = open_checkpoint(folder)
@@ -201,7 +211,11 @@ def verify_step_folder(folder: Path, host: "HostGroup | None" = None) -> Manifes
     storages = [open_storage(path) for path in (folder, folder / "checkpoint")]
     newest = next((storage.checkpoint(step).path for storage in storages for step in storage.steps()), None)
     hint = f"Name one step, such as {newest}." if newest else f"It has no {MANIFEST_FILE}."
-    if checkpoint.exists(DCP_METADATA_FILE):
+    if any(map(ATTEMPT_NAME.fullmatch, checkpoint.list_names())):
+        hint = _attempts_hint(checkpoint)
+    elif isinstance(folder, Url) and checkpoint.exists("config.json"):
+        hint = "A Hugging Face folder cannot be read from a URL, so download it first."
+    elif checkpoint.exists(DCP_METADATA_FILE):
         hint += " To convert another trainer's checkpoint, use initial_load_path with create_seed_checkpoint."
     raise UserError(f"{folder} is not a step folder. {hint}")
 
@@ -243,7 +257,7 @@ def _candidates(config: Config, storage: CheckpointStorage, steps: list[int]) ->
         yield from _own_candidates(config, storage, steps)
     if options.initial_load_path and not options.initial_load_in_hf and options.load_step < 0:
         yield Start(
-            user_path(options.initial_load_path),
+            user_location(options.initial_load_path),
             weights_only=options.initial_load_model_only,
             excluded=options.exclude_from_loading,
             saved_steps=steps,
@@ -322,10 +336,9 @@ def _verify_or_skip(candidate: Start, host: "HostGroup") -> Start | None:
 
 def _verify(candidate: Start, host: "HostGroup") -> Start:
     """Check the candidate's files, with the ranks sharing the reading, and return it with its manifest."""
-    path = candidate.path
-    assert path is not None
-    if not candidate.is_own:
-        host.on_rank_zero(lambda: _require_checkpoint(path))
+    named = candidate.path
+    assert named is not None
+    path = named if candidate.is_own else host.on_rank_zero(lambda: _find_initial_checkpoint(named))
     checkpoint = open_checkpoint(path)
     readers: list[CheckpointReader] = []
     manifest = None
@@ -339,7 +352,7 @@ def _verify(candidate: Start, host: "HostGroup") -> Start:
     if not candidate.is_own:
         if has_only_weights and not candidate.weights_only:
             raise UserError(f"Only weights can be loaded from {path}: leave checkpoint.initial_load_model_only on.")
-        return replace(candidate, manifest=manifest, open_readers=readers)
+        return replace(candidate, path=path, manifest=manifest, open_readers=readers)
     if manifest is None and candidate.stored_step != 0:
         raise UserError(
             f"{path} was written by another trainer, whose data position cannot be carried over. Start from "
@@ -353,33 +366,40 @@ def _verify(candidate: Start, host: "HostGroup") -> Start:
     return replace(candidate, manifest=manifest, weights_only=has_only_weights, open_readers=readers)
 
 
-def _verified_manifest(path: Path, host: "HostGroup") -> Manifest:
+def _verified_manifest(path: Location, host: "HostGroup") -> Manifest:
     manifest = host.on_rank_zero(lambda: Manifest.read(path))
     host.on_all_ranks(lambda: manifest.verify(path, host.rank, host.size))
     return manifest
 
 
-def _require_checkpoint(initial_load_path: Path) -> None:
-    checkpoint, storage = open_checkpoint(initial_load_path), open_storage(initial_load_path)
+def _find_initial_checkpoint(initial_load_path: Location) -> Location:
+    if isinstance(initial_load_path, Url):
+        initial_load_path.check_access("checkpoint.initial_load_path")
+    checkpoint, storage = open_checkpoint(find_attempt(initial_load_path)), open_storage(initial_load_path)
     if checkpoint.is_committed():
-        return
+        return checkpoint.path
     names = checkpoint.list_names()
     if steps := storage.steps():
         hint = f"Name one step, such as {storage.checkpoint(steps[0]).path}."
+    elif any(map(ATTEMPT_NAME.fullmatch, names)):
+        hint = _attempts_hint(checkpoint)
     elif any(name.endswith(".safetensors") for name in names):
-        hint = "For a Hugging Face folder, add --checkpoint.initial_load_in_hf."
+        download = "download it and " if isinstance(initial_load_path, Url) else ""
+        hint = f"For a Hugging Face folder, {download}add --checkpoint.initial_load_in_hf."
     else:
         hint = f"It has no {DCP_METADATA_FILE}." if names else "That folder does not exist, or is empty."
     raise UserError(f"checkpoint.initial_load_path: {initial_load_path} is not a checkpoint. {hint}")
 
 
-def _open_foreign_checkpoint(path: Path) -> "CheckpointReader":
+def _attempts_hint(step_folder: CheckpointFiles) -> str:
+    attempts = [str(step_folder.path / name) for name in step_folder.list_names() if ATTEMPT_NAME.fullmatch(name)]
+    return f"Its attempts are archived or incomplete. To load an archived one, name it: {', '.join(attempts)}."
+
+
+def _open_foreign_checkpoint(path: Location) -> "CheckpointReader":
     """Another program's DCP checkpoint has no checksums, so all that can be checked is that its metadata unpickles."""
     from torchtitan.checkpoint.state import CheckpointReader  # imports torch
 
-    # Read a byte first, so that an I/O error is not mistaken for corruption.
-    with explaining_read_errors(path / DCP_METADATA_FILE), open_checkpoint(path).open(DCP_METADATA_FILE) as file:
-        file.read(1)
     try:
         return CheckpointReader(path)
     except UserError as error:

@@ -2,24 +2,30 @@
 
 import copy
 import gc
+import io
 import json
 import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
+from dataclasses import replace
+from typing import Any, BinaryIO
 
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.filesystem import FileSystem
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
+from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner
+from torch.futures import Future
 
 from torchtitan._compat.checkpoint import with_shard_position
-from torchtitan.checkpoint.storage import CheckpointFiles, open_checkpoint
+from torchtitan.checkpoint.manifest import explaining_read_errors
+from torchtitan.checkpoint.storage import DCP_METADATA_FILE, CheckpointFiles, open_checkpoint
 from torchtitan.distributed.shards import local_ranges, local_shard
-from torchtitan.errors import UserError
+from torchtitan.errors import JobError, UserError
 from torchtitan.models.decoder import EMBEDDING_WEIGHT, OUTPUT_WEIGHT, Decoder
+from torchtitan.utils.remote import Location
 
 
 class ModelState:
@@ -61,10 +67,13 @@ class ModelState:
 class CheckpointReader:
     """Reads a DCP checkpoint. Each rank reads only its own shards, and uses no collectives."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Location) -> None:
         self.folder = folder
+        checkpoint = open_checkpoint(folder)
+        with explaining_read_errors(folder / DCP_METADATA_FILE):  # so that an I/O error is not taken for corruption
+            pickled_metadata = checkpoint.read(DCP_METADATA_FILE)
         try:
-            self._reader = _StorageReader(open_checkpoint(folder))
+            self._reader = _StorageReader(checkpoint, pickled_metadata)
             entries = self._reader.metadata.state_dict_metadata
         except Exception as error:  # unpickling can raise anything
             raise UserError(f"{folder} is not a readable DCP checkpoint: {error}") from None
@@ -103,9 +112,10 @@ class CheckpointReader:
 class _StorageReader(dcp.FileSystemReader):
     """DCP's reader, but it opens files through our storage interface, and unpickles `.metadata` only once."""
 
-    def __init__(self, checkpoint: CheckpointFiles) -> None:
-        super().__init__(checkpoint.path)
-        self.fs = _FileSystemAdapter(checkpoint)
+    def __init__(self, checkpoint: CheckpointFiles, pickled_metadata: bytes) -> None:
+        super().__init__(str(checkpoint.path))
+        self.checkpoint = checkpoint
+        self.fs = _FileSystemAdapter(lambda name: io.BytesIO(pickled_metadata))
         gc_was_enabled = gc.isenabled()
         gc.disable()  # it would scan millions of new objects again and again, and find no garbage
         try:
@@ -113,33 +123,44 @@ class _StorageReader(dcp.FileSystemReader):
         finally:
             if gc_was_enabled:
                 gc.enable()
+            self.fs = FileSystem()  # frees the pickle
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         return self.metadata
+
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        """Announce the byte ranges and read them in file order, so that a bucket can fetch many in one request."""
+        items = sorted(plan.items, key=lambda item: self.storage_data[item.storage_index].offset)
+        ranges = defaultdict(list)
+        for stored in (self.storage_data[item.storage_index] for item in items):
+            ranges[stored.relative_path].append(range(stored.offset, stored.offset + stored.length))
+        self.fs = _FileSystemAdapter(lambda name: self.checkpoint.open(name, ranges[name]))
+        return super().read_data(replace(plan, items=items), planner)
 
 
 class _FileSystemAdapter(FileSystem):
     """Replaces the two methods through which FileSystemReader opens a file."""
 
-    def __init__(self, checkpoint: CheckpointFiles) -> None:
-        self.checkpoint = checkpoint
+    def __init__(self, open_file: Callable[[str], BinaryIO]) -> None:
+        self.open_file = open_file
 
     def concat_path(self, path: Any, suffix: str) -> str:
         return suffix
 
     def create_stream(self, path: Any, mode: str) -> Any:
-        return self.checkpoint.open(path)
+        return self.open_file(path)
 
 
 @contextmanager
-def _explaining_dcp_errors(folder: Path) -> Iterator[None]:
+def _explaining_dcp_errors(folder: Location) -> Iterator[None]:
     try:
         yield
     except dcp.CheckpointException as wrapper:
         ((error, _traceback),) = wrapper.failures.values()
         while isinstance(error.__context__, OSError):
             error = error.__context__
-        raise UserError(f"Reading {folder} failed: {error}") from None
+        error_type = JobError if isinstance(error, OSError) else UserError
+        raise error_type(f"Reading {folder} failed: {error}") from None
 
 
 def encode_value(value: Any) -> Tensor:

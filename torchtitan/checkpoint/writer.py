@@ -17,7 +17,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,6 +36,7 @@ from torchtitan.checkpoint.storage import DCP_METADATA_FILE, open_checkpoint
 from torchtitan.distributed.host import HostGroup
 from torchtitan.distributed.shards import local_ranges, local_shard
 from torchtitan.errors import JobError
+from torchtitan.utils.remote import Location
 
 Key = tuple[str, ...]  # a path into the nested state dict; joined by dots, it is DCP's fully qualified name
 # Every rank loads tiny replicated tensors such as step counts. Up to this size, they are kept together in one file.
@@ -112,7 +112,7 @@ class Writer:
         self.host = host
         self._plan: _Plan | None = None
 
-    def write(self, snapshot: Snapshot, attempt: Path) -> dict[str, FileRecord]:
+    def write(self, snapshot: Snapshot, attempt: Location) -> dict[str, FileRecord]:
         """Write every rank's snapshot. Collective. On rank 0, returns the size and checksum of all ranks' files."""
         host, checkpoint = self.host, open_checkpoint(attempt)
         own_records: dict[str, FileRecord] = {}
@@ -123,7 +123,7 @@ class Writer:
             except OSError as error:
                 raise JobError(f"rank {host.rank} could not write {name}: {error.strerror}") from None
 
-        plan = self._plan_for(snapshot.shards)
+        plan = self._plan_for(snapshot.shards, checkpoint.balances_replicas)
         value_shards = {key: Shard.of(tensor) for key, tensor in snapshot.values.items()}
         blocks = _serialize(plan.to_write | value_shards, {**snapshot.tensors, **snapshot.values})
         host.on_all_ranks(lambda: write_file(tensor_file_name(host.rank), blocks))
@@ -140,13 +140,13 @@ class Writer:
         records_by_rank = map(json.loads, host.gather_bytes(json.dumps(own_records).encode()))
         return {name: record for records in records_by_rank for name, record in records.items()}
 
-    def _plan_for(self, held: dict[Key, Shard]) -> _Plan:
+    def _plan_for(self, held: dict[Key, Shard], balance: bool) -> _Plan:
         is_outdated = self.host.any_rank(self._plan is None or self._plan.held != held)
         if is_outdated or self._plan is None:
-            self._plan = self._make_plan(held)
+            self._plan = self._make_plan(held, balance)
         return self._plan
 
-    def _make_plan(self, held: dict[Key, Shard]) -> _Plan:
+    def _make_plan(self, held: dict[Key, Shard], balance: bool) -> _Plan:
         host = self.host
         held_by_rank = host.gather_on_rank_zero(held)
         keys_by_rank: list[list[Key]] = []
@@ -154,7 +154,7 @@ class Writer:
 
         def plan_on_rank_zero() -> None:  # returns nothing, because a result would be broadcast to every rank
             nonlocal keys_by_rank, entries
-            keys_by_rank, entries = assign_writers(held_by_rank)
+            keys_by_rank, entries = assign_writers(held_by_rank, balance)
 
         host.on_rank_zero(plan_on_rank_zero)
         to_write = {key: held[key] for key in host.scatter(keys_by_rank)}
@@ -164,9 +164,9 @@ class Writer:
 
 
 def assign_writers(
-    held_by_rank: Sequence[dict[Key, Shard]],
+    held_by_rank: Sequence[dict[Key, Shard]], balance: bool = True
 ) -> tuple[list[list[Key]], dict[Key, TensorStorageMetadata]]:
-    """Choose one writer for each shard, balancing the bytes among the ranks that hold a replica of it.
+    """Choose one writer for each shard: the first rank that holds it, or with `balance` the one with the fewest bytes.
 
     Returns the keys that each rank writes, and DCP's metadata entry for each tensor.
     """
@@ -182,7 +182,7 @@ def assign_writers(
     for key, ranks_by_shard in replicas.items():
         for shard, ranks in ranks_by_shard.items():
             if size := shard.nbytes:
-                writer = min(ranks, key=bytes_by_rank.__getitem__) if size > _TINY_BYTES else ranks[0]
+                writer = min(ranks, key=bytes_by_rank.__getitem__) if balance and size > _TINY_BYTES else ranks[0]
                 keys_by_rank[writer].append(key)
                 bytes_by_rank[writer] += size
         sharding = tuple(ranks_by_shard)

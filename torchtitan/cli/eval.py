@@ -27,7 +27,9 @@ def main(arguments: Sequence[str]) -> int:
     end_with_launcher()
     configure_allocator()
     parser = Parser("eval", f"{__doc__} Configuration flags come after FOLDER.")
-    parser.add_argument("folder", metavar="FOLDER", help="a step folder, a Hugging Face folder, or a hub name")
+    parser.add_argument(
+        "folder", metavar="FOLDER", help="a step folder or its URL, a Hugging Face folder, or a hub name"
+    )
     parser.option("json", action="store_true", help="print one object: loss, perplexity, bits_per_byte and tokens")
     options, flags = parser.parse_known_args(arguments)
     ranks = Ranks.from_environment()

@@ -21,7 +21,7 @@ _OUT_OF_MEMORY_ADVICE = (
 
 def main(arguments: Sequence[str]) -> int:
     parser = Parser("generate", __doc__)
-    parser.add_argument("folder", help="a step folder, a Hugging Face folder, or a hub name")
+    parser.add_argument("folder", help="a step folder or its URL, a Hugging Face folder, or a hub name")
     parser.option("prompt", required=True)
     parser.option("chat", action="store_true", help="apply the chat template, with the prompt as the user message")
     parser.option("max_new_tokens", type=number(int, 0), default=100, help="default: 100")

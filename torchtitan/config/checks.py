@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 RESTARTABLE_STATE = ("optimizer", "lr_scheduler", "dataloader", "train_state")  # for checkpoint.exclude_from_loading
 DATASET_KEYS = tuple(f"training.{name}" for name in DatasetConfig.model_fields)
+_URL_KEYS = ("checkpoint.folder", "checkpoint.initial_load_path")
 _PATH_KEY = re.compile(r".*[._](folder|path|file|file_prefix|csv|template)|experimental\.custom_import")
 
 
@@ -125,6 +126,8 @@ def _data_conflicts(config: Config) -> Iterator[str]:
 def _path_problems(config: Config) -> Iterator[str]:
     for name in filter(_PATH_KEY.fullmatch, KEYS):
         value = config.value_of(name)
+        if name in _URL_KEYS and URL_PREFIX.match(value or ""):
+            continue
         if isinstance(value, str) and not name.endswith(".dataset_path") and (problem := why_not_a_path(value)):
             yield f"{name} {problem}"
     for section, data in _dataset_sections(config).items():  # a streamed dataset's path may be a URL
@@ -144,6 +147,10 @@ def _checkpoint_conflicts(config: Config) -> Iterator[str]:
         yield "checkpoint.initial_load_in_hf needs checkpoint.initial_load_path or model.hf_assets_path."
     if checkpoint.initial_load_in_hf and not checkpoint.initial_load_model_only:
         yield "A Hugging Face folder holds only weights: leave checkpoint.initial_load_model_only on."
+    if checkpoint.initial_load_in_hf and URL_PREFIX.match(checkpoint.initial_load_path or ""):
+        yield "checkpoint.initial_load_in_hf cannot read a URL. Download the folder to each node, or give a hub name."
+    if checkpoint.last_save_in_hf and URL_PREFIX.match(checkpoint.folder):
+        yield "checkpoint.last_save_in_hf cannot write to a URL. Run `torchtitan export` on the last step instead."
     if checkpoint.create_seed_checkpoint and checkpoint.load_only:
         yield "checkpoint.create_seed_checkpoint writes a checkpoint, which checkpoint.load_only forbids. Drop one."
     for name in ("load_step", "load_only", "create_seed_checkpoint", "last_save_in_hf"):
@@ -232,9 +239,10 @@ def _io_needs(config: Config) -> Iterator[_Needs]:
     options, section = config.checkpoint, "checkpoint"
     rolls_back_or_resets = options.load_step >= 0 or options.exclude_from_loading
     has_final_export = options.last_save_model_only or options.last_save_in_hf
-    saving_keys = "interval* keep_* async_mode last_*"
+    saving_keys = "interval* keep_* lease_* async_mode last_*"
     yield _Needs("checkpoint.enable", options.enable, section, f"{saving_keys} enable_*")
     yield _Needs("saving, which checkpoint.load_only turns off", options.saves, section, saving_keys)
+    yield _Needs("a URL as checkpoint.folder", URL_PREFIX.match(options.folder), section, "lease_seconds")
     yield _Needs("checkpoint.load_step or exclude_from_loading", rolls_back_or_resets, section, "branch")
     yield _Needs("checkpoint.last_save_model_only or last_save_in_hf", has_final_export, section, "export_dtype")
     yield _Needs("checkpoint.initial_load_path", options.initial_load_path, section, "initial_load_model_only")

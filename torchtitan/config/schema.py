@@ -11,6 +11,7 @@ from pydantic import AfterValidator, ConfigDict, PrivateAttr, model_serializer, 
 from torchtitan.config.fields import Coefficient, Float, Int, Section, Timeout, fields_of, key, key_of, keys_of
 from torchtitan.config.routes import ROUTE_TRAITS
 from torchtitan.utils.files import user_path
+from torchtitan.utils.remote import Location, Url, user_location
 from torchtitan.utils.remote.url import DEFAULT_TIMEOUT_SECONDS
 
 DType = Literal["float32", "bfloat16"]
@@ -396,10 +397,17 @@ class ProfilingConfig(Section):
 
 class CheckpointConfig(Section):
     enable: bool = key(False, "Save checkpoints, and resume from the latest one.")
-    folder: str = key("checkpoint", "The folder for checkpoints, within the dump folder.", min_length=1)
+    folder: str = key(
+        "checkpoint",
+        "The folder for checkpoints, within the dump folder, or a URL such as s3://bucket/run.",
+        min_length=1,
+    )
     interval: Int = key(500, "The steps between checkpoints. The last step is always saved.", gt=0)
     interval_seconds: Float | None = key(None, "Also save this many seconds after the last checkpoint.", gt=0)
     keep_latest_k: Int = key(10, "The number of checkpoints to keep: at least 2, or 0 for all.", ge=0)
+    lease_seconds: Float = key(
+        60.0, "With a URL as the folder: how long a killed job keeps its restart waiting.", ge=0.1, le=3600
+    )
     async_mode: Literal["disabled", "async", "async_with_pinned_mem"] = key(
         "disabled", "The async modes copy the state to CPU memory, and write it in the background."
     )
@@ -521,8 +529,9 @@ class Config(Section):
             return super().__getattr__(name)
 
     @property
-    def checkpoint_folder(self) -> Path:
-        return self.job.folder / self.checkpoint.folder
+    def checkpoint_folder(self) -> Location:
+        location = user_location(self.checkpoint.folder)
+        return location if isinstance(location, Url) else self.job.folder / self.checkpoint.folder
 
     @property
     def registered_sections(self) -> dict[str, Any]:

@@ -73,9 +73,7 @@ def stop_ids(base_files: Mapping[str, bytes]) -> list[int]:
 
 def saved_stop_ids(start: Start) -> list[int]:
     """The tokens that end generation for a checkpoint or a Hugging Face folder."""
-    assert start.path is not None
-    folder = start.path if start.is_hugging_face else start.path / BASE_FOLDER
-    return _eos_ids(read_files(folder, [GENERATION_FILE, MODEL_CONFIG_FILE]))
+    return _eos_ids(read_files(start.hugging_face_folder, [GENERATION_FILE, MODEL_CONFIG_FILE]))
 
 
 def parse_json_file(files: Mapping[str, bytes], name: str) -> dict[str, Any]:
@@ -96,7 +94,7 @@ def _eos_ids(files: Mapping[str, bytes]) -> list[int]:
 def _find_base_folder(config: Config, model: ModelConfig, start: Start) -> Path | None:
     """Prefers the starting checkpoint's copy, then the folder of the initial weights, then model.hf_assets_path."""
     options = config.checkpoint
-    saved_copy = start.path / BASE_FOLDER if start.path and start.manifest else None
+    saved_copy = start.hugging_face_folder if start.path and start.manifest else None
     if saved_copy and (saved_copy / MODEL_CONFIG_FILE).exists():
         return saved_copy
     weights = options.initial_load_path if options.initial_load_in_hf else None

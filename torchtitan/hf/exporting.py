@@ -22,6 +22,7 @@ from safetensors.torch import save_file
 
 from torchtitan.checkpoint.manifest import BASE_FOLDER, TOKENIZER_FOLDER, Manifest
 from torchtitan.checkpoint.state import CheckpointReader
+from torchtitan.checkpoint.storage import open_checkpoint
 from torchtitan.distributed.host import HostGroup
 from torchtitan.errors import JobError, UserError
 from torchtitan.hf.base_model import BASE_FILES, parse_json_file
@@ -34,6 +35,7 @@ from torchtitan.tokenizers.settings import GENERATION_FILE, MODEL_CONFIG_FILE
 from torchtitan.utils.files import commit, flush_to_disk, write_atomically
 from torchtitan.utils.hub import json_bytes, read_files
 from torchtitan.utils.log import logger
+from torchtitan.utils.remote import Location
 
 SHARD_BYTES = 4 * 10**9
 _STAGING_PREFIX = ".export-"
@@ -41,7 +43,7 @@ _JOURNAL_FILE = ".moving.json"  # exists during the commit, and lists the names 
 
 
 def export_checkpoint(
-    checkpoint: Path,
+    checkpoint: Location,
     out: Path,
     dtype_name: str | None = None,
     shard_bytes: int | None = None,
@@ -91,9 +93,9 @@ def export_checkpoint(
 
 
 def _config_and_tokenizer_files(
-    checkpoint: Path, manifest: Manifest, mapping: HuggingFaceFormat, dtype_name: str
+    checkpoint: Location, manifest: Manifest, mapping: HuggingFaceFormat, dtype_name: str
 ) -> dict[str, bytes]:
-    files = read_files(checkpoint / BASE_FOLDER, BASE_FILES)
+    files = read_files(open_checkpoint(checkpoint).local_path(BASE_FOLDER), BASE_FILES)
     base_config = parse_json_file(files, MODEL_CONFIG_FILE)
     if base_config.get("model_type") == mapping.model_type:
         config = mapping.write_config(0, base_config)  # the checkpoint's copy already has the run's context length
@@ -106,7 +108,7 @@ def _config_and_tokenizer_files(
             if base_config:  # a base model of another family supplies only its token ids
                 settings = {key: value for key, value in settings.items() if key.endswith("_token_id")}
             token_ids |= settings
-        elif tokenizer := find_tokenizer(str(checkpoint / TOKENIZER_FOLDER), "FOLDER"):
+        elif tokenizer := find_tokenizer(str(open_checkpoint(checkpoint).local_path(TOKENIZER_FOLDER)), "FOLDER"):
             files = tokenizer.hugging_face_files()
             token_ids = tokenizer.config_token_ids()
         config = mapping.write_config(manifest.config["training"]["seq_len"]) | token_ids

@@ -4,15 +4,15 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from torchtitan.build import build_executor, build_model, build_parts, build_validator, joined_world, materialize
+from torchtitan.checkpoint.bucket_storage import find_attempt
 from torchtitan.checkpoint.compatibility import check_start
 from torchtitan.checkpoint.manifest import Manifest, RunIdentity, describe_tokenizer
 from torchtitan.checkpoint.restore import restore
 from torchtitan.checkpoint.state import ModelState
-from torchtitan.checkpoint.storage import MANIFEST_FILE
+from torchtitan.checkpoint.storage import MANIFEST_FILE, open_checkpoint
 from torchtitan.config.schema import KEYS, Config, DatasetConfig, TrainingConfig
 from torchtitan.distributed.device import device_name
 from torchtitan.distributed.world import World
@@ -21,8 +21,8 @@ from torchtitan.metrics.record import ValidationRecord
 from torchtitan.plan import gpu_problems, make_plan
 from torchtitan.run import Run
 from torchtitan.tools.saved_model import resolve_saved_model
-from torchtitan.utils.files import user_path
 from torchtitan.utils.log import logger
+from torchtitan.utils.remote import Location, user_location
 
 # Only training reads these. The sections are reset to their defaults, so that a run's own config.toml can be passed.
 _TRAINING_SECTIONS = (
@@ -44,7 +44,8 @@ _EXCEPTIONS = ("job.config_file", "checkpoint.allow_tokenizer_change")  # in tho
 
 def evaluate(location: str, config: Config) -> ValidationRecord:
     """Evaluates a step folder, a Hugging Face folder or a hub name. Every rank of the job must call this."""
-    with _evaluation_config(config, user_path(location)) as config, joined_world(config) as (config, world):
+    folder = find_attempt(user_location(location))
+    with _evaluation_config(config, folder) as config, joined_world(config) as (config, world):
         run = resolve_saved_model(location, config, world.host)
         inputs = run.inputs
         identity = RunIdentity(run.model.name, asdict(run.shape), describe_tokenizer(inputs.tokenizer), {}, "", 0)
@@ -53,7 +54,7 @@ def evaluate(location: str, config: Config) -> ValidationRecord:
 
 
 @contextmanager
-def _evaluation_config(config: Config, folder: Path) -> Iterator[Config]:
+def _evaluation_config(config: Config, folder: Location) -> Iterator[Config]:
     """Yields a config that validates at validation.seq_len, and that neither reads nor writes a run's dump folder."""
     training_only = (name for name in KEYS if name.startswith(_TRAINING_SECTIONS) or name in _TRAINING_KEYS)
     if unused := [name for name in training_only if config.sets(name) and name not in _EXCEPTIONS]:
@@ -70,9 +71,9 @@ def _evaluation_config(config: Config, folder: Path) -> Iterator[Config]:
         yield config.with_values(values | {"job.dump_folder": dump_folder})
 
 
-def _values_from_checkpoint(config: Config, folder: Path) -> dict[str, Any]:
+def _values_from_checkpoint(config: Config, folder: Location) -> dict[str, Any]:
     """The values that make a step folder evaluate as its run validated it, for the keys that `config` does not set."""
-    if not (folder / MANIFEST_FILE).exists():
+    if not open_checkpoint(folder).exists(MANIFEST_FILE):
         return {}
     saved = Manifest.read(folder).config
     values = {

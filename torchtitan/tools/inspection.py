@@ -7,16 +7,16 @@ config. The samples are read with the training loader's own `seek` and `read_ste
 import itertools
 from collections.abc import Iterator
 from functools import cached_property
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
+from torchtitan.checkpoint.bucket_storage import find_attempt
 from torchtitan.checkpoint.compatibility import compatibility_errors
 from torchtitan.checkpoint.manifest import METRICS_FILE, Manifest, describe_run
 from torchtitan.checkpoint.restore import read_data_position
 from torchtitan.checkpoint.state import CheckpointReader
-from torchtitan.checkpoint.storage import open_storage
+from torchtitan.checkpoint.storage import open_checkpoint, open_storage
 from torchtitan.config.layout import Layout, fewest_ranks, resolve_layout
 from torchtitan.config.parsing import step_range
 from torchtitan.config.schema import Config, DataLoaderConfig, SourceConfig
@@ -26,8 +26,8 @@ from torchtitan.data.sources import Row, Source
 from torchtitan.errors import UserError, refuse
 from torchtitan.run import Run
 from torchtitan.tools.compare import read_run
-from torchtitan.utils.files import user_path
 from torchtitan.utils.log import logger
+from torchtitan.utils.remote import Location, user_location
 
 
 class StepData(NamedTuple):
@@ -40,11 +40,11 @@ class StepData(NamedTuple):
 
 
 class _Checkpoint(NamedTuple):
-    folder: Path
+    folder: Location
     manifest: Manifest
 
     @staticmethod
-    def at(folder: Path) -> "_Checkpoint | None":
+    def at(folder: Location) -> "_Checkpoint | None":
         manifest = Manifest.find(folder)
         return _Checkpoint(folder, manifest) if manifest else None
 
@@ -153,14 +153,14 @@ class RunData:
         visited = set()
         while checkpoint and checkpoint.folder not in visited:
             visited.add(checkpoint.folder)
-            metrics = checkpoint.folder / METRICS_FILE
+            metrics = open_checkpoint(checkpoint.folder).local_path(METRICS_FILE)
             if metrics.exists() and metrics.stat().st_size:
                 skipped = read_run(metrics).values["skipped_listed"] | skipped
             options = checkpoint.manifest.config["checkpoint"]
             parent = options.get("initial_load_path")
             if not parent or options["initial_load_model_only"] or "train_state" in options["exclude_from_loading"]:
                 break  # the run did not inherit its step count
-            checkpoint = _Checkpoint.at(user_path(parent))
+            checkpoint = _Checkpoint.at(find_attempt(user_location(parent)))
             if checkpoint is None:
                 logger.warning(
                     f"The run branched from {parent}, which no longer exists. Steps that were skipped before that "

@@ -10,11 +10,13 @@ from typing import Any
 
 import torch
 
-from torchtitan.checkpoint.manifest import TOKENIZER_FOLDER, Manifest
+from torchtitan.checkpoint.assets import saved_tokenizer_folder
+from torchtitan.checkpoint.bucket_storage import find_attempt
+from torchtitan.checkpoint.manifest import Manifest
 from torchtitan.checkpoint.restore import restore
 from torchtitan.checkpoint.start import Start, verify_step_folder
 from torchtitan.checkpoint.state import ModelState
-from torchtitan.checkpoint.storage import MANIFEST_FILE
+from torchtitan.checkpoint.storage import MANIFEST_FILE, open_checkpoint
 from torchtitan.config.schema import Config
 from torchtitan.distributed.host import HostGroup
 from torchtitan.errors import UserError, refuse
@@ -26,6 +28,7 @@ from torchtitan.run import Run
 from torchtitan.tokenizers.settings import MODEL_CONFIG_FILE
 from torchtitan.utils.hub import local_folder
 from torchtitan.utils.log import logger
+from torchtitan.utils.remote import Location, user_location
 
 
 def resolve_saved_model(location: str, config: Config | None = None, host: HostGroup | None = None) -> Run:
@@ -34,8 +37,11 @@ def resolve_saved_model(location: str, config: Config | None = None, host: HostG
     The model's family and sizes come from the folder, and keys that are set in `config.model` override the sizes.
     """
     config = config or Config()
-    folder = local_folder(location, "FOLDER", HUB_FILES)
-    if (folder / MODEL_CONFIG_FILE).exists() and not (folder / MANIFEST_FILE).exists():
+    folder = user_location(location)
+    if isinstance(folder, Path):
+        folder = local_folder(location, "FOLDER", HUB_FILES)
+    folder = find_attempt(folder)
+    if isinstance(folder, Path) and (folder / MODEL_CONFIG_FILE).exists() and not (folder / MANIFEST_FILE).exists():
         start = Start(folder, is_hugging_face=True)
         family, shape = _hugging_face_model(folder, config.model.name)
     else:
@@ -66,16 +72,17 @@ def _hugging_face_model(folder: Path, preferred_family: str) -> tuple[str, Shape
     return family, shape
 
 
-def _tokenizer_values(config: Config, folder: Path, manifest: Manifest | None) -> dict[str, Any]:
+def _tokenizer_values(config: Config, folder: Location, manifest: Manifest | None) -> dict[str, Any]:
     """The config values that select the saved model's tokenizer, unless the user names another."""
     model = config.model
     if manifest is None or manifest.run.tokenizer is None:
         # A checkpoint without a tokenizer takes this path too, so text is refused and not read as bytes.
-        return {"model.hf_assets_path": model.hf_assets_path or str(folder)}
+        local = open_checkpoint(folder).local_path(MANIFEST_FILE).parent
+        return {"model.hf_assets_path": model.hf_assets_path or str(local)}
     saved_keys = manifest.config["model"]
     if manifest.run.data["has_text"] or "tokenizer_path" in saved_keys or "hf_assets_path" in saved_keys:
         names_another = model.tokenizer_path not in (None, saved_keys.get("tokenizer_path"))
-        return {} if names_another else {"model.tokenizer_path": str(folder / TOKENIZER_FOLDER)}
+        return {} if names_another else {"model.tokenizer_path": str(saved_tokenizer_folder(folder))}
     # The run trained on token files, so the byte tokenizer in its checkpoint is only a placeholder.
     if not (model.tokenizer_path or model.hf_assets_path):
         logger.warning(
