@@ -19,7 +19,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support import probe
+from tests.support import probe, s3
 from tests.support.jobs import ROOT, _fork, command
 from tests.support.manifests import write_manifest
 from torchtitan.tools.check.storage import peak_disk_growth
@@ -81,7 +81,7 @@ def check(started, tmp_path):
 
 
 def errors(output):
-    return dict(re.findall(r"^ERROR +(\w+(?: folder| space)?) +(.*(?:\n {9}.*)*)", output, re.MULTILINE))
+    return dict(re.findall(r"^ERROR +(\w+(?: folder| space| storage| speed)?) +(.*(?:\n {9}.*)*)", output, re.MULTILINE))
 
 
 def test_healthy_ranks_pass_and_leave_nothing(check, work):
@@ -115,6 +115,36 @@ def test_a_machine_that_differs_is_named_with_each_fix(check, work, tmp_path):
     assert "not seen by rank 1 on localhost. Set job.dump_folder" in found["Dump folder"]
     assert "host name localhost" in found["Network"] and "GLOO_SOCKET_IFNAME" in found["Network"]
     assert [path.name for path in (*work.iterdir(), *other.iterdir())] == ["job.toml"] * 2
+
+
+def be_a_node(folder, endpoint):
+    folder.mkdir()
+    os.chdir(folder)
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", AWS_ENDPOINT_URL=endpoint)
+
+
+def test_nodes_with_a_bucket_share_no_folder_and_leave_nothing(check, work, bucket, proxy):
+    (bucket / "data/part-0.bin").write_bytes(bytes(1000))
+    flags = [*SAVING, "--checkpoint.folder", bucket / "run", "--training.dataset_path", bucket / "data/part-*.bin"]
+    proxy.latency = 0.3  # so that a small upload is enough
+    output = check([partial(be_a_node, work / name, proxy.endpoint) for name in "ab"], 0, flags=flags, local_size=1)
+    assert re.search(r"ok +Upload speed +[\d.]+ MB/s from rank . on .*, the slowest of 2 nodes", output)
+    assert sum(request.key.endswith("part-0.bin") for request in proxy.requests if request.method == "GET") >= 2
+    assert [info.url.name for info in bucket.scan(recursive=True)] == ["part-0.bin"]
+    assert sorted(path.name for path in work.rglob("*")) == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [("denied", "cannot write to s3://.*Permission denied"), pytest.param("stall", "kept failing", marks=pytest.mark.full)],
+)
+def test_a_node_without_access_to_the_bucket_is_named(check, work, bucket, s3_endpoint, fault, cause):
+    with s3.Proxy(s3_endpoint) as proxy:
+        proxy.inject(fault, "PUT", times=1000)
+        setups = [partial(be_a_node, work / "a", s3_endpoint), partial(be_a_node, work / "b", proxy.endpoint)]
+        flags = [*SAVING, "--checkpoint.folder", bucket / "run"]
+        found = errors(check(setups, 1, flags=flags, local_size=1))
+    assert set(found) == {"Object storage"} and re.match(f"Failed for rank 1 .*{cause}", found["Object storage"])
 
 
 def test_a_rank_that_is_paused_most_of_the_time_is_slow(started, tmp_path):

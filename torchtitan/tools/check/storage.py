@@ -13,58 +13,68 @@ from torchtitan.checkpoint.storage import MANIFEST_FILE, open_storage
 from torchtitan.config.schema import Config
 from torchtitan.tools.check.probes import Finding, Prober, call_with_timeout
 from torchtitan.utils.files import GIB
+from torchtitan.utils.remote import Location, Url
 
-_PREFIX = ".torchtitan-check-"
+FILE_PREFIX = ".torchtitan-check-"
 
 
-def check_shared_folder(prober: Prober, folder: Path, config_key: str) -> Iterator[Finding]:
+def check_folder(prober: Prober, folder: Location, config_key: str, *, shared: bool = True) -> Iterator[Finding]:
     """Every rank writes a temporary file. Rank 0 also creates a marker file, which the other ranks look for."""
     is_rank_zero = prober.ranks.rank == 0
-    marker = _PREFIX + secrets.token_hex(8)
+    marker = FILE_PREFIX + secrets.token_hex(8)
     fix = f"Check the mount and its permissions, or choose another {config_key}."
 
+    def place() -> Location:
+        return folder if isinstance(folder, Url) else _nearest_existing(folder)
+
     def write() -> str:
-        parent = _nearest_existing(folder)
+        parent = place()
         try:
-            with tempfile.TemporaryFile(dir=parent, prefix=_PREFIX, buffering=0) as file:
-                file.write(b"test")
-                os.fsync(file.fileno())
-            if is_rank_zero:
-                (parent / marker).touch()
+            if isinstance(parent, Path):  # the access to a bucket has its own check
+                with tempfile.TemporaryFile(dir=parent, prefix=FILE_PREFIX, buffering=0) as file:
+                    file.write(b"test")
+                    os.fsync(file.fileno())
+            if is_rank_zero and shared:
+                (parent / marker).write_bytes(b"")
         except OSError as error:
             raise OSError(f"cannot write to {parent}: {error.strerror}") from None
         return marker
 
     try:
         rank_zero_marker = prober.run(write, fix)[0]
-        sees_marker = prober.run(lambda: (_nearest_existing(folder) / rank_zero_marker).exists(), fix)
+        sees_marker = prober.run(lambda: not shared or (place() / rank_zero_marker).is_file(), fix)
     finally:
-        if is_rank_zero:
+        if is_rank_zero and shared:
             with suppress(OSError):
-                call_with_timeout(prober.timeout, lambda: (_nearest_existing(folder) / marker).unlink())
+                call_with_timeout(prober.timeout, lambda: (place() / marker).unlink())
     if isolated_ranks := [rank for rank, sees in enumerate(sees_marker) if not sees]:
-        yield Finding(
-            "ERROR",
-            f"{folder} is not shared: what rank 0 writes there is not seen by {prober.describe(isolated_ranks)}. "
-            f"Set {config_key} to an absolute path on a file system that all machines mount.",
-        )
-    else:
+        fix = f"Set {config_key} to an absolute path on a file system that all machines mount"
+        if isinstance(folder, Url):
+            fix = "Give every machine the same endpoint, as in AWS_ENDPOINT_URL"
+        elif config_key == "checkpoint.folder":
+            fix += ", or to a URL such as s3://bucket/run"
+        unseen = f"what rank 0 writes there is not seen by {prober.describe(isolated_ranks)}"
+        yield Finding("ERROR", f"{folder} is not shared: {unseen}. {fix}.")
+    elif shared:
         yield Finding("ok", f"{folder} is writable, and is the same folder on all ranks.")
+    elif isinstance(folder, Path):
+        yield Finding("ok", f"{folder} is writable on all ranks. They need not share it.")
 
 
 def check_disk_space(
     prober: Prober, config: Config, start: Start, checkpoint_bytes: int, export_bytes: int
 ) -> Iterator[Finding]:
-    options = config.checkpoint
+    options, folder = config.checkpoint, config.checkpoint_folder
 
     def measure() -> tuple[int, list[int]]:
-        if prober.ranks.rank != 0:
+        if prober.ranks.rank != 0 or isinstance(folder, Url):
             return 0, []
-        folder = config.checkpoint_folder
         return shutil.disk_usage(_nearest_existing(folder)).free, _prunable_checkpoint_sizes(folder, start)
 
     free, existing = prober.run(measure, "Check the mount and its permissions, or choose another checkpoint.folder.")[0]
-    sizes = f"A checkpoint takes {_gib(checkpoint_bytes)}, and {_gib(free)} are free"
+    if isinstance(folder, Url):
+        return
+    sizes = f"A checkpoint takes {gibibytes(checkpoint_bytes)}, and {gibibytes(free)} are free"
     if not options.saves:
         yield Finding("ok", f"{sizes}. This run writes no checkpoints (checkpoint.enable, checkpoint.load_only).")
         return
@@ -74,13 +84,13 @@ def check_disk_space(
     if keep:
         needed = peak_disk_growth(existing, keep, checkpoint_bytes) + export_bytes
         kept = f"keep_latest_k = {keep}" if keep == options.keep_latest_k else f"automatic rollback's {keep}"
-        need = f"{kept} checkpoints and the one being written need {_gib(needed)}"
+        need = f"{kept} checkpoints and the one being written need {gibibytes(needed)}"
         if existing:
             need += f" beyond the {len(existing)} there"
     else:
         count = -(-config.training.steps // options.interval) + options.enable_first_step_checkpoint
         needed = max(1, count - len(existing)) * checkpoint_bytes + export_bytes
-        need = f"all {count:,} checkpoints are kept, and need {_gib(needed)} more"
+        need = f"all {count:,} checkpoints are kept, and need {gibibytes(needed)} more"
 
     if needed > free:
         max_keep = (free + sum(existing) - export_bytes) // checkpoint_bytes - 1
@@ -136,5 +146,5 @@ def _size_on_disk(folder: Path) -> int:
     return sum(path.lstat().st_size for path in folder.rglob("*") if not path.is_dir())
 
 
-def _gib(size: float) -> str:
+def gibibytes(size: float) -> str:
     return f"{size / GIB:,.1f} GiB" if size >= GIB else f"{size / GIB:.2g} GiB"
