@@ -8,6 +8,7 @@ import pickle
 import sys
 import time
 import traceback
+import tracemalloc
 import uuid
 import zipfile
 from pathlib import Path
@@ -139,6 +140,24 @@ def test_a_lasting_failure_raises_and_aborts_the_upload(bucket, proxy):
         (bucket / "big").write_bytes(DATA)
     assert "comm.storage_timeout_seconds" in explain(error.value)[0]
     assert proxy.requests[-1].method == "DELETE" and bucket.scan() == []
+
+
+def test_ssl_errors_are_retried(bucket, proxy):
+    set_timeout(1)
+    with servers.using(proxy.endpoint.replace("http", "https")), pytest.raises(TimeoutError, match="SSL|ssl"):
+        (bucket / "a").read_bytes()
+
+
+@pytest.mark.full
+def test_a_large_write_holds_only_a_few_parts(bucket):
+    bucket.exists()  # the client is not counted
+    tracemalloc.start()
+    try:
+        (bucket / "big").write(memoryview(DATA)[: 2**20] for _ in range(80))
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert (bucket / "big").stat().size == 80 * 2**20 and peak < (s3.CONCURRENT_PARTS + 4) * s3.PART_BYTES, peak
 
 
 def test_a_forked_child_gets_its_own_client(bucket):

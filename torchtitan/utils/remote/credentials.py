@@ -6,7 +6,7 @@ import re
 from torchtitan.errors import UserError
 
 # A password may hold a slash. A port is no password, and neither is the name in abfs://container@account.
-_USER = re.compile(r"(?<=://)[^\s/:@]*:(?!:|\d+[/,])[^\s@]*@|(?:(?<=http://)|(?<=https://))[^\s/@]+@")
+_USER = re.compile(r"(?<=://)[^\s/:@]*:(?!:|\d+[/,])[^\s@]{0,4096}@|(?:(?<=http://)|(?<=https://))[^\s/@]+@")
 _SIGNED_QUERY = re.compile(
     r"\?(?:[^\s?]*&)?[\w-]*(?:sig|signature|token|credential|secret|password|key|keyid)=\S*", re.I
 )

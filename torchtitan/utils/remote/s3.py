@@ -130,6 +130,8 @@ async def _get(url: Url, first: int, stop: int, etag: str | None) -> dict[str, A
         if etag:
             raise changed_error(url) from None
         return {"Body": b""}  # the range starts at or past the end
+    if len(response["Body"]) > stop - first or (first and "ContentRange" not in response):
+        raise OSError(errno.ENOTSUP, "The server ignores the range of a request", str(url))
     if etag and response["ETag"] != etag:
         raise changed_error(url)
     return response
