@@ -157,7 +157,7 @@ def test_a_large_write_holds_only_a_few_parts(bucket):
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert (bucket / "big").stat().size == 80 * 2**20 and peak < (s3.CONCURRENT_PARTS + 4) * s3.PART_BYTES, peak
+    assert (bucket / "big").stat().size == 80 * 2**20 and peak < (2 * s3.CONCURRENT_PARTS + 1) * s3.PART_BYTES
 
 
 def test_a_forked_child_gets_its_own_client(bucket):

@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import functools
+import io
 import itertools
 import os
 import uuid
@@ -20,7 +21,7 @@ from torchtitan.utils.remote.retries import CONCURRENT_REQUESTS, gather, retry, 
 from torchtitan.utils.remote.url import Block, Info, Url, changed_error
 
 PART_BYTES = 16 * MEBIBYTE  # the most that one request carries
-CONCURRENT_PARTS = 4
+CONCURRENT_PARTS = 4  # aiohttp copies each one that it sends, so a write holds up to 9 parts
 _KEYS_PER_DELETE = 1000  # S3's limit
 _MAX_SILENCE_SECONDS = 20
 _TRANSIENT_STATUSES = (408, 429, 499)  # and 5xx
@@ -179,21 +180,19 @@ def part_size(number: int) -> int:
     return PART_BYTES << max(0, (number - 1) // 1000 - 4)
 
 
-def _parts(blocks: Iterable[Block]) -> Iterator[bytearray]:
+def _parts(blocks: Iterable[Block]) -> Iterator[bytes]:
     """Copies the blocks into parts, so the caller may reuse a block's memory. Only the last part is not full."""
-    part, number = bytearray(), 1
+    part, number = io.BytesIO(), 1
     for block in blocks:
         view = memoryview(block)
         view = view.cast("B") if view.nbytes else memoryview(b"")
         while view:
-            room = part_size(number) - len(part)
-            part += view[:room]
-            view = view[room:]
-            if len(part) == part_size(number):
-                yield part
-                part, number = bytearray(), number + 1
-    if part or number == 1:
-        yield part
+            view = view[part.write(view[: part_size(number) - part.tell()]) :]
+            if part.tell() == part_size(number):
+                yield part.getvalue()
+                part, number = io.BytesIO(), number + 1
+    if part.tell() or number == 1:
+        yield part.getvalue()
 
 
 def write(url: Url, blocks: Iterable[Block]) -> str:
@@ -211,7 +210,7 @@ def write(url: Url, blocks: Iterable[Block]) -> str:
             if len(running) == CONCURRENT_PARTS:
                 etags.append(running[0].result()["ETag"])
                 running.popleft()
-            if not (part := next(parts, bytearray())):
+            if not (part := next(parts, b"")):
                 break
         etags += [future.result()["ETag"] for future in running]
         listed = {"Parts": [{"PartNumber": number, "ETag": etag} for number, etag in enumerate(etags, 1)]}
