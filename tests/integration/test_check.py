@@ -81,7 +81,9 @@ def check(started, tmp_path):
 
 
 def errors(output):
-    return dict(re.findall(r"^ERROR +(\w+(?: folder| space| storage| speed)?) +(.*(?:\n {9}.*)*)", output, re.MULTILINE))
+    return dict(
+        re.findall(r"^ERROR +(\w+(?: folder| space| storage| speed)?) +(.*(?:\n {9}.*)*)", output, re.MULTILINE)
+    )
 
 
 def test_healthy_ranks_pass_and_leave_nothing(check, work):
@@ -136,7 +138,10 @@ def test_nodes_with_a_bucket_share_no_folder_and_leave_nothing(check, work, buck
 
 @pytest.mark.parametrize(
     ("fault", "cause"),
-    [("denied", "cannot write to s3://.*Permission denied"), pytest.param("stall", "kept failing", marks=pytest.mark.full)],
+    [
+        ("denied", "cannot write to s3://.*Permission denied"),
+        pytest.param("stall", "kept failing", marks=pytest.mark.full),
+    ],
 )
 def test_a_node_without_access_to_the_bucket_is_named(check, work, bucket, s3_endpoint, fault, cause):
     with s3.Proxy(s3_endpoint) as proxy:
