@@ -144,7 +144,7 @@ def test_a_lasting_failure_raises_and_aborts_the_upload(bucket, proxy):
 
 def test_ssl_errors_are_retried(bucket, proxy):
     set_timeout(1)
-    with servers.using(proxy.endpoint.replace("http", "https")), pytest.raises(TimeoutError, match="SSL|ssl"):
+    with servers.using(proxy.endpoint.replace("http", "https")), pytest.raises(TimeoutError, match=r"SSL|ssl"):
         (bucket / "a").read_bytes()
 
 
