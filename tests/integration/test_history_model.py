@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import random
+import shutil
 import signal
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,6 +18,7 @@ from tests.support.jobs import read_metrics
 from tests.support.scenarios import full_rows
 from torchtitan.data.loader import Loader
 from torchtitan.metrics.reporter import Reporter
+from torchtitan.utils.remote import Url, s3
 
 KEEP, SEQ_LEN = 3, 4
 # A source's tokens count up from a start of its own, so a sequence's first token tells which it is.
@@ -29,7 +31,9 @@ ACTIONS += ("corrupt the newest", "budget in tokens", "restart from config.toml"
 
 
 def observe(journal, fatal_event):
-    """Records each step's sequences and loss. Rank 0 dies at one of its events: a step's end, or a folder's rename."""
+    """Records each step's sequences and loss. Rank 0 dies at one of its events: a step's end, a folder's rename,
+    or a change to a bucket other than its lease and the files within an attempt.
+    """
     events, rank, rows = itertools.count(1), os.environ["RANK"], []
 
     def event():
@@ -55,20 +59,66 @@ def observe(journal, fatal_event):
 
         return rename
 
+    def write(url, blocks, real=s3.write):
+        if url.name == "manifest.json" or "/attempt-" not in url.parent.path:
+            event()
+        return real(url, blocks)
+
+    def delete(urls, real=s3.delete):
+        if not urls[0].name.startswith(".access-"):
+            event()
+        real(urls)
+
+    s3.write, s3.delete = write, delete
     Loader.next_batch, Reporter.step = next_batch, report
     Path.rename, Path.replace = counting(Path.rename), counting(Path.replace)
 
 
-def find_checkpoints(folder, pattern):
-    """Each checkpoint's step, and the description of the job that wrote it."""
-    manifests = (json.loads(path.read_text()) for path in folder.glob(f"{pattern}/manifest.json"))
-    return {(manifest["step"], manifest["config"]["job"]["description"]) for manifest in manifests}
+def describe(folders):
+    """Each checkpoint's folder, by its step and the description of the job that wrote it."""
+    manifests = {folder: json.loads((folder / "manifest.json").read_text()) for folder in folders}
+    return {(each["step"], each["config"]["job"]["description"]): folder for folder, each in manifests.items()}
+
+
+@dataclass
+class InFolder:
+    """Reads the stored layout without the code under test, as does `InBucket`."""
+
+    path: Path
+    most_events = 5
+
+    def everything(self):
+        return describe(path.parent for path in self.path.glob("**/step-*/manifest.json"))
+
+    def live(self):
+        """Excludes the checkpoints that a killed job was archiving."""
+        record = self.path / "set-aside/.branch.draft/branch.json"
+        leaving = json.loads(record.read_text())["saves"] if record.exists() else []
+        found = self.everything().items()
+        return {save: folder for save, folder in found if folder.parent == self.path and save[0] not in leaving}
+
+
+@dataclass
+class InBucket:
+    path: Url
+    most_events = 12
+
+    def everything(self):
+        trash = {info.url.name for info in self.path.glob(".pending/*.trash")}
+        folders = (info.url.parent for info in self.path.glob("step-*/attempt-*/manifest.json"))
+        return describe(folder for folder in folders if f"{folder.parent.name}.{folder.name}.trash" not in trash)
+
+    def live(self):
+        records = (json.loads(info.url.read_text()) for info in self.path.glob("set-aside/*/branch.json"))
+        archived = {name for record in records for name in record["attempts"].values()}
+        return {save: folder for save, folder in self.everything().items() if folder.name not in archived}
 
 
 @dataclass
 class Model:
     jobs: object
     folder: Path
+    stored: InFolder | InBucket
     chance: random.Random
     most_ranks: int
     command: dict = field(default_factory=dict)
@@ -76,18 +126,12 @@ class Model:
     lineages: dict = field(default_factory=lambda: {None: []})  # for each checkpoint, its steps' losses and sequences
     numbers: itertools.count = field(default_factory=itertools.count)
 
-    @property
-    def checkpoints(self):
-        return self.folder / "dump/checkpoint"
-
     def history(self):
-        """Oldest first. It excludes the checkpoints that a killed job was archiving."""
-        record = self.checkpoints / "set-aside/.branch.draft/branch.json"
-        leaving = json.loads(record.read_text())["saves"] if record.exists() else []
-        return sorted(save for save in find_checkpoints(self.checkpoints, "step-*") if save[0] not in leaving)
+        """Oldest first."""
+        return sorted(self.stored.live())
 
     def everything(self):
-        return find_checkpoints(self.checkpoints, "**/step-*")
+        return set(self.stored.everything())
 
     def draw_mix(self):
         names = ["a", *self.chance.sample(["b", "c"], self.chance.randint(0, 2))]
@@ -105,27 +149,32 @@ class Model:
             self.command = {"training.sources": self.command["training.sources"]}
             self.command |= self.draw_mix() if action == "change the mix" else {}
         if action == "corrupt the newest" and len(history) > 1:
-            shard = self.checkpoints / f"step-{history.pop()[0]}/__0_0.distcp"
-            shard.write_bytes(bytes(shard.stat().st_size))
+            shard = self.stored.live()[history.pop()] / "__0_0.distcp"
+            shard.write_bytes(bytes(len(shard.read_bytes())))
+        if isinstance(self.stored, InBucket) and action in ("restart", "roll back", "change the mix"):
+            shutil.rmtree(self.folder / "dump")  # new machines
         rolls_back = "checkpoint.load_step" in self.command and not self.has_saved
         start = next((s for s in history[::-1] if not rolls_back or s[0] == self.command["checkpoint.load_step"]), None)
         first = start[0] if start else 0
         if action == "idle" and start:
-            before = contents(self.folder / "dump")
+            before = contents(self.folder / "dump"), self.everything(), self.history()
             self.run(start, first, None)
-            assert contents(self.folder / "dump") == before
+            assert (contents(self.folder / "dump"), self.everything(), self.history()) == before
             return
         last_step, changes = first + self.chance.randint(3, 6), {}
         if action in ("budget in tokens", "corrupt the newest"):
             changes = {"training.steps": None, "training.max_tokens": last_step * 4 * SEQ_LEN}
         elif action == "restart from config.toml":
             changes = {"job.config_file": self.folder / "dump/config.toml"}
-        self.run(start, last_step, self.chance.randint(1, 5) if "kill" in action else None, changes)
+        fatal_event = self.chance.randint(1, self.stored.most_events) if "kill" in action else None
+        self.run(start, last_step, fatal_event, changes)
 
     def run(self, start, last_step, fatal_event, changes=()):
         name, ranks = f"job-{next(self.numbers)}", self.chance.randint(1, self.most_ranks)
         before, in_history = self.everything(), self.history()
         own = {"job.description": name, "job.dump_folder": self.folder / "dump", "training.steps": last_step}
+        if isinstance(self.stored, InBucket):
+            own |= {"checkpoint.folder": self.stored.path, "checkpoint.lease_seconds": 0.5}
         settings = SETTINGS | self.command | own | {"training.local_batch_size": 4 // ranks} | dict(changes)
         job = self.jobs.start(settings, ranks, prepare=partial(observe, self.folder / name, fatal_event)).wait()
         assert job.statuses[0] in ((0, -signal.SIGKILL) if fatal_event else (0,)), job.output
@@ -156,14 +205,21 @@ class Model:
                 assert len(set(one_pass)) == len(one_pass), "a sequence came again before its epoch had ended"
 
 
-@pytest.mark.parametrize(("seed", "rounds", "most_ranks"), [(0, 1, 1), *full_rows(*((n, 4, 2) for n in range(1, 5)))])
-def test_any_sequence_of_starts_leaves_one_history(jobs, tmp_path, seed, rounds, most_ranks):
+@pytest.mark.parametrize(
+    ("place", "seed", "rounds", "most_ranks"),
+    [
+        ("folder", 0, 1, 1),
+        *full_rows(*(("folder", seed, 4, 2) for seed in range(1, 5)), ("bucket", 0, 1, 1), ("bucket", 1, 3, 2)),
+    ],
+)
+def test_any_sequence_of_starts_leaves_one_history(jobs, tmp_path, request, place, seed, rounds, most_ranks):
     for name, tokens in SOURCES.items():
         np.save(tmp_path / f"{name}.npy", np.array(tokens, np.uint16))
-    model = Model(jobs, tmp_path, random.Random(seed), most_ranks)
+    stored = InBucket(request.getfixturevalue(place)) if place == "bucket" else InFolder(tmp_path / "dump/checkpoint")
+    model = Model(jobs, tmp_path, stored, random.Random(seed), most_ranks)
     model.command = model.draw_mix()
     for action in ["train", *model.chance.sample(ACTIONS * rounds, len(ACTIONS) * rounds), "restart"]:
         print(action, model.history())
         model.act(action)
         model.check()
-    assert any(model.checkpoints.glob("set-aside/branch-*/step-*"))
+    assert model.everything() > set(model.history()), "nothing was archived"

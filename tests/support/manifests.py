@@ -1,5 +1,7 @@
 """Step folders without tensors, for tests of what is decided from a manifest."""
 
+from pathlib import Path
+
 from torchtitan.checkpoint.manifest import Manifest, RunIdentity, write_with_checksum
 from torchtitan.checkpoint.storage import open_checkpoint
 from torchtitan.config.manager import load_config
@@ -9,7 +11,8 @@ from torchtitan.config.render import to_table
 def write_manifest(checkpoints, step, *, config=None, fingerprint=None, phases=(("tokens",),), files=None):
     """`phases` has the sources' identities for each time that the data position was reset."""
     folder, records = checkpoints / f"step-{step}", {}
-    folder.mkdir(parents=True)
+    if isinstance(folder, Path):
+        folder.mkdir(parents=True)
     for name, content in (files or {}).items():
         records[name] = write_with_checksum(open_checkpoint(folder), name, [content])
     member = {"name": "source", "key": "0/0", "settings": {}, "weight": 1, "taken": 0}
