@@ -18,6 +18,7 @@ BENCHMARKS = {
     "time-to-loss": "how soon Muon reaches the loss of transformers with AdamW",
     "data": "tokenizing and loading",
     "scale": "saving and resuming Llama 405B, as rank 0 of 512",
+    "bucket-save": "the memory of a save to a bucket, against a local one",
     "gpu-work": "FLOPs, bytes and kernel launches of each GPU config, counted without a GPU",
     "gpu-speed": "tokens/s, MFU and peak memory of one model on this machine's GPU",
 }

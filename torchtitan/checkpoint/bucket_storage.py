@@ -76,6 +76,7 @@ class BucketStorage(CheckpointStorage):
     def __init__(self, path: Url) -> None:
         super().__init__(path)
         self._lease = Lease(path)
+        self._known: dict[int, _Attempt] = {}  # what `steps` last found, if no other job can have changed it
 
     # Keeping other jobs out
 
@@ -107,7 +108,9 @@ class BucketStorage(CheckpointStorage):
     # Finding checkpoints
 
     def steps(self) -> list[int]:
-        return [step for step, (live, _) in self._survey(self._step_folders()).items() if live]
+        found = {step: live for step, (live, _) in self._survey(self._step_folders()).items() if live}
+        self._known = found if self._lease.is_held else {}
+        return list(found)
 
     def uncommitted_steps(self) -> list[int]:
         return [step for step, (live, others) in self._survey(self._step_folders()).items() if others and not live]
@@ -116,7 +119,7 @@ class BucketStorage(CheckpointStorage):
         return self._files(self._live_attempt(step) or _Attempt(step, ""))
 
     def _live_attempt(self, step: int) -> _Attempt | None:
-        return self._survey([step])[step][0]
+        return self._known[step] if self._lease.is_held and step in self._known else self._survey([step])[step][0]
 
     def _step_folders(self) -> list[int]:
         matches = (STEP_NAME.fullmatch(info.url.name) for info in self.path.scan() if info.is_dir)
@@ -158,13 +161,14 @@ class BucketStorage(CheckpointStorage):
         return self._files(attempt).path
 
     def commit(self, attempt: Location, step: int, manifest: bytes) -> None:
+        self._known = {}
         replaced = self._live_attempt(step)
         self._lease.require()
-        open_checkpoint(attempt).write_manifest(manifest)
-        self._lease.require()  # if another job has taken over meanwhile, this may not count as saved
         if replaced:
             self._mark_as_archived(replaced)
             logger.warning(f"{self._files(replaced).path} is archived, because a new checkpoint has its step.")
+        open_checkpoint(attempt).write_manifest(manifest)
+        self._lease.require()  # if another job has taken over meanwhile, this may not count as saved
         self._record(_Attempt(step, attempt.name), "draft").unlink()
 
     def committed_path(self, attempt: Location, step: int) -> Location:
@@ -177,6 +181,7 @@ class BucketStorage(CheckpointStorage):
         attempt, files = self._live_attempt(step), [*names, MANIFEST_FILE]
         if attempt:
             self._lease.require()
+            self._known.pop(step, None)
             self._write(self._record(attempt, "trash"), {"files": files})
             self._delete_files(attempt, files)
             self._record(attempt, "trash").unlink()
@@ -192,8 +197,9 @@ class BucketStorage(CheckpointStorage):
     # Archiving
 
     def archive(self, branch: Branch, attachments: Mapping[str, bytes]) -> None:
-        self.finish_archiving()
         self._lease.require()
+        self.finish_archiving()
+        self._known = {}
         attempts = [live for live, _ in self._survey(branch.saves).values() if live]
         folder = self.path / ARCHIVE_FOLDER / f"branch-{max(self._branch_numbers(), default=0) + 1}"
         for name, content in attachments.items():

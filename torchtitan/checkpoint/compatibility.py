@@ -13,6 +13,7 @@ from torchtitan.hf.importing import hf_import_problems
 from torchtitan.models.registry import FAMILIES, is_variant_of, saved_shape
 from torchtitan.tokenizers.base import Tokenizer
 from torchtitan.utils.log import logger
+from torchtitan.utils.remote import is_url
 
 # The keys whose changes are logged at a resume, and what the log adds about each. The first matching prefix applies.
 _LOGGED_CHANGES = {
@@ -50,7 +51,8 @@ def check_start(start: Start, config: Config, run: RunIdentity, text_tokenizer: 
     if start.is_resume and start.weights_only and start.manifest.step < config.training.steps:
         raise UserError(
             f"{start.path} holds only weights, so training cannot resume from it exactly. Resume from an earlier "
-            "step with checkpoint.load_step, or start a new job.dump_folder with checkpoint.initial_load_path."
+            f"step with checkpoint.load_step, or start a new {_run_folder_key(options)} with "
+            "checkpoint.initial_load_path."
         )
     # The config's exclude_from_loading may have been applied by an earlier job, so the start's list is what counts.
     options = options.model_copy(update={"exclude_from_loading": start.excluded})
@@ -71,12 +73,12 @@ def compatibility_errors(
     if resumes_other_family:
         yield (
             f"model.name was {saved.architecture} and is now {now.architecture}. Set it back, or start a new "
-            "job.dump_folder from this checkpoint with checkpoint.initial_load_path."
+            f"{_run_folder_key(options)} from this checkpoint with checkpoint.initial_load_path."
         )
     for name, before, after in [] if resumes_other_family else _shape_changes(saved, now):
         change = f"model.{name} was {before} and is now {after}."
         if saved_shape(now.architecture, now.shape).change_of(name) != "adjustable":
-            yield f"{change} Set it back, or train the new shape in another job.dump_folder."
+            yield f"{change} Set it back, or train the new shape in another {_run_folder_key(options)}."
         elif not weights_only:
             yield f"{change} To change it, {_how_to_load_only_weights(options, is_resume=is_resume)}."
     if saved.tokenizer and now.tokenizer and not options.allow_tokenizer_change:
@@ -105,10 +107,15 @@ def _shape_changes(saved: RunIdentity, now: RunIdentity) -> list[tuple[str, Any,
     return [(name, before[name], after[name]) for name in before if name in after and before[name] != after[name]]
 
 
+def _run_folder_key(options: CheckpointConfig) -> str:
+    """The key to change, so that a run has no checkpoints to resume from."""
+    return "checkpoint.folder" if is_url(options.folder) else "job.dump_folder"
+
+
 def _how_to_load_only_weights(options: CheckpointConfig, *, is_resume: bool) -> str:
     if not is_resume:
         return "load only the weights: turn checkpoint.initial_load_model_only on"
-    advice = "start a new job.dump_folder from these weights with checkpoint.initial_load_path"
+    advice = f"start a new {_run_folder_key(options)} from these weights with checkpoint.initial_load_path"
     return advice if options.initial_load_model_only else f"{advice}, and checkpoint.initial_load_model_only on"
 
 

@@ -29,7 +29,7 @@ class Lease:
         self.folder = folder
         self.url = folder / ".lease.json"
         self._id = uuid.uuid4().hex
-        self._is_held = False
+        self.is_held = False
         self._etag: str | None = None  # of the version that this job saw or wrote last
         self._expiry: float | None = None  # of another job's lease, on our monotonic clock
 
@@ -65,20 +65,20 @@ class Lease:
             self._write(seconds)
         except FileExistsError:
             raise self._refusal() from None
-        self._is_held, self._expiry = True, None
+        self.is_held, self._expiry = True, None
         done = threading.Event()
         renewer = threading.Thread(target=self._renew, args=(seconds, done), name="lease", daemon=True)
         renewer.start()
         try:
             yield
         finally:
-            self._is_held = False
+            self.is_held = False
             done.set()
             renewer.join(_RELEASE_SECONDS)
 
     def require(self) -> None:
         """Raise unless this job still has the lease. It can lose it while it is suspended or cut off."""
-        if not (self._is_held and self._is_ours()):
+        if not (self.is_held and self._is_ours()):
             raise JobError(f"This job has lost its lease on {self.folder}, so another job may be writing there.")
 
     def _is_ours(self) -> bool:

@@ -28,6 +28,8 @@ INVALID_PATHS = {
 @pytest.mark.parametrize("key", LOCAL_PATHS)
 def test_an_invalid_local_path_is_refused_with_its_key(key):
     for path, cause in INVALID_PATHS.items():
+        if cause == "is a URL" and key in ("checkpoint.folder", "checkpoint.initial_load_path"):
+            continue
         with pytest.raises(UserError, match=f"{key}.*{cause}"):
             load_config([f"--{key}", path])
 
