@@ -30,6 +30,7 @@ def upload(folder, url):
         (url / path.relative_to(folder)).write_bytes(path.read_bytes())
 
 
+@s3.on_both_servers
 @pytest.mark.parametrize("mode", ["async", *full("disabled")])
 def test_a_run_resumes_on_empty_disks_as_if_it_had_not_stopped(jobs, bucket, mode):
     run = SAVING | {"checkpoint.folder": bucket / "run", "checkpoint.async_mode": mode, "checkpoint.keep_latest_k": 2}
@@ -39,7 +40,8 @@ def test_a_run_resumes_on_empty_disks_as_if_it_had_not_stopped(jobs, bucket, mod
     resumed = jobs.run(run | {"training.steps": 6})
     assert f"Resumed from {bucket}/run/step-3/" in resumed.output and "has the lease" not in resumed.output
     assert losses(resumed) == losses(unbroken) and not (resumed.dump / "checkpoint").exists()
-    assert [url.name for url in (bucket / "run").iterdir()] == [".lease.json", "step-4", "step-6"]
+    kept = {info.url.relative_to(bucket).parts[1] for info in bucket.scan(recursive=True)}
+    assert kept == {".lease.json", "step-4", "step-6"}
     assert losses(jobs.run(run | {"training.steps": 6})) == losses(unbroken), "a finished run restores its metrics too"
 
 

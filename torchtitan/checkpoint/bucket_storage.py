@@ -113,7 +113,9 @@ class BucketStorage(CheckpointStorage):
         return list(found)
 
     def uncommitted_steps(self) -> list[int]:
-        return [step for step, (live, others) in self._survey(self._step_folders()).items() if others and not live]
+        steps = [step for step, (live, others) in self._survey(self._step_folders()).items() if others and not live]
+        # Some servers go on listing a prefix after its last object is deleted.
+        return [step for step in steps if self._files(_Attempt(step, "")).path.is_dir()]
 
     def checkpoint(self, step: int) -> BucketFiles:
         return self._files(self._live_attempt(step) or _Attempt(step, ""))
