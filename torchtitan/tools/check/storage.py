@@ -137,7 +137,7 @@ def _prunable_checkpoint_sizes(folder: Path, start: Start) -> list[int]:
     storage = open_storage(folder)
     archived = start.steps_to_archive()
     paths = [storage.checkpoint(step).path for step in start.saved_steps if step not in archived]
-    return [_size_on_disk(path) for path in paths if (path / MANIFEST_FILE).exists()]
+    return [_size_on_disk(path) for path in paths if isinstance(path, Path) and (path / MANIFEST_FILE).exists()]
 
 
 def _size_on_disk(folder: Path) -> int:
