@@ -17,6 +17,7 @@ BENCHMARKS = {
     "clipping": "the loss that each clipping route reaches",
     "time-to-loss": "how soon Muon reaches the loss of transformers with AdamW",
     "data": "tokenizing and loading",
+    "bucket-data": "the wait for token files in a bucket that adds 50 ms to each request",
     "scale": "saving and resuming Llama 405B, as rank 0 of 512",
     "bucket-save": "the memory of a save to a bucket, against a local one",
     "gpu-work": "FLOPs, bytes and kernel launches of each GPU config, counted without a GPU",

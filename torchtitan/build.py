@@ -85,7 +85,7 @@ def build_trainer(config: Config) -> Iterator[Trainer]:
         loader = enter(closing(build_loader(config, inputs, data, world)))
         log_start(run, plan, device, model)
         identity = describe_run(config, run.shape, inputs.tokenizer, loader, has_text=not inputs.only_tokens)
-        identity = identity.with_validation_rules(run.validation_rules)
+        identity = run.with_data_records(identity)
         check_start(start, config, identity, None if inputs.only_tokens else inputs.tokenizer)
         template = run.chat_template if loader.has_conversations or config.model.chat_template else None
         model_files = host.on_rank_zero(

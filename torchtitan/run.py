@@ -6,12 +6,12 @@ Every command starts from a `Run`, so none can disagree with training about any 
 import copy
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
 
 from torchtitan.checkpoint.assets import chat_template_for, model_with_saved_assets, tokenizer_for
-from torchtitan.checkpoint.manifest import Manifest
+from torchtitan.checkpoint.manifest import Manifest, RunIdentity
 from torchtitan.checkpoint.start import Start, preview_start
 from torchtitan.config.layout import Layout
 from torchtitan.config.schema import Config
@@ -23,6 +23,7 @@ from torchtitan.data.preparation import Data, open_data
 from torchtitan.data.reading_rules import LATEST_RULES, ReadingRules
 from torchtitan.data.sources import ShuffledCorpus, Source
 from torchtitan.data.tokens.cache import cache_folder
+from torchtitan.data.tokens.digests import SavedDigest
 from torchtitan.data.tokens.loading import EncodingOptions
 from torchtitan.errors import UserError, refuse
 from torchtitan.models.registry import architecture, resolve_family, resolve_shape
@@ -31,6 +32,8 @@ from torchtitan.plan import Plan, gpu_problems, make_plan
 from torchtitan.tokenizers.base import Tokenizer
 from torchtitan.utils.log import logger
 from torchtitan.utils.plugins import import_custom
+
+_TOKEN_DIGESTS_KEY = "token_digests"  # in a manifest's run.data
 
 
 @dataclass(frozen=True)
@@ -121,6 +124,16 @@ class Run:
             return manifest.validation_rules
         return LATEST_RULES
 
+    @cached_property
+    def token_digests(self) -> dict[str, SavedDigest]:
+        """Of token files in a bucket, by URL: those in the checkpoint, and then also those that this run opens."""
+        return dict(self.start.manifest.run.data.get(_TOKEN_DIGESTS_KEY, {})) if self.start.manifest else {}
+
+    def with_data_records(self, identity: RunIdentity) -> RunIdentity:
+        """Adds what a resume reads back as `validation_rules` and `token_digests`. Call it after `open_data`."""
+        identity = identity.with_validation_rules(self.validation_rules)
+        return replace(identity, data=identity.data | {_TOKEN_DIGESTS_KEY: self.token_digests})
+
     def _find_training_data(self) -> list[Dataset]:
         def options() -> EncodingOptions:
             """`inputs.tokenizer` is not known yet, but it differs from this one only if no data needs a tokenizer."""
@@ -144,6 +157,7 @@ class Run:
             training.skip_bad_documents,
             training.mask_documents,
             get_chat_template,
+            saved_digests=self.token_digests,
         )
 
     @cached_property

@@ -130,10 +130,11 @@ def _path_problems(config: Config) -> Iterator[str]:
             continue
         if isinstance(value, str) and not name.endswith(".dataset_path") and (problem := why_not_a_path(value)):
             yield f"{name} {problem}"
-    for section, data in _dataset_sections(config).items():  # a streamed dataset's path may be a URL
+    for section, data in _dataset_sections(config).items():  # streams and token files may be at a URL
         path = data.dataset_path or ""
-        if data.dataset == "local" and (problem := why_not_a_path(path)):
-            if URL_PREFIX.match(path):
+        is_in_bucket = (url := URL_PREFIX.match(path)) and not url[0].startswith("http") and "::" not in url[0]
+        if data.dataset == "local" and not is_in_bucket and (problem := why_not_a_path(path)):
+            if url:
                 problem += f' To stream it, set {section}.dataset to "hf:json" or "hf:parquet".'
             yield f"{section}.dataset_path {problem}"
 

@@ -171,7 +171,9 @@ class DatasetConfig(Section):
     dataset: str = key(
         "builtin", "builtin, local, or a stream: c4, c4_validation or hf:NAME. Setting only dataset_path implies local."
     )
-    dataset_path: str | None = key(None, "A file, folder or glob. For hf:NAME, its data files or URLs.")
+    dataset_path: str | None = key(
+        None, "A file, folder or glob, which for token files may be in a bucket. For hf:NAME, its data files or URLs."
+    )
     dataset_subset: str | None = key(None, "A streamed dataset's configuration name, such as en.")
     dataset_split: str | None = key(None, "A streamed dataset's split. Unset: train, or validation when validating.")
     text_field: str = key(

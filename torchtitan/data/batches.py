@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from torchtitan.batch import IGNORED_LABEL, PADDING, Batch
 from torchtitan.config.schema import DataLoaderConfig
+from torchtitan.data.read_ahead import BATCHES_AHEAD, ReadAhead
 from torchtitan.data.sources import Row, RowDataset
 from torchtitan.data.tokens.document_starts import document_ends
 from torchtitan.distributed.signals import shield_worker_from_signals
@@ -99,6 +100,8 @@ class ValidationBatches(Dataset):
         self.rows = rows
         self.data_rank = data_rank
         self.data_ranks = data_ranks
+        self._is_remote = any(corpus.is_remote for corpus in corpora)
+        self._read_ahead: ReadAhead[Row] | None = None  # created at the first batch, by the worker if there is one
         has_conversations = any(corpus.has_conversations for corpus in corpora)
         self.boundaries = boundaries_for(boundaries, has_conversations=has_conversations)
         # The index of each corpus's first sample, and then the total.
@@ -112,12 +115,22 @@ class ValidationBatches(Dataset):
         return -(-self.starts[-1] // (self.rows * self.data_ranks))
 
     def __getitem__(self, index: int) -> Batch | JobError:
-        first_sample = (index * self.data_ranks + self.data_rank) * self.rows
         try:
-            rows = [self._sample(first_sample + row) for row in range(self.rows)]
+            rows = self._take_remote(index) if self._is_remote else list(map(self._sample, self._indices(index)))
         except JobError as error:
             return error  # Workers raises it in the main process
         return collate(rows, self.seq_len, self.boundaries)
+
+    def _indices(self, batch: int) -> range:
+        first_sample = (batch * self.data_ranks + self.data_rank) * self.rows
+        return range(first_sample, first_sample + self.rows)
+
+    def _take_remote(self, batch: int) -> list[Row]:
+        self._read_ahead = self._read_ahead or ReadAhead(self._sample)
+        worker = get_worker_info()
+        stride = worker.num_workers if worker else 1  # workers take the batches in turn
+        upcoming = range(batch + stride, len(self), stride)[:BATCHES_AHEAD]
+        return self._read_ahead.take(self._indices(batch), itertools.chain(*map(self._indices, upcoming)))
 
     def _sample(self, index: int) -> Row:
         if index >= self.starts[-1]:

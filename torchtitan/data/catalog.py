@@ -77,7 +77,7 @@ class Dataset:
     config: DatasetConfig
     section: str  # "training" or "validation"
     rules: ReadingRules
-    files: DataFiles | None = None  # only for local files
+    files: DataFiles | None = None  # only for the dataset `local`, whose token files may be in a bucket
     excluded_from_stream: frozenset[FileId] = frozenset()  # local files that a stream must not read
 
     @property

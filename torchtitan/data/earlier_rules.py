@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from torchtitan.config.schema import Config, DatasetConfig, ValidationConfig
@@ -14,8 +15,8 @@ from torchtitan.data.reading_rules import LATEST_RULES, ReadingRules
 from torchtitan.data.tokens.cache import CacheEntry
 from torchtitan.data.tokens.loading import EncodingOptions, open_files
 from torchtitan.errors import UserError
-from torchtitan.utils.files import user_path
 from torchtitan.utils.log import logger
+from torchtitan.utils.remote import user_location
 from torchtitan.utils.store import once
 
 _COMPARED_TOKENS = 1 << 20  # the comparison runs at every resume, so it must not tokenize a large source again
@@ -61,7 +62,8 @@ def names_same_data(config: DatasetConfig, saved: Mapping[str, Any]) -> bool:
     """Whether a section of the config names the same dataset as the section that a checkpoint has stored."""
 
     def location(dataset: str | None, path: str | None) -> Any:
-        return dataset, user_path(path).resolve() if dataset == "local" and path else path
+        place = user_location(path) if dataset == "local" and path else path
+        return dataset, place.resolve() if isinstance(place, Path) else place
 
     is_same_place = location(config.dataset, config.dataset_path) == location(
         saved["dataset"], saved.get("dataset_path")

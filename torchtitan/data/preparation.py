@@ -3,17 +3,15 @@
 `open_data` is the entry point, both for training and for `torchtitan prepare`.
 """
 
-import os
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 from torchtitan.config.schema import Config, ValidationConfig
 from torchtitan.data.account import log_account, log_held_out_account, log_stream_account
 from torchtitan.data.catalog import Dataset, file_ids_of
 from torchtitan.data.chat.packing import Examples
 from torchtitan.data.earlier_rules import warn_if_a_new_run_would_differ
-from torchtitan.data.files.discovery import FileId, file_id, format_paths, split_of
+from torchtitan.data.files.discovery import FileId, common_folder, file_id, format_paths, split_of
 from torchtitan.data.sources import RowDataset, ShuffledCorpus, Source
 from torchtitan.data.streaming.stream import Stream
 from torchtitan.data.tokens.corpus import Corpus
@@ -140,7 +138,7 @@ def _exclude_validation_files(
 
     for dataset in training:
         paths = dataset.files.taken if dataset.files else []
-        root = Path(os.path.commonpath([path.parent for path in paths])) if paths else None
+        root = common_folder(paths) if paths else None
         splits = ("validation", "development", "conflicting")
         suspicious = [path for path in paths if split_of(path, dataset.rules, root) in splits]
         if 0 < len(suspicious) < len(paths):

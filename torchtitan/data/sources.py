@@ -5,7 +5,7 @@ The other implementation is the stream, in streaming/stream.py. Imports no torch
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -13,6 +13,7 @@ import numpy as np
 
 from torchtitan.data.mix_history import AssignedRows, MixPhase
 from torchtitan.data.order import shuffled
+from torchtitan.data.read_ahead import BATCHES_AHEAD, ReadAhead
 from torchtitan.data.reading_rules import LATEST_RULES, ReadingRules
 
 ReaderState = Mapping[str, Any]  # JSON values
@@ -31,6 +32,7 @@ class RowDataset(Protocol):
     """Samples with random access. `Corpus` cuts them from text, and `PackedExamples` packs them from conversations."""
 
     has_conversations: bool
+    is_remote: bool  # each `row` waits for a network, so it is called ahead of time, from several threads
 
     @property
     def digest(self) -> str:
@@ -105,7 +107,7 @@ class ShuffledCorpus(Source):
         self.count = corpus.count_rows(seq_len, drop_last=True)  # samples in one epoch
 
     def reader(self, phase: MixPhase, index: int, rows: range, state: ReaderState | None) -> SourceReader:
-        return _ShuffledReader(self, phase.sources[index].key, rows)
+        return _ShuffledReader(self, phase, index, rows)
 
     def describe(self) -> str:
         return self.corpus.describe(self.seq_len)
@@ -114,18 +116,35 @@ class ShuffledCorpus(Source):
         return f"{num_samples / self.count:.3g} passes"
 
 
-@dataclass(frozen=True)
 class _ShuffledReader:
-    source: ShuffledCorpus
-    key: str
-    rows: range
+    def __init__(self, source: ShuffledCorpus, phase: MixPhase, index: int, rows: range) -> None:
+        self.source = source
+        self.phase = phase
+        self.index = index
+        self.rows = rows
+        self._read_sample = partial(source.corpus.row, seq_len=source.seq_len)
+        self._read_ahead = ReadAhead(self._read_sample) if source.corpus.is_remote else None
 
     def read(self, assigned: AssignedRows) -> Iterator[tuple[int, Row]]:
-        source = self.source
-        is_own = (assigned.rows >= self.rows.start) & (assigned.rows < self.rows.stop)
-        corpus_indices = shuffled(assigned.sample_indices[is_own], source.count, self.key)
-        for row, corpus_index in zip(assigned.rows[is_own].tolist(), corpus_indices.tolist(), strict=True):
-            yield row, source.corpus.row(corpus_index, source.seq_len)
+        is_own = self._is_own(assigned)
+        indices = self._corpus_indices(assigned.sample_indices[is_own])
+        if self._read_ahead:
+            samples = self._read_ahead.take(indices, self._upcoming_indices(assigned.consumed_samples))
+        else:
+            samples = list(map(self._read_sample, indices))
+        return zip(assigned.rows[is_own].tolist(), samples, strict=True)
+
+    def _is_own(self, assigned: AssignedRows) -> np.ndarray:
+        return (assigned.rows >= self.rows.start) & (assigned.rows < self.rows.stop)
+
+    def _corpus_indices(self, sample_indices: np.ndarray) -> list[int]:
+        return shuffled(sample_indices, self.source.count, self.phase.sources[self.index].key).tolist()
+
+    def _upcoming_indices(self, consumed_samples: int) -> list[int]:
+        """What this reader will take in the steps after the one that starts at this position."""
+        starts = (consumed_samples + step * self.phase.global_batch_size for step in range(1, 1 + BATCHES_AHEAD))
+        steps = (self.phase.assign_rows(start)[self.index] for start in starts)
+        return self._corpus_indices(np.concatenate([step.sample_indices[self._is_own(step)] for step in steps]))
 
     def state_dict(self) -> dict[str, Any]:
         return {}

@@ -27,6 +27,7 @@ with build_trainer(load_config(overrides=values)) as trainer:
             record = next(steps)
             figures = {"tokens_per_second": world.layout.tokens_per_step / (time.perf_counter() - started)}
             figures |= {"peak_memory_gib": peak_memory_gib(world.device), "replayed": record.replayed}
+            figures |= {"data_seconds": record.data_seconds}
             if (batch := batches.pop()).documents is not None:
                 trained, padding = (batch.labels >= 0).sum().item(), (batch.documents < 0).sum().item()
                 figures |= {"positions": batch.labels.numel(), "trained": trained, "padding": padding}

@@ -30,6 +30,8 @@ def test_an_invalid_local_path_is_refused_with_its_key(key):
     for path, cause in INVALID_PATHS.items():
         if cause == "is a URL" and key in ("checkpoint.folder", "checkpoint.initial_load_path"):
             continue
+        if key.endswith("dataset_path") and path.startswith("s3:"):
+            continue  # token files may be in a bucket
         with pytest.raises(UserError, match=f"{key}.*{cause}"):
             load_config([f"--{key}", path])
 
@@ -39,7 +41,7 @@ def test_paths_in_sources_in_extends_and_of_commands_are_checked_too(tmp_path):
     parser.add_argument("out", type=Path)
     for path, cause in INVALID_PATHS.items():
         with pytest.raises(UserError, match=f"sources.0.dataset_path.*{cause}"):
-            load_config(overrides={"training.sources": [{"dataset_path": path}]})
+            load_config(overrides={"training.sources": [{"dataset_path": path.replace("s3:", "https:")}]})
         (tmp_path / "a.toml").write_text(f"extends = '{path}'", encoding="utf-8")
         with pytest.raises(UserError, match=f"extends.*{cause}"):
             load_config([f"--job.config_file={tmp_path}/a.toml"])

@@ -27,7 +27,7 @@ SEQ_LEN, SEQUENCES = 3, 11
 class Numbered:
     """A corpus whose samples are [content, 0, index]."""
 
-    has_conversations = False
+    has_conversations = is_remote = False
 
     def __init__(self, content):
         self.digest = content

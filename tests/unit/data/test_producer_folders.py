@@ -20,7 +20,7 @@ from torchtitan.config.manager import load_config
 from torchtitan.data.files.discovery import find_files
 from torchtitan.data.reading_rules import FIRST_RULES
 from torchtitan.data.tokens import corpus as corpus_module
-from torchtitan.data.tokens import loading
+from torchtitan.data.tokens import digests
 from torchtitan.data.tokens.formats import read_token_file
 from torchtitan.errors import UserError
 from torchtitan.run import Run
@@ -201,7 +201,7 @@ def test_a_loss_mask_that_fits_no_token_file_is_refused():
 
 
 def test_a_cached_or_sampled_digest_does_not_hide_a_loss_mask(monkeypatch):
-    monkeypatch.setattr(loading, "MEBIBYTE", 0)
+    monkeypatch.setattr(digests, "MEBIBYTE", 0)
     write.datatrove(FOLDER / "a.ds", TRAINING)
     opened({})
     put(FOLDER, {"a.ds.loss": b"\1" * 39 + b"\0"})

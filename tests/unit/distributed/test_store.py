@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch.distributed as dist
 
-from torchtitan.data.tokens import loading
+from torchtitan.data.tokens import digests
 from torchtitan.data.tokens.corpus import TokenShard
 from torchtitan.data.tokens.formats import read_token_file
 from torchtitan.errors import JobError, UserError
@@ -77,12 +77,12 @@ def test_ranks_without_a_common_cache_hash_each_token_file_once(tmp_path, monkey
             all_at_work.wait(60)
         return content_digest(file, vocab_size)
 
-    def digests(rank):
+    def digests_on(rank):
         files = [read_token_file(path) for path in paths]
-        loading.add_digests(files, 50, tmp_path / f"cache-{rank}")
+        digests.add_digests(files, 50, tmp_path / f"cache-{rank}", {})
         return [file.digest for file in files]
 
     monkeypatch.setattr(TokenShard, "content_digest", counted)
-    monkeypatch.setattr(loading, "_MAX_DIGEST_BATCHES", 4)
-    assert [rank.result() for rank in on_ranks(digests)] == [expected] * 4
+    monkeypatch.setattr(digests, "_MAX_BATCHES", 4)
+    assert [rank.result() for rank in on_ranks(digests_on)] == [expected] * 4
     assert sorted(hashed) == paths

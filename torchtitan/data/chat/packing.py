@@ -127,6 +127,7 @@ class PackedExamples:
     """A `RowDataset` of samples with at most seq_len + 1 tokens, in which each example is a separate document."""
 
     has_conversations = True
+    is_remote = False
 
     def __init__(
         self,

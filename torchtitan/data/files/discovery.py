@@ -2,6 +2,7 @@
 
 `_select_files` has the steps: list every file, drop those that are not data, drop what a tokenizing tool left beside
 its tokens (producers.py), keep the files of the most preferred formats, and separate training from validation files.
+The same steps work on a bucket, through `BucketPath`.
 """
 
 import glob
@@ -12,13 +13,18 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
+from typing import cast
 
 from torchtitan.data.files import producers
+from torchtitan.data.files.bucket import BucketPath, is_remote, map_files
 from torchtitan.data.files.producers import NUMPY_MAGIC, AmbiguousFiles, size_of
 from torchtitan.data.reading_rules import LATEST_RULES, ReadingRules
 from torchtitan.errors import UserError
-from torchtitan.utils.files import read_json_object, user_path
+from torchtitan.utils.files import read_json_object
+from torchtitan.utils.remote import Url, user_location
+from torchtitan.utils.store import once
 
 FORMATS = {
     **dict.fromkeys((".txt", ".text", ".md"), "text"),
@@ -49,7 +55,7 @@ _FIRST_VALIDATION_NAMES = re.compile(r"(val|.*_val_.*)\.bin", re.IGNORECASE)  # 
 _SPLIT_FOLDERS = {"training": ("train",), "validation": ("validation", "valid", "dev", "test")}
 _ONLY_ZEROS = "only zeros"
 
-FileId = tuple[int, int]  # the device and inode, which all links to a file share
+FileId = tuple[int, int] | str  # the device and inode, which all links to a file share; or the URL
 
 
 @dataclass(frozen=True)
@@ -101,14 +107,31 @@ def find_files(
 
     If there are both token files and others, the keys that the user has set say which are meant.
     """
-    path = user_path(location)
+    path = user_location(location)
     request = _Request(section, rules, sets_token_dtype, sets_text_field)
     problem = f"{section}.dataset_path: {location}"
+    if isinstance(path, Url):  # one rank makes the requests, so all ranks also get the same version of each object
+        return once((location, request), partial(_find_in_bucket, path, request, problem))
+    return _find(path, request, problem)
+
+
+def _find_in_bucket(url: Url, request: _Request, problem: str) -> DataFiles:
+    found = _find(cast(Path, BucketPath.at(url)), request, problem)
+    if others := [path for path in found.taken if format_of(path) != "tokens"]:
+        raise UserError(
+            f"{problem} has {format_paths(others)}, but only token files are read from a bucket. Copy text and "
+            f'conversations to each node, or stream them by setting {request.section}.dataset to "hf:json" or '
+            '"hf:parquet". To select token files beside them, give a glob such as *.bin.'
+        )
+    return found
+
+
+def _find(path: Path, request: _Request, problem: str) -> DataFiles:
     try:
         found = _select_files(path, request)
         if not (found.taken or found.other_split):
             # Megatron names a dataset without the extension, and may keep a cache folder of that name beside it.
-            by_prefix = _select_files(Path(f"{path}.bin"), request)
+            by_prefix = _select_files(path.parent / f"{path.name}.bin", request)
             found = by_prefix if by_prefix.taken else found
     except AmbiguousFiles as error:
         first, second = error.choices
@@ -140,9 +163,10 @@ def _select_files(path: Path, request: _Request) -> DataFiles:
         return DataFiles([file], []) if format_of(file) else DataFiles([], [file])
 
     is_glob = not path.exists()
-    roots = set(map(Path, glob.glob(str(path), recursive=True))) if is_glob else {path}  # noqa: PTH207
+    roots = _glob(path) if is_glob else {path}
     root_of = {file: root for root in sorted(roots) for file in _walk(root, request.section, ())}
-    candidates = {file for file in root_of if _may_be_data(file) and _token_file_of_sidecar(file) not in root_of}
+    sidecar_of = dict(zip(root_of, map_files(_token_file_of_sidecar, root_of), strict=True))
+    candidates = {file for file in root_of if _may_be_data(file) and sidecar_of[file] not in root_of}
     explicit_extension = _explicit_extension(path) if is_glob else ""
     if knows_producers:
         data, recognized = _recognize(candidates, explicit_extension, request)
@@ -159,7 +183,7 @@ def _select_files(path: Path, request: _Request) -> DataFiles:
         )
     other_split = _of_other_split(splits, request.section)
     known = data.union(*recognized.values())
-    left_out = {file for file in root_of.keys() - known if _token_file_of_sidecar(file) not in known}
+    left_out = {file for file in root_of.keys() - known if sidecar_of[file] not in known}
     groups = {reason: _sorted(files) for reason, files in recognized.items() if files}
     return DataFiles(_sorted(data - other_split), _sorted(left_out), _sorted(other_split), groups)
 
@@ -202,7 +226,7 @@ def _other_form_of_the_data(token_files: set[Path], other_files: set[Path], requ
     outputs = producers.output_folders(token_files, other_files)
     if not request.sets_token_dtype:
         # Without a header or that key, only the name would say that a file holds tokens.
-        for folder in sorted(folder for folder, files in outputs.items() if not all(map(producers.has_header, files))):
+        for folder in sorted(folder for folder, files in outputs.items() if not _have_headers(files)):
             del outputs[folder]
             texts = {file for file in other_files if file.parent == folder and format_of(file)}
             if texts and producers.is_nanogpt_folder(folder) and not request.sets_text_field:
@@ -233,9 +257,13 @@ def _files_for_token_dtype(token_files: set[Path], other_files: set[Path], reque
             "token_dtype asks for its token files, and text_field for its rows", token_files, with_rows
         )
     preferred = set(filter(has_preferred_format, token_files))
-    if preferred and not all(map(producers.has_header, token_files - preferred)):
+    if preferred and not _have_headers(token_files - preferred):
         raise AmbiguousFiles("it has token files of several formats", token_files - preferred, preferred)
     return token_files
+
+
+def _have_headers(token_files: set[Path]) -> bool:
+    return all(map_files(producers.has_header, token_files))
 
 
 def _refuse_unpaired_masks(side_files: set[Path], token_files: set[Path], data: set[Path]) -> None:
@@ -251,7 +279,7 @@ def _refuse_unpaired_masks(side_files: set[Path], token_files: set[Path], data: 
 
 def _shards_of_zeros(files: set[Path]) -> set[Path]:
     """The shards that dolma allocated and never wrote to. One that it did not finish is an error."""
-    unwritten = {file: producers.unwritten_part(file) for file in files}
+    unwritten = dict(zip(files, map_files(producers.unwritten_part, files), strict=True))
     if unfinished := {file for file, part in unwritten.items() if part == "end"}:
         raise UserError(
             f"{format_paths(_sorted(unfinished))} ends in zeros, as a shard does if dolma is interrupted while it "
@@ -281,6 +309,12 @@ def _of_other_split(splits: dict[Path, str | None], section: str) -> set[Path]:
     return splits.keys() - wanted if wanted else set()
 
 
+def _glob(pattern: Path) -> set[Path]:
+    if isinstance(pattern, BucketPath):
+        return set(pattern.expand())
+    return set(map(Path, glob.glob(str(pattern), recursive=True)))  # noqa: PTH207
+
+
 def _walk(path: Path, section: str, ancestors: tuple[Path, ...]) -> Iterator[Path]:
     """The files under a path. In a folder written by the `datasets` library, only the files of this split."""
     if not path.is_dir():
@@ -295,11 +329,12 @@ def _walk(path: Path, section: str, ancestors: tuple[Path, ...]) -> Iterator[Pat
         # The library leaves cached transforms beside the files that it lists.
         yield from (path / entry["filename"] for entry in read_json_object(path / "state.json")["_data_files"])
     elif path.resolve() not in ancestors:  # a symbolic link may form a cycle
-        for entry in os.scandir(path):
-            child = Path(entry.path)
-            if entry.is_dir() and entry.name.startswith((".", "__MACOSX", "lost+found")):
+        for child in path.iterdir():
+            if not child.is_dir():
+                yield child
+            elif child.name.startswith((".", "__MACOSX", "lost+found")):
                 continue
-            if entry.is_dir() and (child / ".lock").exists():
+            elif (child / ".lock").exists():
                 yield child  # a run's dump folder is not entered, and the log lists it as not data
             else:
                 yield from _walk(child, section, (*ancestors, path.resolve()))
@@ -382,9 +417,18 @@ def _suggest_glob(sizes: dict[Path, int]) -> str:
     if not bytes_by_extension:
         return ""
     extension = bytes_by_extension.most_common(1)[0][0]
-    folder = os.path.commonpath([path.absolute().parent for path in sizes if _extension(path) == extension])
-    pattern = Path(glob.escape(folder), "**", f"*{extension}")
+    folder = common_folder([path.absolute() for path in sizes if _extension(path) == extension])
+    pattern = _pattern_in(folder, f"**/*{extension}")
     return f" To include files of another kind, give a glob that names their extension, such as '{pattern}'."
+
+
+def _pattern_in(folder: Path, pattern: str) -> str:
+    return glob.escape(str(folder / "_")).removesuffix("_") + pattern
+
+
+def common_folder(files: Sequence[Path]) -> Path:
+    depth = len(os.path.commonprefix([file.parts[:-1] for file in files]))  # noqa: RUF071
+    return files[0].parents[len(files[0].parts) - 1 - depth]
 
 
 def _sorted(paths: set[Path]) -> list[Path]:
@@ -399,7 +443,7 @@ def _format_choice(files: Collection[Path], others: Collection[Path]) -> str:
     if len(paths) > 1 and len({path.parent for path in paths}) == 1:
         start = os.path.commonprefix(names)  # noqa: RUF071
         end = os.path.commonprefix([name[len(start) :][::-1] for name in names])[::-1]  # noqa: RUF071
-        pattern = str(Path(glob.escape(str(paths[0].parent)), f"{glob.escape(start)}*{glob.escape(end)}"))
+        pattern = _pattern_in(paths[0].parent, f"{glob.escape(start)}*{glob.escape(end)}")
         if not any(fnmatchcase(str(other), pattern) for other in others):
             return f"'{pattern}'"
     return format_paths(paths)
@@ -412,6 +456,8 @@ def format_paths(paths: Sequence[Path]) -> str:
 
 
 def file_id(path: Path) -> FileId | None:
+    if is_remote(path):
+        return str(path)
     try:
         status = path.stat()
     except OSError:

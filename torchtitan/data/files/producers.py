@@ -4,12 +4,13 @@ These tools are called *producers*. Everything here goes by file names, sizes an
 for thousands of shards. discovery.py applies it.
 """
 
-import os
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from functools import cache
 from pathlib import Path
+
+from torchtitan.data.files.bucket import entry_exists
 
 NUMPY_MAGIC = b"\x93NUMPY"
 _LLM_C_MAGICS = [number.to_bytes(4, "little") for number in (20240520, 20240801)]
@@ -84,7 +85,7 @@ def loss_mask_of(token_file: Path) -> Path | None:
     names = [f"{token_file.name}.loss"] if token_file.suffix == ".ds" else []
     if match := _MASKED_TOKENS.fullmatch(token_file.name):
         names = [f"{match['before']}{word}{match['after']}" for word in ("labels_mask", "label_mask")]
-    return next(filter(os.path.lexists, map(token_file.with_name, names)), None)
+    return next(filter(entry_exists, map(token_file.with_name, names)), None)
 
 
 def _words(name: str) -> list[str]:
@@ -216,7 +217,7 @@ def _datatrove_copies(files: set[Path]) -> set[Path]:
             first, second, *_ = by_stage.values()
             raise AmbiguousFiles("datatrove was interrupted while it shuffled, and left two copies", first, second)
 
-    indexed = {file for file in files if Path(f"{file}.index").exists()}
+    indexed = {file for file in files if file.with_name(f"{file.name}.index").exists()}
     indexed_names = {file.name for file in indexed}
     if unindexed := {file for file in files - indexed if file.name in indexed_names}:
         reason = "datatrove's context shuffler seems to have copied some files, under the same names"

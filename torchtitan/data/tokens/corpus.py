@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from torchtitan.data.files.bucket import BucketPath, ObjectStamp, is_remote
 from torchtitan.data.sources import Row
 from torchtitan.errors import UserError
 
@@ -22,6 +23,8 @@ from torchtitan.errors import UserError
 _MAX_FULLY_HASHED_TOKENS = 1 << 26  # a longer file is only sampled at start-up, and its tokens are checked when read
 _NUM_SAMPLES = 16
 _SAMPLE_TOKENS = 1 << 16
+
+_REMOTE_HASHING_TOKENS = 1 << 20  # for each request
 
 ReadBytes = Callable[[int, int], bytes]  # (start, stop) -> bytes
 # (start, the tokens read from there) -> whether each of them starts a document
@@ -38,6 +41,10 @@ class FileStamp(NamedTuple):
     @staticmethod
     def of(status: os.stat_result) -> "FileStamp":
         return FileStamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def stamp_of(path: Path) -> FileStamp | ObjectStamp:
+    return path.stamp() if isinstance(path, BucketPath) else FileStamp.of(path.stat())
 
 
 def read_range(descriptor: int, start: int, stop: int) -> bytes:
@@ -58,7 +65,7 @@ class TokenShard:
     length: int  # in tokens
     digest: str = ""  # of the content, so that a run can resume after its data has moved
     offset: int = 0  # the size of the header, in bytes
-    stamp: FileStamp | None = None  # when the file was last known to hold the same tokens
+    stamp: FileStamp | ObjectStamp | None = None  # when the file was last known to hold the same tokens
     is_headerless: bool = False  # its dtype comes from the token_dtype key alone
     find_document_starts: FindDocumentStarts | None = None  # set by document_starts.py; None means by BOS and EOS
 
@@ -66,6 +73,14 @@ class TokenShard:
     def identity(self) -> tuple[Any, ...]:
         """What must be unchanged for a run to resume."""
         return self.digest, self.length
+
+    @property
+    def is_remote(self) -> bool:
+        return is_remote(self.path)
+
+    @property
+    def is_fully_hashed(self) -> bool:
+        return self.length <= _MAX_FULLY_HASHED_TOKENS
 
     @property
     def size_in_bytes(self) -> int:
@@ -90,9 +105,12 @@ class TokenShard:
 
     def content_digest(self, vocab_size: int) -> str:
         digest = hashlib.sha256()
-        stride = _SAMPLE_TOKENS if self.length <= _MAX_FULLY_HASHED_TOKENS else self.length // _NUM_SAMPLES
+        if self.is_fully_hashed:
+            size = stride = _REMOTE_HASHING_TOKENS if self.is_remote else _SAMPLE_TOKENS
+        else:
+            size, stride = _SAMPLE_TOKENS, self.length // _NUM_SAMPLES
         for start in range(0, self.length, stride):
-            digest.update(self.read(start, start + _SAMPLE_TOKENS, vocab_size).astype("<u4").data)
+            digest.update(self.read(start, start + size, vocab_size).astype("<u4").data)
         return digest.hexdigest()[:32]
 
     def _byte_offset(self, token_index: int) -> int:
@@ -105,6 +123,9 @@ class TokenShard:
     @contextmanager
     def _open_unchanged(self, vocab_size: int) -> Iterator[ReadBytes]:
         """Yields a function that reads the file, and afterwards raises if the file has changed since start-up."""
+        if isinstance(self.path, BucketPath):
+            yield self.path.read_range  # each request checks the ETag
+            return
         advice = "Restore the original file, and run the same command again."
         changed = f"{self.path} changed while the run was reading it. {advice}"
 
@@ -129,9 +150,9 @@ class TokenShard:
 
     def _has_same_tokens(self, new_stamp: FileStamp, vocab_size: int) -> bool:
         """A new stamp need not mean new content: chmod changes it too, and so does a backup's hard link."""
-        if not (self.digest and self.stamp and new_stamp.size == self.stamp.size):
+        if not (self.digest and isinstance(self.stamp, FileStamp) and new_stamp.size == self.stamp.size):
             return False
-        if self.length > _MAX_FULLY_HASHED_TOKENS and new_stamp.mtime_ns != self.stamp.mtime_ns:
+        if not self.is_fully_hashed and new_stamp.mtime_ns != self.stamp.mtime_ns:
             return False  # the digest covers only samples, so it cannot prove that a write changed nothing
         try:
             return replace(self, stamp=new_stamp, digest="").content_digest(vocab_size) == self.digest
@@ -148,6 +169,7 @@ class Corpus:
         self.all_shards = shards  # an empty one may still record rows that were skipped
         self.shards = [shard for shard in shards if shard.length]
         self.vocab_size = vocab_size
+        self.is_remote = any(shard.is_remote for shard in self.shards)
         self._shard_starts = [0, *itertools.accumulate(shard.length for shard in self.shards)]
         self.span = range(self._shard_starts[-1]) if span is None else span
 

@@ -3,10 +3,9 @@
 Megatron and datatrove store document boundaries in an index file, which is searched on disk and never loaded whole.
 """
 
-import bisect
 import io
+import itertools
 import math
-import os
 import re
 import struct
 from abc import ABC, abstractmethod
@@ -17,10 +16,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from torchtitan.data.files.bucket import entry_exists
 from torchtitan.data.files.discovery import is_compressed
 from torchtitan.data.files.producers import NUMPY_MAGIC, loss_mask_of
 from torchtitan.data.reading_rules import LATEST_RULES, ReadingRules
-from torchtitan.data.tokens.corpus import FileStamp, ReadBytes, TokenShard
+from torchtitan.data.tokens.corpus import ReadBytes, TokenShard, stamp_of
 from torchtitan.errors import UserError
 from torchtitan.utils.files import refuse_lfs_pointer
 
@@ -30,6 +30,9 @@ _LLM_C_HEADER_BYTES = 1024
 # For each magic number: the version, the dtype, and the token that starts a document (GPT-2's EOS or Llama 3's BOS).
 _LLM_C_VARIANTS = {20240520: (1, "<u2", 50256), 20240801: (7, "<u4", 128000)}
 _BYTE_VALUES = 256
+# The entries that a search of an index reads at a time. A request to a bucket costs the same for few or for thousands.
+_LOCAL_BLOCK_ENTRIES, _REMOTE_BLOCK_ENTRIES = 4, 4096
+_MAX_INTERPOLATIONS = 8  # after that a search bisects, which is quick however the values are spread
 _MASK_ADVICE = "Give the conversations as messages. To train on all the tokens, move the masks to another folder."
 
 
@@ -70,7 +73,7 @@ def read_token_file(
     key = f"{section}.token_dtype"
     try:
         refuse_lfs_pointer(path)
-        stamp = FileStamp.of(path.stat())
+        stamp = stamp_of(path)
         file = _read_header(path, stamp.size, token_dtype) or _headerless_file(path, stamp.size, token_dtype, key)
         if rules.recognizes_producers and (mask_path := loss_mask_of(path)):
             file.loss_mask = TokenShard(mask_path, "|u1", mask_path.stat().st_size)
@@ -99,7 +102,7 @@ def _read_header(path: Path, size: int, token_dtype: str | None) -> TokenFile | 
     head = _read_bytes(path, 0, 12)
     if head.startswith(NUMPY_MAGIC):
         return _numpy_file(path)
-    if suffix == ".bin" and os.path.lexists(index_path := path.with_suffix(".idx")):
+    if suffix == ".bin" and entry_exists(index_path := path.with_suffix(".idx")):
         return _megatron_file(path, index_path)
     magic, version, length = struct.unpack("<3I", head.ljust(12, b"\0"))
     if magic in _LLM_C_VARIANTS:
@@ -152,7 +155,7 @@ def _numpy_file(path: Path) -> TokenFile:
 
 def _megatron_file(path: Path, index_path: Path) -> TokenFile:
     refuse_lfs_pointer(index_path)
-    stamp = FileStamp.of(index_path.stat())
+    stamp = stamp_of(index_path)
     header = _read_bytes(index_path, 0, _MEGATRON_HEADER.size).ljust(_MEGATRON_HEADER.size, b"\0")
     magic, version, dtype_code, sequences, documents = _MEGATRON_HEADER.unpack(header)
     if (magic, version) != (b"MMIDIDX\0\0", 1):
@@ -175,18 +178,25 @@ def _megatron_file(path: Path, index_path: Path) -> TokenFile:
         last_length = _read_integer(index_path, offsets_start - 4, 4)
         length = last_offset // dtype.itemsize + last_length
     index = MegatronIndex(
-        index_path, "|u1", stamp.size, stamp=stamp, sequences=sequences, documents=documents, token_bytes=dtype.itemsize
+        index_path,
+        "|u1",
+        stamp.size,
+        stamp=stamp,
+        num_tokens=length,
+        sequences=sequences,
+        documents=documents,
+        token_bytes=dtype.itemsize,
     )
     return TokenFile(path, dtype.str, length, index=index)
 
 
 def _datatrove_file(path: Path, size: int, token_dtype: str | None) -> TokenFile | None:
-    index_path = Path(f"{path}.index")
-    token_bytes = _datatrove_token_bytes(Path(f"{path}.metadata"))
-    if not os.path.lexists(index_path):
+    index_path = path.with_name(f"{path.name}.index")
+    token_bytes = _datatrove_token_bytes(path.with_name(f"{path.name}.metadata"))
+    if not entry_exists(index_path):
         return _file_of_unsigned_tokens(path, size, token_bytes) if token_bytes else None
     refuse_lfs_pointer(index_path)
-    stamp = FileStamp.of(index_path.stat())
+    stamp = stamp_of(index_path)
     if stamp.size % 8:
         raise UserError(f"{index_path} has {stamp.size:,} bytes, which is not a whole number of 8-byte entries.")
     length = _read_integer(index_path, max(0, stamp.size - 8), 8)
@@ -194,7 +204,7 @@ def _datatrove_file(path: Path, size: int, token_dtype: str | None) -> TokenFile
         token_bytes = np.dtype(token_dtype).itemsize
     elif token_bytes is None:
         token_bytes = 4 if size > 2 * length else 2  # if neither fits exactly, the caller's size check fails
-    index = DatatroveIndex(index_path, "|u1", stamp.size, stamp=stamp)
+    index = DatatroveIndex(index_path, "|u1", stamp.size, stamp=stamp, num_tokens=length)
     return TokenFile(path, f"<u{token_bytes}", length, index=index)
 
 
@@ -226,11 +236,14 @@ class _SortedArray(NamedTuple):
 
     byte_offset: int
     size: int
+    limit: int  # its last value, or a little more
 
 
-@dataclass
+@dataclass(kw_only=True)
 class DocumentIndex(TokenShard, ABC):
     """An index file. It is treated as a shard of bytes so that it is hashed and watched for changes as tokens are."""
+
+    num_tokens: int  # in the token file
 
     def read(self, start: int, stop: int, vocab_size: int) -> np.ndarray:
         return super().read(start, stop, _BYTE_VALUES)
@@ -248,20 +261,42 @@ class DocumentIndex(TokenShard, ABC):
         """The token positions in [start, stop) at which a document starts."""
 
     def _search(self, read: ReadBytes, array: _SortedArray, low: int, high: int) -> tuple[int, np.ndarray]:
-        """Binary search for the values in [low, high). Returns the index of the first, and the values."""
-        seen: dict[int, int] = {}
+        """Finds the values in [low, high). Returns the index of the first, and the values.
 
-        def value_at(index: int) -> int:
-            if index not in seen:
-                offset = array.byte_offset + 8 * index
-                seen[index] = int.from_bytes(read(offset, offset + 8), "little", signed=True)
-            return seen[index]
+        This is an interpolation search over blocks. Documents are spread evenly enough that it reads two or three.
+        """
+        block_size = _REMOTE_BLOCK_ENTRIES if self.is_remote else _LOCAL_BLOCK_ENTRIES
+        blocks: dict[int, np.ndarray] = {}
 
-        first = bisect.bisect_left(range(array.size), low, key=value_at)
-        end = bisect.bisect_left(range(array.size), high, key=value_at)
-        values = np.frombuffer(read(array.byte_offset + 8 * first, array.byte_offset + 8 * end), "<i8")
-        seen.update(enumerate(values.tolist(), first))
-        if (np.diff([seen[index] for index in sorted(seen)]) < 0).any():
+        def read_values(first: int, end: int) -> np.ndarray:
+            return np.frombuffer(read(array.byte_offset + 8 * first, array.byte_offset + 8 * end), "<i8")
+
+        def count_below(target: int) -> int:
+            left, right = 0, -(-array.size // block_size)  # the blocks that remain
+            left_value, right_value = 0, array.limit
+            for probe in itertools.count():
+                if left == right:
+                    break
+                share = (target - left_value) / max(1, right_value - left_value) if probe < _MAX_INTERPOLATIONS else 0.5
+                number = min(max(left, left + int(share * (right - left))), right - 1)
+                if number not in blocks:
+                    blocks[number] = read_values(number * block_size, min((number + 1) * block_size, array.size))
+                block = blocks[number]
+                if block[-1] < target:
+                    left, left_value = number + 1, int(block[-1])
+                elif block[0] >= target:
+                    right, right_value = number, int(block[0])
+                else:
+                    return number * block_size + int(block.searchsorted(target))
+            return min(left * block_size, array.size)
+
+        first, end = count_below(low), count_below(high)
+        number, skipped = divmod(first, block_size)
+        values = blocks.get(number, np.empty(0, np.int64))[skipped : skipped + end - first]
+        if len(values) < end - first:
+            values = read_values(first, end)
+        probed = np.concatenate([[0], *(blocks[number] for number in sorted(blocks))])
+        if (np.diff(probed) < 0).any() or (np.diff(values, prepend=low, append=high) < 0).any():
             raise UserError(f"{self.path} is corrupt: its entries are not sorted. Copy or generate it again.")
         return first, values
 
@@ -275,8 +310,10 @@ class MegatronIndex(DocumentIndex):
     token_bytes: int
 
     def _document_starts(self, read: ReadBytes, start: int, stop: int) -> np.ndarray:
-        sequence_offsets = _SortedArray(_MEGATRON_HEADER.size + 4 * self.sequences, self.sequences)
-        first_sequences = _SortedArray(_MEGATRON_HEADER.size + 12 * self.sequences, self.documents)
+        sequence_offsets = _SortedArray(
+            _MEGATRON_HEADER.size + 4 * self.sequences, self.sequences, self.num_tokens * self.token_bytes
+        )
+        first_sequences = _SortedArray(_MEGATRON_HEADER.size + 12 * self.sequences, self.documents, self.sequences)
         first, offsets = self._search(read, sequence_offsets, start * self.token_bytes, stop * self.token_bytes)
         _, sequences = self._search(read, first_sequences, first, first + len(offsets))
         return offsets[sequences - first] // self.token_bytes
@@ -286,5 +323,5 @@ class DatatroveIndex(DocumentIndex):
     """One array: the token position at which each document ends."""
 
     def _document_starts(self, read: ReadBytes, start: int, stop: int) -> np.ndarray:
-        _, ends = self._search(read, _SortedArray(0, self.length // 8), start, stop)
+        _, ends = self._search(read, _SortedArray(0, self.length // 8, self.num_tokens), start, stop)
         return np.append(ends, 0) if start == 0 else ends

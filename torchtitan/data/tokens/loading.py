@@ -1,33 +1,34 @@
 """Opens a source as a `Corpus`. Token files are read in place, and everything else goes through the token cache."""
 
 import itertools
-import json
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from rich.progress import DownloadColumn, Progress
 
 from torchtitan.data.chat.template import ChatTemplate
+from torchtitan.data.files.bucket import is_remote, map_files
 from torchtitan.data.files.discovery import format_of
 from torchtitan.data.files.rows import RowKind
 from torchtitan.data.reading_rules import LATEST_RULES, ReadingRules
-from torchtitan.data.tokens.cache import FORMAT_VERSION, CachedShard, CacheEntry, DocumentSource, cache_key
+from torchtitan.data.tokens.cache import CachedShard, CacheEntry, DocumentSource
 from torchtitan.data.tokens.corpus import Corpus, FileStamp, TokenShard
+from torchtitan.data.tokens.digests import SavedDigest, add_digests
 from torchtitan.data.tokens.encoders import ConversationEncoder, Encoder, TextEncoder, TokenIdsEncoder
 from torchtitan.data.tokens.formats import TokenFile, read_token_file
 from torchtitan.errors import UserError
 from torchtitan.tokenizers.base import Tokenizer
-from torchtitan.utils.files import MEBIBYTE, write_atomically
 from torchtitan.utils.log import logger, terminal
-from torchtitan.utils.store import once_each
+from torchtitan.utils.store import once
+
+T = TypeVar("T")
 
 # Files are grouped into cache entries of about this size, so that an interruption loses only one entry and several
 # ranks can tokenize at once.
 _ENTRY_BYTES = 256 << 20
-_MAX_DIGEST_BATCHES = 128  # each batch costs every rank a few calls to the store
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class EncodingOptions:
     mask_documents: bool = False
     get_chat_template: Callable[[], ChatTemplate | None] = lambda: None  # called only if there are conversations
     rules: ReadingRules = LATEST_RULES  # each dataset replaces this with its own
+    saved_digests: dict[str, SavedDigest] = field(default_factory=dict)  # by URL; opening a file adds its own
 
     def encoder_for(self, kind: RowKind) -> Encoder:
         if kind == "text":
@@ -69,14 +71,11 @@ def open_files(
     token_dtype: str | None = None,
     section: str = "training",
 ) -> Corpus:
-    """The tokens of local files, in order. `section` names the config section in messages."""
+    """The tokens of these files, in order. `section` names the config section in messages."""
     plan = list(plan_shards(paths, text_field, options, kind))
-    token_files = [
-        read_token_file(item, token_dtype, section, options.rules) for item in plan if isinstance(item, Path)
-    ]
-    indexes = [file.index for file in token_files if file.index]
-    add_digests([*token_files, *indexes], options.vocab_size, options.cache_folder)
-    _warn_if_dtype_is_too_narrow(token_files, options.vocab_size, section)
+    token_files = _read_token_files(
+        [item for item in plan if not isinstance(item, CacheEntry)], token_dtype, options, section
+    )
 
     shards: dict[Path | CacheEntry, TokenShard | None] = {file.path: file for file in token_files}
     entries = [item for item in plan if isinstance(item, CacheEntry)]
@@ -170,46 +169,30 @@ def _to_corpus(built: Sequence[TokenShard | None], vocab_size: int) -> Corpus:
     return Corpus(shards if has_text else [], vocab_size)
 
 
-def add_digests(files: Sequence[TokenShard], vocab_size: int, cache_folder: Path) -> None:
-    """Sets the digest of each token file. Ranks that see the same files share the hashing."""
+def _read_token_files(
+    paths: Sequence[Path], token_dtype: str | None, options: EncodingOptions, section: str
+) -> list[TokenFile]:
+    """Reads the headers and sets the digests."""
+    read = partial(read_token_file, token_dtype=token_dtype, section=section, rules=options.rules)
+    files = _once_if_remote(paths, (token_dtype, options.rules), partial(map_files, read, paths))
+    indexes = [file.index for file in files if file.index]
+    add_digests([*files, *indexes], options.vocab_size, options.cache_folder, options.saved_digests)
 
-    def digests_of(batch: Sequence[TokenShard]) -> list[str]:
-        return [_cached_digest(file, vocab_size, cache_folder) for file in batch]
-
-    batch_size = max(1, -(-len(files) // _MAX_DIGEST_BATCHES))
-    batches = [files[start : start + batch_size] for start in range(0, len(files), batch_size)]
-    results = once_each({repr((index, batch)): partial(digests_of, batch) for index, batch in enumerate(batches)})
-    for file, digest in zip(files, itertools.chain(*results), strict=True):
-        file.digest = digest
-
-
-def _cached_digest(file: TokenShard, vocab_size: int, cache_folder: Path) -> str:
-    """The digest of a large file is cached as KEY.tokens.digest, so that only the first run has to read the file."""
-    if file.size_in_bytes < MEBIBYTE:
-        return file.content_digest(vocab_size)
-    key_inputs = [str(file.path.resolve()), file.stamp, vocab_size]
-    if not file.offset:  # without a header of its own, the same file can be read as another dtype
-        key_inputs.append(file.dtype)
-    if isinstance(file, TokenFile) and file.loss_mask:  # hashing the tokens also checks their mask
-        key_inputs.append(FileStamp.of(file.loss_mask.path.stat()))
-    path = cache_folder / f"{cache_key(*key_inputs)}.tokens.digest"
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        return json.loads(path.read_bytes())["digest"]
-    digest = file.content_digest(vocab_size)
-    with suppress(OSError):  # token files must work without a writable cache
-        cache_folder.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, json.dumps({"format_version": FORMAT_VERSION, "digest": digest}).encode())
-    return digest
+    as_uint16 = {file.path: file for file in files if file.is_headerless and file.dtype == "<u2" and file.length >= 64}
+    check = partial(map_files, lambda path: _looks_like_uint32(as_uint16[path], options.vocab_size), as_uint16)
+    if suspect := next(itertools.compress(as_uint16, _once_if_remote(list(as_uint16), "uint32", check)), None):
+        logger.warning(
+            f"{section}.token_dtype is uint16, but {suspect} looks like uint32: every second token is near 0."
+        )
+    return files
 
 
-def _warn_if_dtype_is_too_narrow(files: Sequence[TokenFile], vocab_size: int, section: str) -> None:
+def _once_if_remote(paths: Sequence[Path], name: object, work: Callable[[], T]) -> T:
+    """All ranks see the same bucket, so one can make the requests for all. Local files may differ between nodes."""
+    return once((paths, name), work) if any(map(is_remote, paths)) else work()
+
+
+def _looks_like_uint32(file: TokenFile, vocab_size: int) -> bool:
     """uint32 tokens read as uint16 look valid, but their high halves are at most 3 in a vocabulary of up to 2**18."""
-    for file in files:
-        if not (file.is_headerless and file.dtype == "<u2" and file.length >= 64):
-            continue
-        tokens = file.read(0, 2048, vocab_size)
-        if tokens[1::2].max() <= 3 < tokens[::2].max():
-            logger.warning(
-                f"{section}.token_dtype is uint16, but {file.path} looks like uint32: every second token is near 0."
-            )
-            return
+    tokens = file.read(0, 2048, vocab_size)
+    return bool(tokens[1::2].max() <= 3 < tokens[::2].max())
