@@ -164,8 +164,8 @@ class Trainer:
         for callback in self.callbacks:
             callback.before_step(self, step)
         batch = self.loader.next_batch()
-        if self.config.has_stream:
-            # A read can wait minutes for the hub, which the step's collectives would report as a hang.
+        if self.config.reads_over_network:
+            # A read can wait minutes for the hub or a bucket, which the step's collectives would report as a hang.
             self.world.host.barrier()
         data_seconds = time.perf_counter() - started
 

@@ -91,3 +91,12 @@ def test_a_read_that_keeps_failing_on_one_rank_ends_both(jobs, bucket, proxy, tm
     proxy.inject("stall", "GET", r"\.npy", times=math.inf, after=100)
     job = jobs.start(values, ranks=2).wait(120)
     assert all(status > 0 for status in job.statuses) and "kept failing for 10 s" in job.output
+
+
+@pytest.mark.full
+def test_the_other_ranks_wait_out_a_stall_that_is_longer_than_a_step_may_take(jobs, bucket, proxy, tmp_path):
+    upload_shards(bucket, tmp_path / "copy")
+    values = TINY | {"training.dataset_path": bucket / "tokens", "training.steps": 20}
+    stall = proxy.inject("stall", "GET", r"\.npy", after=50)
+    jobs.run(values | {"comm.train_timeout_seconds": 4, "comm.storage_timeout_seconds": 40}, ranks=2)
+    assert stall.fired

@@ -12,7 +12,7 @@ from torchtitan.config.fields import Coefficient, Float, Int, Section, Timeout, 
 from torchtitan.config.routes import ROUTE_TRAITS
 from torchtitan.utils.files import user_path
 from torchtitan.utils.remote import Location, Url, user_location
-from torchtitan.utils.remote.url import DEFAULT_TIMEOUT_SECONDS
+from torchtitan.utils.remote.url import DEFAULT_TIMEOUT_SECONDS, is_url
 
 DType = Literal["float32", "bfloat16"]
 OPTIMIZERS = ["AdamW", "Adam", "Muon"]  # register_optimizer adds to this
@@ -262,6 +262,10 @@ class TrainingConfig(DatasetConfig):
     @property
     def datasets(self) -> Sequence[DatasetConfig]:
         return self.sources or [self]
+
+    @property
+    def reads_over_network(self) -> bool:
+        return self.has_stream or any(is_url(data.dataset_path) for data in self.datasets)
 
     @property
     def has_stream(self) -> bool:
