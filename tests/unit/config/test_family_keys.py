@@ -29,7 +29,7 @@ class KeyedShape(Shape):
     is_gated: bool = True
     kind: Literal["none", "relu"] = "relu"
     pair: tuple[int, str] = (1, "a")  # not a key
-    activation: "Callable[..., float] | None" = None  # nor is this
+    gate_function: "Callable[..., float] | None" = None  # nor is this
     gated_layers: "list[int]" = field(default_factory=list)
 
 
@@ -70,7 +70,7 @@ def test_a_field_may_be_annotated_as_a_list():
         ("--model.kind rleu", "Did you mean relu"),
         ("--model.targest wq", "not a known key. Did you mean model.targets"),
         ("--model.pair 1,a", "not a known key"),
-        ("--model.activation relu", "not a known key"),
+        ("--model.gate_function relu", "not a known key"),
         ("--model.name llama3 --model.rank 2", "model.rank is set, but it is not a key of llama3"),
         ("--model.normalize_top_k", "not a key of keyed"),
         ("--model.full_attention_layers 2", "the layers are 0 to 1"),

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
@@ -34,7 +35,7 @@ def configured(*sources, **keys):
 
 
 def save_as_first_release(config, names=None, weights_only=False, **entry_keys):
-    """A checkpoint that records no rules, of sources that were read with the first."""
+    """A checkpoint of format 2, which records no rules, of sources that were read with the first."""
     datasets = config.training.datasets
     entries = [SourceEntry(0, source.source_name, "", "", {}, 1) for source in datasets]
     sources = Run(config, recorded_sources=entries).open_data(1).sources
@@ -42,7 +43,8 @@ def save_as_first_release(config, names=None, weights_only=False, **entry_keys):
     manifest = Manifest.read(folder)
     for entry, name in zip(manifest.run.history[0]["sources"], names or [one.name for one in sources], strict=True):
         entry.update(name=name, **entry_keys)
-    replace(manifest, weights_only=weights_only).write(folder)
+    with patch("torchtitan.checkpoint.manifest.FORMAT_VERSION", 2):
+        replace(manifest, weights_only=weights_only).write(folder)
     return folder
 
 
