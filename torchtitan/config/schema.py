@@ -11,8 +11,8 @@ from pydantic import AfterValidator, ConfigDict, PrivateAttr, model_serializer, 
 from torchtitan.config.fields import Coefficient, Float, Int, Section, Timeout, fields_of, key, key_of, keys_of
 from torchtitan.config.routes import ROUTE_TRAITS
 from torchtitan.utils.files import user_path
-from torchtitan.utils.remote import Location, Url, user_location
-from torchtitan.utils.remote.url import DEFAULT_TIMEOUT_SECONDS, is_url
+from torchtitan.utils.remote import Location, Url, is_url, user_location
+from torchtitan.utils.remote.url import DEFAULT_TIMEOUT_SECONDS
 
 DType = Literal["float32", "bfloat16"]
 OPTIMIZERS = ["AdamW", "Adam", "Muon"]  # register_optimizer adds to this

@@ -65,10 +65,11 @@ class _Listing:
             for info in infos:
                 while info.url != folder:
                     # A name may be both an object and a prefix, because some tools mark a folder with an object.
-                    entries = found.setdefault(info.url.parent, {})
+                    parent = info.url.parent
+                    entries = found.setdefault(parent, {})
                     if info.is_dir or info.url.name not in entries:
                         entries[info.url.name] = info
-                    info = Info(info.url.parent, is_dir=True)
+                    info = Info(parent, is_dir=True)
             self.folders = found | self.folders
         return self.folders[folder]
 
@@ -136,9 +137,10 @@ class BucketPath:
 
     @property
     def _info(self) -> Info | None:
-        if self._listing.folders.get(self.url) or self.url.parent == self.url:
+        parent = self.url.parent
+        if self._listing.folders.get(self.url) or parent == self.url:
             return Info(self.url, is_dir=True)
-        return self._listing.entries(self.url.parent).get(self.name)
+        return self._listing.entries(parent).get(self.name)
 
     def exists(self) -> bool:
         return self._info is not None

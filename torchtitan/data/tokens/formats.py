@@ -31,7 +31,7 @@ _LLM_C_HEADER_BYTES = 1024
 _LLM_C_VARIANTS = {20240520: (1, "<u2", 50256), 20240801: (7, "<u4", 128000)}
 _BYTE_VALUES = 256
 # The entries that a search of an index reads at a time. A request to a bucket costs the same for few or for thousands.
-_LOCAL_BLOCK_ENTRIES, _REMOTE_BLOCK_ENTRIES = 4, 4096
+_LOCAL_BLOCK_ENTRIES, _REMOTE_BLOCK_ENTRIES = 8, 4096
 _MAX_INTERPOLATIONS = 8  # after that a search bisects, which is quick however the values are spread
 _MASK_ADVICE = "Give the conversations as messages. To train on all the tokens, move the masks to another folder."
 
@@ -231,6 +231,10 @@ def _read_integer(path: Path, start: int, num_bytes: int) -> int:
     return int.from_bytes(_read_bytes(path, start, num_bytes), "little")
 
 
+def _is_sorted(values: np.ndarray) -> bool:
+    return bool((values[:-1] <= values[1:]).all())
+
+
 class _SortedArray(NamedTuple):
     """The location of an ascending int64 array in an index file."""
 
@@ -296,7 +300,7 @@ class DocumentIndex(TokenShard, ABC):
         if len(values) < end - first:
             values = read_values(first, end)
         probed = np.concatenate([[0], *(blocks[number] for number in sorted(blocks))])
-        if (np.diff(probed) < 0).any() or (np.diff(values, prepend=low, append=high) < 0).any():
+        if not (_is_sorted(probed) and _is_sorted(np.concatenate([[low], values, [high]]))):
             raise UserError(f"{self.path} is corrupt: its entries are not sorted. Copy or generate it again.")
         return first, values
 
