@@ -2,14 +2,13 @@
 
 from dataclasses import replace
 from pathlib import Path
-from unittest.mock import patch
 
 import pytest
 
 from tests.support import chat, producer_folders
 from tests.support.manifests import write_manifest
 from torchtitan import register_dataset
-from torchtitan.checkpoint.manifest import Manifest
+from torchtitan.checkpoint.manifest import FORMAT_VERSION, Manifest
 from torchtitan.config.manager import load_config
 from torchtitan.data import catalog, earlier_rules
 from torchtitan.data.mix_history import MixHistory, SourceEntry
@@ -34,8 +33,8 @@ def configured(*sources, **keys):
     return load_config(overrides=values | {"checkpoint.enable": True} | keys)
 
 
-def save_as_first_release(config, names=None, weights_only=False, **entry_keys):
-    """A checkpoint of format 2, which records no rules, of sources that were read with the first."""
+def save_as_first_release(config, names=None, weights_only=False, format_version=FORMAT_VERSION, **entry_keys):
+    """A checkpoint that records no rules, of sources that were read with the first."""
     datasets = config.training.datasets
     entries = [SourceEntry(0, source.source_name, "", "", {}, 1) for source in datasets]
     sources = Run(config, recorded_sources=entries).open_data(1).sources
@@ -43,8 +42,7 @@ def save_as_first_release(config, names=None, weights_only=False, **entry_keys):
     manifest = Manifest.read(folder)
     for entry, name in zip(manifest.run.history[0]["sources"], names or [one.name for one in sources], strict=True):
         entry.update(name=name, **entry_keys)
-    with patch("torchtitan.checkpoint.manifest.FORMAT_VERSION", 2):
-        replace(manifest, weights_only=weights_only).write(folder)
+    replace(manifest, weights_only=weights_only, format_version=format_version).write(folder)
     return folder
 
 
@@ -121,7 +119,7 @@ def test_another_path_of_a_registered_dataset_is_a_new_source(saved_name, monkey
         register_dataset("mine", lambda path: [text * 9], version=text)
         config = configured("shards", {"dataset": "mine", "dataset_path": path})
         if not Path("outputs").exists():
-            save_as_first_release(config, names=["shards", saved_name])
+            save_as_first_release(config, names=["shards", saved_name], format_version=2)
         run = Run(config)
         entries = [SourceEntry(0, one.name, one.identity, "", {}, 1) for one in run.open_data(1).sources]
         return list(MixHistory.from_json(run.start.manifest.run.history).resume_errors(entries))
