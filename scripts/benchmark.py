@@ -15,6 +15,7 @@ BENCHMARKS = {
     "experts": "a mixture of experts against transformers' Qwen3-MoE",
     "early-step": "the memory and time of stepping in backward",
     "clipping": "the loss that each clipping route reaches",
+    "rollback": "automatic rollback, on healthy runs and on one that diverges",
     "time-to-loss": "how soon Muon reaches the loss of transformers with AdamW",
     "data": "tokenizing and loading",
     "bucket-data": "the wait for token files in a bucket that adds 50 ms to each request",

@@ -3,8 +3,10 @@ diverges. The text is tiny Shakespeare, whose speeches also serve as conversatio
 """
 
 import argparse
+import base64
 import itertools
 import json
+import random
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -23,17 +25,15 @@ TEMPLATE = (
     "{% for message in messages %}{{ message.role }}: {{ message.content }}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}assistant: {% endif %}"
 )
-# No clipping, and a learning rate that is far too high.
-UNSTABLE = {
+SMALL = {
     "model.dim": 64,
     "model.n_layers": 2,
     "model.ffn_hidden_dim": 176,
     "training.steps": 600,
-    "training.max_norm": 0,
-    "lr_scheduler.warmup_steps": 200,
     "validation.freq": 600,
     "checkpoint.interval": 25,
 }
+UNSTABLE = {"optimizer.lr": 0.3, "optimizer.beta2": 0.999, "training.max_norm": 0, "lr_scheduler.warmup_steps": 200}
 
 
 def shipped(name: str, text: Path) -> dict[str, Any]:
@@ -89,6 +89,24 @@ def changing_runs(text: Path, folder: Path) -> Iterator[tuple[str, Lines]]:
     yield "chat tuning", train(base | chat)
 
 
+def corrupt_stream(text: Path, folder: Path) -> dict[str, Any]:
+    """The speeches in order, with 36 steps' worth of base64 in place of text from about step 400 on."""
+    content, generator = text.read_text(), random.Random(0)
+    junk = "\n\n".join(base64.b64encode(generator.randbytes(96)).decode() for _ in range(215))
+    documents = f"{content[:307_200]}\n\n{junk}\n\n{content[307_200:-100_000]}".split("\n\n")
+    (folder / "stream.jsonl").write_text("".join(json.dumps({"text": document}) + "\n" for document in documents))
+    (folder / "held_out.txt").write_text(content[-100_000:])
+    return {
+        "training.dataset": "hf:json",
+        "training.dataset_path": folder / "stream.jsonl",
+        "training.stream_lanes": 1,
+        "training.stream_shuffle_documents": 1,
+        "validation.held_out_share": 0,
+        "validation.dataset_path": folder / "held_out.txt",
+        "optimizer.lr": 0.01,
+    }
+
+
 def report_divergence(name: str, values: Mapping[str, Any], folder: Path) -> None:
     settings = {**values, "job.dump_folder": folder, "metrics.log_freq": 1}
     process = start_python("-m", "torchtitan", "train", *(f"--{key}={value}" for key, value in settings.items()))
@@ -107,9 +125,8 @@ def report_divergence(name: str, values: Mapping[str, Any], folder: Path) -> Non
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
-    parts = ["shipped", "changes", "divergence"]
+    parts = ["shipped", "changes", "high-lr", "corrupt-data"]
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--lr", type=float, nargs="+", default=[0.2], help="of the runs that diverge")
     options = parser.parse_args()
     text, stayed_clear = options.text.resolve(), []
     with tempfile.TemporaryDirectory() as name:
@@ -118,8 +135,9 @@ def main() -> int:
             stayed_clear += [report_closest_approach(each, train(shipped(each, text) | ON)) for each in SHIPPED]
         if "changes" in options.parts:
             stayed_clear += itertools.starmap(report_closest_approach, changing_runs(text, folder))
-        for lr in options.lr if "divergence" in options.parts else ():
-            values = shipped("shakespeare", text) | UNSTABLE | {"optimizer.lr": lr}
-            report_divergence(f"lr {lr:g}, without rollback", values, folder / f"without-{lr}")
-            report_divergence(f"lr {lr:g}, with rollback", values | ON, folder / f"with-{lr}")
+        for part, changes in {"high-lr": UNSTABLE, "corrupt-data": corrupt_stream(text, folder)}.items():
+            if part in options.parts:
+                values = shipped("shakespeare", text) | SMALL | changes
+                report_divergence(f"{part}, without rollback", values, folder / f"{part}-without")
+                report_divergence(f"{part}, with rollback", values | ON, folder / f"{part}-with")
     return 0 if all(stayed_clear) else 1
