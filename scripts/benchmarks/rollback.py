@@ -71,7 +71,7 @@ def write_conversations(text: Path, path: Path) -> None:
 
 def changing_runs(text: Path, folder: Path) -> Iterator[tuple[str, Lines]]:
     """Pretrains for 300 steps. From there, one run changes to a mix with mostly unseen text, and one tunes for chat."""
-    base = shipped("shakespeare", text) | ON | {"validation.enable": False, "validation.held_out_share": 0}
+    base = shipped("shakespeare", text) | ON | {"validation.enable": False, "validation.held_out_share": "none"}
     run = base | {"job.dump_folder": folder / "run", "lr_scheduler.total_steps": 2000}
     train(run | {"training.steps": 300})
 
@@ -101,7 +101,7 @@ def corrupt_stream(text: Path, folder: Path) -> dict[str, Any]:
         "training.dataset_path": folder / "stream.jsonl",
         "training.stream_lanes": 1,
         "training.stream_shuffle_documents": 1,
-        "validation.held_out_share": 0,
+        "validation.held_out_share": "none",
         "validation.dataset_path": folder / "held_out.txt",
         "optimizer.lr": 0.01,
     }

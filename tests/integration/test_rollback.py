@@ -91,7 +91,7 @@ def storage_of(values):
 @pytest.fixture(params=["local", "bucket"])
 def location(request, tmp_path):
     folder = tmp_path / "checkpoints" if request.param == "local" else request.getfixturevalue("bucket") / "run"
-    return {"checkpoint.folder": str(folder)}
+    return {"checkpoint.folder": str(folder)} | ({"checkpoint.lease_seconds": 2} if request.param == "bucket" else {})
 
 
 @pytest.mark.parametrize(

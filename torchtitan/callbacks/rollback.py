@@ -101,10 +101,10 @@ class RollbackCallback(Callback):
         diverged = f"The run has diverged in steps {onset}-{self.step}: {cause}."
         used, allowed = len(trainer.rollbacks), self.options.max_attempts
         if obstacle := self._obstacle(trainer, rollback):
-            raise JobError(
-                f"{diverged} {obstacle} Lower optimizer.lr or check the data, and roll back with checkpoint.load_step. "
-                "If this loss is expected, raise rollback.margin."
-            )
+            advice = "Lower optimizer.lr or check the data, and restart from before the divergence."
+            if self.losses.streak >= self.options.patience:
+                advice += " If this loss is expected, raise rollback.margin."
+            raise JobError(f"{diverged} {obstacle} {advice}")
         logger.warning(f"{diverged} This is attempt {used + 1} of {allowed} to recover.")
         trainer.request_reload(rollback.first_skipped - 1, rollback)
 
