@@ -1,5 +1,6 @@
 """A run that is wrecked at a known step recovers by itself, and equals a run that was given the same skip_steps."""
 
+import itertools
 import math
 import os
 import shutil
@@ -11,7 +12,7 @@ import pytest
 import torch
 
 from tests.support.jobs import as_flags, read_metrics
-from tests.support.scenarios import full, run_scenario, settings_of
+from tests.support.scenarios import full_rows, run_scenario, settings_of
 from tests.unit.optim.test_container import trainer_for
 from torchtitan import Callback, build_trainer, load_config, register_callback
 from torchtitan.callbacks.base import CALLBACKS
@@ -88,25 +89,18 @@ def storage_of(values):
     return open_storage(load_config(as_flags(values)).checkpoint_folder)
 
 
-@pytest.fixture(params=["local", "bucket"])
+@pytest.fixture
 def location(request, tmp_path):
-    folder = tmp_path / "checkpoints" if request.param == "local" else request.getfixturevalue("bucket") / "run"
-    return {"checkpoint.folder": str(folder)} | ({"checkpoint.lease_seconds": 2} if request.param == "bucket" else {})
+    if request.param == "local":
+        return {"checkpoint.folder": str(tmp_path / "checkpoints")}
+    return {"checkpoint.folder": str(request.getfixturevalue("bucket") / "run"), "checkpoint.lease_seconds": 2}
+
+
+FIRST_WRECK, *OTHER_WRECKS = itertools.product(("pp=2 early", "pp=2", "single", "early"), ("bucket", "local"))
 
 
 @pytest.mark.parametrize(
-    ("scenario", "location"),
-    [
-        ("pp=2 early", "bucket"),
-        *(
-            pytest.param(scenario, location, marks=pytest.mark.full)
-            for scenario, location in [
-                *(("pp=2 early", "local"), ("pp=2", "local"), ("pp=2", "bucket"), ("fsdp=2 early", "local")),
-                *(("single", "local"), ("single", "bucket"), ("early", "local"), ("early", "bucket")),
-            ]
-        ),
-    ],
-    indirect=["location"],
+    ("scenario", "location"), [FIRST_WRECK, *full_rows(*OTHER_WRECKS, ("fsdp=2 early", "local"))], indirect=["location"]
 )
 def test_a_wrecked_run_equals_one_that_was_given_the_same_skip_steps(jobs, scenario, location):
     by_hand = run_scenario(jobs, scenario, TINY | {"training.skip_steps": SKIPPED})
@@ -147,9 +141,11 @@ def wreck_and_die(moment):
     wreck()
 
 
-@pytest.mark.parametrize(
-    "moment", ["before the move", *full("before the record", "before the metrics are cut", "before the next save")]
-)
+MOMENTS = ("before the move", "before the record", "before the metrics are cut", "before the next save")
+FIRST_KILL, *OTHER_KILLS = itertools.product(("bucket", "local"), MOMENTS)
+
+
+@pytest.mark.parametrize(("location", "moment"), [FIRST_KILL, *full_rows(*OTHER_KILLS)], indirect=["location"])
 def test_a_kill_in_the_rollback_changes_nothing_even_if_the_dump_folder_is_lost(jobs, expected, location, moment):
     killed = jobs.run(ON | location, prepare=partial(wreck_and_die, moment), status=-signal.SIGKILL)
     shutil.rmtree(killed.dump)
