@@ -71,12 +71,12 @@ def write_conversations(text: Path, path: Path) -> None:
 
 def changing_runs(text: Path, folder: Path) -> Iterator[tuple[str, Lines]]:
     """Pretrains for 300 steps. From there, one run changes to a mix with mostly unseen text, and one tunes for chat."""
-    base = shipped("shakespeare", text) | ON | {"validation.enable": False, "validation.held_out_share": "none"}
+    base = shipped("shakespeare", text) | ON | {"validation.enable": False, "validation.held_out_share": None}
     run = base | {"job.dump_folder": folder / "run", "lr_scheduler.total_steps": 2000}
     train(run | {"training.steps": 300})
 
     sources = f'[{{dataset_path = {json.dumps(str(text))}}}, {{dataset = "builtin", weight = 9}}]'
-    mix = {"training.dataset": "builtin", "training.dataset_path": "", "training.sources": sources}
+    mix = {"training.dataset": "builtin", "training.dataset_path": None, "training.sources": sources}
     lines = [line for line in train(run | mix | {"training.steps": 500}) if "loss" in line]
     print(f"The new mix takes the loss from {lines[299]['loss']:.2f} to {lines[300]['loss']:.2f}.")
     yield "change of mix", lines[300:]
@@ -101,7 +101,7 @@ def corrupt_stream(text: Path, folder: Path) -> dict[str, Any]:
         "training.dataset_path": folder / "stream.jsonl",
         "training.stream_lanes": 1,
         "training.stream_shuffle_documents": 1,
-        "validation.held_out_share": "none",
+        "validation.held_out_share": None,
         "validation.dataset_path": folder / "held_out.txt",
         "optimizer.lr": 0.01,
     }
