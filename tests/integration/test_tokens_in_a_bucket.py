@@ -68,8 +68,9 @@ def test_commands_take_urls_and_a_resume_refuses_replaced_tokens(jobs, bucket, t
     assert "Data: , 1,048,576 tokens" in output("prepare", url)
     jobs.run(data_at(url) | saving | {"training.dataloader.num_workers": 2, "validation.dataloader.num_workers": 2})
     assert output("data", url, "--step=3", "--json") == output("data", tmp_path / "copy", "--step=3", "--json")
+    step = tmp_path / "dump/checkpoint/step-4"
     scores = [
-        command("eval", tmp_path / "dump", "--json", "--validation.dataset_path", location, "--validation.steps=3")
+        command("eval", step, "--json", "--validation.dataset_path", location, "--validation.steps=3")
         for location in (url, tmp_path / "copy")
     ]
     assert json.loads(scores[0].stdout)["loss"] == json.loads(scores[1].stdout)["loss"]
