@@ -77,7 +77,7 @@ def test_commands_take_urls_and_a_resume_refuses_replaced_tokens(jobs, bucket, t
 
     upload_shards(bucket, tmp_path / "other", seed=1)
     job = jobs.run(data_at(url) | saving | {"training.steps": 6}, status=2)
-    assert str(url) in job.output and "content" in job.output
+    assert f"the tokens of {url} are not the same" in job.output
 
 
 @pytest.mark.full
