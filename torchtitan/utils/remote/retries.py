@@ -70,14 +70,15 @@ async def gather(function: Callable[..., Awaitable[T]], calls: Iterable[tuple], 
 async def retry(url: Url, attempt: Callable[[], Awaitable[T]], as_lasting: Callable[[Exception], OSError | None]) -> T:
     """Repeats `attempt` until the timeout. `as_lasting` returns the error to raise at once, or None to try again."""
     seconds = timeout()
-    deadline, pause = time.monotonic() + seconds, 0.1
+    deadline, pause, cause = time.monotonic() + seconds, 0.1, ""
     while True:
         try:
             # An upload can stall without any error, so one attempt must not use up all the time.
             return await asyncio.wait_for(attempt(), min(seconds / 3, deadline - time.monotonic()))
         except Exception as error:
             lasting = None if isinstance(error, asyncio.TimeoutError) else as_lasting(error)
-            cause = describe(error)
+            if not cause or time.monotonic() < deadline:  # an attempt that the deadline cut short says nothing
+                cause = describe(error)
         # Raised out here, so that no traceback shows the driver's error, which may quote a credential.
         if lasting:
             raise OSError(lasting.errno, without_secrets(str(lasting.strerror)).rstrip("."), str(url))
