@@ -35,7 +35,7 @@ def connect(pid: int, seconds: float) -> Any:
     try:
         import s3fs
     except ImportError:
-        raise UserError("s3:// URLs need the s3 extra: pip install 'torchtitan-toml[s3]'.") from None
+        raise UserError('s3:// URLs need the s3 extra. In the checkout, run: pip install ".[s3]"') from None
     silence = min(_MAX_SILENCE_SECONDS, seconds / 4)
     options = fsspec.config.conf.get("s3", {}).get("config_kwargs", {}) | {
         "connect_timeout": silence,
