@@ -21,6 +21,7 @@ SAVING = {"checkpoint.enable": True, "checkpoint.interval": 2, "checkpoint.lease
 PIPELINE = {"parallelism.pipeline_parallel_degree": 2}
 LARGE = {"model.dim": 512, "model.ffn_hidden_dim": 1024, "optimizer.lr": 1e-4}  # each rank's file has several parts
 SHARD = r"\.distcp"
+TIMEOUT, GRACE = 4, 30  # the docs say that all ranks end within 30 s after the timeout
 
 
 def be_a_node(disks, port, endpoints, prepare):
@@ -44,6 +45,8 @@ class Cluster:
         self.jobs, self.bucket, self.links, self.folder = jobs, bucket, links, bucket / "run"
         (bucket / "tokens.npy").write_bytes(jobs.tokens.read_bytes())
         self.started, self.disks = [], None
+        # On a busy machine, the many reads of a batch could exceed so short a timeout without any injected failure.
+        self.impatient = {"comm.storage_timeout_seconds": TIMEOUT, "training.dataset_path": jobs.tokens}
 
     def start(self, changes=None, nodes=2, prepare=None):
         self.disks = self.jobs.new_folder("disks")
@@ -152,10 +155,6 @@ def test_stalls_are_retried(cluster, unbroken):
     cluster.assert_metrics_match(unbroken)
 
 
-# From the first of a request's attempts to the exit of all ranks, beyond the timeout. The docs allow 30 s.
-TIMEOUT, GRACE = 4, 30
-
-
 @pytest.mark.parametrize(
     ("mode", "node", "fault", "method", "pattern"),
     [
@@ -170,7 +169,7 @@ def test_a_lasting_failure_in_a_save_ends_all_ranks(cluster, mode, node, fault, 
     rule = cluster.links[node].inject(fault, method, pattern, times=math.inf)
     # The job must not need another save, or its last step, to notice.
     endless = {"training.steps": 10**6, "checkpoint.interval": 4, "checkpoint.enable_first_step_checkpoint": True}
-    job = cluster.start({"checkpoint.async_mode": mode, "comm.storage_timeout_seconds": TIMEOUT, **endless})
+    job = cluster.start({"checkpoint.async_mode": mode, **cluster.impatient, **endless})
     wait_until(lambda: rule.fired, job)
     saved = cluster.objects(1)
     job.wait(TIMEOUT + GRACE)
@@ -183,7 +182,7 @@ def test_a_lasting_failure_in_a_save_ends_all_ranks(cluster, mode, node, fault, 
 @full
 @pytest.mark.parametrize("mode", ["disabled", "async"])
 def test_a_total_outage_ends_all_ranks_and_the_run_resumes_after_it(cluster, unbroken, mode):
-    changes = {"checkpoint.async_mode": mode, "comm.storage_timeout_seconds": TIMEOUT}
+    changes = {"checkpoint.async_mode": mode, **cluster.impatient}
     trigger = cluster.links[0].inject("stall", "PUT", f"step-4/.*{SHARD}")
     job = cluster.start(changes)
     wait_until(lambda: trigger.fired, job)
@@ -191,7 +190,7 @@ def test_a_total_outage_ends_all_ranks_and_the_run_resumes_after_it(cluster, unb
         link.inject("stall", times=math.inf)
     assert set(job.wait(TIMEOUT + GRACE).statuses) == {1} and "Traceback" not in job.output, job.output
     cluster.repair()
-    assert first_step(cluster.run()) == 3
+    assert first_step(cluster.run(changes | {"comm.storage_timeout_seconds": None})) == 3
     cluster.assert_metrics_match(unbroken)
 
 
@@ -209,10 +208,11 @@ def test_a_total_outage_ends_all_ranks_and_the_run_resumes_after_it(cluster, unb
     ],
 )
 def test_an_outage_at_a_resume_is_not_taken_for_a_corrupt_checkpoint(cluster, node, fault, pattern):
-    cluster.run({"checkpoint.interval": 4})
+    data = {"training.dataset_path": cluster.bucket / pattern} if pattern == "tokens.npy" else {}
+    cluster.run(cluster.impatient | data | {"checkpoint.interval": 4, "comm.storage_timeout_seconds": None})
     saved = cluster.objects(4, 8)
     rule = cluster.links[node].inject(fault, "GET|HEAD", pattern, times=math.inf)
-    job = cluster.start({"comm.storage_timeout_seconds": TIMEOUT, "training.steps": 10})
+    job = cluster.start(cluster.impatient | data | {"training.steps": 10})
     wait_until(lambda: rule.fired, job)
     assert set(job.wait(TIMEOUT + GRACE).statuses) <= {1, 2} and "Traceback" not in job.output, job.output
     assert cluster.objects(4, 8) == saved and not (cluster.folder / "set-aside").exists()
