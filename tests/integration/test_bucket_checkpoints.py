@@ -67,6 +67,8 @@ def test_commands_give_the_same_results_for_a_url_as_for_a_local_copy(jobs, buck
 
     from_bucket = list(results(bucket / "step-3", tmp_path / "a"))
     assert from_bucket == list(results(local, tmp_path / "b")) and '"skipped_listed": true' in from_bucket[2]
+    refused = jobs.command("export", local, bucket / "exported")
+    assert refused.returncode == 2 and "Export to a local folder" in refused.stderr
 
 
 def use_own_endpoint(endpoints):
@@ -85,7 +87,6 @@ def test_a_ranks_requests_grow_with_neither_the_ranks_nor_the_tensors(jobs, buck
             prepare = partial(use_own_endpoint, [proxy.endpoint for proxy in proxies])
             assert "Resumed from" in jobs.run(run, ranks, prepare=prepare, legs=({}, {})).output
         counts = [len(proxy.requests) for proxy in proxies]
-        print(ranks, counts)
         return counts[0], max(counts[1:])
 
     for on_two, on_four in zip(most_requests(2), most_requests(4), strict=True):

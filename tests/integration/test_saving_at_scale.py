@@ -62,7 +62,7 @@ def keep_a_journal(folder):
     watch(Saver, "save", saving)
     watch(Path, "open", opening)
     watch(hf_export, "save_file", lambda tensors, path, **options: ("write", path.name))
-    watch(pickle, "load", lambda file: ("unpickle", "DCP metadata"))
+    watch(pickle, "load", lambda file: ("unpickle", Path(file.name).name))
     watch(writer, "assign_writers", lambda held, balance: ("plan", len(held)))
     watch(writer, "pickled_items", lambda items: ("pickle", len(items)))
     for name in ("all_gather_object", "gather_object", "scatter_object_list", "broadcast_object_list"):
@@ -137,7 +137,7 @@ def test_ranks_share_the_export_which_equals_the_commands(saved, tmp_path, monke
     assert len(shards) > 3
     for rank in (0, 1):
         written, read = ([name for name in events(rank, kind, 4) if name in shards] for kind in ("write", "read"))
-        assert written == read == shards[rank::2] and events(rank, "unpickle", 4) == ["DCP metadata"]
+        assert written == read == shards[rank::2] and events(rank, "unpickle", 4) == [".metadata"]
 
 
 def test_a_resume_unpickles_once_and_each_rank_checks_the_file_that_it_wrote(jobs, saved, tmp_path):
@@ -145,7 +145,7 @@ def test_a_resume_unpickles_once_and_each_rank_checks_the_file_that_it_wrote(job
     job, events = run(jobs, {"job.dump_folder": dump, "checkpoint.load_step": 3, "checkpoint.load_only": True})
     torch.testing.assert_close(job.whole("weights"), saved[0].whole("weights"), rtol=0, atol=0)
     for rank in (0, 1):
-        assert events(rank, "unpickle", 0) == ["DCP metadata"]
+        assert events(rank, "unpickle", 0) == [".metadata"]
         assert next(name for name in events(rank, "read", 0) if name.endswith(".distcp")) == tensor_file_name(rank)
 
 
@@ -154,7 +154,7 @@ def test_a_start_from_another_programs_folder_unpickles_once(jobs, saved, tmp_pa
     dcp.save(saved[0].whole("weights"), checkpoint_id=tmp_path, no_dist=True)
     settings = {"checkpoint.initial_load_path": tmp_path, "checkpoint.enable": False, "training.steps": 1}
     _, events = run(jobs, settings | {"checkpoint.async_mode": None, "checkpoint.interval": None}, ranks=1)
-    assert events(0, "unpickle", 0) == ["DCP metadata"]
+    assert events(0, "unpickle", 0) == [".metadata"]
 
 
 def test_tensors_that_change_in_any_way_get_a_new_plan(tmp_path):

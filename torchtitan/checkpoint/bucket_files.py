@@ -6,7 +6,7 @@ import functools
 import io
 import os
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
@@ -41,7 +41,9 @@ class BucketFiles(CheckpointFiles):
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self.path / name))
         return self._sizes[name]
 
-    def open(self, name: str, ranges: Iterable[range]) -> BinaryIO:
+    def open(self, name: str, ranges: Sequence[range] = ()) -> BinaryIO:
+        if not ranges:
+            return io.BytesIO(self.read(name))
         return cast(BinaryIO, _RangeReader(self.path / name, coalesce(ranges)))
 
     def read(self, name: str) -> bytes:

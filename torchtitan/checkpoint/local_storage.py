@@ -13,7 +13,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -48,7 +48,7 @@ class LocalFiles(CheckpointFiles):
     def size(self, name: str) -> int:
         return (self.path / name).stat().st_size
 
-    def open(self, name: str, ranges: Iterable[range] = ()) -> BinaryIO:
+    def open(self, name: str, ranges: Sequence[range] = ()) -> BinaryIO:
         return (self.path / name).open("rb")
 
     def read(self, name: str) -> bytes:

@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import io
 import json
 import warnings
 from collections import defaultdict
@@ -69,14 +68,14 @@ class CheckpointReader:
 
     def __init__(self, folder: Location) -> None:
         self.folder = folder
-        checkpoint = open_checkpoint(folder)
-        with explaining_read_errors(folder / DCP_METADATA_FILE):  # so that an I/O error is not taken for corruption
-            pickled_metadata = checkpoint.read(DCP_METADATA_FILE)
-        try:
-            self._reader = _StorageReader(checkpoint, pickled_metadata)
-            entries = self._reader.metadata.state_dict_metadata
-        except Exception as error:  # unpickling can raise anything
-            raise UserError(f"{folder} is not a readable DCP checkpoint: {error}") from None
+        with explaining_read_errors(folder / DCP_METADATA_FILE):
+            try:
+                self._reader = _StorageReader(open_checkpoint(folder))
+                entries = self._reader.metadata.state_dict_metadata
+            except (OSError, JobError):
+                raise  # an I/O error is no sign of corruption
+            except Exception as error:  # unpickling can raise anything
+                raise UserError(f"{folder} is not a readable DCP checkpoint: {error}") from None
         self.entries = {name: entry for name, entry in entries.items() if isinstance(entry, TensorStorageMetadata)}
 
     def keys_under(self, prefix: str) -> set[str]:
@@ -112,10 +111,10 @@ class CheckpointReader:
 class _StorageReader(dcp.FileSystemReader):
     """DCP's reader, but it opens files through our storage interface, and unpickles `.metadata` only once."""
 
-    def __init__(self, checkpoint: CheckpointFiles, pickled_metadata: bytes) -> None:
+    def __init__(self, checkpoint: CheckpointFiles) -> None:
         super().__init__(str(checkpoint.path))
         self.checkpoint = checkpoint
-        self.fs = _FileSystemAdapter(lambda name: io.BytesIO(pickled_metadata))
+        self.fs = _FileSystemAdapter(checkpoint.open)
         gc_was_enabled = gc.isenabled()
         gc.disable()  # it would scan millions of new objects again and again, and find no garbage
         try:
@@ -123,7 +122,6 @@ class _StorageReader(dcp.FileSystemReader):
         finally:
             if gc_was_enabled:
                 gc.enable()
-            self.fs = FileSystem()  # frees the pickle
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         return self.metadata

@@ -13,7 +13,7 @@ import json
 import re
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -75,8 +75,8 @@ class CheckpointFiles(ABC):
     def size(self, name: str) -> int: ...
 
     @abstractmethod
-    def open(self, name: str, ranges: Iterable[range]) -> BinaryIO:
-        """A seekable stream. `ranges` are the only bytes that will be read, one range after another in file order."""
+    def open(self, name: str, ranges: Sequence[range] = ()) -> BinaryIO:
+        """A seekable stream. If `ranges` are given, only those bytes will be read, one range after another."""
 
     @abstractmethod
     def read(self, name: str) -> bytes: ...

@@ -7,16 +7,20 @@ import shutil
 from dataclasses import replace
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.manifests import write_manifest
+from tests.support.scenarios import full
 from torchtitan.checkpoint import bucket_files
 from torchtitan.checkpoint.bucket_storage import find_attempt
 from torchtitan.checkpoint.manifest import CorruptCheckpoint, Manifest, write_with_checksum
 from torchtitan.checkpoint.saver import prune
 from torchtitan.checkpoint.start import choose_start
+from torchtitan.checkpoint.state import CheckpointReader
 from torchtitan.checkpoint.storage import Branch, open_checkpoint, open_storage
+from torchtitan.checkpoint.writer import Snapshot, Writer
 from torchtitan.config.manager import load_config
 from torchtitan.distributed.host import HostGroup
 from torchtitan.errors import JobError, UserError
@@ -203,13 +207,13 @@ def test_the_next_job_finishes_an_interrupted_deletion_and_archive(storage, prox
 
 
 @in_bucket
-@pytest.mark.parametrize("pattern", ["prefix=run/step-12/", "step-12/.*manifest", "step-12/.*base/config"])
+@pytest.mark.parametrize("pattern", ["step-12/.*base/config", *full("prefix=run/step-12/", "step-12/.*manifest")])
 def test_an_outage_is_not_taken_for_a_corrupt_or_absent_checkpoint(storage, proxy, pattern):
-    set_timeout(1)
-    proxy.inject("error", "", pattern, times=math.inf)
+    set_timeout(3)
+    outage = proxy.inject("error", "", pattern, times=math.inf)
     with pytest.raises((JobError, OSError), match="kept failing") as raised:
         start_of(storage)
-    assert not isinstance(raised.value, (CorruptCheckpoint, FileNotFoundError))
+    assert outage.fired and not isinstance(raised.value, (CorruptCheckpoint, FileNotFoundError))
 
 
 @in_bucket
@@ -232,6 +236,19 @@ def test_a_downloaded_step_folder_loads_its_live_attempt(storage, save, tmp_path
     assert (start.path / "base/config.json").read_bytes() == b"new"
     with pytest.raises(UserError, match="is a copy from a bucket"):  # and not a start from random weights
         start_of(open_storage(tmp_path))
+
+
+def test_tensors_load_from_a_file_that_is_larger_than_the_read_buffer(bucket, proxy, monkeypatch):
+    monkeypatch.setattr(bucket_files, "_READ_BYTES", 20_000)
+    tensors = {str(index): torch.arange(size) + index for index, size in enumerate([500] * 6 + [9000, 1])}
+    Writer(HostGroup.single_process()).write(Snapshot.of({(name,): each for name, each in tensors.items()}), bucket)
+    reader, template = CheckpointReader(bucket), {name: torch.zeros_like(tensors[name]) for name in reversed(tensors)}
+    proxy.requests.clear()
+    torch.testing.assert_close(reader.read(template), tensors, rtol=0, atol=0)
+    assert len(proxy.requests) == 4, "three small tensors twice, the large one, and the last"
+    proxy.inject("denied", "GET", "distcp")
+    with pytest.raises(JobError, match=r"Reading s3://.* failed: .*AccessDenied"):
+        reader.read(template)
 
 
 @given(st.lists(st.tuples(st.integers(0, 3 << 20), st.integers(1, 80 << 20), st.integers(1, 2))))
