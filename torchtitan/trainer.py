@@ -172,12 +172,13 @@ class Trainer:
         is_in_skip_steps = any(step in steps for steps in self._skipped_ranges)
         outcome, metrics = self._skip_batch() if is_in_skip_steps else self._train_on(batch, step)
         loss, ranks_asking_to_stop, ranks_asking_to_save, *_ = outcome.sums
+        tokens_seen = self.state.ntokens_seen + self.world.layout.tokens_per_step
         record = StepRecord(
             step=step,
             loss=loss,
             grad_norm=outcome.grad_norm,
             lr=self.optimizers.lr,
-            tokens_seen=self.state.ntokens_seen + self.world.layout.tokens_per_step,
+            tokens_seen=tokens_seen,
             clipped=outcome.clipped,
             replayed=outcome.replayed,
             skipped=outcome.skipped,
@@ -187,6 +188,8 @@ class Trainer:
             metrics=metrics,
             skipped_spike=outcome.is_spike,
             skipped_listed=is_in_skip_steps,
+            global_batch_size=self.world.layout.global_batch_size,
+            flops_seen=float(tokens_seen * self.reporter.flops_per_token),
         )
         self.schedulers.step()
         self.state.count(record)

@@ -6,7 +6,8 @@ from typing import Any
 
 COUNTED_FIELDS = ("clipped", "replayed", "skipped", "skipped_spike", "skipped_listed")
 # The keys of a step's line in metrics.jsonl.
-STEP_FIELDS = ("step", "loss", "grad_norm", "lr", "tokens_seen", *COUNTED_FIELDS, "partial")
+_SIZE_FIELDS = ("tokens_seen", "flops_seen", "global_batch_size")
+STEP_FIELDS = ("step", "loss", "grad_norm", "lr", *_SIZE_FIELDS, *COUNTED_FIELDS, "partial")
 PERFORMANCE_FIELDS = ("tokens_per_second", "peak_memory_gib", "mfu")
 # A callback or a loss term cannot use these names for its own metrics.
 BUILT_IN_FIELDS = (*STEP_FIELDS, *PERFORMANCE_FIELDS, "validation_loss")
@@ -44,6 +45,8 @@ class StepRecord:
     metrics: dict[str, float] = field(default_factory=dict)  # auxiliary loss terms, and the metrics of callbacks
     skipped_spike: bool = False  # the gradient norm exceeded the threshold of training.spike_sigma
     skipped_listed: bool = False  # in training.skip_steps; the batch was not run, so loss and grad_norm are NaN
+    global_batch_size: int = 0  # the sequences of this step
+    flops_seen: float = 0.0  # the model FLOPs of `tokens_seen`, counted as for MFU
 
 
 @dataclass(frozen=True)
