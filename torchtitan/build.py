@@ -7,6 +7,7 @@ reuse.
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -54,9 +55,9 @@ from torchtitan.parallel.float8 import apply_float8
 from torchtitan.parallel.fsdp import apply_fsdp
 from torchtitan.parallel.pipeline import PipelineExecutor, split_into_parts
 from torchtitan.parallel.tensor import apply_tensor_parallel
-from torchtitan.plan import Plan
+from torchtitan.plan import Plan, batch_problems
 from torchtitan.run import Inputs, Run
-from torchtitan.summary import log_start
+from torchtitan.summary import log_batch_change, log_start
 from torchtitan.trainer import Trainer
 from torchtitan.utils.log import logger
 from torchtitan.utils.plugins import import_custom
@@ -97,7 +98,8 @@ def build_trainer(config: Config) -> Iterator[Trainer]:
         materialize(parts, config, device, seed=None if start.path else config.debug.seed)
         executor = build_executor(config, plan, parts, world)
         optimizers = enter(closing(OptimizerContainer(parts, plan.groups, config.training, plan.clipping, world)))
-        schedulers = SchedulerContainer(optimizers.optimizers, build_schedule(config))
+        tokens_after = run.batch_sizes(plan.layout).tokens_after
+        schedulers = SchedulerContainer(optimizers.optimizers, build_schedule(config, tokens_after))
 
         # Load the checkpoint. Beside the weights, it has one top-level key for each of these states.
         train_state = TrainState()
@@ -110,12 +112,14 @@ def build_trainer(config: Config) -> Iterator[Trainer]:
             "train_state": train_state,
         }
         weights = ModelState(parts)
-        restore = _restore_function(weights, model, states, optimizers, missing)
+        after_load = partial(_follow_batch_sizes, config, loader, schedulers, train_state)
+        restore = _restore_function(weights, model, states, optimizers, missing, after_load)
         checkpoint = restore(start)
 
         callbacks = CallbackManager(config)
         saved_states: dict[str, HasState] = {**states, CALLBACKS_ENTRY: callbacks}
-        flops_per_token = run.shape.flops_per_token(model.parameter_count(), plan.layout.seq_len)
+        flops_per_token = cache(partial(run.shape.flops_per_token, model.parameter_count()))
+        reporter = Reporter(config, world, tokens_after(config.training.steps), flops_per_token(plan.layout.seq_len))
         trainer = Trainer(
             config=config.training,
             seed=config.debug.seed,
@@ -128,9 +132,10 @@ def build_trainer(config: Config) -> Iterator[Trainer]:
             saver=enter(Saver(config, identity, inputs.tokenizer, storage, weights, saved_states, world, model_files)),
             restore=restore,
             outputs=Outputs(config, start, storage, world),
-            reporter=enter(closing(Reporter(config, world, train_state.step, flops_per_token))),
+            reporter=enter(closing(reporter)),
             callbacks=callbacks,
             validator=build_validator(config, inputs, data, executor),
+            flops_per_token=flops_per_token,
             profile_step=enter(profiling(config.profiling, config.job.folder, world, train_state.step)),
             stop_request=enter(handle_stop_signals()),
         )
@@ -165,6 +170,7 @@ def _restore_function(
     states: dict[str, Stateful],
     optimizers: OptimizerContainer,
     missing: MissingWeights,
+    after_load: Callable[[Start], None],
 ) -> Callable[[Start], CheckpointReader | None]:
     """Returns a function that loads a `Start` into the trainer's state: at startup, and at each rollback."""
     sizes = model.saved_sizes()
@@ -175,9 +181,23 @@ def _restore_function(
         if start.rolls_back:
             for owner, state in initial:
                 owner.load_state_dict(_copy_state(state))
-        return restore_on_all_ranks(start, weights, sizes, states, optimizers.world.host, missing)
+        reader = restore_on_all_ranks(start, weights, sizes, states, optimizers.world.host, missing)
+        after_load(start)
+        return reader
 
     return restore
+
+
+def _follow_batch_sizes(
+    config: Config, loader: Loader, schedulers: SchedulerContainer, state: TrainState, start: Start
+) -> None:
+    """Fits the learning rates to the batch sizes that follow from the loaded data position."""
+    sizes = loader.batch_sizes
+    # A rollback may return to a batch size that the run had left behind when this job started.
+    refuse(batch_problems(config.training, loader.layout, sizes.sizes_after(state.step)))
+    # The two counts differ if checkpoint.exclude_from_loading has ever reset one of them.
+    schedulers.set_schedule(build_schedule(config, sizes.tokens_since(state.step - schedulers.steps_done)))
+    log_batch_change(config, start, loader, schedulers)
 
 
 def _copy_state(state: dict[str, Any]) -> dict[str, Any]:
@@ -256,7 +276,17 @@ def build_executor(config: Config, plan: Plan, parts: list[Decoder], world: Worl
 def build_loader(config: Config, inputs: Inputs, data: Data, world: World) -> Loader:
     training, boundaries = config.training, _boundaries(config, inputs)
     weights = [source.weight for source in training.sources] or [1]
-    return Loader(data.sources, weights, world.layout, world.data_rank, world.device, training.dataloader, boundaries)
+    return Loader(
+        data.sources,
+        weights,
+        world.layout,
+        world.data_rank,
+        world.device,
+        training.dataloader,
+        boundaries,
+        training.batch_schedule,
+        world.host,
+    )
 
 
 def build_validator(config: Config, inputs: Inputs, data: Data, executor: Executor) -> Validator | None:

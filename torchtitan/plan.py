@@ -1,14 +1,14 @@
 """The plan of a run: its layout, pipeline stages and clipping, checked against the model's sizes. Imports no torch."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from torchtitan.config.checks import unregistered_names
 from torchtitan.config.layout import Layout, resolve_layout
-from torchtitan.config.schema import Config, ParallelismConfig
+from torchtitan.config.schema import Config, ParallelismConfig, TrainingConfig
 from torchtitan.errors import nearest_multiples, nearest_values, refuse
 from torchtitan.models.registry import export_problems
 from torchtitan.models.shape import Shape
@@ -29,6 +29,11 @@ class Plan:
     config: Config
     layout: Layout
     stages: Stages
+    batch_sizes: Sequence[int]  # the global batch sizes that the run has yet to use
+
+    def with_batch_size(self, global_batch_size: int) -> "Plan":
+        """The plan of the steps to which a batch schedule gives this size."""
+        return replace(self, layout=replace(self.layout, global_batch_size=global_batch_size))
 
     @cached_property
     def groups(self) -> "ParamGroups":
@@ -43,14 +48,22 @@ class Plan:
         return decide_clipping(self.groups, self.config.training, self.layout)
 
 
-def make_plan(config: Config, shape: Shape, world_size: int, device_type: str = "cuda") -> Plan:
-    """If the layout does not fit the model or the batch, raises one error that lists all the problems."""
+def make_plan(
+    config: Config, shape: Shape, world_size: int, device_type: str = "cuda", batch_sizes: Sequence[int] = ()
+) -> Plan:
+    """If the layout does not fit the model or the batch, raises one error that lists all the problems.
+
+    `batch_sizes` are those that a resumed run has yet to use. By default, they are all that the config gives.
+    """
     layout = replace(resolve_layout(config, world_size), has_experts=shape.experts_in_a_layer > 0)
-    refuse([*unregistered_names(config), *_size_problems(config, shape, layout)])
+    scheduled_sizes = [entry.global_batch_size for entry in config.training.batch_schedule]
+    batch_sizes = batch_sizes or scheduled_sizes or [layout.global_batch_size]
+    problems = [*_size_problems(config, shape, layout), *batch_problems(config.training, layout, batch_sizes)]
+    refuse([*unregistered_names(config), *problems])
     if config.checkpoint.last_save_in_hf:
         name = config.model.name
         refuse(f"checkpoint.last_save_in_hf cannot export {name}: {why}" for why in export_problems(name, shape))
-    return Plan(config, layout, plan_stages(config, layout, shape, device_type))
+    return Plan(config, layout, plan_stages(config, layout, shape, device_type), batch_sizes)
 
 
 def gpu_problems(config: Config, shape: Shape, layout: Layout, *, has_conversations: bool = False) -> Iterator[str]:
@@ -91,7 +104,6 @@ def _size_problems(config: Config, shape: Shape, layout: Layout) -> Iterator[str
     yield from _sequence_problems(config.parallelism, layout, "training.seq_len", layout.seq_len)
     if config.validation.enable and config.validation.seq_len:
         yield from _sequence_problems(config.parallelism, layout, "validation.seq_len", config.validation.seq_len)
-    yield from _batch_problems(layout)
     yield from _expert_problems(layout, shape.experts_in_a_layer)
     for name in ("vocab_size", "ffn_hidden_dim"):
         size = getattr(shape, name)
@@ -127,17 +139,21 @@ def _sequence_problems(parallelism: ParallelismConfig, layout: Layout, key: str,
         )
 
 
-def _batch_problems(layout: Layout) -> Iterator[str]:
-    local_size, global_size, data_ranks = layout.local_batch_size, layout.global_batch_size, layout.data
-    if global_size % (local_size * data_ranks):
+def batch_problems(training: TrainingConfig, layout: Layout, batch_sizes: Sequence[int]) -> Iterator[str]:
+    """Only the number of accumulation steps varies, so each global batch must consist of whole local batches."""
+    local_size, data_ranks = layout.local_batch_size, layout.data
+    key = "training.batch_schedule: global_batch_size" if training.batch_schedule else "training.global_batch_size"
+    common = math.gcd(*batch_sizes)
+    if misfits := [size for size in batch_sizes if size % (local_size * data_ranks)]:
         other_fix = ""
-        if global_size % data_ranks == 0:
-            smaller = max(size for size in range(1, local_size) if global_size % (size * data_ranks) == 0)
+        if common % data_ranks == 0:
+            smaller = max(size for size in range(1, local_size) if common % (size * data_ranks) == 0)
             other_fix = f" To keep it, set training.local_batch_size = {smaller}."
-        yield (
-            f"training.global_batch_size = {global_size} is not a multiple of local_batch_size {local_size} × "
-            f"{data_ranks} data-parallel ranks. {nearest_multiples(global_size, local_size * data_ranks)}{other_fix}"
-        )
+        for size in misfits:
+            yield (
+                f"{key} = {size} is not a multiple of local_batch_size {local_size} × {data_ranks} data-parallel "
+                f"ranks. {nearest_multiples(size, local_size * data_ranks)}{other_fix}"
+            )
     if local_size % layout.microbatch_size:
         yield (
             f"parallelism.pipeline_parallel_microbatch_size = {layout.microbatch_size} does not divide "

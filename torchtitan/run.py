@@ -4,7 +4,6 @@ Every command starts from a `Run`, so none can disagree with training about any 
 """
 
 import copy
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -13,8 +12,9 @@ from functools import cached_property
 from torchtitan.checkpoint.assets import chat_template_for, model_with_saved_assets, tokenizer_for
 from torchtitan.checkpoint.manifest import Manifest, RunIdentity
 from torchtitan.checkpoint.start import Start, preview_start
-from torchtitan.config.layout import Layout
+from torchtitan.config.layout import Layout, resolve_layout
 from torchtitan.config.schema import Config
+from torchtitan.data.batch_schedule import BatchSizes
 from torchtitan.data.catalog import Dataset, find_dataset
 from torchtitan.data.chat.template import ChatTemplate
 from torchtitan.data.earlier_rules import names_same_data, rules_of_sources
@@ -196,9 +196,30 @@ class Run:
             )
         return tokenizer
 
+    @cached_property
+    def _history(self) -> MixHistory:
+        return MixHistory.from_json(self.start.manifest.run.history if self.start.step and self.start.manifest else [])
+
+    def batch_sizes(self, layout: Layout) -> BatchSizes:
+        """Of every step: those up to the checkpoint as they were, and later ones as configured."""
+        return BatchSizes.of(self.config.training.batch_schedule, layout, self._history, self.start.step)
+
+    def steps_by_batch_size(self, layout: Layout) -> dict[int, int]:
+        """How many steps remain at each batch size. A finished run has 0 at its next. The length must be in steps."""
+        sizes = self.batch_sizes(layout)
+        counts = {sizes.at(self.start.step + 1): 0}
+        for steps, segment in sizes.split(range(self.start.step + 1, self.config.training.steps + 1)):
+            counts[segment.global_batch_size] = counts.get(segment.global_batch_size, 0) + len(steps)
+        return counts
+
+    def layout_plan(self, world_size: int, device_type: str = "cuda") -> Plan:
+        """`plan` without the checks for GPU kernels. Batch sizes that the run has left behind need not fit."""
+        remaining = self.batch_sizes(resolve_layout(self.config, world_size)).sizes_after(self.start.step)
+        return make_plan(self.config, self.shape, world_size, device_type, remaining)
+
     def plan(self, world_size: int, device_type: str, *, has_conversations: bool = False) -> Plan:
         """How `world_size` ranks divide the work. Refuses sizes that the layout or the GPU kernels cannot handle."""
-        plan = make_plan(self.config, self.shape, world_size, device_type)
+        plan = self.layout_plan(world_size, device_type)
         if device_type == "cuda":
             refuse(gpu_problems(self.config, self.shape, plan.layout, has_conversations=has_conversations))
         return plan
@@ -233,11 +254,9 @@ class Run:
             return self
 
         # Count the tokens up to the checkpoint from its history, because the batch size may have changed since.
-        steps_done, tokens_done = self.start.step, 0
-        if self.start.manifest:
-            history = MixHistory.from_json(self.start.manifest.run.history)
-            tokens_done = history.consumed_tokens(steps_done, counted_source)
-        steps = max(1, steps_done + math.ceil((total_tokens - tokens_done) / layout.tokens_per_step))
+        steps_done, sizes = self.start.step, self.batch_sizes(layout)
+        tokens_done = self._history.consumed_tokens(steps_done, counted_source)
+        steps = max(1, sizes.step_reaching(sizes.tokens_after(steps_done) + total_tokens - tokens_done))
         progress = f", with {tokens_done:,} tokens consumed by step {steps_done:,}" if steps_done else ""
         logger.info(f"Length: {setting} ends at step {steps:,}{progress}")
         run = copy.copy(self)

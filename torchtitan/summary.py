@@ -4,23 +4,30 @@ import itertools
 import shlex
 import shutil
 import sys
+from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from torchtitan.checkpoint.rollbacks import Rollback
+from torchtitan.checkpoint.start import Start
 from torchtitan.config.checks import idle_options
+from torchtitan.config.layout import Layout
 from torchtitan.config.parsing import step_range
 from torchtitan.config.render import to_toml
-from torchtitan.config.schema import Config, TrainingConfig
+from torchtitan.config.schema import BatchScheduleEntry, Config, LRSchedulerConfig, TrainingConfig
+from torchtitan.data.batch_schedule import BatchSizes
+from torchtitan.data.loader import Loader
+from torchtitan.data.mix_history import MixHistory
 from torchtitan.distributed.device import device_name
 from torchtitan.hf.base_model import stop_ids
 from torchtitan.models.decoder import Decoder
 from torchtitan.models.generation import Sampling, generate
 from torchtitan.models.registry import export_problems, is_registered
-from torchtitan.optim.schedule import schedule_notices
+from torchtitan.optim.schedule import SCHEDULES, SchedulerContainer, build_schedule, schedule_notices
 from torchtitan.optim.spikes import MIN_SAFE_SIGMA, WARMUP
 from torchtitan.plan import Plan
 from torchtitan.run import Run
@@ -40,9 +47,7 @@ def log_start(run: Run, plan: Plan, device: torch.device, model: Decoder) -> Non
         f"Job: {config.job.description}",
         f"Model: {config.model.name} {config.model.flavor}, {shape.describe(model.parameter_count())}",
         f"Layout: {layout.describe()}{pipeline} on {device_name(device)}; {dtype} compute, {training.dtype} weights",
-        f"Batch: {layout.local_batch_size} sequences × {layout.data} data-parallel × {layout.accumulation_steps} "
-        f"accumulated = {layout.global_batch_size} × {layout.seq_len} = {layout.tokens_per_step:,} tokens a "
-        f"step, for {training.steps:,} steps",
+        *_batch_lines(run, layout),
         f"Tokenizer: {tokenizer}",
         f"Outputs: {config.job.dump_folder}{'' if config.checkpoint.enable else ', without checkpoints'}",
     ]
@@ -55,7 +60,8 @@ def log_start(run: Run, plan: Plan, device: torch.device, model: Decoder) -> Non
         *plan.stages.notices(),
         *plan.groups.notices(),
         *plan.groups.frozen_notices(model),
-        *schedule_notices(config),
+        *schedule_notices(config, run.batch_sizes(layout).tokens_after),
+        *_batch_schedule_notices(run, plan),
         *_skipping_notices(training),
         *_rollback_lines(run.start.rollbacks),
         *idle_options(config, layout, device.type),
@@ -63,6 +69,86 @@ def log_start(run: Run, plan: Plan, device: torch.device, model: Decoder) -> Non
         logger.warning(notice)
     if config.job.print_config:
         logger.info(f"Configuration:\n{to_toml(config)}")
+
+
+def _batch_lines(run: Run, layout: Layout) -> Iterator[str]:
+    def describe(batch_size: int) -> str:
+        sized = replace(layout, global_batch_size=batch_size)
+        return (
+            f"Batch: {sized.local_batch_size} sequences × {sized.data} data-parallel × {sized.accumulation_steps} "
+            f"accumulated = {batch_size} × {sized.seq_len} = {sized.tokens_per_step:,} tokens a step"
+        )
+
+    training = run.config.training
+    if not training.batch_schedule:
+        yield f"{describe(layout.global_batch_size)}, for {training.steps:,} steps"
+        return
+    sizes = run.batch_sizes(layout)
+    for steps, segment in sizes.split(range(run.start.step + 1, training.steps + 1)):
+        yield (
+            f"{describe(segment.global_batch_size)}, in steps {steps[0]:,}-{steps[-1]:,}, up to "
+            f"{sizes.tokens_after(steps[-1]):,} tokens"
+        )
+
+
+def _batch_schedule_notices(run: Run, plan: Plan) -> Iterator[str]:
+    training, layout = run.config.training, plan.layout
+    sizes, schedule = run.batch_sizes(layout), training.batch_schedule
+    remaining = sizes.split(range(run.start.step + 1, training.steps + 1))
+    if not (schedule and remaining):
+        return
+    # Each remaining segment comes from the last entry at or before its first token.
+    starts = [entry.tokens for entry in schedule]
+    used = {bisect_right(starts, segment.tokens_before) - 1 for _, segment in remaining}
+    if unused := [f"{starts[index]:,}" for index in range(min(used), len(starts)) if index not in used]:
+        yield (
+            f"No effect, as no step of this run of {sizes.tokens_after(training.steps):,} tokens starts within them: "
+            f"the entries of training.batch_schedule at {' and '.join(unused)} tokens."
+        )
+    size_without_accumulation = layout.local_batch_size * layout.data
+    accumulating = [steps for steps, segment in remaining if segment.global_batch_size > size_without_accumulation]
+    if plan.clipping.frees_without_accumulation and accumulating and accumulating[0] != remaining[0][0]:
+        yield (
+            f"The run will need more memory from step {accumulating[0].start:,}, where training.batch_schedule starts "
+            "to accumulate gradients, so that stepping in backward no longer frees them. `torchtitan estimate` "
+            "gives the peak."
+        )
+
+
+def log_batch_change(config: Config, start: Start, loader: Loader, schedulers: SchedulerContainer) -> None:
+    """Warns if the loaded run goes on with other batch sizes than it had planned, which can move its learning rate."""
+    manifest = start.manifest
+    if manifest is None or start.weights_only:
+        return
+    saved = manifest.config
+    schedule = config.training.batch_schedule
+    saved_schedule = [BatchScheduleEntry(**entry) for entry in saved["training"].get("batch_schedule", [])]
+    size_before, size_after = manifest.run.global_batch_size, loader.state.history.current.global_batch_size
+    if schedule == saved_schedule and (schedule or size_before == size_after):
+        return
+
+    rate_before = "that of the earlier schedule"
+    if saved["lr_scheduler"].get("name", "wsd") in SCHEDULES:  # this job may not import its plugin
+        saved_config = config.with_section("lr_scheduler", LRSchedulerConfig(**saved["lr_scheduler"])).with_values(
+            {"training.steps": saved["training"]["steps"], "training.batch_schedule": saved_schedule}
+        )
+        layout = replace(loader.layout, global_batch_size=size_before, seq_len=saved["training"]["seq_len"])
+        sizes = BatchSizes.of(saved_schedule, layout, MixHistory.from_json(manifest.run.history), manifest.step)
+        step = manifest.step if "lr_scheduler" in start.excluded else schedulers.steps_done
+        factor = build_schedule(saved_config, sizes.tokens_since(manifest.step - step))(max(1, step))
+        rate_before = f"{saved['optimizer']['lr'] * factor:.2e}"
+    rate_after = config.optimizer.lr * schedulers.schedule(schedulers.steps_done + 1)
+    advice = (
+        "training.max_tokens keeps the length of the decay when the batch sizes change"
+        if schedule
+        else "training.global_batch_size holds the batch fixed, and training.batch_schedule changes it with a decay "
+        "that follows tokens"
+    )
+    logger.warning(
+        f"Changed since the checkpoint: the global batch: {size_before} → {size_after} sequences, and the learning "
+        f"rate: {rate_before} → {rate_after:.2e}; the data resumes from the same sequence, but the loss curve will "
+        f"differ ({advice})."
+    )
 
 
 def _rollback_lines(rollbacks: list[Rollback]) -> Iterator[str]:

@@ -51,6 +51,7 @@ class Trainer:
     outputs: Outputs
     callbacks: CallbackManager
     validator: Validator | None
+    flops_per_token: Callable[[int], int]  # by the sequence length
     profile_step: Callable[[int], None]
     stop_request: StopRequest
 
@@ -172,13 +173,13 @@ class Trainer:
         is_in_skip_steps = any(step in steps for steps in self._skipped_ranges)
         outcome, metrics = self._skip_batch() if is_in_skip_steps else self._train_on(batch, step)
         loss, ranks_asking_to_stop, ranks_asking_to_save, *_ = outcome.sums
-        tokens_seen = self.state.ntokens_seen + self.world.layout.tokens_per_step
+        sizes = self.loader.batch_sizes
         record = StepRecord(
             step=step,
             loss=loss,
             grad_norm=outcome.grad_norm,
             lr=self.optimizers.lr,
-            tokens_seen=tokens_seen,
+            tokens_seen=self.state.ntokens_seen + sizes.at(step) * self.world.layout.seq_len,
             clipped=outcome.clipped,
             replayed=outcome.replayed,
             skipped=outcome.skipped,
@@ -188,8 +189,8 @@ class Trainer:
             metrics=metrics,
             skipped_spike=outcome.is_spike,
             skipped_listed=is_in_skip_steps,
-            global_batch_size=self.world.layout.global_batch_size,
-            flops_seen=float(tokens_seen * self.reporter.flops_per_token),
+            global_batch_size=sizes.at(step),
+            flops_seen=float(sizes.flops_after(step, self.flops_per_token)),
         )
         self.schedulers.step()
         self.state.count(record)
@@ -217,6 +218,7 @@ class Trainer:
             return torch.cat([torch.stack([self.loss_share, *flags]), self.executor.loss_terms.totals])
 
         spike_limit = self.optimizers.spike_limit.current()
+        self.optimizers.set_accumulation_steps(math.ceil(len(batch.inputs) / self.world.layout.local_batch_size))
         outcome = self.optimizers.step(forward_backward, self.callbacks.on_gradient)
         _loss, _stop, _save, *loss_terms = outcome.sums
         metrics = self.executor.end_step(loss_terms, applied=not outcome.skipped)

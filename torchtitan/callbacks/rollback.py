@@ -39,7 +39,6 @@ class RollbackCallback(Callback):
         if step != self.step + 1:  # the loaded checkpoint has no state of this callback, or the step count was reset
             self._forget_steps()
         self.step = step
-        self._tokens_before = trainer.state.ntokens_seen
 
     def after_step(self, trainer: "Trainer", record: StepRecord) -> None:
         if record.skipped_listed:
@@ -49,7 +48,9 @@ class RollbackCallback(Callback):
                 self.non_finite_onset = None
             return
         mix = sorted([source.identity, source.weight] for source in trainer.loader.state.history.current.sources)
-        data = [record.tokens_seen - self._tokens_before, mix]
+        # A scheduled change of the batch size keeps the baseline. Otherwise a divergence just before it would become
+        # the new baseline, and a fine ramp would never have one.
+        data = [trainer.world.layout.tokens_per_step, mix]
         if data != self.data:
             self.data, self.losses = data, LossHistory()
         self.losses.record(record.step, record.loss, self.options.margin)

@@ -136,11 +136,6 @@ def _allowed_changes(manifest: Manifest, config: Config, run: RunIdentity, *, we
         return
     if manifest.run.layout != run.layout:
         yield f"the layout: {manifest.run.layout} → {run.layout}; the state is resharded"
-    if manifest.run.global_batch_size != run.global_batch_size:
-        yield (
-            f"the global batch: {manifest.run.global_batch_size} → {run.global_batch_size} sequences; the data resumes "
-            "from the same sequence, but the loss curve will differ (training.global_batch_size holds it fixed)"
-        )
     for key, values in changed_keys(manifest.config, config).items():
         effects = [effect for prefix, effect in _LOGGED_CHANGES.items() if key.startswith(prefix)]
         is_plugin_key = key.partition(".")[0] not in Config.model_fields

@@ -56,7 +56,7 @@ class RunIdentity:
         return self.data["history"]
 
     def with_history(self, history: HistoryJson) -> "RunIdentity":
-        return replace(self, data=self.data | {"history": history})
+        return replace(self, data=self.data | {"history": history}, global_batch_size=history[-1]["global_batch_size"])
 
     @property
     def rollbacks(self) -> list[Rollback]:

@@ -7,7 +7,6 @@ from typing import Any
 
 from torchtitan.cli.arguments import Parser, number, read_config
 from torchtitan.config.layout import fewest_ranks, resolve_layout
-from torchtitan.plan import make_plan
 from torchtitan.run import Run
 from torchtitan.tools.estimate.job import Job
 from torchtitan.tools.estimate.memory import peak_memory
@@ -31,10 +30,14 @@ def main(arguments: Sequence[str]) -> int:
     config = read_config("estimate", flags)
     world_size = options.world_size or fewest_ranks(config)
     run = Run(config).with_length_in_steps(resolve_layout(config, world_size))
-    job = Job(run.config, run.shape, make_plan(run.config, run.shape, world_size, options.device), options.device)
+    plan = run.layout_plan(world_size, options.device)
+    steps_by_size = run.steps_by_batch_size(plan.layout)
+    job = Job(run.config, run.shape, plan.with_batch_size(max(steps_by_size)), options.device)
     hardware = Hardware(options.peak_tflops, options.mfu)
 
     figures = estimate(job, hardware)
+    if run.config.training.batch_schedule:
+        figures |= _batch_schedule(job, hardware, steps_by_size)
     if options.memory_gib:
         figures |= _ranking(job, hardware, options.memory_gib * GIB)
     if options.json:
@@ -74,6 +77,20 @@ def estimate(job: Job, hardware: Hardware) -> dict[str, Any]:
         "steps": job.config.training.steps,
         "run_hours": time.total * job.config.training.steps / 3600,
     }
+
+
+def _batch_schedule(job: Job, hardware: Hardware, steps_by_size: dict[int, int]) -> dict[str, Any]:
+    """The steps that remain at each batch size, and their duration. All other figures are for the largest size."""
+    parts = [
+        {
+            "global_batch_size": size,
+            "steps": steps,
+            "step_seconds": step_time(job.with_batch_size(size), hardware).total,
+        }
+        for size, steps in steps_by_size.items()
+    ]
+    hours = sum(part["steps"] * part["step_seconds"] for part in parts) / 3600
+    return {"batch_schedule": parts, "steps": sum(steps_by_size.values()), "run_hours": hours}
 
 
 def _why_saving_is_small(job: Job) -> str:
@@ -119,11 +136,16 @@ def _summary_lines(job: Job, hardware: Hardware, figures: dict[str, Any]) -> Ite
     saves = "saves" if job.config.optimizer.early_step_in_backward else "would save"
     seconds = figures["step_seconds_by_part"]
     replayed = figures["replayed_step_seconds"]
+    batches = [
+        f"{part['steps']:,} steps of {part['global_batch_size']:,} sequences at {part['step_seconds']:,.3g} s"
+        for part in figures.get("batch_schedule", [])
+    ]
     rows = {  # a row without text is left out
         "Model": f"{job.config.model.flavor}, {figures['parameters']:,} parameters",
         "Active": f"{figures['active_parameters']:,} parameters per token" if layout.has_experts else "",
         "Frozen": f"{frozen:,} parameters" if frozen else "",
         "Layout": f"{layout.describe()}; {layout.tokens_per_step:,} tokens per step",
+        "Batch schedule": f"{', '.join(batches)}; figures per step are for the largest" if batches else "",
         "Peak memory": f"{figures['peak_memory_gib']:,.2f} GiB of tensors per rank: {listed(figures['memory_gib'])}",
         "Offloaded": f"{figures['offloaded_gib']:,.2f} GiB on the host per rank" if figures["offloaded_gib"] else "",
         "Early step": f"stepping in backward {saves} {figures['early_step_saving_gib']:,.2f} GiB",

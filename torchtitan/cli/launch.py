@@ -10,7 +10,7 @@ from torchtitan.config.render import exit_on_help
 from torchtitan.distributed.launcher import launch
 from torchtitan.distributed.ranks import int_from_environment, logging_ranks
 from torchtitan.errors import UserError, refuse
-from torchtitan.plan import gpu_problems, make_plan
+from torchtitan.plan import gpu_problems
 from torchtitan.run import Run
 from torchtitan.utils.log import log_to_console
 
@@ -27,7 +27,7 @@ def main(arguments: Sequence[str]) -> int:
     log_to_console(shown=False)  # the ranks will log the same messages
     run = Run(config)
     _ = run.inputs  # refuses missing data before any rank starts
-    problems = list(gpu_problems(run.config, run.shape, make_plan(run.config, run.shape, world_size).layout))
+    problems = list(gpu_problems(run.config, run.shape, run.layout_plan(world_size).layout))
     if problems and _gpu_count():
         refuse(problems)
     return launch([sys.executable, "-m", "torchtitan.train", *arguments], world_size)

@@ -14,7 +14,7 @@ def main(arguments: Sequence[str]) -> int:
     config = read_config("prepare", arguments)
     log_to_console()
     started = time.perf_counter()
-    batch_size = config.training.global_batch_size
+    batch_size = config.training.final_batch_size
     if batch_size < 0 and config.validation.enable and config.validation.steps > 0:
         # The cache key of streamed validation data includes its length, which then depends on the number of ranks.
         world_size = int_from_environment("WORLD_SIZE", 0) or int_from_environment("NGPU", fewest_ranks(config))

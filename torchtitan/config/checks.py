@@ -1,5 +1,6 @@
 """Checks across keys: combinations that are refused, and keys that the user set but that have no effect."""
 
+import itertools
 import json
 import math
 import re
@@ -30,6 +31,7 @@ _PATH_KEY = re.compile(r".*[._](folder|path|file|file_prefix|csv|template)|exper
 def conflicts(config: Config) -> Iterator[str]:
     """Yields an error message for each problem that the schema cannot find in a single key."""
     yield from _data_conflicts(config)
+    yield from _batch_schedule_conflicts(config)
     yield from _checkpoint_conflicts(config)
     yield from _norm_conflicts(config)
     yield from _path_problems(config)
@@ -121,6 +123,19 @@ def _data_conflicts(config: Config) -> Iterator[str]:
         yield "Set validation.held_out_share or validation.dataset, not both."
     if validation.held_out_share and training.has_stream:
         yield "A stream has no known end to hold out. Use validation.dataset instead of held_out_share."
+
+
+def _batch_schedule_conflicts(config: Config) -> Iterator[str]:
+    starts = [entry.tokens for entry in config.training.batch_schedule]
+    if starts and config.sets("training.global_batch_size"):
+        yield "training.batch_schedule takes the place of training.global_batch_size. Keep one."
+    if starts and 0 not in starts:
+        yield "training.batch_schedule needs an entry with tokens = 0, which gives the first steps their batch size."
+    for earlier, later in itertools.pairwise(starts):
+        if later == earlier:
+            yield f"training.batch_schedule has two entries with tokens = {later:,}. Keep one."
+        elif later < earlier:
+            yield f"training.batch_schedule must be in order of tokens, but {later:,} comes after {earlier:,}."
 
 
 def _path_problems(config: Config) -> Iterator[str]:

@@ -18,7 +18,7 @@ class Layout:
     context: int
     tensor: int
     seq_len: int
-    global_batch_size: int  # the sequences of one optimizer step
+    global_batch_size: int  # the sequences of one optimizer step; under a batch schedule, its last entry's
     local_batch_size: int  # the sequences of one data-parallel rank in one accumulation step
     microbatch_size: int  # the sequences of one forward call
     expert: int = 1  # adds no ranks: an expert-parallel group is made of adjacent ranks of shard × context × tensor
@@ -88,7 +88,7 @@ def resolve_layout(config: Config, world_size: int) -> Layout:
     refuse(_degree_problems(parallelism, world_size))
     pipeline, replicate, context, tensor = _fixed_degrees(parallelism).values()
     shard = world_size // (pipeline * replicate * context * tensor)
-    global_batch_size = training.global_batch_size
+    global_batch_size = training.final_batch_size
     if global_batch_size <= 0:  # the default: no gradient accumulation
         global_batch_size = training.local_batch_size * replicate * shard
     return Layout(

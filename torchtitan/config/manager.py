@@ -36,6 +36,7 @@ from torchtitan.utils.remote import set_timeout
 _PLUGIN_KEY = "experimental.custom_import"
 _SOURCES_KEY = "training.sources"
 _LENGTH_KEYS = ("training.steps", "training.max_tokens", "training.epochs")
+_BATCH_KEYS = ("training.global_batch_size", "training.batch_schedule")
 _MAX_TIMEOUT_SECONDS = 10**9  # 31 years; a deadline in nanoseconds overflows at about 7e9 seconds
 _MAX_SUGGESTIONS = 50  # each costs a search, and a file passed by mistake can have thousands of keys
 
@@ -127,6 +128,7 @@ class _Resolver:
                 self.settings.pop(name, None)  # reinserting keeps the dict in order of precedence
                 self.settings[name] = added[name] = replace(setting, value=value)
         self._replace_inherited_data(added)
+        self._replace_inherited_batch_size(added)
         if len(lengths := _length_keys_in(added)) > 1:
             others = " and ".join(lengths[:-1])
             last = _describe(added[lengths[-1]])
@@ -143,6 +145,14 @@ class _Resolver:
                 del self.settings[name]
             if non_default := [name for name in dropped if inherited[name] != KEYS[name].default]:
                 self.notices.append(f"{_describe(added[chosen])} replaces the inherited {', '.join(non_default)}.")
+
+    def _replace_inherited_batch_size(self, added: dict[str, Setting]) -> None:
+        """The batch size is either fixed or scheduled. A layer that sets one drops the other, if it is inherited."""
+        given = [name for name in self.settings if name in _BATCH_KEYS]
+        given = [name for name in given if self.settings[name].value != KEYS[name].default]
+        if len(given) == len(_BATCH_KEYS) and given[0] not in added and given[1] in added:
+            del self.settings[given[0]]
+            self.notices.append(f"{_describe(added[given[1]])} replaces the inherited {given[0]}.")
 
     def finish(self) -> tuple[Config, list[str]]:
         self._keep_last_length_key()

@@ -9,7 +9,7 @@ from typing import Any, get_origin
 
 import tomli
 
-from torchtitan.config.fields import Key
+from torchtitan.config.fields import Key, keys_of
 from torchtitan.errors import UserError, did_you_mean
 from torchtitan.utils.files import read_text, user_path
 from torchtitan.utils.remote.credentials import refuse_credentials, without_credentials
@@ -132,9 +132,16 @@ def typed_value(key: Key, value: Any) -> Any:
         return next((choice for choice in key.choices if choice.lower() == value.lower()), value)
     if key.value_type is int and isinstance(value, float) and value.is_integer():
         return int(value)  # TOML parses 1e4 as a float, but it is a natural way to write a count
+    if key.holds_tables and isinstance(value, list):
+        return [_with_typed_counts(key, table) if isinstance(table, dict) else table for table in value]
     if key.name == "activation_checkpoint.selective_ac_option" and type(value) is int:
         return str(value)
     return value
+
+
+def _with_typed_counts(key: Key, table: dict[str, Any]) -> dict[str, Any]:
+    counts = [field for field in keys_of(key.item_type) if field.value_type is int and field.name in table]
+    return table | {field.name: typed_value(field, table[field.name]) for field in counts}
 
 
 def _flag_value(key: Key, arguments: FlagArguments) -> Any:

@@ -154,7 +154,11 @@ class LRSchedulerConfig(Section):
     warmup_steps: Int = key(10, "The number of linear warmup steps.", ge=0)
     total_steps: Int | None = key(None, "The schedule's length in steps. Unset: training.steps.", gt=0)
     decay_ratio: Float | None = key(
-        None, "The fraction of total_steps in the final decay. Unset: all steps after warmup.", ge=0, le=1
+        None,
+        "The fraction of total_steps in the final decay, or of their tokens under training.batch_schedule. Unset: all "
+        "steps after warmup.",
+        ge=0,
+        le=1,
     )
     decay_type: Literal["linear", "sqrt", "cosine"] = key("linear", "The shape of the decay.")
     min_lr_factor: Float = key(0.0, "The learning rate's floor, as a fraction of the peak.", ge=0, le=1)
@@ -208,6 +212,11 @@ class SourceConfig(DatasetConfig):
     weight: Float = key(1.0, "This source's share of the sequences, relative to the other sources' weights.", gt=0)
 
 
+class BatchScheduleEntry(Section):
+    tokens: Int = key(..., "The entry applies to the steps that start with at least this many tokens seen.", ge=0)
+    global_batch_size: Int = key(..., "The sequences per optimizer step.", gt=0, le=2**24)
+
+
 class TrainingConfig(DatasetConfig):
     sources: list[SourceConfig] = key([], "A mix of datasets, as tables of the keys above, each with a weight.")
     stream_lanes: Int = key(
@@ -232,6 +241,9 @@ class TrainingConfig(DatasetConfig):
         "gradient accumulation.",
         ge=-1,
         le=2**24,
+    )
+    batch_schedule: list[BatchScheduleEntry] = key(
+        [], "Replaces global_batch_size with tables of tokens and global_batch_size, in order, starting at 0 tokens."
     )
     max_norm: Float = key(1.0, "Clip gradients to this global norm. 0: no clipping.", ge=0)
     norm_type: float = key(2.0, "The p of the gradient's p-norm. inf is allowed.", gt=0)
@@ -262,6 +274,11 @@ class TrainingConfig(DatasetConfig):
     @property
     def datasets(self) -> Sequence[DatasetConfig]:
         return self.sources or [self]
+
+    @property
+    def final_batch_size(self) -> int:
+        """The unit of keys that count global batches. -1 if it depends on the number of ranks."""
+        return self.batch_schedule[-1].global_batch_size if self.batch_schedule else self.global_batch_size
 
     @property
     def reads_over_network(self) -> bool:

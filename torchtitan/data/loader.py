@@ -18,7 +18,8 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from torchtitan.batch import Batch
 from torchtitan.config.layout import Layout
-from torchtitan.config.schema import DataLoaderConfig
+from torchtitan.config.schema import BatchScheduleEntry, DataLoaderConfig
+from torchtitan.data.batch_schedule import BatchSizes
 from torchtitan.data.batches import Boundaries, Workers, boundaries_for, collate, to_device
 from torchtitan.data.mix_history import HistoryJson, MixHistory, MixPhase, SourceEntry
 from torchtitan.data.order import integer_weights
@@ -105,6 +106,7 @@ class Loader:
     """Serves this rank's share of each global batch. It can resume with any number of ranks and workers."""
 
     state: LoaderState  # after the last batch that was served
+    batch_sizes: BatchSizes  # of every step, past and future
 
     def __init__(
         self,
@@ -115,7 +117,10 @@ class Loader:
         device: torch.device,
         config: DataLoaderConfig,
         boundaries: Boundaries | None = None,
+        batch_schedule: Sequence[BatchScheduleEntry] = (),
+        host: HostGroup | None = None,
     ) -> None:
+        """With a `batch_schedule` and a stream, `next_batch` is a collective over `host` when the size changes."""
         self.sources = sources
         self.weights = integer_weights(weights)
         self.layout = layout
@@ -124,11 +129,21 @@ class Loader:
         self.config = config
         self.has_conversations = any(source.has_conversations for source in sources)
         self.boundaries = boundaries_for(boundaries, has_conversations=self.has_conversations)
-        self.rows = chunk_range(range(layout.global_batch_size), layout.data, data_rank)  # of the global batch
+        self.batch_schedule = batch_schedule
+        self.host = host or HostGroup.single_process()
         self._worker_outputs: Generator[_WorkerOutput, None, None] | None = None
         self.reset([], step=0)
 
+    @property
+    def rows(self) -> range:
+        """This rank's rows of the last global batch."""
+        return self._rows_in(self.state.history.current)
+
     def next_batch(self) -> Batch:
+        step = self.state.history.completed_steps(self.state.consumed_samples)
+        batch_size = self.batch_sizes.at(step + 1)
+        if batch_size != self.state.history.current.global_batch_size:
+            self._change_batch_size(batch_size, step)
         if self._worker_outputs is None:
             dataset = _WorkerDataset(self._sources_by_number(self.state), self.state, self.rows, self.boundaries)
             self._worker_outputs = iter(Workers(dataset, self.config, self.device))
@@ -137,7 +152,7 @@ class Loader:
         # The state advances only here, so it never includes batches that the workers have prefetched.
         self.state = replace(
             self.state,
-            consumed_samples=self.state.consumed_samples + self.layout.global_batch_size,
+            consumed_samples=self.state.consumed_samples + batch_size,
             stream_states={**self.state.stream_states, **_merge([output.stream_states for output in outputs])},
         )
         return Batch.join([to_device(output.batch, self.device) for output in outputs])
@@ -156,7 +171,7 @@ class Loader:
         state = self._resumed(LoaderState.from_state_dict(position), step)
         phase = state.history.current
         readers = {
-            entry.number: source.reader(phase, index, self.rows, None)
+            entry.number: source.reader(phase, index, self._rows_in(phase), None)
             for index, (entry, source) in enumerate(zip(phase.sources, self.sources, strict=True))
         }
         own_keys = replace(state, stream_states=_reader_states(readers)).state_dict()
@@ -178,10 +193,12 @@ class Loader:
 
     def reset(self, history: HistoryJson, step: int) -> None:
         """Starts every source from its beginning, after `step`. `history` is kept as the record of earlier steps."""
-        self._set_state(LoaderState(MixHistory.from_json(history).with_phase(self.configured_phase(step))))
+        earlier = MixHistory.from_json(history)
+        self._set_state(LoaderState(earlier.with_phase(self.configured_phase(step, earlier))))
 
-    def configured_phase(self, step: int) -> MixPhase:
-        """The configured mix, as a phase that starts every source from its beginning after `step`."""
+    def configured_phase(self, step: int, history: MixHistory | None = None) -> MixPhase:
+        """The configured mix, as a phase that starts every source from its beginning after `step` of `history`."""
+        sizes = BatchSizes.of(self.batch_schedule, self.layout, history or MixHistory(), step)
         entries = tuple(
             SourceEntry(
                 number, source.name, source.identity, source.key, source.settings, weight, 0, source.rules.version
@@ -192,7 +209,7 @@ class Loader:
             first_step=step + 1,
             first_sample=0,
             pattern_offset=0,
-            global_batch_size=self.layout.global_batch_size,
+            global_batch_size=sizes.at(step + 1),
             seq_len=self.layout.seq_len,
             sources=entries,
         )
@@ -215,14 +232,31 @@ class Loader:
     def _resumed(self, saved: LoaderState, step: int | None) -> LoaderState:
         if step is None:
             step = saved.history.completed_steps(saved.consumed_samples)
-        history = saved.history.resumed_with(self.configured_phase(step), saved.consumed_samples)
+        history = saved.history.resumed_with(self.configured_phase(step, saved.history), saved.consumed_samples)
         # At position 0 the sources are numbered anew, so the saved stream states would no longer belong to them.
         return LoaderState(history, saved.consumed_samples, saved.stream_states if saved.consumed_samples else {})
 
+    def _change_batch_size(self, batch_size: int, step: int) -> None:
+        """Continues as a run would that resumed here with this batch size. What was prefetched is discarded."""
+        state = self.state
+        logger.info(
+            f"The global batch size goes from {state.history.current.global_batch_size} to {batch_size} at step "
+            f"{step + 1:,}, with {self.batch_sizes.tokens_after(step):,} tokens seen"
+        )
+        if any(source.is_stream for source in self.sources):
+            # This rank's new rows may be filled by lanes that other ranks have read so far.
+            state = replace(state, stream_states=_merge(self.host.gather(state.stream_states)))
+        self._set_state(replace(state, history=state.history.with_batch_size(batch_size, step)))
+
+    def _rows_in(self, phase: MixPhase) -> range:
+        return chunk_range(range(phase.global_batch_size), self.layout.data, self.data_rank)
+
     def _set_state(self, state: LoaderState) -> None:
         self.close()
+        step = state.history.completed_steps(state.consumed_samples)
+        self.batch_sizes = BatchSizes.of(self.batch_schedule, self.layout, state.history, step)
         # The readers add the state of new streams, and leave out the lanes of other ranks, which would become stale.
-        readers = _open_readers(self._sources_by_number(state), state, self.rows)
+        readers = _open_readers(self._sources_by_number(state), state, self._rows_in(state.history.current))
         self.state = replace(state, stream_states={**state.stream_states, **_reader_states(readers)})
 
     def _sources_by_number(self, state: LoaderState) -> SourcesByNumber:

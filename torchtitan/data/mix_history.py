@@ -1,7 +1,8 @@
 """The history of a run's data mix, which determines the source and the sample for every row of every step.
 
-A run starts with one phase, and gains another whenever a resume changes the sources, their weights or the batch size.
-Checkpoints store the history as JSON, in the format that docs/formats.md describes. Imports no torch.
+A run starts with one phase, and gains another whenever a resume changes the sources, their weights or the batch size,
+or training.batch_schedule changes the batch size. Checkpoints store the history as JSON, in the format that
+docs/formats.md describes. Imports no torch.
 
 Three kinds of number appear here:
 
@@ -167,6 +168,14 @@ class MixHistory:
             sources=self.current.sources_at(consumed_samples),
         )
         return MixHistory((phase,))
+
+    def with_batch_size(self, global_batch_size: int, step: int) -> "MixHistory":
+        """The history in which the steps after `step` continue the current mix with this batch size."""
+        if global_batch_size == self.current.global_batch_size:
+            return self
+        _, consumed_samples = self.locate_step(step + 1)
+        continued = self.starting_at(consumed_samples, step).current
+        return self.with_phase(replace(continued, global_batch_size=global_batch_size))
 
     def known_sources(self, consumed_samples: int | None = None) -> list[SourceEntry]:
         """Every source since the data position was last reset, including dropped ones. The current ones come first.

@@ -74,7 +74,8 @@ def _ways_to_save_memory(config: Config) -> Iterator[str]:
     if has_pipeline:
         yield "a smaller parallelism.pipeline_parallel_microbatch_size, or the 1F1B schedule"
     elif training.local_batch_size > 1:
-        yield "a smaller training.local_batch_size, with training.global_batch_size set to the batch you want"
+        same_batch = "" if training.batch_schedule else ", with training.global_batch_size set to the batch you want"
+        yield f"a smaller training.local_batch_size{same_batch}"
     if config.activation_checkpoint.mode != "full":
         yield "--activation_checkpoint.mode full"
     if not config.optimizer.early_step_in_backward and not has_pipeline:

@@ -4,7 +4,7 @@ import re
 import time
 
 import torch
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from torch import Tensor
 
 from torchtitan.config.schema import Config
@@ -40,7 +40,7 @@ _WARMUP_SECONDS = 0.12
 
 
 class Reporter:
-    def __init__(self, config: Config, world: World, resumed_step: int, flops_per_token: int) -> None:
+    def __init__(self, config: Config, world: World, total_tokens: int, flops_per_token: int) -> None:
         self.options = config.metrics
         self.world = world
         self.flops_per_token = flops_per_token
@@ -48,7 +48,7 @@ class Reporter:
         self.peak_flops, source = peak_flops(world.device, dtype)
         logger.info(f"MFU is relative to {self.peak_flops / 1e12:.3g} TFLOP/s per rank ({source})")
         self.sinks: list[Sink] = [LogSink()]
-        self.bar = ProgressBar(resumed_step, config.training.steps, color=not self.options.disable_color_printing)
+        self.bar = ProgressBar(config.training.steps, total_tokens, color=not self.options.disable_color_printing)
         self._reset_interval()
 
     def _reset_interval(self) -> None:
@@ -64,9 +64,10 @@ class Reporter:
 
     def step(self, record: StepRecord, local_loss: Tensor, *, is_last: bool) -> None:
         """`local_loss` is this rank's term in the sum that gives the loss. On a logged step, this is collective."""
-        self.bar.update(record, self.world.layout.tokens_per_step)
+        tokens = record.global_batch_size * self.world.layout.seq_len
+        self.bar.update(record, tokens)
         self._steps += 1
-        self._tokens += 0 if record.skipped_listed else self.world.layout.tokens_per_step
+        self._tokens += 0 if record.skipped_listed else tokens
         self._seconds += record.seconds
         self._data_seconds += record.data_seconds
         if is_last or record.skipped or self.is_due(record.step):
@@ -105,13 +106,13 @@ class Reporter:
 
 
 class ProgressBar:
-    """Shown only if this rank logs to a terminal."""
+    """Shown only if this rank logs to a terminal. The bar and the time left follow tokens, as steps may grow."""
 
-    def __init__(self, completed_steps: int, total_steps: int, *, color: bool) -> None:
+    def __init__(self, total_steps: int, total_tokens: int, *, color: bool) -> None:
         console = terminal(color=color)
         self.progress = Progress(
             BarColumn(),
-            MofNCompleteColumn(),
+            TextColumn(f"{{task.fields[step]}}/{total_steps}", style="progress.download"),
             TextColumn("{task.description}"),
             TimeRemainingColumn(),
             console=console,
@@ -120,13 +121,14 @@ class ProgressBar:
             refresh_per_second=2,
             speed_estimate_period=600,
         )
-        self.task = self.progress.add_task("", total=total_steps, completed=completed_steps)
+        self.task = self.progress.add_task("", total=total_tokens, step=0)
 
     def update(self, record: StepRecord, tokens: int) -> None:
         if not self.progress.disable:
             self.progress.start()
             text = f"loss {record.loss:.4f}  {tokens / record.seconds:,.0f} tokens/s  left"
-            self.progress.update(self.task, completed=record.step, description=None if record.skipped_listed else text)
+            description = None if record.skipped_listed else text
+            self.progress.update(self.task, completed=record.tokens_seen, description=description, step=record.step)
 
     def close(self) -> None:
         if self.progress.live.is_started:

@@ -60,6 +60,7 @@ class OptimizerContainer:
             compile_backend=groups.compile_backend,
         )
         self.route = ROUTES[clipping.route](setup)
+        self._frees_without_accumulation = clipping.frees_without_accumulation
         self._steps_on_host_in_backward = clipping.in_backward and training.enable_cpu_offload
         self._worker = self._make_worker() if self._steps_on_host_in_backward else None
 
@@ -115,6 +116,10 @@ class OptimizerContainer:
     def lr(self) -> float:
         """The default parameter group's learning rate in the next step."""
         return float(self._optimizers[0].param_groups[0]["lr"])
+
+    def set_accumulation_steps(self, count: int) -> None:
+        """Of the next steps. Accumulation keeps every gradient, so a route then has no need to replay a step."""
+        self.route.setup.frees_gradients = self._frees_without_accumulation and count == 1
 
     def step(self, forward_backward: ForwardBackward, observe: OnGradient | None = None) -> StepOutcome:
         """Takes one training step. `forward_backward` is called once, or twice if the route replays the step.

@@ -36,13 +36,14 @@ class StepOutcome:
         return self.is_spike or not math.isfinite(self.grad_norm)
 
 
-@dataclass(frozen=True)
+@dataclass
 class RouteSetup:
     weights: Sequence[Weight]  # this rank's trainable weights
     norm: GradientNorm
     config: OptimizerConfig
     max_norm: float
-    frees_gradients: bool  # false if gradients stay in memory anyway, so that keeping them costs nothing
+    # False if gradients stay in memory anyway, so that keeping them costs nothing. It may change between steps.
+    frees_gradients: bool
     can_undo: bool  # every update rule has a safe inverse
     spike_limit: SpikeLimit
     compile_backend: str | None = None  # set if compile.components has "optimizer"

@@ -93,7 +93,7 @@ def _validate(run: Run, world: World) -> ValidationRecord:
     config, layout, device = run.config, world.layout, world.device
     # Evaluation accumulates no gradients, so skip the check that the global batch size divides evenly. It only scales
     # validation.steps.
-    plan = make_plan(config.with_values({"training.global_batch_size": -1}), run.shape, world.size, device.type)
+    plan = make_plan(config, run.shape, world.size, device.type, batch_sizes=[layout.local_batch_size * layout.data])
     if device.type == "cuda":
         refuse(gpu_problems(config, run.shape, layout, has_conversations=run.inputs.has_conversations))
     model = build_model(config, run.shape, device)

@@ -20,6 +20,7 @@ from torchtitan.checkpoint.storage import open_checkpoint, open_storage
 from torchtitan.config.layout import Layout, fewest_ranks, resolve_layout
 from torchtitan.config.parsing import step_range
 from torchtitan.config.schema import Config, DataLoaderConfig, SourceConfig
+from torchtitan.data.batch_schedule import BatchSizes
 from torchtitan.data.loader import STREAM_KEY_PREFIX, Loader, LoaderState, SourcesByNumber, read_steps, seek
 from torchtitan.data.mix_history import MixHistory, MixPhase, SourceEntry
 from torchtitan.data.sources import Row, Source
@@ -190,9 +191,17 @@ class RunData:
                 f"The run ends at step {last_step:,}. Later steps are shown as a longer run would read them."
             )
         weights = [source.weight for source in config.training.sources] or [1]
-        loader = Loader(self.sources, weights, layout, 0, torch.device("cpu"), DataLoaderConfig())
-        configured = loader.configured_phase(self.completed_steps)
-        start = self.start
+        schedule = config.training.batch_schedule
+        loader = Loader(self.sources, weights, layout, 0, torch.device("cpu"), DataLoaderConfig(), None, schedule)
+        history = self._history_at_start(saved, loader)
+        sizes = BatchSizes.of(schedule, layout, history, self.completed_steps)
+        for steps, segment in sizes.split(range(self.completed_steps + 1, self.steps.stop)):
+            history = history.with_batch_size(segment.global_batch_size, steps.start - 1)
+        return history
+
+    def _history_at_start(self, saved: LoaderState, loader: Loader) -> MixHistory:
+        config, start = self.config, self.start
+        configured = loader.configured_phase(self.completed_steps, saved.history)
         if not (start and saved.consumed_samples and (self.run.start.has_data_position or start.manifest.weights_only)):
             return saved.history.with_phase(configured)
         identity = describe_run(config, self.run.shape, self.run.inputs.tokenizer, loader, has_text=True)
@@ -206,13 +215,14 @@ class RunData:
 
     def _global_batch_size(self, world_size: int | None) -> int:
         training = self.config.training
-        if training.global_batch_size > 0:
-            return training.global_batch_size
+        if training.final_batch_size > 0:
+            return training.final_batch_size
         if world_size:
             return resolve_layout(self.config, world_size).global_batch_size
         manifest = self.start.manifest if self.start else None
-        if manifest and manifest.config["training"]["global_batch_size"] < 0:
-            data_ranks = manifest.run.global_batch_size // manifest.config["training"]["local_batch_size"]
+        saved = manifest.config["training"] if manifest else {}
+        if manifest and saved["global_batch_size"] < 0 and not saved.get("batch_schedule"):
+            data_ranks = manifest.run.global_batch_size // saved["local_batch_size"]
             reason = "as in the checkpoint"
         else:
             data_ranks = resolve_layout(self.config, fewest_ranks(self.config)).data

@@ -46,6 +46,7 @@ class Clipping:
     description: str  # one line for the log, with the reason for any change
     is_warning: bool = False
     gain: str = ""  # what stepping in backward gains in this layout
+    frees_without_accumulation: bool = False  # `frees_gradients`, for a step of a single local batch
 
     @property
     def traits(self) -> RouteTraits:
@@ -96,8 +97,8 @@ def decide_clipping(groups: ParamGroups, training: TrainingConfig, layout: Layou
         implementation = "fused"
 
     # Pipelines and gradient accumulation keep gradients between microbatches, and offload keeps them on the host.
-    is_one_microbatch = layout.pipeline == 1 and layout.accumulation_steps == 1
-    frees_gradients = traits.frees_gradients and is_one_microbatch and not training.enable_cpu_offload
+    frees_without_accumulation = traits.frees_gradients and layout.pipeline == 1 and not training.enable_cpu_offload
+    frees_gradients = frees_without_accumulation and layout.accumulation_steps == 1
     gain = _describe_gain(traits, frees_gradients, training, layout)
     if not requested.frees_gradients:
         gain += "; the route exact frees them"
@@ -115,6 +116,7 @@ def decide_clipping(groups: ParamGroups, training: TrainingConfig, layout: Layou
         description=f"route {route}{_in_parentheses(changes)}: {rule}. Gain: {gain}",
         is_warning=bool(changes) or not traits.clips,
         gain=gain,
+        frees_without_accumulation=frees_without_accumulation,
     )
 
 
@@ -151,5 +153,7 @@ def _describe_gain(traits: RouteTraits, frees_gradients: bool, training: Trainin
             "overlap, as each stage steps in the pipeline's bubble; no memory, as a pipeline accumulates its "
             "microbatches' gradients. Only a layout without a pipeline frees them"
         )
+    if training.batch_schedule:
+        return "nothing in the steps that accumulate, as they keep every gradient"
     batch_size = layout.global_batch_size // layout.data
     return f"nothing, as accumulation keeps every gradient. training.local_batch_size = {batch_size} would free them"

@@ -42,6 +42,7 @@ def dry_run(config: Config, rank: int, world_size: int) -> None:
     run = Run(config.with_values(gpu_defaults))
     config = run.config
     plan = run.plan(world_size, "cuda")
+    plan = plan.with_batch_size(max(plan.batch_sizes))
 
     logger.info(f"Dry run of rank {rank} of {world_size}: {plan.layout.describe()}. No data or checkpoint is opened.")
     logger.info(f"Clipping: {plan.clipping.description}")

@@ -56,7 +56,7 @@ class ModelCosts:
 
 @dataclass(frozen=True)
 class Job:
-    """A run to estimate, in one layout."""
+    """A run to estimate, in one layout and at one global batch size."""
 
     config: Config
     shape: Shape
@@ -68,11 +68,16 @@ class Job:
         return ModelCosts(self)
 
     def with_values(self, settings: dict[str, Any]) -> "Job":
-        """The same model with other settings. They must not affect `ModelCosts`, which is reused."""
+        """The same model with other settings. They must not affect the global batch or `ModelCosts`."""
         config = self.config.with_values(settings)
-        other = replace(
-            self, config=config, plan=make_plan(config, self.shape, self.layout.world_size, self.device_type)
-        )
+        plan = make_plan(config, self.shape, self.layout.world_size, self.device_type, self.plan.batch_sizes)
+        return self._with_plan(plan.with_batch_size(self.layout.global_batch_size))
+
+    def with_batch_size(self, global_batch_size: int) -> "Job":
+        return self._with_plan(self.plan.with_batch_size(global_batch_size))
+
+    def _with_plan(self, plan: Plan) -> "Job":
+        other = replace(self, config=plan.config, plan=plan)
         vars(other)["model"] = self.model
         return other
 

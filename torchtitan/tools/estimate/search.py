@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from torchtitan.errors import UserError
-from torchtitan.plan import make_plan
 from torchtitan.tools.estimate.job import Job
 from torchtitan.tools.estimate.memory import peak_memory
 from torchtitan.tools.estimate.speed import GPUS_PER_NODE, Hardware, step_time
@@ -76,7 +75,7 @@ def fitting_layouts(job: Job, memory_bytes: float, hardware: Hardware) -> list[C
 def _with_bfloat16_state(job: Job) -> Job | None:
     """Returns None if that saves no memory. The state's size changes, so the model must be measured again."""
     config = job.config.with_values(_BFLOAT16_STATE)
-    other = replace(job, config=config, plan=make_plan(config, job.shape, job.layout.world_size))
+    other = replace(job, config=config, plan=replace(job.plan, config=config))
     return other if other.shard.state_bytes < job.shard.state_bytes else None
 
 
@@ -107,7 +106,7 @@ def _degrees(job: Job) -> Iterator[tuple[Settings, int]]:
     choices = (_divisors(world_size, limit) for limit in (max_tensor, _MAX_CONTEXT, _MAX_PIPELINE))
     for tensor, context, pipeline in itertools.product(*choices):
         data, remainder = divmod(world_size, tensor * context * pipeline)
-        if remainder or job.layout.global_batch_size % data:
+        if remainder or math.gcd(*job.plan.batch_sizes) % data:
             continue
         # Shard over all data-parallel ranks, or within one node, or not at all.
         for shard in sorted({data, max(1, GPUS_PER_NODE // (tensor * context)), 1}):
@@ -127,7 +126,7 @@ def _variants(job: Job, fixed: Settings, data_ranks: int, hardware: Hardware) ->
     Stepping in backward is tried too, where it frees gradients or overlaps with offload.
     """
     rows_per_rank = job.layout.global_batch_size // data_ranks
-    batch_sizes = _divisors(rows_per_rank, _MAX_LOCAL_BATCH)
+    batch_sizes = _divisors(math.gcd(*job.plan.batch_sizes) // data_ranks, _MAX_LOCAL_BATCH)
     is_pipelined = fixed["parallelism.pipeline_parallel_degree"] > 1
     if is_pipelined:  # the most microbatches give the smallest bubble
         batch_sizes = batch_sizes[-1:]
@@ -157,8 +156,9 @@ def _degree_settings(tensor: int, context: int, pipeline: int, replicate: int, s
 
 
 def _batch_settings(job: Job, local_batch_size: int, checkpointing_mode: str) -> Settings:
+    is_scheduled = job.config.training.batch_schedule
     return {
-        "training.global_batch_size": job.layout.global_batch_size,
+        **({} if is_scheduled else {"training.global_batch_size": job.layout.global_batch_size}),
         "training.local_batch_size": local_batch_size,
         "activation_checkpoint.mode": checkpointing_mode,
     }
