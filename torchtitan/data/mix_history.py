@@ -13,7 +13,7 @@ Three kinds of number appear here:
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -65,7 +65,7 @@ class MixPhase:
 
     @cached_property
     def pattern(self) -> MixPattern:
-        return MixPattern([source.weight for source in self.sources])
+        return _pattern_of(tuple(source.weight for source in self.sources))
 
     @cached_property
     def _index_offsets(self) -> np.ndarray:
@@ -272,6 +272,12 @@ def rows_of_step(history: HistoryJson, step: int) -> list[tuple[dict[str, Any], 
     source_indices, sample_indices = phase.locate(consumed_samples, phase.global_batch_size)
     sources = [history[phase_index]["sources"][index] for index in source_indices.tolist()]
     return list(zip(sources, sample_indices.tolist(), strict=True))
+
+
+@lru_cache(maxsize=8)
+def _pattern_of(weights: tuple[int, ...]) -> MixPattern:
+    """A pattern can take megabytes, and a batch schedule can make hundreds of phases with the same weights."""
+    return MixPattern(weights)
 
 
 def _match_sources(known: Sequence[SourceEntry], configured: Sequence[SourceEntry]) -> list[SourceEntry | None]:

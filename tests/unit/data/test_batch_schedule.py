@@ -118,10 +118,9 @@ def test_bad_schedules_are_refused(flags, message):
         Run(load_config(flags)).plan(1, "cpu")
 
 
-def test_a_schedule_and_a_fixed_size_replace_each_other_when_inherited():
-    config, notices = resolve(["--job.config_file", "shakespeare", *flag((0, 8))])
-    assert (
-        config.training.global_batch_size == -1 and "replaces the inherited training.global_batch_size" in notices[-1]
-    )
+def test_a_schedule_and_a_fixed_size_replace_each_other_when_inherited(tmp_path):
+    (tmp_path / "base.toml").write_text("training.global_batch_size = 16")
+    config, (notice,) = resolve(["--job.config_file", str(tmp_path / "base.toml"), *flag((0, 8))])
+    assert config.training.global_batch_size == -1 and "replaces the inherited training.global_batch_size" in notice
     config = load_config(flag((0, 8)), {"training.global_batch_size": 16})
     assert config.training.batch_schedule == [] and config.training.global_batch_size == 16
