@@ -210,9 +210,11 @@ def test_credentials_in_a_url_are_refused_without_an_echo(url, tmp_path):
     (tmp_path / "broken.toml").write_text(f"[checkpoint]\nfolder = {url}")
     flags = [["--checkpoint.folder", url], [f"--typo={url}"], [url]]
     for arguments in flags + [["--job.config_file", str(path)] for path in tmp_path.iterdir()]:
-        with pytest.raises(UserError, match=r"password or a signature|not valid TOML") as error:
+        with pytest.raises(UserError, match=r"password or a signature|not valid TOML|typo|Expected a flag") as error:
             load_config(arguments)
         assert "hunter2" not in str(error.value)
+    # Earlier releases streamed from such URLs, so their configs must still load.
+    assert load_config(["--training.dataset", "hf:json", "--training.dataset_path", url]).training.dataset_path == url
 
 
 @pytest.mark.parametrize(

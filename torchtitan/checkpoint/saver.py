@@ -200,7 +200,10 @@ class Saver:
             checkpoint.size(name)  # raises if rank 0 cannot see the file, as when the file system is not shared
         records = {name: write_with_checksum(checkpoint, name, [content]) for name, content in extra_files.items()}
         self.storage.commit(attempt, manifest.step, replace(manifest, files=manifest.files | records).to_bytes())
-        prune(self.storage, self.options.keep_latest_k, manifest.step, self.rollback_step)
+        try:
+            prune(self.storage, self.options.keep_latest_k, manifest.step, self.rollback_step)
+        except OSError as error:  # the step is saved, and the next save prunes again
+            logger.warning(f"Could not look for old checkpoints to remove: {error}")
 
 
 def prune(storage: CheckpointStorage, keep: int, newest_step: int, rollback_step: int | None = None) -> None:

@@ -15,6 +15,7 @@ from torchtitan.config.schema import KEYS, OPTIMIZERS, Config, DatasetConfig
 from torchtitan.config.sections import registered_keys
 from torchtitan.errors import did_you_mean
 from torchtitan.utils.files import is_unicode
+from torchtitan.utils.remote.credentials import HAS_CREDENTIALS, has_credentials
 
 if TYPE_CHECKING:
     from torchtitan.config.layout import Layout
@@ -142,13 +143,16 @@ def _path_problems(config: Config) -> Iterator[str]:
     for name in filter(_PATH_KEY.fullmatch, KEYS):
         value = config.value_of(name)
         if name in _URL_KEYS and URL_PREFIX.match(value or ""):
-            continue
-        if isinstance(value, str) and not name.endswith(".dataset_path") and (problem := why_not_a_path(value)):
+            if has_credentials(value):
+                yield f"{name} {HAS_CREDENTIALS}"
+        elif isinstance(value, str) and not name.endswith(".dataset_path") and (problem := why_not_a_path(value)):
             yield f"{name} {problem}"
     for section, data in _dataset_sections(config).items():  # streams and token files may be at a URL
         path = data.dataset_path or ""
         is_in_bucket = (url := URL_PREFIX.match(path)) and not url[0].startswith("http") and "::" not in url[0]
-        if data.dataset == "local" and not is_in_bucket and (problem := why_not_a_path(path)):
+        if data.dataset == "local" and has_credentials(path):
+            yield f"{section}.dataset_path {HAS_CREDENTIALS}"
+        elif data.dataset == "local" and not is_in_bucket and (problem := why_not_a_path(path)):
             if url:
                 problem += f' To stream it, set {section}.dataset to "hf:json" or "hf:parquet".'
             yield f"{section}.dataset_path {problem}"

@@ -32,6 +32,7 @@ from torchtitan.config.upstream import RENAMED, UPSTREAM_ONLY_KEYS, Translator
 from torchtitan.errors import UserError, did_you_mean, refuse
 from torchtitan.utils.plugins import import_custom
 from torchtitan.utils.remote import set_timeout
+from torchtitan.utils.remote.credentials import without_credentials
 
 _PLUGIN_KEY = "experimental.custom_import"
 _SOURCES_KEY = "training.sources"
@@ -161,7 +162,7 @@ class _Resolver:
                 self.translator.translate_dependent(name, self.settings)
         config = self._add_registered_sections(self._add_family_keys(self._validate_built_in_keys()))
         self.problems += conflicts(config)
-        refuse(self.problems)
+        refuse(map(without_credentials, self.problems))
         config = self._cap_timeouts(config)
         return config, [*self.translator.notices(), *self.notices]
 

@@ -12,7 +12,7 @@ import tomli
 from torchtitan.config.fields import Key, keys_of
 from torchtitan.errors import UserError, did_you_mean
 from torchtitan.utils.files import read_text, user_path
-from torchtitan.utils.remote.credentials import refuse_credentials, without_credentials
+from torchtitan.utils.remote.credentials import without_credentials
 from torchtitan.utils.remote.url import URL_PREFIX
 
 MAX_NESTING = 16
@@ -45,7 +45,6 @@ class FlagArguments(tuple[str, ...]):
 def read_flags(arguments: Sequence[str]) -> list[Setting]:
     flags: list[tuple[str, list[str]]] = []
     for argument in arguments:
-        refuse_credentials(argument, "The command line")
         if argument.startswith("--"):
             flag, equals, value = argument.partition("=")
             flags.append((flag, [value] if equals else []))
@@ -53,7 +52,7 @@ def read_flags(arguments: Sequence[str]) -> list[Setting]:
             flags[-1][1].append(argument)
         else:
             hint = f"--job.config_file {argument}" if argument.endswith(".toml") else "--section.key value"
-            raise UserError(f"Expected a flag, not {argument!r}. Write {hint}.")
+            raise UserError(f"Expected a flag, not {without_credentials(argument)!r}. Write {hint}.")
     return [Setting(flag[2:].replace("-", "_"), FlagArguments(values), flag) for flag, values in flags]
 
 
@@ -109,7 +108,6 @@ def flatten(table: Mapping[str, Any], origin: str, prefix: str = "") -> Iterator
         if isinstance(value, Mapping) and value:
             yield from flatten(value, origin, f"{prefix}{name}.")
         else:
-            refuse_credentials(str(value), f"{origin}: {prefix}{name}")
             yield Setting(prefix + name, value, origin)
 
 
@@ -214,4 +212,4 @@ def why_not_a_path(text: str) -> str | None:
         cause = f"is {len(encoded):,} bytes long, and the limit is {MAX_PATH_BYTES:,}"
     else:
         return None
-    return f"takes a local path, but {reprlib.repr(text)} {cause}."
+    return f"takes a local path, but {reprlib.repr(without_credentials(text))} {cause}."

@@ -19,6 +19,7 @@ from torchtitan.data.tokens.encoders import TextEncoder, TokenIdsEncoder
 from torchtitan.data.tokens.loading import EncodingOptions
 from torchtitan.errors import UserError
 from torchtitan.utils.log import logger
+from torchtitan.utils.remote.credentials import has_credentials
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ def open_data(
     `global_batch_size` is the unit of validation.steps. `resumed` has the identities of the checkpoint's sources.
     """
     validation_datasets = [validation] if validation else []
-    for warning in _unused_input_warnings([*training, *validation_datasets], options.skip_bad):
+    for warning in _input_warnings([*training, *validation_datasets], options.skip_bad):
         logger.warning(warning)
 
     sources: list[Source] = []
@@ -109,10 +110,12 @@ def _pack_if_conversations(tokens: Corpus | Examples, seq_len: int, name: str, s
     return tokens.packed(seq_len, name, section) if isinstance(tokens, Examples) else tokens
 
 
-def _unused_input_warnings(datasets: list[Dataset], skip_bad: bool) -> Iterator[str]:
-    """Warnings about files that are left out, and about options that have no effect on this data."""
+def _input_warnings(datasets: list[Dataset], skip_bad: bool) -> Iterator[str]:
+    """Warnings about credentials, files that are left out, and options that have no effect on this data."""
     for dataset in datasets:
         config, section, name = dataset.config, dataset.section, dataset.name
+        if has_credentials(config.dataset_path or ""):  # refused for files, but streams have always taken such URLs
+            yield f"{section}.dataset_path has a password or a signature, which goes into the log and saved configs."
         if dataset.files and (warning := dataset.files.warning()):
             yield f"{section}.dataset_path {name}: {warning}"
         has_rows = dataset.formats - {"text", "tokens"} if dataset.files else config.dataset != "builtin"

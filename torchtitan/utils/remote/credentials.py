@@ -3,14 +3,17 @@
 import os
 import re
 
-from torchtitan.errors import UserError
-
 # A password may hold a slash. A port is no password, and neither is the name in abfs://container@account.
 _USER = re.compile(r"(?<=://)[^\s/:@]*:(?!:|\d+[/,])[^\s@]{0,4096}@|(?:(?<=http://)|(?<=https://))[^\s/@]+@")
 _SIGNED_QUERY = re.compile(
     r"\?(?:[^\s?]*&)?[\w-]*(?:sig|signature|token|credential|secret|password|key|keyid)=\S*", re.I
 )
 _SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+# Follows the name of the key or argument.
+HAS_CREDENTIALS = (
+    "has a URL with a password or a signature, which would end up in logs and saved configs. "
+    "Give credentials in the storage's usual environment variables or files, such as AWS_ACCESS_KEY_ID."
+)
 
 
 def without_credentials(text: str) -> str:
@@ -26,9 +29,5 @@ def without_secrets(message: str) -> str:
     return without_credentials(message)
 
 
-def refuse_credentials(text: str, subject: str) -> None:
-    if without_credentials(text) != text:
-        raise UserError(
-            f"{subject} has a URL with a password or a signature, which would end up in logs and saved configs. "
-            "Give credentials in the storage's usual environment variables or files, such as AWS_ACCESS_KEY_ID."
-        )
+def has_credentials(text: str) -> bool:
+    return without_credentials(text) != text

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO, Literal, Protocol, cast
 
 from torchtitan.errors import UserError
 from torchtitan.utils.files import user_path
-from torchtitan.utils.remote.credentials import refuse_credentials
+from torchtitan.utils.remote.credentials import HAS_CREDENTIALS, has_credentials
 
 URL_PREFIX = re.compile(r"([\w+.-]+::)*[A-Za-z][\w+.-]*://")  # fsspec chains too, such as simplecache::s3://
 DEFAULT_TIMEOUT_SECONDS = 300
@@ -57,7 +57,8 @@ class Url:
     text: str
 
     def __post_init__(self) -> None:
-        refuse_credentials(self.text, "A location")
+        if has_credentials(self.text):
+            raise UserError(f"A location {HAS_CREDENTIALS}")
         prefix = URL_PREFIX.match(self.text)
         if not prefix:
             raise ValueError(f"{self.text!r} is not a URL")
