@@ -288,8 +288,7 @@ class Trainer:
         for callback in self.callbacks:
             callback.before_validation(self)
         validation = self.validator.run(self.state.step)
-        for callback in self.callbacks:
-            callback.after_validation(self, validation)
+        self.callbacks.after_validation(self, validation)
         self._open_outputs()
         self.reporter.validation(validation)
         return validation

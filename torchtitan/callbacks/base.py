@@ -50,8 +50,9 @@ class Callback:
     def before_validation(self, trainer: "Trainer") -> None:
         """Called after the step's checkpoint, if it has one. To validate other weights, swap them in here."""
 
-    def after_validation(self, trainer: "Trainer", record: ValidationRecord) -> None:
-        """Called with the result. If `before_validation` swapped the weights, swap them back here."""
+    def after_validation(self, trainer: "Trainer", record: ValidationRecord) -> Mapping[str, float | Tensor] | None:
+        """Called with the result, to which it may add metrics. If `before_validation` swapped weights, swap back."""
+        return None
 
     def after_reload(self, trainer: "Trainer") -> None:
         """Called when `Trainer.request_reload` has taken effect, with all state, this callback's too, restored."""

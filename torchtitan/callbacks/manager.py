@@ -1,6 +1,6 @@
-"""Holds a run's callbacks: calls on_build, on_gradient and after_step, and saves and loads their state."""
+"""Holds a run's callbacks: calls the hooks whose results need checking, and saves and loads their state."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -17,7 +17,7 @@ from torchtitan.distributed.host import HostGroup
 from torchtitan.distributed.shards import local_ranges
 from torchtitan.distributed.world import forbid_collectives
 from torchtitan.errors import UserError
-from torchtitan.metrics.record import BUILT_IN_FIELDS, StepRecord
+from torchtitan.metrics.record import BUILT_IN_FIELDS, StepRecord, ValidationRecord
 from torchtitan.optim.weight import Weight
 from torchtitan.utils.log import logger
 
@@ -74,10 +74,12 @@ class CallbackManager:
     def after_step(self, trainer: "Trainer", record: StepRecord) -> None:
         """Adds the metrics that the callbacks return to `record.metrics`."""
         for name, callback in self.by_name.items():
-            for key, value in (callback.after_step(trainer, record) or {}).items():
-                if key in record.metrics or key in BUILT_IN_FIELDS:
-                    raise UserError(f"The callback {name} logs {key!r}, which is a metric already. Rename it.")
-                record.metrics[key] = float(value)
+            _add_metrics(record.metrics, callback.after_step(trainer, record), name)
+
+    def after_validation(self, trainer: "Trainer", record: ValidationRecord) -> None:
+        """Adds the metrics that the callbacks return to `record.metrics`."""
+        for name, callback in self.by_name.items():
+            _add_metrics(record.metrics, callback.after_validation(trainer, record), name)
 
     def state_dict(self) -> dict[str, Any]:
         """The state of all callbacks as one flat dictionary, with each callback's name before its keys."""
@@ -133,6 +135,13 @@ class CallbackManager:
         return {
             (key, str(local_ranges(value)) if key in sharded else ""): checksum(value) for key, value in state.items()
         }
+
+
+def _add_metrics(metrics: dict[str, float], added: Mapping[str, float | Tensor] | None, callback_name: str) -> None:
+    for key, value in (added or {}).items():
+        if key in metrics or key in BUILT_IN_FIELDS:
+            raise UserError(f"The callback {callback_name} logs {key!r}, which is a metric already. Rename it.")
+        metrics[key] = float(value)
 
 
 def _sharded_keys(state: dict[str, Any]) -> set[str]:

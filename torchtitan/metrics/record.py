@@ -9,8 +9,9 @@ COUNTED_FIELDS = ("clipped", "replayed", "skipped", "skipped_spike", "skipped_li
 _SIZE_FIELDS = ("tokens_seen", "flops_seen", "global_batch_size")
 STEP_FIELDS = ("step", "loss", "grad_norm", "lr", *_SIZE_FIELDS, *COUNTED_FIELDS, "partial")
 PERFORMANCE_FIELDS = ("tokens_per_second", "peak_memory_gib", "mfu")
+VALIDATION_FIELDS = ("validation_loss", "validation_perplexity", "validation_bits_per_byte", "validation_tokens")
 # A callback or a loss term cannot use these names for its own metrics.
-BUILT_IN_FIELDS = (*STEP_FIELDS, *PERFORMANCE_FIELDS, "validation_loss")
+BUILT_IN_FIELDS = (*STEP_FIELDS, *PERFORMANCE_FIELDS, *VALIDATION_FIELDS)
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class ValidationRecord:
     tokens: int
     seconds: float
     bits_per_byte: float | None  # None if there is no tokenizer to give the tokens' length in bytes
+    metrics: dict[str, float] = field(default_factory=dict)  # those that callbacks add
 
     @property
     def perplexity(self) -> float:

@@ -54,6 +54,8 @@ class LogSink(Sink):
             f"step {record.step:>4}  validation loss {record.loss:.4f}  perplexity {record.perplexity:.2f}"
             f"{bits}  over {record.tokens:,} tokens"
         )
+        for name, value in record.metrics.items():
+            logger.info(f"step {record.step:>4}  {name} {value:.4f}")
 
 
 class JsonLinesSink(Sink):
@@ -73,6 +75,7 @@ class JsonLinesSink(Sink):
             validation_perplexity=record.perplexity,
             validation_bits_per_byte=record.bits_per_byte,
             validation_tokens=record.tokens,
+            **record.metrics,
         )
 
     def _write(self, /, **values: Any) -> None:
@@ -158,7 +161,7 @@ class ScalarSink(Sink):
             "throughput(tps)": record.tokens / record.seconds / self.world_size,
         }
         known = {f"validation_metrics/{name}": value for name, value in values.items() if value is not None}
-        self.write(record.step, known)
+        self.write(record.step, known | record.metrics)
 
 
 class TensorBoardSink(ScalarSink):
