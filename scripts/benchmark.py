@@ -17,6 +17,7 @@ BENCHMARKS = {
     "clipping": "the loss that each clipping route reaches",
     "rollback": "automatic rollback, on healthy runs and on one that diverges",
     "time-to-loss": "how soon Muon reaches the loss of transformers with AdamW",
+    "tasks": "scoring tasks against lm_eval's own model on an export",
     "data": "tokenizing and loading",
     "bucket-data": "the wait for token files in a bucket that adds 50 ms to each request",
     "scale": "saving and resuming Llama 405B, as rank 0 of 512",

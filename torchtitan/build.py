@@ -58,6 +58,8 @@ from torchtitan.parallel.tensor import apply_tensor_parallel
 from torchtitan.plan import Plan, batch_problems
 from torchtitan.run import Inputs, Run
 from torchtitan.summary import log_batch_change, log_start
+from torchtitan.tasks.scorer import TaskScorer
+from torchtitan.tokenizers.base import Tokenizer
 from torchtitan.trainer import Trainer
 from torchtitan.utils.log import logger
 from torchtitan.utils.plugins import import_custom
@@ -80,6 +82,7 @@ def build_trainer(config: Config) -> Iterator[Trainer]:
         model = build_model(run.config, run.shape, device)
         missing = MissingWeights(config.checkpoint.initialize_missing, config.debug.seed)
         missing.refuse_unmatched(model.saved_sizes())
+        tasks = build_tasks(run, world)
         data = run.open_data(plan.layout.global_batch_size)
         run = run.with_length_in_steps(plan.layout, data.sources)
         config, start = run.config, run.start
@@ -136,6 +139,7 @@ def build_trainer(config: Config) -> Iterator[Trainer]:
             callbacks=callbacks,
             validator=build_validator(config, inputs, data, executor),
             flops_per_token=flops_per_token,
+            tasks=tasks,
             profile_step=enter(profiling(config.profiling, config.job.folder, world, train_state.step)),
             stop_request=enter(handle_stop_signals()),
         )
@@ -234,7 +238,8 @@ def build_model(config: Config, shape: Shape, device: torch.device) -> Decoder:
     model.compute_dtype = getattr(torch, config.training.compute_dtype(device.type))
     if model.output is not None:
         model.output.chunk_tokens = config.training.chunk_tokens(device.type)
-        check_head(model.output, shape.dim, model.compute_dtype, Objective.of(config))
+        has_tasks = bool(config.validation.tasks)
+        check_head(model.output, shape.dim, model.compute_dtype, Objective.of(config), has_tasks=has_tasks)
     if config.model.converters:
         apply_float8(model, config, device)
     if config.model.print_after_conversion:
@@ -302,9 +307,19 @@ def build_validator(config: Config, inputs: Inputs, data: Data, executor: Execut
         data_ranks=layout.data,
         boundaries=_boundaries(config, inputs),
     )
-    # Bits per byte needs the tokenizer that made the token files, which the default byte tokenizer may not be.
-    knows_text = not inputs.only_tokens or config.model.tokenizer_path or config.model.hf_assets_path
-    return Validator(options, batches, executor, inputs.tokenizer if knows_text else None)
+    return Validator(options, batches, executor, _tokenizer_of_data(config, inputs))
+
+
+def build_tasks(run: Run, world: World) -> TaskScorer | None:
+    if not run.config.validation.tasks:
+        return None
+    return TaskScorer(run.config, _tokenizer_of_data(run.config, run.inputs), run.shape, world)
+
+
+def _tokenizer_of_data(config: Config, inputs: Inputs) -> Tokenizer | None:
+    """The tokenizer that made the tokens, if it is known. For token files, the default byte tokenizer may not be it."""
+    is_known = not inputs.only_tokens or config.model.tokenizer_path or config.model.hf_assets_path
+    return inputs.tokenizer if is_known else None
 
 
 def _boundaries(config: Config, inputs: Inputs) -> Boundaries | None:

@@ -88,8 +88,11 @@ class Outputs:
         if not (step and start.manifest) or start.rolls_back or start.excluded or start.weights_only:
             return False
         saved = start.manifest.config
-        was_due = step % saved["validation"]["freq"] == 0 or step == saved["training"]["steps"]
-        if not (saved["validation"]["enable"] and was_due):
+        validation = saved["validation"]
+        intervals = [validation["freq"]] if validation["enable"] else []
+        if validation.get("tasks"):
+            intervals.append(validation.get("task_freq") or validation["freq"])
+        if not any(step % interval == 0 or step == saved["training"]["steps"] for interval in intervals):
             return False
         return not self.world.host.on_rank_zero(lambda: has_validation(self.folder / METRICS_FILE, step))
 

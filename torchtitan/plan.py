@@ -102,7 +102,7 @@ def _size_problems(config: Config, shape: Shape, layout: Layout) -> Iterator[str
     yield from shape.problems()
     yield from _head_problems(config.parallelism, layout, shape)
     yield from _sequence_problems(config.parallelism, layout, "training.seq_len", layout.seq_len)
-    if config.validation.enable and config.validation.seq_len:
+    if (config.validation.enable or config.validation.tasks) and config.validation.seq_len:
         yield from _sequence_problems(config.parallelism, layout, "validation.seq_len", config.validation.seq_len)
     yield from _expert_problems(layout, shape.experts_in_a_layer)
     for name in ("vocab_size", "ffn_hidden_dim"):

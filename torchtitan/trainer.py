@@ -29,6 +29,7 @@ from torchtitan.optim.route import StepOutcome
 from torchtitan.optim.schedule import SchedulerContainer
 from torchtitan.outputs import Outputs
 from torchtitan.parallel.executor import Executor, OnFinal
+from torchtitan.tasks.scorer import TaskScorer
 from torchtitan.utils.log import logger
 from torchtitan.validator import Validator
 
@@ -52,6 +53,7 @@ class Trainer:
     callbacks: CallbackManager
     validator: Validator | None
     flops_per_token: Callable[[int], int]  # by the sequence length
+    tasks: TaskScorer | None
     profile_step: Callable[[int], None]
     stop_request: StopRequest
 
@@ -281,13 +283,19 @@ class Trainer:
             self.outputs.forget_one_time_keys()
 
     def _is_validation_due(self) -> bool:
-        return self.validator is not None and (self.is_finished or self.validator.is_due(self.state.step))
+        return self._is_due(self.validator) or self._is_due(self.tasks)
+
+    def _is_due(self, evaluator: Validator | TaskScorer | None) -> bool:
+        return evaluator is not None and (self.is_finished or evaluator.is_due(self.state.step))
 
     def _validate(self) -> ValidationRecord:
-        assert self.validator is not None
         for callback in self.callbacks:
             callback.before_validation(self)
-        validation = self.validator.run(self.state.step)
+        validation = ValidationRecord(self.state.step)
+        if self.validator and self._is_due(self.validator):
+            validation = self.validator.run(self.state.step)
+        if self.tasks and self._is_due(self.tasks):
+            validation.metrics.update(self.tasks.run(self.executor))
         self.callbacks.after_validation(self, validation)
         self._open_outputs()
         self.reporter.validation(validation)

@@ -19,6 +19,10 @@ def is_backend(name: str) -> bool:
     return name in torch.compiler.list_backends(())
 
 
+def raise_recompile_limit() -> None:
+    override(torch._dynamo.config, "recompile_limit", _RECOMPILE_LIMIT)
+
+
 @cache
 def compile_with_dynamic_rows(function: Callable[..., Any], backend: str | None) -> Callable[..., Any]:
     """Compiles an elementwise function so that a new first dimension or float argument does not recompile it.

@@ -39,7 +39,7 @@ def model_with_saved_assets(model: ModelConfig, start: Start) -> ModelConfig:
 
 
 def saved_tokenizer_folder(step_folder: Location) -> Path:
-    """A checkpoint's tokenizer on this node's disk, beside the files that `_settings_folder` looks for."""
+    """A checkpoint's tokenizer on this node's disk, beside the files that `tokenizer_settings_folder` looks for."""
     checkpoint = open_checkpoint(step_folder)
     checkpoint.local_path(MANIFEST_FILE)
     checkpoint.local_path(BASE_FOLDER)
@@ -96,7 +96,7 @@ def chat_template_for(model: ModelConfig, tokenizer: Tokenizer | None, start: St
         if location:
             raise UserError("model.chat_template needs a tokenizer that fits the model. Set model.tokenizer_path.")
         return None
-    settings_folder = _settings_folder(tokenizer)
+    settings_folder = tokenizer_settings_folder(tokenizer)
     saved_location = start.manifest.config["model"].get("chat_template") if start.manifest else None
     was_deleted = location and location == saved_location and not user_path(location).exists()
 
@@ -140,7 +140,7 @@ def _overriding_saved_templates(
     return {}
 
 
-def _settings_folder(tokenizer: Tokenizer) -> Path | None:
+def tokenizer_settings_folder(tokenizer: Tokenizer) -> Path | None:
     """The folder with the tokenizer's full tokenizer_config.json. In a checkpoint, that is base/, not tokenizer/."""
     folder = tokenizer.folder
     if folder and folder.name == TOKENIZER_FOLDER and (folder.parent / MANIFEST_FILE).exists():

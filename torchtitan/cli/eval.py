@@ -1,4 +1,4 @@
-"""Compute the loss of a checkpoint or a Hugging Face model on validation.dataset_path. Supports NGPU and torchrun."""
+"""Score a checkpoint or a Hugging Face model on validation data and validation.tasks. Supports NGPU and torchrun."""
 
 import json
 import math
@@ -18,7 +18,7 @@ from torchtitan.distributed.ranks import Ranks, logging_ranks
 from torchtitan.errors import UserError
 from torchtitan.metrics.record import ValidationRecord
 from torchtitan.train import configure_allocator
-from torchtitan.utils.log import log_to_console, logger
+from torchtitan.utils.log import log_to_console, logger, printable
 
 _OUT_OF_MEMORY_ADVICE = "Lower validation.local_batch_size or training.loss_chunk_tokens, or use more ranks."
 
@@ -30,12 +30,12 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument(
         "folder", metavar="FOLDER", help="a step folder or its URL, a Hugging Face folder, or a hub name"
     )
-    parser.option("json", action="store_true", help="print one object: loss, perplexity, bits_per_byte and tokens")
+    parser.option("json", action="store_true", help="print the loss and the task scores as one object")
     options, flags = parser.parse_known_args(arguments)
     ranks = Ranks.from_environment()
     with redirect_stdout(sys.stderr):  # stdout is for the result, so the log and a plugin's prints go to stderr
         config, notices = resolve(flags)
-        _check_config(config, flags)
+        config = _checked_config(config, flags)
         if "WORLD_SIZE" not in os.environ and (world_size := local_world_size()) > 1:
             return launch([sys.executable, "-m", "torchtitan", "eval", *arguments], world_size)
         log_to_console(shown=ranks.rank in logging_ranks(), rank=ranks.rank)
@@ -47,13 +47,20 @@ def main(arguments: Sequence[str]) -> int:
     return 0
 
 
-def _check_config(config: Config, flags: Sequence[str]) -> None:
+def _checked_config(config: Config, flags: Sequence[str]) -> Config:
+    """Turns validation on if the user names data for it."""
     if config.comm.mode == "fake_backend":
         raise UserError('An evaluation needs real values, so it cannot run with comm.mode = "fake_backend".')
     validation = config.validation
     has_dataset_flag = any(flag.name == "validation.dataset" for flag in read_flags(flags))
-    if validation.dataset == "builtin" and not (validation.enable or validation.held_out_share or has_dataset_flag):
-        raise UserError("Name the data to evaluate on with --validation.dataset_path or --validation.dataset.")
+    if validation.dataset != "builtin" or validation.enable or validation.held_out_share or has_dataset_flag:
+        return config.with_values({"validation.enable": True})
+    if not validation.tasks:
+        raise UserError(
+            "Name the data to evaluate on with --validation.dataset_path or --validation.dataset, or name tasks with "
+            "--validation.tasks."
+        )
+    return config
 
 
 def _evaluate(location: str, config: Config, ranks: Ranks) -> ValidationRecord:
@@ -69,11 +76,16 @@ def _evaluate(location: str, config: Config, ranks: Ranks) -> ValidationRecord:
 
 
 def _as_json(record: ValidationRecord) -> str:
-    values = {name: getattr(record, name) for name in ("loss", "perplexity", "bits_per_byte", "tokens")}
+    names = () if record.loss is None else ("loss", "perplexity", "bits_per_byte", "tokens")
+    values = {name: getattr(record, name) for name in names} | record.metrics
     finite = {name: value if value is not None and math.isfinite(value) else None for name, value in values.items()}
     return json.dumps(finite)  # JSON has no NaN or infinity
 
 
 def _as_text(record: ValidationRecord) -> str:
-    bits = "" if record.bits_per_byte is None else f", {record.bits_per_byte:.4f} bits per byte"
-    return f"loss {record.loss:.5f}, perplexity {record.perplexity:,.2f}{bits}, over {record.tokens:,} tokens"
+    lines = [f"{printable(name)} {value:.5f}" for name, value in record.metrics.items()]
+    if record.loss is not None:
+        bits = "" if record.bits_per_byte is None else f", {record.bits_per_byte:.4f} bits per byte"
+        loss = f"loss {record.loss:.5f}, perplexity {record.perplexity:,.2f}{bits}, over {record.tokens:,} tokens"
+        lines.insert(0, loss)
+    return "\n".join(lines)

@@ -248,8 +248,13 @@ def _step_needs(config: Config) -> Iterator[_Needs]:
 def _io_needs(config: Config) -> Iterator[_Needs]:
     validation = config.validation
     # held_out_share and dataset_path are not listed: they exclude data from training even when validation is off.
-    validation_keys = "dataset dataset_s* dataloader* text_field token_dtype freq steps seq_len local_*"
+    validation_keys = "dataset dataset_s* dataloader* text_field token_dtype steps"
+    if not validation.tasks:
+        validation_keys += " freq seq_len local_*"
+    elif validation.task_freq:
+        validation_keys += " freq"
     yield _Needs("validation.enable", validation.enable, "validation", validation_keys)
+    yield _Needs("validation.tasks", validation.tasks, "validation", "tasks_path task_*")
     yield _Needs("a separate validation dataset", not validation.held_out_share, "validation", "text_field token_dtype")
     yield _Needs("a stream", config.training.has_stream, "training", "stream_*")
     for section in ("training.dataloader", "validation.dataloader"):

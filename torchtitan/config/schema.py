@@ -307,6 +307,11 @@ class ValidationConfig(DatasetConfig):
     steps: Int = key(-1, "The number of global batches to validate on. -1: all the data.", ge=-1)
     seq_len: Int | None = key(None, "The sequence length. Unset: training.seq_len.", gt=0, le=2**24)
     local_batch_size: Int | None = key(None, "Per rank. Unset: training.local_batch_size.", gt=0, le=2**24)
+    tasks: list[str] = key([], "Tasks of lm-evaluation-harness to score, even without enable. Needs the tasks extra.")
+    tasks_path: str | None = key(None, "A folder of your own YAML task files.")
+    task_limit: Int | None = key(None, "Score only this many examples of each task. Unset: all.", gt=0)
+    task_fewshot: Int | None = key(None, "The few-shot examples in each prompt. Unset: the task's own number.", ge=0)
+    task_freq: Int | None = key(None, "The steps between scorings of the tasks. Unset: freq.", gt=0)
     dataloader: DataLoaderConfig = DataLoaderConfig.model_construct()
 
 

@@ -1,5 +1,6 @@
 """Collectives on Python objects, through which ranks agree on things such as the outcome of file operations."""
 
+import threading
 import uuid
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -49,6 +50,27 @@ class HostGroup:
         if self.any_rank(message[0] is not None):
             self._communicate(dist.broadcast_object_list, message, src=0)
         return _raise_if_error(message[0])
+
+    def on_rank_zero_without_timeout(self, work: Callable[[], T]) -> T:
+        """Like `on_rank_zero`, for work of any length. Meanwhile, a thread tells the others that rank 0 is alive."""
+        is_done = threading.Event()
+
+        def send_heartbeats() -> None:
+            while not is_done.wait(self.timeout_seconds / 4):
+                self.any_rank(True)
+
+        outcome: Any = None
+        if self.rank == 0:
+            thread = threading.Thread(target=send_heartbeats, daemon=True)
+            thread.start()
+            try:
+                outcome = _result_or_error(work)
+            finally:
+                is_done.set()
+            thread.join()
+        while self.any_rank(False):
+            pass
+        return self.on_rank_zero(lambda: outcome)
 
     def barrier(self) -> None:
         self._communicate(dist.barrier)

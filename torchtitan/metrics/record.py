@@ -17,14 +17,16 @@ BUILT_IN_FIELDS = (*STEP_FIELDS, *PERFORMANCE_FIELDS, *VALIDATION_FIELDS)
 @dataclass(frozen=True)
 class ValidationRecord:
     step: int
-    loss: float
-    tokens: int
-    seconds: float
-    bits_per_byte: float | None  # None if there is no tokenizer to give the tokens' length in bytes
-    metrics: dict[str, float] = field(default_factory=dict)  # those that callbacks add
+    loss: float | None = None  # None if only validation.tasks were scored
+    tokens: int = 0
+    seconds: float = 0.0
+    bits_per_byte: float | None = None  # None if there is no tokenizer to give the tokens' length in bytes
+    metrics: dict[str, float] = field(default_factory=dict)  # those of tasks and callbacks
 
     @property
-    def perplexity(self) -> float:
+    def perplexity(self) -> float | None:
+        if self.loss is None:
+            return None
         return math.exp(self.loss) if self.loss < 700 else math.inf  # math.exp raises on overflow
 
 

@@ -13,6 +13,7 @@ from torchtitan.metrics.record import (
     COUNTED_FIELDS,
     PERFORMANCE_FIELDS,
     STEP_FIELDS,
+    VALIDATION_FIELDS,
     IntervalStats,
     Sink,
     StepRecord,
@@ -49,11 +50,12 @@ class LogSink(Sink):
             logger.info("  ".join([line, *notes]))
 
     def validation(self, record: ValidationRecord) -> None:
-        bits = "" if record.bits_per_byte is None else f"  {record.bits_per_byte:.4f} bits/byte"
-        logger.info(
-            f"step {record.step:>4}  validation loss {record.loss:.4f}  perplexity {record.perplexity:.2f}"
-            f"{bits}  over {record.tokens:,} tokens"
-        )
+        if record.loss is not None:
+            bits = "" if record.bits_per_byte is None else f"  {record.bits_per_byte:.4f} bits/byte"
+            logger.info(
+                f"step {record.step:>4}  validation loss {record.loss:.4f}  perplexity {record.perplexity:.2f}"
+                f"{bits}  over {record.tokens:,} tokens"
+            )
         for name, value in record.metrics.items():
             logger.info(f"step {record.step:>4}  {name} {value:.4f}")
 
@@ -69,14 +71,9 @@ class JsonLinesSink(Sink):
         self._write(**values, **{name: getattr(stats, name) for name in PERFORMANCE_FIELDS}, **record.metrics)
 
     def validation(self, record: ValidationRecord) -> None:
-        self._write(
-            step=record.step,
-            validation_loss=record.loss,
-            validation_perplexity=record.perplexity,
-            validation_bits_per_byte=record.bits_per_byte,
-            validation_tokens=record.tokens,
-            **record.metrics,
-        )
+        names = () if record.loss is None else VALIDATION_FIELDS
+        values = {name: getattr(record, name.removeprefix("validation_")) for name in names}
+        self._write(step=record.step, **values, **record.metrics)
 
     def _write(self, /, **values: Any) -> None:
         finite = {name: value if value is None or math.isfinite(value) else None for name, value in values.items()}
@@ -113,7 +110,7 @@ def rewind(path: Path, step: int, saved: bytes | None, *, keep_later_lines: bool
 def has_validation(path: Path, step: int) -> bool:
     """Whether metrics.jsonl has a validation result for this step."""
     lines = path.read_bytes().splitlines() if path.exists() else []
-    return any(b'"validation_loss"' in line and _step_of(line) == step for line in lines)
+    return any((b'"validation_loss"' in line or b'"tasks/' in line) and _step_of(line) == step for line in lines)
 
 
 def _step_of(line: bytes) -> float:
@@ -158,7 +155,7 @@ class ScalarSink(Sink):
             "loss": record.loss,
             "perplexity": record.perplexity,
             "bits_per_byte": record.bits_per_byte,
-            "throughput(tps)": record.tokens / record.seconds / self.world_size,
+            "throughput(tps)": record.tokens / record.seconds / self.world_size if record.tokens else None,
         }
         known = {f"validation_metrics/{name}": value for name, value in values.items() if value is not None}
         self.write(record.step, known | record.metrics)

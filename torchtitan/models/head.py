@@ -19,6 +19,7 @@ from torchtitan.distributed.device import has_float32_output_gemm
 from torchtitan.errors import UserError
 from torchtitan.models.layers import Linear
 from torchtitan.models.loss_terms import LossTerms
+from torchtitan.models.token_scores import TokenScores
 from torchtitan.utils.plugins import Registry
 
 # Maps the log-sum-exp of each token's logits, the logit of its label, and its label to its loss. All are [tokens].
@@ -112,6 +113,7 @@ class OutputHead(Linear):
         self.vocabulary_shard: VocabularyShard | None = None
         # An upper bound on the labels in one call that are not ignored. With it, the head skips most ignored tokens.
         self.max_target_tokens: int | None = None
+        self.scores: TokenScores | None = None  # while it is set, the head fills it instead of computing a loss
         self._chunk_loss = _chunk_loss
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -136,6 +138,9 @@ class OutputHead(Linear):
 
         The gradients of `hidden` and `weight` are computed here, chunk by chunk, and backward only scales them.
         """
+        if self.scores is not None:
+            self._score(hidden, weight, labels, self.scores)
+            return hidden.new_zeros((), dtype=torch.float32)
         is_training = torch.is_grad_enabled()
         trains_weight = is_training and weight.requires_grad
         objective = self.objective if is_training else Objective()
@@ -185,6 +190,19 @@ class OutputHead(Linear):
             loss = loss + _PrecomputedGradient.apply(weight, weight_gradient.to(weight.dtype))
         return loss
 
+    def _score(self, hidden: Tensor, weight: Tensor, slots: Tensor, scores: TokenScores) -> None:
+        """Computes the logits in float32, because choices would tie in bfloat16."""
+        is_scored = slots != IGNORED_LABEL
+        rows, slots, weight = hidden[is_scored].float(), slots[is_scored], weight.float()
+        shard = self.vocabulary_shard
+        logits_buffer = rows.new_empty(min(self.chunk_tokens, len(rows)), len(weight))
+        for start in range(0, len(rows), self.chunk_tokens):
+            chunk = slice(start, start + self.chunk_tokens)
+            logits = _compute_logits(rows[chunk], weight, out=logits_buffer[: len(rows) - start])
+            if self.transform is not None:
+                logits = self.transform(logits)
+            scores.add(logits, slots[chunk], shard.first_row if shard else 0, shard.gather if shard else None)
+
     def _select_tokens(self, labels: Tensor) -> Tensor | None:
         """Returns the indices of the tokens to compute logits for, or None for all of them.
 
@@ -214,13 +232,17 @@ def _run_observing_hook(hook: Callable[..., Any], *arguments: Any) -> Any:
     return result
 
 
-def check_head(head: nn.Module, dim: int, dtype: torch.dtype, objective: Objective) -> None:
-    """Refuses a head on the meta device that would not train on its logit transform and the objective."""
+def check_head(head: nn.Module, dim: int, dtype: torch.dtype, objective: Objective, *, has_tasks: bool = False) -> None:
+    """Refuses a head on the meta device that would ignore its logit transform, the objective or the tasks."""
     transform = getattr(head, "transform", None)
     if transform is not None:
         _check_transform_is_elementwise(transform)
-    needs = {"training.loss": objective.loss is not cross_entropy, "training.z_loss": objective.z_loss}
-    needed = [name for name, is_used in (needs | {"transform_logits": transform}).items() if is_used]
+    needs: dict[str, object] = {
+        "training.loss": objective.loss is not cross_entropy,
+        "training.z_loss": objective.z_loss,
+    }
+    needs |= {"transform_logits": transform, "validation.tasks": has_tasks}
+    needed = [name for name, is_used in needs.items() if is_used]
     is_built_in = type(head) is OutputHead and not vars(head).keys() & {"forward", "chunked_loss"}
     if needed and not is_built_in and not _minimizes_its_objective(head, dim, dtype):
         raise UserError(

@@ -19,6 +19,7 @@ from torchtitan.distributed.world import World
 from torchtitan.models.decoder import Decoder
 from torchtitan.models.head import Objective
 from torchtitan.models.loss_terms import LossTerms
+from torchtitan.models.token_scores import TokenScores
 from torchtitan.parallel.context import SequenceSharding, shard_positions
 
 # Called with a parameter whose .grad is final: accumulated over all microbatches, and reduced over ranks.
@@ -77,7 +78,7 @@ class Executor(ABC):
 
         def loss_share(batch: Batch) -> Tensor:
             with self._skipping_ignored_labels(batch):
-                return self._evaluate(batch)
+                return self._evaluate(batch, self.world.layout.microbatch_size)
 
         for part in self.parts:
             part.eval()
@@ -90,6 +91,22 @@ class Executor(ABC):
                 for module in part.modules():
                     if isinstance(module, FSDPModule):
                         module.reshard()  # in training, backward does this
+
+    def score(self, batch: Batch, targets: Tensor, microbatch_size: int) -> Tensor:
+        """Returns this rank's share of `TokenScores.values`, for a batch whose labels are slots of `targets`.
+
+        Call it inside `evaluating`.
+        """
+        scores = TokenScores(targets)
+        heads = [part.output for part in self.parts if part.output is not None]
+        for head in heads:
+            head.scores = scores
+        try:
+            self._evaluate(batch, microbatch_size)
+        finally:
+            for head in heads:
+                head.scores = None
+        return scores.values
 
     @contextmanager
     def _skipping_ignored_labels(self, batch: Batch) -> Iterator[None]:
@@ -117,8 +134,8 @@ class Executor(ABC):
         """Adds one local batch's gradients, and returns its scaled loss. Only a step's last call gets `on_final`."""
 
     @abstractmethod
-    def _evaluate(self, batch: Batch) -> Tensor:
-        """This rank's share of the batch's summed loss."""
+    def _evaluate(self, batch: Batch, microbatch_size: int) -> Tensor:
+        """This rank's share of the batch's summed loss. Only a pipeline splits the batch into microbatches."""
 
     def _model_inputs(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
         """The tokens at this rank's positions, [batch, seq_len / cp], and the model's keyword arguments."""
@@ -172,6 +189,6 @@ class LocalExecutor(Executor):
                 report(parameter)
         return loss.detach()
 
-    def _evaluate(self, batch: Batch) -> Tensor:
+    def _evaluate(self, batch: Batch, microbatch_size: int) -> Tensor:
         tokens, kwargs = self._model_inputs(batch)
         return self.model(tokens, **kwargs)

@@ -147,13 +147,13 @@ class PipelineExecutor(Executor):
         else:
             dist.all_reduce(shards[0], group=self.embedding_group)
 
-    def _evaluate(self, batch: Batch) -> Tensor:
+    def _evaluate(self, batch: Batch, microbatch_size: int) -> Tensor:
         """Relays each microbatch by send and receive, since a schedule is tied to the training batch's shape."""
         ranks = self.stages.ranks
         last_stage = len(ranks) - 1
         seq_len = batch.inputs.shape[1]
         loss = torch.zeros((), device=self.world.device)
-        for microbatch in batch.split(self.world.layout.microbatch_size):
+        for microbatch in batch.split(microbatch_size):
             x, kwargs = self._model_inputs(microbatch)
             for index, part in self.part_of_stage.items():
                 if index > 0 and index - 1 not in self.part_of_stage:

@@ -1,4 +1,4 @@
-"""The work of `torchtitan eval`: computes the validation loss of a saved model with the components of a trainer."""
+"""The work of `torchtitan eval`: computes a saved model's loss and task scores with a trainer's components."""
 
 import tempfile
 from collections.abc import Iterator
@@ -6,7 +6,15 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
-from torchtitan.build import build_executor, build_model, build_parts, build_validator, joined_world, materialize
+from torchtitan.build import (
+    build_executor,
+    build_model,
+    build_parts,
+    build_tasks,
+    build_validator,
+    joined_world,
+    materialize,
+)
 from torchtitan.checkpoint.bucket_storage import find_attempt
 from torchtitan.checkpoint.compatibility import check_start
 from torchtitan.checkpoint.manifest import Manifest, RunIdentity, describe_tokenizer
@@ -49,7 +57,8 @@ def evaluate(location: str, config: Config) -> ValidationRecord:
         run = resolve_saved_model(location, config, world.host)
         inputs = run.inputs
         identity = RunIdentity(run.model.name, asdict(run.shape), describe_tokenizer(inputs.tokenizer), {}, "", 0)
-        check_start(run.start, run.config, identity, None if inputs.only_tokens else inputs.tokenizer)
+        reads_text = not inputs.only_tokens or config.validation.tasks
+        check_start(run.start, run.config, identity, inputs.tokenizer if reads_text else None)
         return _validate(run, world)
 
 
@@ -61,7 +70,7 @@ def _evaluation_config(config: Config, folder: Location) -> Iterator[Config]:
         logger.info(f"No effect on an evaluation: {', '.join(unused)}.")
     values = _values_from_checkpoint(config, folder) | {
         "checkpoint.allow_tokenizer_change": config.checkpoint.allow_tokenizer_change,
-        "validation.enable": True,
+        "validation.enable": config.validation.enable or not config.validation.tasks,
         "comm.trace_buf_size": 0,
     }
     if config.validation.seq_len:
@@ -97,24 +106,30 @@ def _validate(run: Run, world: World) -> ValidationRecord:
     if device.type == "cuda":
         refuse(gpu_problems(config, run.shape, layout, has_conversations=run.inputs.has_conversations))
     model = build_model(config, run.shape, device)
+    tasks = build_tasks(run, world)
     data = run.open_data(layout.global_batch_size)
     _log_start(run, world)
     parts = build_parts(config, plan, model, world)
     materialize(parts, config, device, seed=None)
-    validator = build_validator(config, run.inputs, data, build_executor(config, plan, parts, world))
-    assert validator is not None
+    executor = build_executor(config, plan, parts, world)
+    validator = build_validator(config, run.inputs, data, executor)
     world.host.on_all_ranks(lambda: restore(run.start, ModelState(parts), model.saved_sizes(), {}))
-    return validator.run(run.start.manifest.step if run.start.manifest else 0)
+    step = run.start.manifest.step if run.start.manifest else 0
+    record = validator.run(step) if validator else ValidationRecord(step)
+    if tasks:
+        record.metrics.update(tasks.run(executor))
+    return record
 
 
 def _log_start(run: Run, world: World) -> None:
     inputs, training = run.inputs, run.config.training
+    names = list(run.config.validation.tasks)
     if inputs.validation:
-        data_name = inputs.validation.name
-    else:
-        data_name = f"the held-out share of {', '.join(dataset.name for dataset in inputs.datasets)}"
-    masks = ", with document masks" if training.mask_documents else ""
+        names.insert(0, inputs.validation.name)
+    elif inputs.datasets:
+        names.insert(0, f"the held-out share of {', '.join(dataset.name for dataset in inputs.datasets)}")
+    masks = ", with document masks" if training.mask_documents and run.config.validation.enable else ""
     logger.info(
-        f"Evaluating {run.start.path} on {data_name}, in sequences of {world.layout.seq_len:,} tokens{masks}; "
+        f"Evaluating {run.start.path} on {', '.join(names)}, in sequences of {world.layout.seq_len:,} tokens{masks}; "
         f"{world.layout.describe()} on {device_name(world.device)}, {training.compute_dtype(world.device.type)} compute"
     )
