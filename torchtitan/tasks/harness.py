@@ -226,11 +226,12 @@ class _Recorder(TemplateLM):
         if folder := tokenizer_settings_folder(tokenizer):
             settings |= json_if_present(folder / CONFIG_FILE)  # as in Qwen, it may unset the BOS that training uses
         self._prefix = token_text(settings.get("bos_token")) or token_text(settings["eos_token"]) or ""
+        self._prefix_id = self._encoder.get_vocab()[self._prefix]
 
     @property
     def eot_token_id(self) -> int:
         """The base class uses it only as the context of a text that has none."""
-        return self._encoder.token_to_id(self._prefix)
+        return self._prefix_id
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         if add_special_tokens is None:

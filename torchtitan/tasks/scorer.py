@@ -68,16 +68,16 @@ class TaskScorer:
         """Each request's log-likelihood, and whether greedy decoding gives its targets."""
         world = self.world
         # For each request: its log-likelihood, its targets that are not the greedy choice, and those that were scored.
-        totals = np.zeros((3, self.n_requests))
+        totals = np.zeros((self.n_requests, 3))
         with world.with_init_timeout(), executor.evaluating():
             for batch in self.batches:
                 inputs, slots, targets = (torch.from_numpy(array).to(world.device).long() for array in batch[:3])
                 length_ratio = self.shapes.max_length // inputs.shape[1]
                 scores = executor.score(Batch(inputs, slots), targets, world.layout.microbatch_size * length_ratio)
                 is_target = batch.targets != IGNORED_LABEL
-                np.add.at(totals, (slice(None), batch.requests[is_target]), scores.cpu().numpy()[:, is_target])
+                np.add.at(totals, batch.requests[is_target], scores.cpu().numpy()[:, is_target].T)
             totals = world.all_reduce(torch.tensor(totals, device=world.device)).cpu().numpy()
-        log_likelihoods, n_not_greedy, n_scored = totals
+        log_likelihoods, n_not_greedy, n_scored = totals.T
         if (n_scored != self.n_targets).any():
             raise UserError("validation.tasks needs a model that passes its labels to the output head once, unchanged.")
         return list(zip(log_likelihoods.tolist(), (n_not_greedy == 0).tolist(), strict=True))
