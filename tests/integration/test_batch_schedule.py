@@ -7,6 +7,7 @@ import re
 import pytest
 import torch
 
+from tests.support import chat
 from tests.support.jobs import as_flags, read_metrics
 from torchtitan import build_trainer, load_config
 from torchtitan.cli import data, estimate
@@ -105,6 +106,27 @@ def test_it_trains_as_a_run_that_is_resumed_with_each_size(jobs, logged):
     assert len({line["flops_seen"] / line["tokens_seen"] for line in lines}) == 1
 
 
+@pytest.mark.full
+def test_reading_ahead_in_a_bucket_takes_the_same_rows(jobs, bucket):
+    (bucket / "tokens.npy").write_bytes(jobs.tokens.read_bytes())
+    _, inputs = train(jobs.values(TINY | WHOLE | {"training.dataset_path": bucket / "tokens.npy"}))
+    assert inputs == train(jobs.values(TINY | WHOLE))[1]
+
+
+@pytest.mark.full
+def test_conversations_come_in_the_order_of_a_fixed_size(jobs, tmp_path):
+    chat.write_tokenizer(tmp_path / "tokenizer", "chatml")
+    common = TINY | {
+        "model.tokenizer_path": tmp_path / "tokenizer",
+        "model.vocab_size": 521,
+        "training.seq_len": 160,
+        "training.dataset_path": chat.write_rows(tmp_path / "chat.jsonl", chat.conversations(30)),
+    }
+    _, scheduled = train(jobs.values(common | schedule((0, 2), (600, 4)) | {"training.steps": 4}))
+    _, fixed = train(jobs.values(common | {"training.steps": 6}))
+    assert list(scheduled.values()) == [fixed[1], fixed[2], fixed[3] + fixed[4], fixed[5] + fixed[6]]
+
+
 def test_resumes_rollbacks_and_the_data_command_cross_a_change(jobs, printed):
     records, inputs = train(jobs.values(TINY | WHOLE))
     tokens_left = [208, 192, 144, 96, 64, 32]
@@ -180,7 +202,8 @@ def test_the_estimate_has_the_largest_size_and_the_whole_duration(jobs, printed)
         assert re.search("local_batch_size [12] ", layout["flags"]) and "global_batch_size" not in layout["flags"]
 
 
-def test_ranks_hand_over_the_lanes_of_a_stream(jobs, tmp_path, printed):
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.full)])
+def test_ranks_hand_over_the_lanes_of_a_stream(jobs, tmp_path, printed, workers):
     for number in range(3):
         rows = (json.dumps({"text": f"<{number}:{index}>" + "x" * (index % 7)}) for index in range(30))
         (tmp_path / f"{number}.jsonl").write_text("\n".join(rows))
@@ -190,7 +213,7 @@ def test_ranks_hand_over_the_lanes_of_a_stream(jobs, tmp_path, printed):
         "training.sources": [{"dataset_path": str(jobs.tokens), "weight": 1}, stream],
         "training.stream_lanes": 3,
         "training.local_batch_size": 1,
-        "training.dataloader.num_workers": 1,
+        "training.dataloader.num_workers": workers,
     }
     job = jobs.run(TINY | WHOLE | mix, ranks=2)
     assert job.column("global_batch_size") == SIZES

@@ -4,6 +4,7 @@ import json
 import tarfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tests.support.jobs import SMALL
@@ -42,6 +43,8 @@ def test_the_rows_and_losses_are_those_of_the_release_that_saved(jobs, tmp_path,
     assert rows == RUNS[name]["rows"][SAVED_STEP:]
     assert job.column("loss") == pytest.approx(RUNS[name]["losses"][SAVED_STEP:], rel=1e-5)
     assert "format 1" not in job.output and "The mix changes" not in job.output
+    flops_per_token = np.divide(job.column("flops_seen"), job.column("tokens_seen"))
+    assert len(set(flops_per_token)) == 1 and flops_per_token[0] > 0
 
     history = Manifest.read(job.dump / "checkpoint/step-9").run.history
     if name == "local":  # its batch size changed at step 2, which format 1 did not record

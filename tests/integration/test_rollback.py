@@ -258,6 +258,14 @@ def test_a_new_mix_or_batch_size_starts_a_new_baseline(jobs, values, tmp_path, c
     assert min(after[step] for step in range(26, 31)) > np.median(list(before.values())) + 0.5
 
 
+def test_a_scheduled_batch_size_keeps_the_baseline(values):
+    wreck()
+    entries = [{"tokens": 0, "global_batch_size": 24}, {"tokens": 27 * 24 * 8, "global_batch_size": 48}]
+    by_step = train(values | {"training.global_batch_size": -1, "training.batch_schedule": entries})
+    assert skipped(by_step) == list(range(23, 31))
+    assert [line["global_batch_size"] for line in read_metrics(values["job.dump_folder"])] == [24] * 27 + [48] * 7
+
+
 def test_it_adds_no_collective_to_a_step(jobs):
     def collectives(changes):
         changes = ON | changes | {"checkpoint.interval": 100, "debug.deterministic": None}

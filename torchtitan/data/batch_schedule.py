@@ -65,7 +65,7 @@ class BatchSizes:
 
     def tokens_after(self, step: int) -> int:
         """The tokens of steps 1 to `step`."""
-        return self.segments[self._index_of(step)].tokens_after(step)
+        return self.segments[self._index_of(step + 1)].tokens_after(step)
 
     def tokens_since(self, origin: int) -> Callable[[int], int]:
         """`tokens_after` for a count of steps that starts after step `origin`, as that of a reset LR schedule does."""
@@ -98,6 +98,9 @@ def _past_segments(history: MixHistory, step: int, tokens: int) -> list[Segment]
             tokens -= (step - phase.first_step + 1) * phase.global_batch_size * phase.seq_len
             step = phase.first_step - 1
             segments.append(Segment(step, tokens, phase.global_batch_size, phase.seq_len))
+    if step and tokens:  # a history that comes from format 1 can start after step 1, so only their mean size is known
+        seq_len = history.phases[0].seq_len
+        segments.append(Segment(0, 0, max(1, tokens // (step * seq_len)), seq_len))
     return segments[::-1]
 
 

@@ -147,11 +147,11 @@ class MixHistory:
         tokens = 0
         end_step = step + 1
         for index, phase in reversed(list(enumerate(self.phases))):
-            if phase.first_step >= end_step:
+            # A history that comes from format 1 can start after step 1. Its first phase covers those steps too.
+            if phase.first_step > end_step or (phase.first_step == end_step and index > 0):
                 continue
             end_sample = phase.first_sample + (end_step - phase.first_step) * phase.global_batch_size
             for source, consumed in zip(phase.sources, phase.consumed_by_source(end_sample), strict=True):
-                # A history that comes from format 1 can start after step 1. Its first phase covers those steps too.
                 counted_elsewhere = source.start_index if index > 0 else 0
                 if identity in (None, source.identity):
                     tokens += (consumed - counted_elsewhere) * phase.seq_len
