@@ -21,6 +21,7 @@ from torchtitan.models.attention import Attend
 from torchtitan.models.decoder import Decoder
 from torchtitan.models.hugging_face import HuggingFaceFormat, read_positive_int, read_sliding_window
 from torchtitan.models.init import InitialValue, Normal
+from torchtitan.models.mup import WeightClass
 from torchtitan.models.shape import Shape, model_key
 from torchtitan.models.transformer import Attention, FeedForward, block_plan
 
@@ -179,6 +180,10 @@ class Gemma3(Decoder):
 
     def initial_value(self, name: str) -> InitialValue:
         return 0.0 if name.endswith("norm.weight") else Normal(0.02)
+
+    def mup_class(self, name: str, default: WeightClass) -> WeightClass:
+        """The embedding must shrink as its multiplier of √dim grows."""
+        return WeightClass("scaled input", -0.5, -0.5, -0.5) if name == "tok_embeddings.weight" else default
 
     def block_tensor_plan(self) -> dict[str, ParallelStyle]:
         return block_plan(qk_norm=True) | {

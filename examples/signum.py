@@ -19,6 +19,7 @@ class Signum(UpdateRule):
     """Moves each element by the sign of its momentum, softened near zero by eps."""
 
     options = ("eps", "weight_decay")
+    mup_like = "AdamW"  # each element moves by about lr, whatever the size of the gradient
 
     def __init__(self, beta: float) -> None:
         self.beta = beta

@@ -18,6 +18,7 @@ BENCHMARKS = {
     "rollback": "automatic rollback, on healthy runs and on one that diverges",
     "time-to-loss": "how soon Muon reaches the loss of transformers with AdamW",
     "tasks": "scoring tasks against lm_eval's own model on an export",
+    "mup": "whether the best learning rate transfers from width 32 to 256, with and without muP",
     "data": "tokenizing and loading",
     "bucket-data": "the wait for token files in a bucket that adds 50 ms to each request",
     "scale": "saving and resuming Llama 405B, as rank 0 of 512",

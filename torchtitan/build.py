@@ -41,6 +41,7 @@ from torchtitan.metrics.record import BUILT_IN_FIELDS, TrainState
 from torchtitan.metrics.reporter import Reporter
 from torchtitan.models.decoder import Decoder
 from torchtitan.models.head import OBJECTIVE_TERMS, Objective, check_head
+from torchtitan.models.mup import classify
 from torchtitan.models.registry import architecture
 from torchtitan.models.shape import Shape
 from torchtitan.optim.container import OptimizerContainer
@@ -226,8 +227,9 @@ def _with_native_compute_type(config: Config, world: World) -> Config:
 
 def build_model(config: Config, shape: Shape, device: torch.device) -> Decoder:
     """The whole model on the meta device, where it takes no memory."""
+    family = architecture(config.model.name)
     with torch.device("meta"):
-        model = architecture(config.model.name).build(shape).to(getattr(torch, config.training.dtype))
+        model = family.build(shape).to(getattr(torch, config.training.dtype))
     refuse(
         f"{type(model).__name__}.loss_term_names has {name!r}, which is a metric already. Rename the term."
         for name in model.loss_term_names
@@ -235,6 +237,8 @@ def build_model(config: Config, shape: Shape, device: torch.device) -> Decoder:
     )
     refuse(model.declaration_problems())
     model.tie_weights()
+    if config.model.base_dim:
+        model.mup_scalings = classify(model, family.build, config.model.base_dim)
     model.compute_dtype = getattr(torch, config.training.compute_dtype(device.type))
     if model.output is not None:
         model.output.chunk_tokens = config.training.chunk_tokens(device.type)

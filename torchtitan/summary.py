@@ -1,11 +1,12 @@
 """The summaries that the log gives before a job's first step and after its last."""
 
 import itertools
+import re
 import shlex
 import shutil
 import sys
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -26,7 +27,9 @@ from torchtitan.distributed.device import device_name
 from torchtitan.hf.base_model import stop_ids
 from torchtitan.models.decoder import Decoder
 from torchtitan.models.generation import Sampling, generate
-from torchtitan.models.registry import export_problems, is_registered
+from torchtitan.models.mup import size_notices
+from torchtitan.models.registry import architecture, export_problems, is_registered
+from torchtitan.models.shape import rounded_sizes
 from torchtitan.optim.schedule import SCHEDULES, SchedulerContainer, build_schedule, schedule_notices
 from torchtitan.optim.spikes import MIN_SAFE_SIGMA, WARMUP
 from torchtitan.plan import Plan
@@ -43,9 +46,12 @@ def log_start(run: Run, plan: Plan, device: torch.device, model: Decoder) -> Non
     dtype = training.compute_dtype(device.type)
     pipeline = f" ({plan.stages.describe()}; {layout.microbatches} microbatches)" if layout.pipeline > 1 else ""
     tokenizer = f"{inputs.tokenizer.name}, {inputs.tokenizer.vocab_size:,} tokens" if inputs.tokenizer else "none"
+    flavor = architecture(config.model.name).flavors.get(config.model.flavor, {})
     lines = [
         f"Job: {config.job.description}",
         f"Model: {config.model.name} {config.model.flavor}, {shape.describe(model.parameter_count())}",
+        *rounded_sizes(shape, flavor, config.model),
+        *_mup_lines(run, plan, model),
         f"Layout: {layout.describe()}{pipeline} on {device_name(device)}; {dtype} compute, {training.dtype} weights",
         *_batch_lines(run, layout),
         f"Tokenizer: {tokenizer}",
@@ -57,6 +63,7 @@ def log_start(run: Run, plan: Plan, device: torch.device, model: Decoder) -> Non
     for notice in (
         *model.device_warnings(device),
         *shape.notices(config.model),
+        *size_notices(shape, flavor, config.model),
         *plan.stages.notices(),
         *plan.groups.notices(),
         *plan.groups.frozen_notices(model),
@@ -149,6 +156,37 @@ def log_batch_change(config: Config, start: Start, loader: Loader, schedulers: S
         f"rate: {rate_before} → {rate_after:.2e}; the data resumes from the same sequence, but the loss curve will "
         f"differ ({advice})."
     )
+
+
+def _mup_lines(run: Run, plan: Plan, model: Decoder) -> Iterator[str]:
+    """A line for each set of weights that have the same class and factors."""
+    dim, base_dim = run.shape.dim, run.config.model.base_dim
+    if base_dim is None:
+        return
+    loaded = " Loaded weights are not rescaled." if run.start.path else ""
+    yield (
+        f"muP: dim {dim} is {dim / base_dim:.3g} × base_dim {base_dim}. The logged lr is before these factors, and "
+        f"weight decay is divided by them.{loaded}"
+    )
+    group_of = plan.groups.assign(model)
+    patterns: dict[str, list[str]] = {}
+    for name, weight in model.named_weights():
+        scaling, group = model.mup_scalings[name], group_of[name]
+        lr = f"{group.options['name']} lr × {group.lr_factor(model, name):.3g}" if weight.requires_grad else "frozen"
+        factors = f"{scaling.weight_class.name} (initial values × {scaling.init_factor:.3g}, {lr})"
+        patterns.setdefault(factors, []).append(name)
+    for factors, names in patterns.items():
+        yield f"  {factors}: {', '.join(_as_patterns(names, group_of))}"
+
+
+def _as_patterns(names: list[str], all_names: Collection[str]) -> list[str]:
+    """Writes layers.* for a weight that `names` has in every layer that has it."""
+
+    def pattern(name: str) -> str:
+        return re.sub(r"^layers\.\d+", "layers.*", name)
+
+    partial = {pattern(name) for name in set(all_names).difference(names)}
+    return list(dict.fromkeys(name if pattern(name) in partial else pattern(name) for name in names))
 
 
 def _rollback_lines(rollbacks: list[Rollback]) -> Iterator[str]:

@@ -27,6 +27,7 @@ _LOGGED_CHANGES = {
     "lr_scheduler.": "the new schedule applies from the same step",
     "parallelism.": "",
     "training.": "",
+    "model.base_dim": "the learning rates and weight decays follow it from the next step; the weights are not rescaled",
     "model.": "",
     "debug.seed": "",
 }
@@ -133,6 +134,9 @@ def _allowed_changes(manifest: Manifest, config: Config, run: RunIdentity, *, we
             yield f"model.name: {manifest.run.architecture} → {run.architecture}; only the weights carry over"
         for name, before, after in _shape_changes(manifest.run, run):
             yield f"model.{name}: {before} → {after}; the weights must adapt to it"
+        if values := changed_keys(manifest.config, config).get("model.base_dim"):
+            before, after = (value or "unset" for value in values)
+            yield f"model.base_dim: {before} → {after}; the learning rates follow it, but the weights are not rescaled"
         return
     if manifest.run.layout != run.layout:
         yield f"the layout: {manifest.run.layout} → {run.layout}; the state is resharded"

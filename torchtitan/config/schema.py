@@ -93,6 +93,7 @@ class ModelConfig(Section):
     router_z_loss: Coefficient | None = key(
         None, "The coefficient of the router z-loss, each layer's mean of logsumexp(router logits)². Unset: 0.", ge=0
     )
+    base_dim: Int | None = key(None, "muP: the width at which optimizer.lr was tuned. Unset: muP is off.", gt=0)
     frozen: list[str] = key([], "Globs over the names of parameters to freeze. They have no optimizer state.")
     converters: list[str] = key([], "Add quantize.linear.float8 for float8 training, which needs the float8 extra.")
     print_after_conversion: bool = key(False, "Log the model's modules after the converters are applied.")

@@ -7,6 +7,7 @@ Read `decoder.py` first, which has what all models share, and then `transformer.
     a mixture-of-experts block, or its router         moe.py, experts.py
     a family's sizes, flavors or Hugging Face format  families/NAME.py
     a size that every model has                       shape.py, and `ModelConfig` in config/schema.py
+    how muP classes the weights                       mup.py
     the output projection or the loss                 head.py
 
 `families/`, `registry.py`, `shape.py` and `hugging_face.py` import no torch, so that a config is checked quickly.

@@ -18,6 +18,7 @@ from torchtitan.models.hugging_face import HuggingFaceFormat
 from torchtitan.models.init import InitialValue, Normal, initialize
 from torchtitan.models.layers import RMSNorm
 from torchtitan.models.loss_terms import LossTerms
+from torchtitan.models.mup import Scaling, WeightClass
 from torchtitan.models.rope import rotations
 from torchtitan.models.shape import Shape
 
@@ -49,6 +50,7 @@ class Decoder(nn.Module):
         self.loss_terms = LossTerms()
         self.choice_counts = shape.n_layers, shape.experts_in_a_layer  # the shape of `counts` in end_step
         self.compute_dtype: torch.dtype = torch.float32
+        self.mup_scalings: dict[str, Scaling] = {}  # by weight; empty without model.base_dim
         self.tensor_rank = 0  # which slice of the sequence this rank holds between blocks
         # Called as make_attention(positions, documents, window). Context parallelism and the KV cache replace it.
         self.make_attention: Callable[[Tensor, Tensor | None, int], Attend] = CausalAttention
@@ -164,6 +166,10 @@ class Decoder(nn.Module):
         if name == "norm.weight":
             return 1.0
         raise self._no_initial_value(name)
+
+    def mup_class(self, name: str, default: WeightClass) -> WeightClass:
+        """Returns a weight's class under muP, given its full name and the class that follows from its sizes."""
+        return default
 
     def block_tensor_plan(self) -> dict[str, ParallelStyle]:
         """Returns a block's plan for `parallelize_module`. The block's input and output are sharded by sequence."""
@@ -337,6 +343,8 @@ class Decoder(nn.Module):
         value: InitialValue | None = self.initial_value(name)
         if value is None:  # a subclass's method ended without a return statement
             raise self._no_initial_value(name)
+        if name in self.mup_scalings:
+            value = self.mup_scalings[name].initial_value(value)
         initialize(tensor, name, value, seed)
 
     def _no_initial_value(self, name: str) -> UserError:

@@ -1,6 +1,6 @@
 """A model's sizes, which transformers calls its config. Imports no torch."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import KW_ONLY, asdict, dataclass, field, fields
 from typing import Any, Literal, get_args
 
@@ -21,6 +21,7 @@ _ADJUSTABLE = (*_ROPE_KEYS, "norm_eps", "sliding_window", "full_attention_layers
 _TRAINING_ONLY = ("balance_loss", "router_z_loss")
 _EXPERT_KEYS = ("n_experts", "n_active_experts", "expert_hidden_dim", "dense_layers", *_TRAINING_ONLY)
 _MAX_TENSOR_BYTES = 2**63
+_FFN_MULTIPLE = 256
 
 # The constants of Llama 3.1's RoPE scaling. Its factor is `Shape.rope_scaling`.
 ORIGINAL_CONTEXT = 8192
@@ -96,6 +97,14 @@ class Shape:
     def module_names(self) -> list[str]:
         """The top-level modules in the order that they run. Pipeline parallelism splits this list into stages."""
         return ["tok_embeddings", *(f"layers.{index}" for index in range(self.n_layers)), "norm", "output"]
+
+    def width_fields(self) -> tuple[str, ...]:
+        """The sizes that muP takes to grow in proportion to the width. All others are taken to be fixed."""
+        return "dim", "n_heads", "n_kv_heads", "ffn_hidden_dim"
+
+    def uses_ffn_hidden_dim(self, given: Collection[str]) -> bool:
+        """Whether any weight's size follows from it, if the flavor and the config give these sizes."""
+        return True
 
     def defining_values(self) -> dict[str, Any]:
         """The fields that the model's logits depend on."""
@@ -216,6 +225,12 @@ class SparseShape(Shape):
     def experts_in_a_layer(self) -> int:
         return self.n_experts if self.sparse_layers else 0
 
+    def width_fields(self) -> tuple[str, ...]:
+        return *super().width_fields(), "expert_hidden_dim"
+
+    def uses_ffn_hidden_dim(self, given: Collection[str]) -> bool:
+        return bool(self.dense_layers) or "expert_hidden_dim" not in given
+
     def active_parameters(self, parameters: int) -> int:
         inactive_experts = len(self.sparse_layers) * (self.n_experts - self.n_active_experts)
         return parameters - inactive_experts * 3 * self.dim * self.expert_hidden_dim
@@ -265,7 +280,7 @@ def complete_shape(
     configured |= _family_values(model, shape_type)
     sizes = {**flavor, **{name: value for name, value in configured.items() if value is not None}}
     sizes.setdefault("n_kv_heads", sizes["n_heads"])
-    sizes.setdefault("ffn_hidden_dim", _round_up(8 * sizes["dim"] // 3, multiple=256))
+    sizes.setdefault("ffn_hidden_dim", derived_ffn_hidden_dim(sizes["dim"]))
     sizes.setdefault("vocab_size", tokenizer_size)
     if sizes["vocab_size"] is None:
         raise UserError(f"There is no tokenizer to give {model.flavor} a vocabulary. Set model.vocab_size.")
@@ -293,5 +308,27 @@ def _family_values(model: ModelConfig, shape_type: type[Shape]) -> dict[str, Any
     return values
 
 
-def _round_up(value: int, multiple: int) -> int:
-    return value + -value % multiple
+def given_sizes(flavor: Mapping[str, Any], model: ModelConfig) -> set[str]:
+    """The keys that the flavor or the config sets, as opposed to those that are derived."""
+    return {*flavor, *(name for name, value in model if value is not None)}
+
+
+def derives_ffn(shape: Shape, flavor: Mapping[str, Any], model: ModelConfig) -> bool:
+    """Whether the model has an FFN whose size is derived. `flavor` is empty if config.json gives the sizes."""
+    given = given_sizes(flavor, model)
+    return bool(flavor) and "ffn_hidden_dim" not in given and shape.uses_ffn_hidden_dim(given)
+
+
+def derived_ffn_hidden_dim(dim: int) -> int:
+    exact = 8 * dim // 3
+    return exact + -exact % _FFN_MULTIPLE
+
+
+def rounded_sizes(shape: Shape, flavor: Mapping[str, Any], model: ModelConfig) -> Iterator[str]:
+    """A line for the log about each size that was derived and then rounded."""
+    exact = 8 * shape.dim // 3
+    if derives_ffn(shape, flavor, model) and shape.ffn_hidden_dim != exact:
+        yield (
+            f"FFN: 8/3 × dim = {exact} is rounded up to {shape.ffn_hidden_dim}, as it is derived in multiples of "
+            f"{_FFN_MULTIPLE}. model.ffn_hidden_dim sets it exactly."
+        )

@@ -15,7 +15,7 @@ from torchtitan.distributed.world import World
 from torchtitan.errors import JobError, UserError
 from torchtitan.models.decoder import EMBEDDING_WEIGHT, Decoder
 from torchtitan.optim.clipping.routes import ROUTES, Clipping
-from torchtitan.optim.groups import ParamGroups
+from torchtitan.optim.groups import ParamGroup, ParamGroups
 from torchtitan.optim.norm import GradientNorm
 from torchtitan.optim.route import OnGradient, RouteSetup, StepOutcome
 from torchtitan.optim.rules.base import UpdateRule
@@ -65,10 +65,12 @@ class OptimizerContainer:
         self._worker = self._make_worker() if self._steps_on_host_in_backward else None
 
     def _add_part(self, part: Decoder, groups: ParamGroups, implementation: str) -> "PartOptimizer":
+        def new_group(group: ParamGroup, lr_factor: float) -> dict[str, Any]:
+            return {**group.scaled_options(lr_factor), "implementation": implementation, "params": []}
+
         # Every model part gets every group, even an empty one, so that the first is always the default group.
-        param_groups = {
-            group: {**group.options, "implementation": implementation, "params": []} for group in groups.all
-        }
+        # Under muP, a copy of a group follows for each other factor on its learning rate.
+        param_groups = {(group, 1.0): new_group(group, 1.0) for group in groups.all}
         group_of = groups.assign(part)
         is_tie_split = part.shape.tie_embeddings and (part.tok_embeddings is None or part.output is None)
         weights = []
@@ -79,11 +81,13 @@ class OptimizerContainer:
                 self.frozen.append(Weight(name, parameter, {}, UpdateRule(), is_second_copy=is_second_copy))
                 continue
             group = group_of[name]
-            param_groups[group]["params"].append(parameter)
+            lr_factor = group.lr_factor(part, name)
+            param_group = param_groups.setdefault((group, lr_factor), new_group(group, lr_factor))
+            param_group["params"].append(parameter)
             weight = Weight(
                 name,
                 parameter,
-                param_groups[group],
+                param_group,
                 group.rule,
                 index=len(self.weights),
                 seed=groups.seed,
@@ -114,7 +118,7 @@ class OptimizerContainer:
 
     @property
     def lr(self) -> float:
-        """The default parameter group's learning rate in the next step."""
+        """The default parameter group's learning rate in the next step, before muP's factors."""
         return float(self._optimizers[0].param_groups[0]["lr"])
 
     def set_accumulation_steps(self, count: int) -> None:

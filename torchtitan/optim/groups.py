@@ -31,6 +31,20 @@ class ParamGroup:
     rule: UpdateRule
     options: dict[str, Any]  # "name", "lr" and the rule's options
 
+    def lr_factor(self, model: Decoder, name: str) -> float:
+        """muP's factor on this group's learning rate for one weight, or 1 without muP."""
+        if name not in model.mup_scalings:
+            return 1.0
+        assert self.rule.mup_like is not None
+        return model.mup_scalings[name].lr_factor(self.rule.mup_like)
+
+    def scaled_options(self, lr_factor: float) -> dict[str, Any]:
+        """The weight decay is scaled inversely, so that a weight decays by the same fraction in each step."""
+        options = self.options | {"lr": self.options["lr"] * lr_factor}
+        if "weight_decay" in options:
+            options["weight_decay"] /= lr_factor
+        return options
+
 
 class ParamGroups:
     """A run's parameter groups. It takes the whole config, because a rule can list any dotted key as an option."""
@@ -111,6 +125,9 @@ def _make_groups(config: Config, entry: ParamGroupConfig | None) -> list[ParamGr
     for name, group in zip(names, groups, strict=True):
         if not RULES.is_built_in(name):
             check_rule(group.rule, group.options)
+        if config.model.base_dim and group.rule.mup_like not in ("AdamW", "Muon"):
+            remedy = "Use AdamW or Muon" if RULES.is_built_in(name) else 'Set its mup_like to "AdamW" or "Muon"'
+            raise UserError(f"model.base_dim turns muP on, which has no learning rate factors for {name}. {remedy}.")
     return groups
 
 

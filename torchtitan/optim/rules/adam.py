@@ -161,6 +161,7 @@ class AdamW(Adam):
     """Decays the weight directly."""
 
     decoupled_weight_decay = True
+    mup_like = "AdamW"
 
 
 def _begin_update(

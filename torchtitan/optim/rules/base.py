@@ -37,6 +37,8 @@ class UpdateRule:
     # An undo leaves rounding error in state that was zero, and a rule that normalizes its update would blow that up to
     # full size. Unless this is false, the route `exact` therefore records zero rows of the state and restores them.
     amplifies_residue = True
+    # "AdamW" or "Muon": the optimizer whose learning rate factors suit this rule under muP. None refuses muP.
+    mup_like: str | None = None
 
     def make_state(self, weight: Tensor, group: Group) -> dict[str, Tensor]:
         """Returns scalars, and tensors made by torch.zeros_like(weight), which are sharded like the weight.

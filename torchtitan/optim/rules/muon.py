@@ -27,6 +27,7 @@ class Muon(UpdateRule):
     options = ("momentum", "weight_decay", "state_dtype")
     needs_whole_matrix = True
     rule_for_the_rest = "AdamW"
+    mup_like = "Muon"
     compute_dtype = torch.float32  # of the Newton-Schulz iteration; `bind` sets the run's
     owners: MatrixOwners
 

@@ -37,6 +37,7 @@ class TorchOptimizer(UpdateRule):
         """`fixed` are constructor arguments that do not come from the config."""
         self.kind = kind
         self.fixed = fixed
+        self.mup_like = getattr(kind, "mup_like", None)
         accepted = inspect.signature(kind).parameters
         self.options = tuple(key for key in ("betas", "eps", "weight_decay") if key in accepted and key not in fixed)
         self._number_types: dict[str, type] = {}  # of the state that the class keeps as Python numbers
