@@ -96,7 +96,3 @@ def main() -> int:
     print_table(sweeps)
     met = [judge(f"{name} with muP, ratio of the best rates", [shift], at_most=2) for name, shift in shifts.items()]
     return 0 if all(met) else 1
-
-
-if __name__ == "__main__":
-    raise SystemExit(main())
