@@ -36,6 +36,14 @@ def trainer_for(jobs, changes):
     return build_trainer(load_config(overrides=values | paths))
 
 
+def weights_of(trainer):
+    return {name: weight.detach().cpu().clone() for name, weight in trainer.executor.parts[0].named_weights()}
+
+
+def without(weights, names):
+    return {name: weight for name, weight in weights.items() if name not in names}
+
+
 def activations(model, tokens):
     """The logits, and the outputs of the embedding, the block, and each linear layer, router and MoE layer."""
     outputs = {}
@@ -76,6 +84,9 @@ def drifts(jobs, family, tied, optimizer, base_dim):
     """The coordinates that grow or shrink by more than MAX_DRIFT from the narrow model to the wide one."""
     narrow, wide = (coordinates(jobs, family, tied, optimizer, dim, base_dim) for dim in (NARROW, WIDE))
     ratios = {name: wide[name] / narrow[name] for name in narrow}
+    for name in ratios.keys() & {"output", "layers.0.moe.router"}:
+        # By design, logits start at a size of 1/√width. So they may shrink, and only their change must be steady.
+        ratios[name] = max(ratios[name], 1)
     print(f"the wide model's coordinates are {min(ratios.values()):.2f} to {max(ratios.values()):.2f} × the narrow's")
     return {name: ratio for name, ratio in ratios.items() if not 1 / MAX_DRIFT < ratio < MAX_DRIFT}
 
@@ -123,7 +134,9 @@ def test_it_follows_a_plain_loop_with_groups_and_a_frozen_weight(jobs, scenario,
     frozen = ["layers.0.attention.wk.weight"]
     settings = SHORT | {"model.base_dim": 16, "model.tie_embeddings": tied, "model.frozen": frozen}
     job = run_scenario(jobs, scenario, settings | {"optimizer.name": optimizer, "optimizer.param_groups": GROUPS})
-    initial = job.whole("initial")
+    with trainer_for(jobs, settings) as trainer:
+        initial = weights_of(trainer)
+    torch.testing.assert_close(job.whole("initial"), without(initial, frozen), rtol=0, atol=0)
 
     stds = {"layers.0.attention.wq.weight": 0.02 / 2, "layers.1.feed_forward.w2.weight": 0.02 / 2 / 2}
     stds |= {"tok_embeddings.weight": 16**-0.5} if tied else {"tok_embeddings.weight": 1, "output.weight": 16**-0.5 / 4}
@@ -134,20 +147,20 @@ def test_it_follows_a_plain_loop_with_groups_and_a_frozen_weight(jobs, scenario,
     oracle = reference.train(initial, job.batches, job.values, frozen=frozen, make_optimizer=make_optimizer)
     assert job.column("loss") == pytest.approx(oracle.losses, rel=0, abs=1e-4)
     assert job.column("grad_norm") == pytest.approx(oracle.norms, rel=1e-3)
-    torch.testing.assert_close(job.whole("weights"), oracle.weights, rtol=0, atol=1e-4)
+    torch.testing.assert_close(job.whole("weights"), without(oracle.weights, frozen), rtol=0, atol=1e-4)
     assert max(job.column("lr")) == 0.01
 
 
 def weights_after_training(jobs, changes):
     with trainer_for(jobs, SHORT | {"training.steps": 2} | changes) as trainer:
         list(trainer.steps())
-        return {name: weight.detach().clone() for name, weight in trainer.executor.parts[0].named_weights()}
+        return weights_of(trainer)
 
 
 def test_at_the_base_width_it_changes_nothing(jobs):
     settings = EXPERTS | {"model.name": "mixtral", "model.tie_embeddings": True, "optimizer.name": "Muon"}
-    without, at_base = (weights_after_training(jobs, settings | {"model.base_dim": dim}) for dim in (None, 64))
-    torch.testing.assert_close(at_base, without, rtol=0, atol=0)
+    standard, at_base = (weights_after_training(jobs, settings | {"model.base_dim": dim}) for dim in (None, 64))
+    torch.testing.assert_close(at_base, standard, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("is_resume", [True, False])
@@ -156,7 +169,7 @@ def test_with_saved_weights_a_new_base_dim_changes_only_the_rates(jobs, tmp_path
     saved = weights_after_training(jobs, first | {"model.base_dim": 16})
     start = first if is_resume else {"checkpoint.initial_load_path": str(tmp_path / "checkpoint/step-2")}
     with trainer_for(jobs, SHORT | start | {"model.base_dim": 32}) as trainer:
-        torch.testing.assert_close(dict(trainer.executor.parts[0].named_weights()), saved, rtol=0, atol=0)
+        torch.testing.assert_close(weights_of(trainer), saved, rtol=0, atol=0)
         groups = {weight.name: weight.group for weight in trainer.optimizers.weights.values()}
         assert groups["output.weight"]["lr"] == trainer.optimizers.lr / 2 == groups["norm.weight"]["lr"] / 2
         assert groups["output.weight"]["weight_decay"] == 0.2
