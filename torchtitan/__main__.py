@@ -18,7 +18,7 @@ COMMANDS = {
     "eval": "Score a checkpoint or a Hugging Face model on your data.",
     "export": "Write a Hugging Face model folder from a checkpoint.",
     "generate": "Continue a prompt with a checkpoint or a Hugging Face model.",
-    "compare": "Compare runs, and find the step at which they diverge.",
+    "compare": "Rank and plot runs, and find the step at which they diverge.",
 }
 
 

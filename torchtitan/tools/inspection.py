@@ -26,7 +26,7 @@ from torchtitan.data.mix_history import MixHistory, MixPhase, SourceEntry
 from torchtitan.data.sources import Row, Source
 from torchtitan.errors import UserError, refuse
 from torchtitan.run import Run
-from torchtitan.tools.compare import read_run
+from torchtitan.tools.compare.runs import read_run
 from torchtitan.utils.log import logger
 from torchtitan.utils.remote import Location, user_location
 

@@ -262,7 +262,7 @@ def test_files_need_no_address_space_beyond_what_is_read():
     put(Path(), {"metrics.jsonl": '{"step": 1, "loss": 1.0}\n'})
     script = (
         "from pathlib import Path; from torchtitan.data.tokens.formats import read_token_file;"
-        "from torchtitan.tools.compare import read_run;"
+        "from torchtitan.tools.compare.runs import read_run;"
         "print(read_token_file(Path('large.npy')).length, read_run(Path('metrics.jsonl')).values['loss'])"
     )
     done = subprocess.run(["prlimit", f"--as={1 << 30}", sys.executable, "-c", script], capture_output=True, text=True)

@@ -4,7 +4,7 @@ import pytest
 
 from torchtitan.cli import compare
 from torchtitan.errors import UserError
-from torchtitan.tools.compare import read_run, x_coordinates
+from torchtitan.tools.compare.runs import read_run, x_coordinates
 
 
 def write_run(folder, changes=(), steps=range(1, 201), end="\n"):
