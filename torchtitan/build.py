@@ -141,6 +141,7 @@ def build_trainer(config: Config) -> Iterator[Trainer]:
             validator=build_validator(config, inputs, data, executor),
             flops_per_token=flops_per_token,
             tasks=tasks,
+            parameter_count=model.parameter_count(),
             profile_step=enter(profiling(config.profiling, config.job.folder, world, train_state.step)),
             stop_request=enter(handle_stop_signals()),
         )

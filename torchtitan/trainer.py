@@ -54,6 +54,7 @@ class Trainer:
     validator: Validator | None
     flops_per_token: Callable[[int], int]  # by the sequence length
     tasks: TaskScorer | None
+    parameter_count: int
     profile_step: Callable[[int], None]
     stop_request: StopRequest
 
@@ -193,6 +194,8 @@ class Trainer:
             skipped_listed=is_in_skip_steps,
             global_batch_size=sizes.at(step),
             flops_seen=float(sizes.flops_after(step, self.flops_per_token)),
+            total_steps=self.config.steps,
+            parameters=self.parameter_count,
         )
         self.schedulers.step()
         self.state.count(record)

@@ -30,7 +30,8 @@ def test_the_default_run_learns(tmp_path):
     lines = read_metrics(tmp_path)
     assert [line["step"] for line in lines] == [1, 10, 20]
     assert lines[0]["loss"] - lines[-1]["loss"] > 2
-    assert lines[-1]["tokens_seen"] == 20 * 8 * 128
+    assert (lines[-1]["tokens_seen"], lines[0]["total_steps"]) == (20 * 8 * 128, 20)
+    assert f"{lines[0]['parameters']:,} parameters" in result.stdout
     assert all(0 < line["mfu"] < 1.5 for line in lines)
     assert lines[0]["lr"] == pytest.approx(8e-5)
     assert min(lines[-1]["tokens_per_second"], lines[-1]["peak_memory_gib"]) > 0

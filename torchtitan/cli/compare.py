@@ -11,12 +11,19 @@ from rich.console import Console
 from torchtitan.cli.arguments import Parser, number
 from torchtitan.errors import UserError
 from torchtitan.tools.compare.labels import Labels
-from torchtitan.tools.compare.ranking import Ranking, rank, ranking_csv, ranking_notes, ranking_table, short_names
+from torchtitan.tools.compare.ranking import (
+    MAX_RUNS_BY_STEP,
+    Ranking,
+    rank,
+    ranking_csv,
+    ranking_notes,
+    ranking_table,
+    short_names,
+)
 from torchtitan.tools.compare.runs import AXES, RunMetrics, escape, read_run
 from torchtitan.tools.compare.steps import FIELDS, first_divergence, format_table, shared_steps
 
 _PLOT_TYPES = (".png", ".svg", ".pdf", ".jpg")
-_MAX_RUNS_BY_STEP = 5  # a table with a column for each of them fits in 80 characters
 Divergence = tuple[int, str] | None
 
 
@@ -39,7 +46,7 @@ def main(arguments: Sequence[str]) -> int:
     if options.against and not options.plot:
         raise UserError("--against sets the axis of a plot. Add --plot FILE.")
     if options.plot and not importlib.util.find_spec("matplotlib"):
-        raise UserError("Plots need matplotlib: pip install matplotlib")
+        raise UserError('Plots need matplotlib. In the checkout, run: pip install ".[plot]"')
 
     runs = [read_run(location, options.metric) for location in options.runs]
     if not any(run.last_step for run in runs):
@@ -54,11 +61,11 @@ def main(arguments: Sequence[str]) -> int:
         _write(options.plot, draw(ranking, runs, options.against or "step", options.plot.suffix[1:].lower()))
 
     divergences = [first_divergence(runs[0], run, options.loss_tolerance, options.norm_tolerance) for run in runs[1:]]
-    if len(runs) <= _MAX_RUNS_BY_STEP:
+    if ranking.is_sweep:
+        _print_agreement(runs, divergences)
+    else:
         _print_runs_and_keys(runs, labels)
         _print_steps(runs, divergences)
-    else:
-        _print_agreement(runs, divergences)
     if len(runs) > 1 or options.metric or options.best:
         _print_ranking(ranking, labels)
     return 0
@@ -99,7 +106,7 @@ def _print_agreement(runs: Sequence[RunMetrics], divergences: Sequence[Divergenc
     agreeing = [names[run] for run, divergence in pairs if not divergence and shared_steps([first, run])]
     _print_wrapped(
         f"Runs that agree with {names[first]} on all steps that both logged: {', '.join(agreeing) or 'none'}. "
-        f"Give at most {_MAX_RUNS_BY_STEP} runs to see their steps."
+        f"Give at most {MAX_RUNS_BY_STEP} runs to see their steps."
     )
 
 

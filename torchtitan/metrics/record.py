@@ -6,7 +6,7 @@ from typing import Any
 
 COUNTED_FIELDS = ("clipped", "replayed", "skipped", "skipped_spike", "skipped_listed")
 # The keys of a step's line in metrics.jsonl.
-_SIZE_FIELDS = ("tokens_seen", "flops_seen", "global_batch_size")
+_SIZE_FIELDS = ("tokens_seen", "flops_seen", "global_batch_size", "total_steps", "parameters")
 STEP_FIELDS = ("step", "loss", "grad_norm", "lr", *_SIZE_FIELDS, *COUNTED_FIELDS, "partial")
 PERFORMANCE_FIELDS = ("tokens_per_second", "peak_memory_gib", "mfu")
 VALIDATION_FIELDS = ("validation_loss", "validation_perplexity", "validation_bits_per_byte", "validation_tokens")
@@ -51,6 +51,8 @@ class StepRecord:
     skipped_listed: bool = False  # in training.skip_steps; the batch was not run, so loss and grad_norm are NaN
     global_batch_size: int = 0  # the sequences of this step
     flops_seen: float = 0.0  # the model FLOPs of `tokens_seen`, counted as for MFU
+    total_steps: int = 0  # the step at which the run is to end
+    parameters: int = 0  # of the whole model
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from torchtitan.tools.compare.runs import AXES, RunMetrics, escape, x_coordinate
 _COLORS = ("C0", "C1", "C2", "C3", "C4", "C5", "C6", "C8", "C9", "black")  # C7 is gray, for the other runs
 _MAX_COLORS = len(_COLORS)
 _MAX_PANELS = 12
-_MAX_POINTS = 150  # of a curve in a sweep
+_MAX_POINTS = 100  # of a curve in a sweep
 _LINE_STYLES = ("-", "--", ":")
 _LOSSES = ("loss", "validation_loss", "validation_loss_ema")
 
@@ -38,8 +38,8 @@ def draw(ranking: Ranking, runs: Sequence[RunMetrics], axis: str, file_type: str
 
 def figure_of(ranking: Ranking, runs: Sequence[RunMetrics], axis: str) -> Figure:
     labels = Labels(runs)
-    curves = _Curves(ranking, axis, is_sweep=len(runs) > _MAX_COLORS)
-    if curves.is_sweep and (keys := _grid_keys(runs, labels)):
+    curves = _Curves(ranking, axis)
+    if curves.ranking.is_sweep and (keys := _grid_keys(runs, labels)):
         return _grid_figure(curves, labels, *keys)
     return _overlay_figure(curves, runs, labels)
 
@@ -50,7 +50,6 @@ class _Curves:
 
     ranking: Ranking
     axis: str
-    is_sweep: bool
 
     @property
     def field(self) -> str:
@@ -59,7 +58,7 @@ class _Curves:
     def points(self, run: RunMetrics, field: str) -> tuple[np.ndarray, np.ndarray]:
         series = run.series(field)
         x, y = np.array(x_coordinates(run, list(series), self.axis)), np.array(list(series.values()))
-        if self.is_sweep and len(y) > _MAX_POINTS:  # the noise of single batches would hide the other runs
+        if self.ranking.is_sweep and len(y) > _MAX_POINTS:  # the noise of single batches would hide the other runs
             spacing = np.geomspace if self.axis == "flops" else np.linspace
             cuts = np.unique(spacing(1, len(y), _MAX_POINTS).astype(int))[:-1]
             x, y = (np.array([part.mean() for part in np.split(values, cuts)]) for values in (x, y))
@@ -82,7 +81,7 @@ class _Curves:
         panel.set_ylabel(escape(self.field + dots))
         shown = [result.run for result in results if not result.has_diverged]
         curves = [np.array(self.points(run, field)) for run in shown for field in {self.field, self.ranking.metric}]
-        if self.is_sweep and self.field == "loss":  # the first, steep fall would take most of the height
+        if self.ranking.is_sweep and self.field == "loss":  # the first, steep fall would take most of the height
             curves = [curve[:, curve.shape[1] // 10 :] for curve in curves]
         x, y = np.concatenate([np.empty((2, 0)), *curves], axis=1)
         y = y[np.isfinite(y)]
@@ -111,15 +110,15 @@ def _use_log_scale(panel: Axes, name: str) -> None:
     axis.set_minor_formatter(NullFormatter())
 
 
-def _legend(figure: Figure | SubFigure, entries: dict[str, Any], place: str, **options: Any) -> None:
+def _legend(figure: Figure | SubFigure, entries: dict[str, Any], place: Any) -> None:
     """Passes the texts explicitly, as matplotlib would drop a line's own label if it starts with an underscore."""
-    figure.legend(list(entries.values()), list(entries), loc=f"outside {place}", frameon=False, **options)
+    figure.legend(list(entries.values()), list(entries), loc=place, frameon=False)
 
 
 def _overlay_figure(curves: _Curves, runs: Sequence[RunMetrics], labels: Labels) -> Figure:
     """All runs together, beside their gradient norms. Of a sweep's runs, only the best have a color."""
     results = curves.ranking.results
-    if not curves.is_sweep:
+    if not curves.ranking.is_sweep:
         results = sorted(results, key=lambda result: runs.index(result.run))
     names = short_names(runs)
     figure = Figure(layout="constrained")
@@ -129,8 +128,10 @@ def _overlay_figure(curves: _Curves, runs: Sequence[RunMetrics], labels: Labels)
     for index, result in enumerate(results):
         if index < _MAX_COLORS:
             style = {"color": _COLORS[index], "linestyle": _LINE_STYLES[index % 3]}  # so that equal curves both show
+            style["zorder"] = 2 - index / 100 if curves.ranking.is_sweep else 2
+            number = (result.rank or "-") if curves.ranking.is_sweep else index + 1
             parts = (names[result.run], labels.label(result.run), result.problem and f"({result.problem})")
-            text = textwrap.fill(f"{index + 1}: {'  '.join(filter(None, parts))}", 130)
+            text = textwrap.fill(f"{number}: {'  '.join(filter(None, parts))}", 130)
         else:
             style = {"color": "0.8", "linewidth": 0.8, "zorder": 0.5}
             text = f"the other {len(results) - _MAX_COLORS}"
@@ -143,7 +144,7 @@ def _overlay_figure(curves: _Curves, runs: Sequence[RunMetrics], labels: Labels)
     if norms := [norm for norm in norms if norm > 0]:
         norm_panel.set_ylim(min(norms) / 1.5, max(norms) * 1.5)
         _use_log_scale(norm_panel, "y")
-    _legend(figure, entries, "lower left")
+    _legend(figure, entries, "outside lower left")
     figure.set_size_inches(12, 4.5 + 0.21 * sum(text.count("\n") + 1 for text in entries))
     return figure
 
@@ -180,7 +181,8 @@ def _grid_figure(curves: _Curves, labels: Labels, color_key: str, panel_keys: Se
     rows = math.ceil(len(groups) / 4)
     columns = math.ceil(len(groups) / rows)
     figure = Figure(figsize=(14, 4.2 + 3.2 * rows), layout="constrained")
-    top, bottom = figure.subfigures(2, height_ratios=(4.2, 3.2 * rows))
+    halves = figure.add_gridspec(2, height_ratios=(4.2, 3.2 * rows))
+    top, bottom = figure.add_subfigure(halves[0]), figure.add_subfigure(halves[1])
     _draw_summary(top, curves, list(zip(titles, groups.values(), strict=True)), labels, color_key, values)
     for index, (title, group) in enumerate(zip(titles, groups.values(), strict=True)):
         panel = bottom.add_subplot(rows, columns, index + 1, title=title)
@@ -196,7 +198,7 @@ def _grid_figure(curves: _Curves, labels: Labels, color_key: str, panel_keys: Se
         entries["not ranked"] = Line2D([], [], color="0.3", linestyle=":")
     if any(result.has_diverged for result in results):
         entries["diverged"] = Line2D([], [], color="0.3", linestyle="", marker="x")
-    _legend(bottom, entries, "right upper")
+    _legend(bottom, entries, "outside right upper")
     return figure
 
 
@@ -228,4 +230,4 @@ def _draw_summary(
     final_panel.set(xlabel=escape(key), ylabel=escape(curves.ranking.metric), title="final value")
     curves.finish(best_panel, winners)
     best_panel.set_title("the best run of each")
-    _legend(figure, entries, "right upper")
+    _legend(figure, entries, "outside right upper")

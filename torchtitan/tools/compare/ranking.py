@@ -18,6 +18,7 @@ from torchtitan.errors import UserError
 from torchtitan.tools.compare.labels import Labels
 from torchtitan.tools.compare.runs import EVALUATION_PREFIXES, RunMetrics, escape
 
+MAX_RUNS_BY_STEP = 5  # a table with a column for each of them fits in 80 characters
 # Words in a metric's name that say which end is best. They cover lm-eval's metrics of log-likelihood tasks.
 _BEST_BY_WORD = {
     **dict.fromkeys(("loss", "perplexity", "bits", "brier", "memory"), "lowest"),
@@ -45,6 +46,10 @@ class Ranking:
     metric: str
     best: str  # "lowest" or "highest"
     results: list[Result]  # the best first, and those without a rank last
+
+    @property
+    def is_sweep(self) -> bool:
+        return len(self.results) > MAX_RUNS_BY_STEP
 
 
 def rank(runs: Sequence[RunMetrics], metric: str | None = None, best: str | None = None) -> Ranking:
@@ -98,7 +103,7 @@ def _final_metrics(runs: Sequence[RunMetrics]) -> list[str]:
 
 def short_names(runs: Sequence[RunMetrics]) -> dict[RunMetrics, str]:
     """The runs' names without the folder that they all are in."""
-    shared = os.path.commonprefix([run.name for run in runs]).rfind("/") + 1
+    shared = os.path.commonprefix([run.name for run in runs]).rfind("/") + 1  # noqa: RUF071
     return {run: run.name[shared:] for run in runs}
 
 

@@ -111,5 +111,7 @@ def x_coordinates(run: RunMetrics, steps: Sequence[int], axis: str) -> list[floa
         seconds = np.divide(tokens_run, throughput, out=np.zeros(len(logged_steps)), where=throughput != 0)
         positions = np.cumsum(seconds)
     if not np.isfinite(positions).all():
-        raise UserError(f"{run.name} cannot be plotted against {axis}: its lines lack tokens_seen or tokens_per_second.")
+        raise UserError(
+            f"{run.name} cannot be plotted against {axis}: its lines lack tokens_seen or tokens_per_second."
+        )
     return np.interp(steps, [0, *logged_steps], [0, *positions]).tolist()
