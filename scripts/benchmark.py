@@ -23,6 +23,7 @@ BENCHMARKS = {
     "bucket-data": "the wait for token files in a bucket that adds 50 ms to each request",
     "scale": "saving and resuming Llama 405B, as rank 0 of 512",
     "bucket-save": "the memory of a save to a bucket, against a local one",
+    "export-mean": "the memory of exporting the mean of many checkpoints",
     "gpu-work": "FLOPs, bytes and kernel launches of each GPU config, counted without a GPU",
     "gpu-speed": "tokens/s, MFU and peak memory of one model on this machine's GPU",
 }

@@ -21,7 +21,7 @@ from torchtitan.checkpoint.missing import MissingWeights
 from torchtitan.checkpoint.restore import CALLBACKS_ENTRY, CLIPPING_ENTRY, SPIKES_ENTRY, restore_on_all_ranks
 from torchtitan.checkpoint.saver import HasState, Saver
 from torchtitan.checkpoint.start import Start, choose_start
-from torchtitan.checkpoint.state import CheckpointReader, ModelState
+from torchtitan.checkpoint.state import EMA_ENTRY, CheckpointReader, ModelState
 from torchtitan.checkpoint.storage import open_storage
 from torchtitan.config.layout import Layout, resolve_layout
 from torchtitan.config.schema import CommConfig, Config
@@ -45,6 +45,7 @@ from torchtitan.models.mup import classify
 from torchtitan.models.registry import architecture
 from torchtitan.models.shape import Shape
 from torchtitan.optim.container import OptimizerContainer
+from torchtitan.optim.ema import Ema
 from torchtitan.optim.groups import freeze
 from torchtitan.optim.schedule import SchedulerContainer, build_schedule
 from torchtitan.outputs import Outputs, lock_outputs
@@ -116,6 +117,9 @@ def build_trainer(config: Config) -> Iterator[Trainer]:
             "train_state": train_state,
         }
         weights = ModelState(parts)
+        ema = Ema(weights, config.ema.decay) if config.ema.decay else None
+        if ema:
+            states[EMA_ENTRY] = ema
         after_load = partial(_follow_batch_sizes, config, loader, schedulers, train_state)
         restore = _restore_function(weights, model, states, optimizers, missing, after_load)
         checkpoint = restore(start)
@@ -131,6 +135,7 @@ def build_trainer(config: Config) -> Iterator[Trainer]:
             executor=executor,
             optimizers=optimizers,
             schedulers=schedulers,
+            ema=ema,
             loader=loader,
             state=train_state,
             saver=enter(Saver(config, identity, inputs.tokenizer, storage, weights, saved_states, world, model_files)),

@@ -25,6 +25,7 @@ from torchtitan.errors import JobError, UserError
 from torchtitan.metrics.record import Sink, StepRecord, TrainState, ValidationRecord
 from torchtitan.metrics.reporter import Reporter
 from torchtitan.optim.container import OptimizerContainer
+from torchtitan.optim.ema import Ema
 from torchtitan.optim.route import StepOutcome
 from torchtitan.optim.schedule import SchedulerContainer
 from torchtitan.outputs import Outputs
@@ -44,6 +45,7 @@ class Trainer:
     executor: Executor
     optimizers: OptimizerContainer
     schedulers: SchedulerContainer
+    ema: Ema | None
     loader: Loader
     state: TrainState
     saver: Saver

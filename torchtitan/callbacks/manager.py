@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from torchtitan.callbacks.base import CALLBACKS, Callback
+from torchtitan.callbacks.ema import EmaCallback
 from torchtitan.callbacks.layer_norms import LayerNormsCallback
 from torchtitan.callbacks.rollback import RollbackCallback
 from torchtitan.checkpoint.nested_state import checksum, flatten_value, read_values
@@ -30,6 +31,8 @@ def built_in_callbacks(config: Config) -> dict[str, type[Callback]]:
     callbacks: dict[str, type[Callback]] = {}
     if config.metrics.layer_norms:
         callbacks["(layer norms)"] = LayerNormsCallback
+    if config.ema.decay:
+        callbacks["(ema)"] = EmaCallback
     if config.rollback.max_attempts:
         callbacks["(rollback)"] = RollbackCallback
     return callbacks

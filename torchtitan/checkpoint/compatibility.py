@@ -25,6 +25,7 @@ _LOGGED_CHANGES = {
     "optimizer.early_step": "the optimizer state is the same in both modes",
     "optimizer.": "applies from the next step, with the saved optimizer state",
     "lr_scheduler.": "the new schedule applies from the same step",
+    "ema.decay": "applies from the next step; with 0, later checkpoints have no EMA",
     "parallelism.": "",
     "training.": "",
     "model.base_dim": "the learning rates and weight decays follow it from the next step; the weights are not rescaled",

@@ -9,7 +9,7 @@ from torch.distributed.checkpoint.stateful import Stateful
 from torchtitan.checkpoint.manifest import Manifest
 from torchtitan.checkpoint.missing import MissingWeights
 from torchtitan.checkpoint.start import Start
-from torchtitan.checkpoint.state import CheckpointReader, ModelState, size_problems
+from torchtitan.checkpoint.state import EMA_ENTRY, CheckpointReader, EmaReader, ModelState, size_problems
 from torchtitan.config.checks import RESTARTABLE_STATE
 from torchtitan.data.loader import CONSUMED_SAMPLES_KEY, HISTORY_KEY, Loader
 from torchtitan.data.mix_history import HistoryJson, MixHistory
@@ -25,7 +25,8 @@ from torchtitan.utils.remote import Location
 CLIPPING_ENTRY = "clipping."  # followed by the route's name
 SPIKES_ENTRY = "spike_limit"
 CALLBACKS_ENTRY = "callbacks"
-_NON_WEIGHT_PREFIXES = (CLIPPING_ENTRY, *(f"{entry}." for entry in (*RESTARTABLE_STATE, SPIKES_ENTRY, CALLBACKS_ENTRY)))
+_ENTRIES = (*RESTARTABLE_STATE, SPIKES_ENTRY, CALLBACKS_ENTRY, EMA_ENTRY)
+_NON_WEIGHT_PREFIXES = (CLIPPING_ENTRY, *(f"{entry}." for entry in _ENTRIES))
 _LOADER_PREFIX = "dataloader."
 
 
@@ -73,10 +74,11 @@ def restore(
     if start.is_hugging_face:
         load_hf_weights(start.hugging_face_folder, model, sizes, missing)
     else:
-        reader = start.open_readers.pop() if start.open_readers else CheckpointReader(start.path)
+        reader_type = EmaReader if start.takes_ema else CheckpointReader
+        reader = start.open_readers.pop() if start.open_readers else reader_type(start.path)
         _load_weights(reader, model, sizes, missing, is_foreign=start.manifest is None)
         if start.weights_only:
-            logger.info(f"Loaded the weights of {start.path}")
+            logger.info(f"Loaded the {'EMA' if start.takes_ema else 'weights'} of {start.path}")
         else:
             _load_states(reader, start, states)
             logger.info(f"Resumed from {start.path}")

@@ -25,7 +25,7 @@ from torchtitan.checkpoint.manifest import (
     write_with_checksum,
 )
 from torchtitan.checkpoint.start import without_one_time_keys
-from torchtitan.checkpoint.state import ModelState
+from torchtitan.checkpoint.state import EMA_ENTRY, ModelState
 from torchtitan.checkpoint.storage import MANIFEST_FILE, CheckpointStorage, open_checkpoint
 from torchtitan.checkpoint.writer import Key, Snapshot, Writer
 from torchtitan.config.render import to_table, to_toml
@@ -105,7 +105,9 @@ class Saver:
             dtype, buffers = getattr(torch, self.options.export_dtype), self.model.buffers()
             weights = {name: weight if name in buffers else weight.to(dtype) for name, weight in weights.items()}
         states = {} if weights_only else {entry: owner.state_dict() for entry, owner in self.states.items()}
-        self.world.host.on_all_ranks(lambda: _require_finite(weights | states.get("optimizer", {}), step))
+        if is_last and EMA_ENTRY in self.states:  # it is a result of the run, as the weights are
+            states[EMA_ENTRY] = self.states[EMA_ENTRY].state_dict()
+        self.world.host.on_all_ranks(lambda: _require_finite(_must_be_finite(weights, states), step))
 
         flat_state: dict[Key, Any] = {(name,): weight for name, weight in weights.items()}
         flat_state |= {(entry, key): value for entry, state in states.items() for key, value in state.items()}
@@ -123,7 +125,8 @@ class Saver:
 
     def find_non_finite(self) -> str | None:
         """The name of a tensor for which `save` would refuse the current state, if any rank has one. Collective."""
-        state = self.model.state_dict() | self.states["optimizer"].state_dict()
+        states = {entry: self.states[entry].state_dict() for entry in ("optimizer", EMA_ENTRY) if entry in self.states}
+        state = _must_be_finite(self.model.state_dict(), states)
         return next(filter(None, self.world.host.on_all_ranks(lambda: _first_non_finite(state))), None)
 
     def wait(self) -> None:
@@ -227,6 +230,11 @@ def prune(storage: CheckpointStorage, keep: int, newest_step: int, rollback_step
             storage.delete(step, manifest.files)
         except OSError as error:
             logger.warning(f"Could not remove the old checkpoint {path}: {error}")
+
+
+def _must_be_finite(weights: dict[str, Any], states: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
+    averages = {f"the EMA of {name}": average for name, average in states.get(EMA_ENTRY, {}).items()}
+    return weights | states.get("optimizer", {}) | averages
 
 
 def _require_finite(state: Mapping[str, Any], step: int) -> None:

@@ -79,6 +79,7 @@ class Start:
     saved_steps: list[int] = field(default_factory=list)  # of all the run's checkpoints, newest first
     rollbacks: list[Rollback] = field(default_factory=list)  # the automatic ones that apply from here on
     automatic_config: dict[str, Any] | None = None  # the job's config, if this start is itself an automatic rollback
+    takes_ema: bool = False  # load the checkpoint's EMA as the weights
     # The reader that verified another program's checkpoint. Loading removes it, to free gigabytes of metadata.
     open_readers: "list[CheckpointReader]" = field(default_factory=list)
 

@@ -26,6 +26,8 @@ from torchtitan.errors import JobError, UserError
 from torchtitan.models.decoder import EMBEDDING_WEIGHT, OUTPUT_WEIGHT, Decoder
 from torchtitan.utils.remote import Location
 
+EMA_ENTRY = "ema"  # the average of the weight NAME is saved as ema.NAME
+
 
 class ModelState:
     """The weights and persistent buffers of this rank's stage modules. A tied weight is saved under both names."""
@@ -106,6 +108,21 @@ class CheckpointReader:
             key: tensor if isinstance(template[key], Tensor) else _decode_value(tensor)
             for key, tensor in targets.items()
         }
+
+
+class EmaReader(CheckpointReader):
+    """Reads each weight's EMA in place of the weight. Frozen weights and integer buffers have none, and are as saved."""
+
+    def __init__(self, folder: Location) -> None:
+        super().__init__(folder)
+        self._averaged = self.keys_under(f"{EMA_ENTRY}.")
+        if not self._averaged:
+            raise UserError(f"{folder} has no EMA, which only training with ema.decay saves. Leave out --ema.")
+
+    def read(self, template: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+        saved_keys = {key: f"{EMA_ENTRY}.{key}" if key in self._averaged else key for key in template}
+        values = super().read({saved_keys[key]: value for key, value in template.items()}, prefix)
+        return {key: values[saved_keys[key]] for key in template}
 
 
 class _StorageReader(dcp.FileSystemReader):

@@ -63,7 +63,7 @@ def estimate(job: Job, hardware: Hardware) -> dict[str, Any]:
         "trained_parameters": int(job.model.weights.whole.trained),
         "active_parameters": job.shape.active_parameters(job.parameters),
         "peak_memory_gib": memory.total / GIB,
-        "memory_gib": {name: size / GIB for name, size in asdict(memory).items()},
+        "memory_gib": {name: size / GIB for name, size in asdict(memory).items() if size or name != "ema"},
         "offloaded_gib": job.offloaded_bytes / GIB,
         "early_step_saving_gib": saving / GIB,
         "early_step_saves_little_because": _why_saving_is_small(in_backward) if is_saving_small else None,

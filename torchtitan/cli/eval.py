@@ -31,6 +31,7 @@ def main(arguments: Sequence[str]) -> int:
         "folder", metavar="FOLDER", help="a step folder or its URL, a Hugging Face folder, or a hub name"
     )
     parser.option("json", action="store_true", help="print the loss and the task scores as one object")
+    parser.option("ema", action="store_true", help="use the checkpoint's EMA instead of its weights")
     options, flags = parser.parse_known_args(arguments)
     ranks = Ranks.from_environment()
     with redirect_stdout(sys.stderr):  # stdout is for the result, so the log and a plugin's prints go to stderr
@@ -41,7 +42,7 @@ def main(arguments: Sequence[str]) -> int:
         log_to_console(shown=ranks.rank in logging_ranks(), rank=ranks.rank)
         for notice in notices:
             logger.warning(notice)
-        record = _evaluate(options.folder, config, ranks)
+        record = _evaluate(options.folder, config, ranks, ema=options.ema)
     if ranks.rank == 0:
         print(_as_json(record) if options.json else _as_text(record))
     return 0
@@ -63,12 +64,12 @@ def _checked_config(config: Config, flags: Sequence[str]) -> Config:
     return config
 
 
-def _evaluate(location: str, config: Config, ranks: Ranks) -> ValidationRecord:
+def _evaluate(location: str, config: Config, ranks: Ranks, *, ema: bool) -> ValidationRecord:
     from torchtitan.tools.evaluation import evaluate  # late, so that a bad flag is reported before torch loads
 
     try:
         with explain_out_of_memory(_OUT_OF_MEMORY_ADVICE):
-            return evaluate(location, config)
+            return evaluate(location, config, ema=ema)
     except (Exception, KeyboardInterrupt) as error:
         if ranks.world_size > 1:
             exit_now(report_failure(error, ranks.rank))  # the other ranks may be waiting in a collective

@@ -1,4 +1,4 @@
-"""Write a Hugging Face model folder from a checkpoint."""
+"""Write a Hugging Face model folder from a checkpoint, or from the mean of several."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,6 +15,15 @@ def main(arguments: Sequence[str]) -> int:
     parser = Parser("export", __doc__)
     parser.add_argument("step_folder", help="such as outputs/checkpoint/step-100, or a URL")
     parser.add_argument("out", help="a new or empty local folder")
+    parser.option("ema", action="store_true", help="use the checkpoint's EMA instead of its weights")
+    parser.option(
+        "average_with",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="STEP",
+        help="export the mean of step_folder and these checkpoints",
+    )
     parser.option("dtype", choices=["float32", "bfloat16", "float16"], help="default: checkpoint.export_dtype")
     parser.option("shard_gb", type=number(float, 1e-9), default=4.0, help="the largest shard, in GB (default: 4)")
     parser.option("custom_import", default="", help="the module that registers the model, if it is your own")
@@ -30,6 +39,7 @@ def main(arguments: Sequence[str]) -> int:
     from torchtitan.hf.exporting import export_checkpoint, roll_back_killed_exports
 
     step_folder = find_attempt(user_location(options.step_folder))
+    others = [find_attempt(user_location(other)) for other in options.average_with]
     out = Path(options.out).resolve()
     is_new = not out.exists()
     try:
@@ -38,9 +48,12 @@ def main(arguments: Sequence[str]) -> int:
         if not is_new and (not out.is_dir() or any(out.iterdir())):
             raise UserError(f"{options.out} is not empty, and nothing is overwritten. Name a new folder.")
         manifest = verify_step_folder(step_folder)
+        for other in others:
+            verify_step_folder(other)
         dtype = options.dtype or manifest.config["checkpoint"]["export_dtype"]
         out.mkdir(parents=True, exist_ok=True)
-        names = export_checkpoint(step_folder, out, dtype, int(options.shard_gb * 1e9))
+        shard_bytes = int(options.shard_gb * 1e9)
+        names = export_checkpoint(step_folder, out, dtype, shard_bytes, ema=options.ema, average_with=others)
     except OSError as error:
         raise JobError(f"Could not write {options.out}: {error}") from None
     finally:
@@ -49,5 +62,5 @@ def main(arguments: Sequence[str]) -> int:
                 out.rmdir()  # succeeds only if nothing was written
     has_tokenizer = any(name.startswith("tokenizer") for name in names)
     note = "" if has_tokenizer else ", without a tokenizer: the run had none"
-    logger.info(f"Wrote {options.out} in {dtype}{note}")
+    logger.info(f"Wrote {options.out}{' from the EMA' if options.ema else ''} in {dtype}{note}")
     return 0

@@ -24,6 +24,7 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("folder", help="a step folder or its URL, a Hugging Face folder, or a hub name")
     parser.option("prompt", required=True)
     parser.option("chat", action="store_true", help="apply the chat template, with the prompt as the user message")
+    parser.option("ema", action="store_true", help="use the checkpoint's EMA instead of its weights")
     parser.option("max_new_tokens", type=number(int, 0), default=100, help="default: 100")
     parser.option("temperature", type=number(float, 0), default=0.8, help="0 is greedy (default: 0.8)")
     parser.option("top_k", type=number(int, 0), default=0, help="sample from the top k tokens (default: all)")
@@ -56,7 +57,7 @@ def _start_generating(options: Namespace) -> Iterator[str]:
     from torchtitan.models.generation import Sampling, generate
     from torchtitan.tools.saved_model import load_model, resolve_saved_model
 
-    run = resolve_saved_model(options.folder)
+    run = resolve_saved_model(options.folder, ema=options.ema)
     # Unlike training, this allows a tokenizer with more tokens than the model has, if the prompt avoids them.
     tokenizer = run.configured_tokenizer
     if tokenizer is None:

@@ -35,6 +35,7 @@ _GUIDES = {
     "checkpoint": ["checkpoints.md", "fine-tuning.md"],
     "metrics": ["formats.md"],
     "rollback": ["optimizers.md"],
+    "ema": ["checkpoints.md"],
     "profiling": ["clusters.md"],
     "comm": ["clusters.md"],
     "experimental": ["extending.md"],

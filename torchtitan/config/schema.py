@@ -465,7 +465,7 @@ class CheckpointConfig(Section):
     enable_first_step_checkpoint: bool = key(False, "Also save after step 1, to find problems with saving early.")
     create_seed_checkpoint: bool = key(False, "Save the initial weights as step-0, and exit.")
     last_save_model_only: bool = key(
-        False, "Save only the weights at the last step. Training cannot resume from that checkpoint."
+        False, "Save only the weights, and any EMA, at the last step. Training cannot resume from that checkpoint."
     )
     last_save_in_hf: bool = key(False, "Also export a Hugging Face model into the last step's checkpoint.")
     export_dtype: Literal["float32", "bfloat16", "float16"] = key(
@@ -485,6 +485,10 @@ class RollbackConfig(Section):
     margin: Float = key(0.5, "A loss is too high if it exceeds the median of the last 100 healthy steps by this.", gt=0)
     patience: Int = key(20, "The run has diverged when the loss is too high in this many consecutive steps.", gt=0)
     lead: Int = key(10, "Also skip this many steps before the first whose loss was too high.", ge=0)
+
+
+class EmaConfig(Section):
+    decay: Float = key(0.0, "Keep an exponential moving average of the weights, with this decay. 0: off.", ge=0, lt=1)
 
 
 class MetricsConfig(Section):
@@ -542,6 +546,7 @@ class Config(Section):
     quantize: QuantizeConfig = QuantizeConfig.model_construct()
     checkpoint: CheckpointConfig = CheckpointConfig.model_construct()
     rollback: RollbackConfig = RollbackConfig.model_construct()
+    ema: EmaConfig = EmaConfig.model_construct()
     metrics: MetricsConfig = MetricsConfig.model_construct()
     profiling: ProfilingConfig = ProfilingConfig.model_construct()
     comm: CommConfig = CommConfig.model_construct()

@@ -11,7 +11,7 @@ import math
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -19,12 +19,14 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
+from torch import Tensor
 
 from torchtitan.checkpoint.manifest import BASE_FOLDER, TOKENIZER_FOLDER, Manifest
-from torchtitan.checkpoint.state import CheckpointReader
+from torchtitan.checkpoint.state import CheckpointReader, EmaReader, size_problems
 from torchtitan.checkpoint.storage import open_checkpoint
 from torchtitan.distributed.host import HostGroup
 from torchtitan.errors import JobError, UserError
+from torchtitan.hf.averaging import distinct_checkpoints
 from torchtitan.hf.base_model import BASE_FILES, parse_json_file
 from torchtitan.hf.importing import INDEX_FILE, SINGLE_FILE, hf_tensor_sizes
 from torchtitan.models.decoder import OUTPUT_WEIGHT
@@ -48,9 +50,13 @@ def export_checkpoint(
     dtype_name: str | None = None,
     shard_bytes: int | None = None,
     host: HostGroup | None = None,
+    *,
+    ema: bool = False,
+    average_with: Sequence[Location] = (),
 ) -> list[str]:
     """Exports a committed step folder, using only its own files. Overwrites nothing, and leaves nothing if it fails.
 
+    With `ema`, it exports the EMA instead of the weights. With `average_with`, it exports the mean of all checkpoints.
     The ranks of `host` divide the shards among them. Returns the files that this rank wrote, relative to `out`.
     """
     host = host or HostGroup.single_process()
@@ -61,10 +67,14 @@ def export_checkpoint(
         logger.warning(f"{family} is exported as a {mapping.class_name}: its weights carry over, but not its code.")
     dtype_name = dtype_name or manifest.config["checkpoint"]["export_dtype"]
     dtype = getattr(torch, dtype_name)
+    reader_type = EmaReader if ema else CheckpointReader
+    others = distinct_checkpoints([checkpoint, *average_with])[1:] if average_with else []
 
     def write_own_files() -> list[str]:
-        saved = CheckpointReader(checkpoint)
+        saved = reader_type(checkpoint)
         shards, index = _plan_shards(saved, mapping, dtype, shard_bytes or SHARD_BYTES)
+        for other in others:
+            _check_same_sizes(reader_type(other), saved, mapping)
         written: list[str] = []
         if host.rank == 0:
             files = _config_and_tokenizer_files(checkpoint, manifest, mapping, dtype_name)
@@ -76,7 +86,9 @@ def export_checkpoint(
             if manifest.tokenizer_fingerprint:
                 _warn_if_tokens_differ(staging, manifest.tokenizer_fingerprint, mapping)
         for name in list(shards)[host.rank :: host.size]:
-            _write_shard(saved, shards[name], dtype, mapping, staging / name)
+            dtypes = {weight: _export_dtype(mapping, weight, dtype) for weight in shards[name]}
+            tensors = _read_mean(saved, others, mapping, dtypes) if others else _read(saved, mapping, dtypes)
+            _write_shard(tensors, mapping, staging / name)
             written.append(name)
         for name in written:
             flush_to_disk(staging / name)  # the commit runs on rank 0, which cannot sync another host's writes
@@ -133,18 +145,29 @@ def _warn_if_tokens_differ(folder: Path, run_fingerprint: str, mapping: HuggingF
 # The weights
 
 
+def _saved_sizes(saved: CheckpointReader, mapping: HuggingFaceFormat) -> dict[str, torch.Size]:
+    """The size of every weight that the export reads."""
+    needed = [each for name in mapping.names for each in (name, *mapping.merged_weights(name))]
+    if missing := [name for name in needed if name not in saved.entries]:
+        raise UserError(f"{saved.folder} has no {missing[0]}. Has the model's code changed since it was saved?")
+    return {name: saved.entries[name].size for name in needed}
+
+
+def _check_same_sizes(other: CheckpointReader, saved: CheckpointReader, mapping: HuggingFaceFormat) -> None:
+    if problem := next(size_problems(_saved_sizes(other, mapping), _saved_sizes(saved, mapping)), None):
+        raise UserError(f"{other.folder} cannot be averaged with {saved.folder}: {problem}.")
+
+
 def _plan_shards(
     saved: CheckpointReader, mapping: HuggingFaceFormat, dtype: torch.dtype, shard_bytes: int
 ) -> tuple[dict[str, list[str]], dict[str, Any]]:
     """Returns the names of our weights for each safetensors file, and the content of the index file."""
-    needed = [each for name in mapping.names for each in (name, *mapping.merged_weights(name))]
-    if missing := [name for name in needed if name not in saved.entries]:
-        raise UserError(f"{saved.folder} has no {missing[0]}. Has the model's code changed since it was saved?")
-    hf_names = {name: list(hf_tensor_sizes(mapping, name, saved.entries[name].size)) for name in mapping.names}
+    saved_sizes = _saved_sizes(saved, mapping)
+    hf_names = {name: list(hf_tensor_sizes(mapping, name, saved_sizes[name])) for name in mapping.names}
     if mapping.shape.tie_embeddings:
         del hf_names[OUTPUT_WEIGHT]
     sizes = {
-        name: math.prod(saved.entries[name].size) * _export_dtype(mapping, name, dtype).itemsize
+        name: math.prod(saved_sizes[name]) * _export_dtype(mapping, name, dtype).itemsize
         for name in hf_names
         if hf_names[name]
     }
@@ -166,23 +189,33 @@ def _plan_shards(
     return files, {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
 
 
-def _write_shard(
-    saved: CheckpointReader, names: list[str], dtype: torch.dtype, mapping: HuggingFaceFormat, path: Path
-) -> None:
-    dtypes = {name: _export_dtype(mapping, name, dtype) for name in names}
-    unmerged = [name for name in names if not mapping.merged_weights(name)]
+def _read(saved: CheckpointReader, mapping: HuggingFaceFormat, dtypes: dict[str, torch.dtype]) -> dict[str, Tensor]:
+    """Reads the weights that `dtypes` names, directly into those dtypes if it can."""
+    unmerged = [name for name in dtypes if not mapping.merged_weights(name)]
     tensors = saved.read({name: torch.empty(saved.entries[name].size, dtype=dtypes[name]) for name in unmerged})
-    for name in names:
-        if name not in tensors:
-            tensors[name] = _read_merged(saved, mapping, name).to(dtypes[name])
-        if not _is_finite(tensors[name]):
-            before_cast = _read_merged(saved, mapping, name)
-            if _is_finite(before_cast):
-                raise UserError(f"{name} has values too large for {dtype}. Export in bfloat16 or float32.")
-            raise JobError(f"{name} in {saved.folder} is not finite, so it is not exported. Use an earlier step.")
+    for name, dtype in dtypes.items():
+        if name not in tensors or not _is_finite(tensors[name]):  # reading it in float32 shows what is wrong
+            tensors[name] = _cast(name, _read_merged(saved, mapping, name), dtype)
+    return tensors
+
+
+def _read_mean(
+    saved: CheckpointReader, others: Sequence[Location], mapping: HuggingFaceFormat, dtypes: dict[str, torch.dtype]
+) -> dict[str, Tensor]:
+    """The mean of what each checkpoint would export. So LoRA's adapters are merged first, as merging is not linear."""
+    sums = {name: _read_merged(saved, mapping, name) for name in dtypes}
+    for folder in others:
+        other = type(saved)(folder)  # opened again for each shard, because a large model's metadata takes gigabytes
+        for name in dtypes:
+            sums[name] += _read_merged(other, mapping, name)
+    return {name: _cast(name, sums.pop(name).div_(1 + len(others)), dtype) for name, dtype in dtypes.items()}
+
+
+def _write_shard(tensors: dict[str, Tensor], mapping: HuggingFaceFormat, path: Path) -> None:
+    """Empties `tensors`, so that each is freed once it is converted."""
     hf_tensors = {
         hf_name: tensor.contiguous()
-        for name in names
+        for name in list(tensors)
         for hf_name, tensor in mapping.export_weight(name, tensors.pop(name)).items()
     }
     # safetensors creates a file that only its owner can read, so note the mode that the umask gives.
@@ -199,14 +232,24 @@ def _export_dtype(mapping: HuggingFaceFormat, name: str, dtype: torch.dtype) -> 
     return torch.float32 if name.endswith(mapping.float32_names) else dtype
 
 
-def _read_merged(saved: CheckpointReader, mapping: HuggingFaceFormat, name: str) -> torch.Tensor:
+def _read_merged(saved: CheckpointReader, mapping: HuggingFaceFormat, name: str) -> Tensor:
     """Reads a weight in float32, and merges into it the weights that the format names, such as LoRA's adapters."""
     names = (name, *mapping.merged_weights(name))
     tensors = saved.read({each: torch.empty(saved.entries[each].size, dtype=torch.float32) for each in names})
-    return mapping.merge(name, *tensors.values()) if len(names) > 1 else tensors[name]
+    weight = mapping.merge(name, *tensors.values()) if len(names) > 1 else tensors[name]
+    if not _is_finite(weight):
+        raise JobError(f"{name} in {saved.folder} is not finite, so it is not exported. Use an earlier step.")
+    return weight
 
 
-def _is_finite(tensor: torch.Tensor) -> bool:
+def _cast(name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    cast = weight.to(dtype)
+    if not _is_finite(cast):
+        raise UserError(f"{name} has values too large for {dtype}. Export in bfloat16 or float32.")
+    return cast
+
+
+def _is_finite(tensor: Tensor) -> bool:
     return all(bound.isfinite() for bound in tensor.aminmax())  # aminmax propagates NaN, and allocates no mask
 
 

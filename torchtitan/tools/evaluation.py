@@ -40,6 +40,7 @@ _TRAINING_SECTIONS = (
     "activation_checkpoint",
     "checkpoint",
     "rollback",
+    "ema",
     "metrics",
     "profiling",
 )
@@ -50,11 +51,11 @@ _TRAINING_KEYS = tuple(
 _EXCEPTIONS = ("job.config_file", "checkpoint.allow_tokenizer_change")  # in those sections, but evaluation uses them
 
 
-def evaluate(location: str, config: Config) -> ValidationRecord:
+def evaluate(location: str, config: Config, *, ema: bool = False) -> ValidationRecord:
     """Evaluates a step folder, a Hugging Face folder or a hub name. Every rank of the job must call this."""
     folder = find_attempt(user_location(location))
     with _evaluation_config(config, folder) as config, joined_world(config) as (config, world):
-        run = resolve_saved_model(location, config, world.host)
+        run = resolve_saved_model(location, config, world.host, ema=ema)
         inputs = run.inputs
         identity = RunIdentity(run.model.name, asdict(run.shape), describe_tokenizer(inputs.tokenizer), {}, "", 0)
         reads_text = not inputs.only_tokens or config.validation.tasks

@@ -31,10 +31,13 @@ from torchtitan.utils.log import logger
 from torchtitan.utils.remote import Location, user_location
 
 
-def resolve_saved_model(location: str, config: Config | None = None, host: HostGroup | None = None) -> Run:
+def resolve_saved_model(
+    location: str, config: Config | None = None, host: HostGroup | None = None, *, ema: bool = False
+) -> Run:
     """`location` is a step folder, a Hugging Face folder or a hub name. All ranks of `host` must call this.
 
     The model's family and sizes come from the folder, and keys that are set in `config.model` override the sizes.
+    With `ema`, the run starts from the checkpoint's EMA instead of its weights.
     """
     config = config or Config()
     folder = user_location(location)
@@ -42,11 +45,13 @@ def resolve_saved_model(location: str, config: Config | None = None, host: HostG
         folder = local_folder(location, "FOLDER", HUB_FILES)
     folder = find_attempt(folder)
     if isinstance(folder, Path) and (folder / MODEL_CONFIG_FILE).exists() and not (folder / MANIFEST_FILE).exists():
+        if ema:
+            raise UserError(f"{location} is a Hugging Face model, which has no EMA. Leave out --ema.")
         start = Start(folder, is_hugging_face=True)
         family, shape = _hugging_face_model(folder, config.model.name)
     else:
         manifest = verify_step_folder(folder, host)
-        start = Start(folder, manifest)
+        start = Start(folder, manifest, takes_ema=ema)
         family = manifest.run.architecture
         shape = saved_shape(family, manifest.run.shape)
 

@@ -136,13 +136,13 @@ def test_a_seed_checkpoint_is_not_made_among_later_checkpoints():
 
 def test_a_resume_names_the_changed_keys_of_a_plug_in(logged):
     with patch.dict(REGISTERED, clear=True):
-        register_config("ema", make_dataclass("Options", [("decay", float, 0.9), ("every", int, 1)]))
+        register_config("smooth", make_dataclass("Options", [("decay", float, 0.9), ("every", int, 1)]))
         save(16)
-        config = configured("--ema.decay=0.5", "--checkpoint.exclude_from_loading=dataloader")
+        config = configured("--smooth.decay=0.5", "--checkpoint.exclude_from_loading=dataloader")
     start = choose_start(config, HOST)
     start.manifest.run.shape.update(dim=8, n_layers=1, n_heads=2, n_kv_heads=2, ffn_hidden_dim=8, vocab_size=8)
     check_start(start, config, start.manifest.run, None)
-    assert "Changed since the checkpoint: ema.decay: 0.9 → 0.5." in logged() and "ema.every" not in logged()
+    assert "Changed since the checkpoint: smooth.decay: 0.9 → 0.5." in logged() and "smooth.every" not in logged()
 
 
 def test_a_request_applies_once_where_config_json_gives_the_family():

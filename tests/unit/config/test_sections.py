@@ -18,7 +18,7 @@ import dataclasses, torchtitan
 @dataclasses.dataclass
 class Options:
     decay: float = 0.999
-torchtitan.register_config("ema", Options)
+torchtitan.register_config("smooth", Options)
 """
 
 
@@ -54,48 +54,48 @@ def no_sections():
 @pytest.mark.parametrize("kind", [AsDataclass, AsModel])
 def test_a_section_works_as_a_built_in_one(kind, tmp_path):
     before = reference()
-    register_config("ema", kind)
-    (tmp_path / "base.toml").write_text("[ema]\ndecay = 0.9\nevery = 1e2")
-    (tmp_path / "a.toml").write_text('extends = "base.toml"\n[ema]\nmode = "last"')
-    config = load_config([f"--job.config_file={tmp_path}/a.toml", "--ema.no-warm", "--ema.at", "1,20"])
-    assert config.ema == kind(decay=0.9, every=100, mode="last", warm=False, at=[1, 20])
-    assert config.sets("ema.decay") and not config.sets("ema.limit")
-    changed = config.with_values({"ema.decay": 0.5, "training.steps": 3})
-    assert (config.value_of("ema.decay"), changed.ema.decay, changed.ema.every) == (0.9, 0.5, 100)
+    register_config("smooth", kind)
+    (tmp_path / "base.toml").write_text("[smooth]\ndecay = 0.9\nevery = 1e2")
+    (tmp_path / "a.toml").write_text('extends = "base.toml"\n[smooth]\nmode = "last"')
+    config = load_config([f"--job.config_file={tmp_path}/a.toml", "--smooth.no-warm", "--smooth.at", "1,20"])
+    assert config.smooth == kind(decay=0.9, every=100, mode="last", warm=False, at=[1, 20])
+    assert config.sets("smooth.decay") and not config.sets("smooth.limit")
+    changed = config.with_values({"smooth.decay": 0.5, "training.steps": 3})
+    assert (config.value_of("smooth.decay"), changed.smooth.decay, changed.smooth.every) == (0.9, 0.5, 100)
     assert pickle.loads(pickle.dumps(changed)) == changed != config.with_values({"training.steps": 3})
     for written in (changed, load_config()):
         (tmp_path / "b.toml").write_text(to_toml(written))
-        assert load_config([f"--job.config_file={tmp_path}/b.toml"]).ema == written.ema
+        assert load_config([f"--job.config_file={tmp_path}/b.toml"]).smooth == written.smooth
     assert reference() == before
-    assert changed_keys(to_table(config), changed) == {"ema.decay": (0.9, 0.5), "training.steps": (100, 3)}
+    assert changed_keys(to_table(config), changed) == {"smooth.decay": (0.9, 0.5), "training.steps": (100, 3)}
 
 
 @pytest.mark.parametrize("kind", [AsDataclass, AsModel])
 def test_its_errors_are_listed_with_the_others(kind):
-    register_config("ema", kind)
-    flags = "--ema.decay 2 --ema.every 1.5 --ema.mode lest --ema.worm --ema.at 1,x --training.steps 0"
+    register_config("smooth", kind)
+    flags = "--smooth.decay 2 --smooth.every 1.5 --smooth.mode lest --smooth.worm --smooth.at 1,x --training.steps 0"
     with pytest.raises(UserError, match="6 problems") as caught:
         load_config(flags.split())
-    for part in ("--ema.decay should be less than 1, not 2.", "Did you mean last?", "Did you mean ema.warm?"):
+    for part in ("--smooth.decay should be less than 1, not 2.", "Did you mean last?", "Did you mean smooth.warm?"):
         assert part in str(caught.value)
     with pytest.raises(UserError, match="finite"):
-        load_config(["--ema.decay=-inf"])
+        load_config(["--smooth.decay=-inf"])
 
 
 def test_the_class_may_refuse_a_value():
-    register_config("ema", AsDataclass)
-    with pytest.raises(UserError, match=r"\[ema\] is refused by AsDataclass: every is unlucky"):
-        load_config(["--ema.every=13"])
+    register_config("smooth", AsDataclass)
+    with pytest.raises(UserError, match=r"\[smooth\] is refused by AsDataclass: every is unlucky"):
+        load_config(["--smooth.every=13"])
 
 
 def test_the_plugin_is_imported_before_its_keys_are_read(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     (tmp_path / "a_section.py").write_text(PLUGIN)
-    (tmp_path / "a.toml").write_text("[ema]\ndecay = 0.9")
+    (tmp_path / "a.toml").write_text("[smooth]\ndecay = 0.9")
     flags = [f"--job.config_file={tmp_path}/a.toml"]
-    with pytest.raises(UserError, match=r"ema\.decay is not a known key.*experimental\.custom_import"):
+    with pytest.raises(UserError, match=r"smooth\.decay is not a known key.*experimental\.custom_import"):
         load_config(flags)
-    assert load_config([*flags, f"--experimental.custom_import={tmp_path}/a_section.py"]).ema.decay == 0.9
+    assert load_config([*flags, f"--experimental.custom_import={tmp_path}/a_section.py"]).smooth.decay == 0.9
 
 
 @pytest.mark.parametrize(
@@ -103,10 +103,10 @@ def test_the_plugin_is_imported_before_its_keys_are_read(tmp_path, monkeypatch):
     [
         *((name, ("a", int, 1), "is taken") for name in ("training", "float8", "extends", "sets")),
         ("a.b", ("a", int, 1), "identifier"),
-        ("ema", ("a", int), "needs a default"),
-        ("ema", ("a", int, "1"), "has the default '1'"),
-        ("ema", ("a", int | None, 1), "None must be its default"),
-        ("ema", ("a", int | str, 1), "should be a bool"),
+        ("smooth", ("a", int), "needs a default"),
+        ("smooth", ("a", int, "1"), "has the default '1'"),
+        ("smooth", ("a", int | None, 1), "None must be its default"),
+        ("smooth", ("a", int | str, 1), "should be a bool"),
     ],
 )
 def test_an_invalid_name_or_field_is_refused(name, key, cause):

@@ -87,7 +87,7 @@ def _predict_needs(config: Config, ranks: Ranks) -> _Needs:
     plan = run.plan(ranks.world_size, device_type)
     if config.checkpoint.saves and not config.checkpoint.keep_latest_k:
         run = run.with_length_in_steps(plan.layout)
-    weights = WeightCounts(meta_model(run.config, run.shape, device_type), plan)
+    weights = WeightCounts(meta_model(run.config, run.shape, device_type), plan, run.config)
     exported_parameters = int(weights.whole.parameters) if config.checkpoint.last_save_in_hf else 0
     export_bytes = exported_parameters * getattr(torch, config.checkpoint.export_dtype).itemsize
     return _Needs(run.config, run.start, weights.checkpoint_bytes, export_bytes)

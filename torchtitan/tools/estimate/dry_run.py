@@ -18,11 +18,13 @@ from torchtitan._compat.tracing import (
 )
 from torchtitan.batch import Batch
 from torchtitan.build import build_executor, build_model, build_parts, materialize
+from torchtitan.checkpoint.state import ModelState
 from torchtitan.config.schema import Config
 from torchtitan.distributed.world import World
 from torchtitan.errors import UserError
 from torchtitan.models.shape import Shape
 from torchtitan.optim.container import OptimizerContainer
+from torchtitan.optim.ema import Ema
 from torchtitan.optim.groups import ParamGroups
 from torchtitan.plan import Plan
 from torchtitan.run import Run
@@ -73,10 +75,13 @@ def _run_step(config: Config, shape: Shape, plan: Plan) -> None:
         # With offload, the optimizer would step on a worker thread, and fake tensors work only on this one.
         without_offload = config.with_values({"training.enable_cpu_offload": False}).training
         optimizers = OptimizerContainer(parts, groups, without_offload, plan.clipping, world)
+        ema = Ema(ModelState(parts), config.ema.decay) if config.ema.decay else None
         rows = layout.local_batch_size * min(2, layout.accumulation_steps)  # later passes need no more memory
         tokens = torch.zeros(rows, layout.seq_len, dtype=torch.long, device=device)
         batch = Batch(tokens, tokens, tokens if config.training.mask_documents else None)
         optimizers.step(lambda on_final: executor.forward_backward(batch, on_final))
+        if ema:
+            ema.update()
         optimizers.close()
 
     stepped = sum(weight.values.numel() for weight in optimizers.weights.values())

@@ -38,7 +38,7 @@ class ModelCosts:
         self.has_tensor_plan = bool(tensor_plan(model, 0))
         self.stage_output_dim = model.stage_output_dim
         self.transforms_logits = getattr(model.output, "transform", None) is not None
-        self.weights = WeightCounts(model, job.plan)
+        self.weights = WeightCounts(model, job.plan, job.config)
         self.updates = self.weights.update_memory()
         n_matrices = sum(math.prod(model.get_parameter(name).shape[:-2]) for name in model.hidden_matrices())
         self.matrices_per_block = n_matrices // job.shape.n_layers
@@ -110,10 +110,11 @@ class Job:
 
     @property
     def offloaded_bytes(self) -> float:
-        """The weights, gradients and optimizer state that an average rank keeps on the host."""
+        """The weights, gradients, optimizer state and EMA that an average rank keeps on the host."""
         if not self.config.training.enable_cpu_offload:
             return 0.0
-        return (self.shard.parameters + self.shard.trained) * self.master_bytes + self.shard.state_bytes
+        shard = self.shard
+        return (shard.parameters + shard.trained) * self.master_bytes + shard.state_bytes + shard.ema_bytes
 
     @property
     def microbatch_tokens(self) -> int:

@@ -18,6 +18,7 @@ class Memory:
     weights: float
     gradients: float
     optimizer: float
+    ema: float
     activations: float
     buffers: float  # all-gathered and cast weights, the loss's chunks, and communication buffers
 
@@ -90,6 +91,7 @@ class _RankMemory:
             weights=own.parameters * self.shard_bytes,
             gradients=self.accumulated_gradients + gradients,
             optimizer=state,
+            ema=own.ema_bytes * self.shard_fraction,
             activations=activations,
             buffers=self.gathered_weights + self._pipeline_buffers() + buffers,
         )

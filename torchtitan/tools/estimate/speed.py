@@ -209,7 +209,7 @@ def _optimizer_seconds(job: Job, hardware: Hardware) -> float:
     matmul_seconds = job.model.weights.whole.update_flops / flops_per_second
     if job.offloaded_bytes:
         return matmul_seconds
-    accessed_bytes = 3 * job.shard.trained * job.master_bytes + 2 * job.shard.state_bytes
+    accessed_bytes = 3 * job.shard.trained * job.master_bytes + 2 * job.shard.state_bytes + 3 * job.shard.ema_bytes
     return matmul_seconds + accessed_bytes / _GPU_MEMORY
 
 
@@ -223,4 +223,4 @@ def _host_seconds(job: Job, backward_seconds: float) -> float:
     update = 2 * (2 * gradient_bytes + job.shard.state_bytes) / _HOST_MEMORY  # a read and a write
     if job.plan.clipping.updates_in_backward:  # a worker thread updates during the last microbatch's backward
         update = max(0.0, update - backward_seconds / (accumulation_steps * job.layout.microbatches))
-    return accumulation + update
+    return accumulation + update + 3 * job.shard.ema_bytes / _HOST_MEMORY

@@ -31,6 +31,7 @@ class Weights:
     in_experts: float = 0
     trained_in_experts: float = 0
     replicated_state_bytes: float = 0  # the part of state_bytes that is not weight-shaped, and so is not sharded
+    ema_bytes: float = 0
 
     def unsharded(self, layout: Layout) -> "Weights":
         """What one rank has after FSDP's all-gather: EP still divides the experts, and TP the other weights."""
@@ -76,10 +77,13 @@ def meta_model(config: Config, shape: Shape, device_type: str) -> Decoder:
 class WeightCounts:
     """The totals of the `whole` model, and `by_module` those of each top-level module."""
 
-    def __init__(self, model: Decoder, plan: Plan) -> None:
+    def __init__(self, model: Decoder, plan: Plan, config: Config) -> None:
         self._model = model
         self._groups = _groups_of_trained_weights(model, plan)
         counts = {weight: _count(weight, self._groups.get(weight)) for weight in model.parameters()}
+        if config.ema.decay:
+            for weight in self._groups:
+                counts[weight] = replace(counts[weight], ema_bytes=weight.numel() * torch.float32.itemsize)
         for experts in model.experts().values():
             for weight in experts.parameters():
                 count = counts[weight]
@@ -91,7 +95,7 @@ class WeightCounts:
         }
         # A checkpoint stores a tied weight under both names.
         model_bytes = sum(weight.nbytes for weight in model.state_dict().values())
-        self.checkpoint_bytes = model_bytes + int(self.whole.state_bytes)
+        self.checkpoint_bytes = model_bytes + int(self.whole.state_bytes + self.whole.ema_bytes)
 
     def update_memory(self) -> dict[str, set[UpdateMemory]]:
         """The distinct updates in each top-level module. A fused elementwise rule is assumed to need no temporaries."""
