@@ -108,6 +108,17 @@ def test_experts_and_router_biases_are_averaged_as_on_one_rank(jobs):
     assert found == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("scenario", ["single", "offload early"])
+def test_a_gpu_gives_the_same_average(cpu_jobs, cuda_jobs, scenario):
+    settings = RUN | DEEPSEEK | SAVING | VALIDATING | {"validation.dataset_path": cpu_jobs.tokens}
+    on_cpu, on_gpu = (run_scenario(jobs, scenario, settings) for jobs in (cpu_jobs, cuda_jobs))
+    expected, found = (saved(step_folder(job.dump, 6)) for job in (on_cpu, on_gpu))
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
+    expected, found = (read_metrics(job.dump, "validation_loss_ema")[-1] for job in (on_cpu, on_gpu))
+    assert found == pytest.approx(expected, rel=1e-5)
+
+
 @pytest.mark.parametrize(
     "changes",
     [
@@ -159,10 +170,10 @@ def test_turning_it_on_and_off_at_a_resume(jobs, tmp_path, logged):
 
 
 def test_one_that_is_not_finite_is_not_saved(jobs):
-    with pytest.raises(JobError, match=r"the EMA of norm\.weight holds values"):
-        with trainer_for(jobs, RUN | SAVING) as trainer:
-            trainer.ema.averages["norm.weight"][0] = math.nan
-            assert trainer.saver.find_non_finite() == "the EMA of norm.weight"
+    with trainer_for(jobs, RUN | SAVING) as trainer:
+        trainer.ema.averages["norm.weight"][0] = math.nan
+        assert trainer.saver.find_non_finite() == "the EMA of norm.weight"
+        with pytest.raises(JobError, match=r"the EMA of norm\.weight holds values"):
             trainer.run()
 
 
@@ -193,7 +204,7 @@ def exported_tensors(out, *arguments):
     return {name: tensor for file in out.glob("*.safetensors") for name, tensor in load_file(file).items()}
 
 
-@pytest.mark.parametrize("flags", [[], ["--ema"]])
+@pytest.mark.parametrize("flags", [["--ema"], *full([])], ids=["ema", "weights"])
 @pytest.mark.parametrize(
     "model",
     [
@@ -217,10 +228,23 @@ def test_an_averaged_export_is_the_mean_of_the_separate_exports(jobs, tmp_path, 
     assert_equal(rounded, {name: tensor.to(rounded[name].dtype) for name, tensor in found.items()})
 
 
+@pytest.mark.full
+def test_checkpoints_in_a_bucket_are_averaged_like_local_ones(jobs, bucket, tmp_path):
+    means = []
+    for folder in (f"{bucket}/run", str(tmp_path / "run")):
+        with trainer_for(jobs, RUN | SAVING | {"checkpoint.folder": folder}) as trainer:
+            trainer.run()
+        out = tmp_path / f"mean-{len(means)}"
+        means.append(exported_tensors(out, f"{folder}/step-6", "--ema", "--average_with", f"{folder}/step-2"))
+    assert means[0]
+    assert_equal(*means)
+
+
 def test_what_cannot_be_averaged_or_has_no_ema_is_refused(jobs, tmp_path, capsys):
     def checkpoint(name, changes):
-        with trainer_for(jobs, RUN | SAVING | changes | {"training.steps": 1, "job.dump_folder": tmp_path / name}) as t:
-            t.run()
+        settings = RUN | SAVING | changes | {"training.steps": 1, "job.dump_folder": tmp_path / name}
+        with trainer_for(jobs, settings) as trainer:
+            trainer.run()
         return step_folder(tmp_path / name, 1)
 
     first, plain, out = checkpoint("first", {}), checkpoint("plain", {"ema.decay": 0}), tmp_path / "out"

@@ -22,7 +22,9 @@ def count_third_step(values):
     return counter.work
 
 
-@pytest.mark.parametrize("changes", [{}, {"optimizer.early_step_in_backward": True}, {"training.local_batch_size": 12}])
+@pytest.mark.parametrize(
+    "changes", [{}, {"optimizer.early_step_in_backward": True}, {"training.local_batch_size": 12, "ema.decay": 0.9}]
+)
 def test_an_ordinary_dense_step_has_one_host_sync(jobs, changes):
     settings = {"metrics.log_freq": 10, "training.max_norm": 100, "training.mixed_precision_param": "bfloat16"}
     work = call_on_mock(count_third_step, jobs.values(settings | changes))
