@@ -111,7 +111,7 @@ class CheckpointReader:
 
 
 class EmaReader(CheckpointReader):
-    """Reads each weight's EMA in place of the weight. Frozen weights and integer buffers have none, and are as saved."""
+    """Reads each weight's EMA in place of the weight. A frozen weight or an integer buffer is read as it is."""
 
     def __init__(self, folder: Location) -> None:
         super().__init__(folder)
