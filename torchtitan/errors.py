@@ -28,12 +28,18 @@ def explain(error: BaseException) -> tuple[str, int] | None:
         cause = error.strerror if error.errno == errno.EACCES else "Permission denied"  # a bucket says more
         return f"{cause}: {error.filename}.", UserError.exit_status
     if isinstance(error, OSError) and error.strerror and (error.filename or error.errno in _DISK_FULL):
-        message = f"{error.strerror}: {error.filename}." if error.filename else f"{error.strerror}."
         status = UserError.exit_status if error.errno == errno.ENAMETOOLONG else JobError.exit_status
-        return message, status
+        return f"{cause_of(error)}.", status
     if isinstance(error, KeyboardInterrupt):
         return "Interrupted.", 128 + signal.SIGINT
     return None
+
+
+def cause_of(error: BaseException) -> str:
+    """The error as a clause of a longer message. Unlike `str`, it has no "[Errno N]" and no final period."""
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.strerror}: {error.filename}" if error.filename else error.strerror
+    return str(error).rstrip(".")
 
 
 def refuse(problems: Iterable[str]) -> None:

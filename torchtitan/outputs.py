@@ -77,9 +77,10 @@ class Outputs:
         return folder
 
     def _restore_missing_metrics(self) -> None:
-        """A finished run never calls `open`, but on a new machine its metrics are still wanted."""
-        path = self.folder / METRICS_FILE
-        if not path.exists() and (saved := self._checkpointed_metrics()):
+        """A finished run never calls `open`, but this machine may have none of its metrics, or only the early ones."""
+        path, saved = self.folder / METRICS_FILE, self._checkpointed_metrics()
+        present = path.read_bytes() if path.exists() else b""
+        if saved and saved != present and saved.startswith(present):
             write_atomically(path, saved)
 
     def lacks_resumed_validation(self) -> bool:

@@ -76,7 +76,7 @@ class BucketStorage(CheckpointStorage):
     def __init__(self, path: Url) -> None:
         super().__init__(path)
         self._lease = Lease(path)
-        self._known: dict[int, _Attempt] = {}  # what `steps` last found, if no other job can have changed it
+        self._known: dict[int, _Attempt] = {}  # what `steps` last found, which saves `checkpoint` its requests
 
     # Keeping other jobs out
 
@@ -89,6 +89,7 @@ class BucketStorage(CheckpointStorage):
     @contextmanager
     def lease(self, seconds: float) -> Iterator[None]:
         with self._lease.hold(seconds):
+            self._known = {}
             self._clean_up_after_earlier_jobs()
             yield
 
@@ -108,9 +109,8 @@ class BucketStorage(CheckpointStorage):
     # Finding checkpoints
 
     def steps(self) -> list[int]:
-        found = {step: live for step, (live, _) in self._survey(self._step_folders()).items() if live}
-        self._known = found if self._lease.is_held else {}
-        return list(found)
+        self._known = {step: live for step, (live, _) in self._survey(self._step_folders()).items() if live}
+        return list(self._known)
 
     def uncommitted_steps(self) -> list[int]:
         steps = [step for step, (live, others) in self._survey(self._step_folders()).items() if others and not live]
@@ -121,7 +121,7 @@ class BucketStorage(CheckpointStorage):
         return self._files(self._live_attempt(step) or _Attempt(step, ""))
 
     def _live_attempt(self, step: int) -> _Attempt | None:
-        return self._known[step] if self._lease.is_held and step in self._known else self._survey([step])[step][0]
+        return self._known.get(step) or self._survey([step])[step][0]
 
     def _step_folders(self) -> list[int]:
         matches = (STEP_NAME.fullmatch(info.url.name) for info in self.path.scan() if info.is_dir)

@@ -19,9 +19,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import BinaryIO
 
+from torchtitan.checkpoint.bucket_storage import find_attempt
 from torchtitan.checkpoint.storage import (
     ARCHIVE_FOLDER,
-    ATTEMPT_NAME,
     BRANCH_FILE,
     MANIFEST_FILE,
     STEP_NAME,
@@ -95,10 +95,10 @@ class LocalStorage(CheckpointStorage):
     def uncommitted_steps(self) -> list[int]:
         steps = [step for step in self._step_folders() if not self.checkpoint(step).is_committed()]
         for folder in (self.checkpoint(step).path for step in steps):
-            if any(map(ATTEMPT_NAME.fullmatch, LocalFiles(folder).list_names())):
+            if (attempt := find_attempt(folder)) != folder:
                 raise UserError(
-                    f"{folder} is a copy from a bucket. To resume from it, move the files of its attempt folder up "
-                    "into it. Or start a new run from it with checkpoint.initial_load_path."
+                    f"{folder} is a copy from a bucket. To resume from it, move the files of {attempt.name} up into "
+                    "it. Or start a new run from it with checkpoint.initial_load_path."
                 )
         return steps
 
@@ -218,4 +218,8 @@ class LocalStorage(CheckpointStorage):
 
 def _read_branch(folder: Path) -> Branch | None:
     path = folder / BRANCH_FILE
-    return Branch(**parse_record(path, path.read_bytes())) if path.exists() else None
+    if not path.exists():
+        return None
+    record = parse_record(path, path.read_bytes())
+    record.pop("attempts", None)  # in a record that was downloaded from a bucket
+    return Branch(**record)

@@ -36,7 +36,7 @@ from torchtitan.distributed.failures import LostRankError
 from torchtitan.distributed.host import HostGroup
 from torchtitan.distributed.shards import local_shard
 from torchtitan.distributed.world import World
-from torchtitan.errors import JobError
+from torchtitan.errors import JobError, cause_of
 from torchtitan.hf.exporting import export_checkpoint
 from torchtitan.tokenizers.base import Tokenizer
 from torchtitan.utils.log import logger
@@ -188,7 +188,7 @@ class Saver:
             is_local = isinstance(self.storage.path, Path)
             hint = " Is the disk full, or the folder not shared by all ranks?" if is_local else ""
             raise JobError(
-                f"Could not save step {step} in {self.storage.path}: {str(error).rstrip('.')}.{hint} "
+                f"Could not save step {step} in {self.storage.path}: {cause_of(error)}.{hint} "
                 "Earlier checkpoints are intact."
             ) from None
         self.last_saved = self.storage.committed_path(attempt, step)
@@ -206,7 +206,7 @@ class Saver:
         try:
             prune(self.storage, self.options.keep_latest_k, manifest.step, self.rollback_step)
         except OSError as error:  # the step is saved, and the next save prunes again
-            logger.warning(f"Could not look for old checkpoints to remove: {error}")
+            logger.warning(f"Could not look for old checkpoints to remove: {cause_of(error)}.")
 
 
 def prune(storage: CheckpointStorage, keep: int, newest_step: int, rollback_step: int | None = None) -> None:
@@ -229,7 +229,7 @@ def prune(storage: CheckpointStorage, keep: int, newest_step: int, rollback_step
         try:
             storage.delete(step, manifest.files)
         except OSError as error:
-            logger.warning(f"Could not remove the old checkpoint {path}: {error}")
+            logger.warning(f"Could not remove the old checkpoint {path}: {cause_of(error)}.")
 
 
 def _must_be_finite(weights: dict[str, Any], states: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
@@ -271,5 +271,6 @@ def _add_hugging_face_export(path: Path, host: HostGroup) -> None:
         if not isinstance(error, LostRankError):
             host.barrier()  # no rank may exit before the export's staging folder is removed
         raise JobError(
-            f"{path} is saved, but checkpoint.last_save_in_hf failed: {error} Try again with `torchtitan export`."
+            f"{path} is saved, but checkpoint.last_save_in_hf failed: {cause_of(error)}. Try again with "
+            "`torchtitan export`."
         ) from None

@@ -28,6 +28,7 @@ from torchtitan.utils.remote import Url, delete, set_timeout
 
 in_folder = pytest.mark.parametrize("storage", ["folder"], indirect=True)
 in_bucket = pytest.mark.parametrize("storage", ["bucket"], indirect=True)
+with_another_driver = pytest.mark.parametrize("storage", ["another driver"], indirect=True)
 
 
 @pytest.fixture(scope="module")
@@ -236,6 +237,30 @@ def test_a_downloaded_step_folder_loads_its_live_attempt(storage, save, tmp_path
     assert (start.path / "base/config.json").read_bytes() == b"new"
     with pytest.raises(UserError, match="is a copy from a bucket"):  # and not a start from random weights
         start_of(open_storage(tmp_path))
+
+
+@with_another_driver
+def test_a_downloaded_run_resumes_once_its_live_attempts_are_moved_up(storage, tmp_path):
+    """This driver stores the bucket's layout in tmp_path, as a download would."""
+    storage.archive(Branch([12], 8, [], "rolled back"), {})
+    for step in (4, 8):
+        for file in (tmp_path / f"step-{step}").glob("attempt-*/*"):
+            file.rename(file.parent.parent / file.name)
+    assert start_of(open_storage(tmp_path)).path == tmp_path / "step-8"
+
+
+@with_another_driver
+def test_choosing_a_start_lists_the_records_equally_often_however_many_steps_there_are(storage, save, monkeypatch):
+    def listings():
+        scanned.clear()
+        start_of(storage)
+        return scanned.count(".pending")
+
+    scanned, scan = [], Url.scan
+    monkeypatch.setattr(Url, "scan", lambda url, **options: scanned.append(url.name) or scan(url, **options))
+    before = listings()
+    save(storage, 16)
+    assert listings() == before
 
 
 def test_tensors_load_from_a_file_that_is_larger_than_the_read_buffer(bucket, proxy, monkeypatch):

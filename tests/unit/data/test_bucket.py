@@ -15,6 +15,7 @@ from tests.support import producer_folders as producers
 from tests.support import token_files as write
 from tests.support.loaders import make_loaders, saved_state, take
 from tests.unit.data.test_token_formats import BOS, DOCUMENTS, EOS, FORMATS, batches, data_of, opened
+from torchtitan.checkpoint.storage import open_storage
 from torchtitan.config.manager import load_config
 from torchtitan.config.schema import DataLoaderConfig
 from torchtitan.data.batches import ValidationBatches, Workers
@@ -80,6 +81,14 @@ def test_a_producers_folder_is_recognized_as_it_is_locally(producer, storage, re
         root = f"{bucket}/"
     for path, section in (("data", "training"), ("data", "validation"), ("dat?", "training")):
         assert repr(outcome(root + path, section)).replace(root, "") == repr(outcome(path, section))
+
+
+def test_checkpoints_under_the_dataset_path_are_not_data():
+    write.megatron(FOLDER / "a.bin", DOCUMENTS)
+    storage = open_storage(Url(as_url("data/run")))
+    with storage.lease(60):
+        (storage.new_attempt(1) / "metrics.jsonl").write_bytes(b'{"step": 1}')
+    assert [file.name for file in find_files(as_url("data"), "training").taken] == ["a.bin"]
 
 
 @given(st.lists(st.sampled_from(["*", "**", "a", "b", "?", "[!a]", "*.bin", ".*", "c.bin"]), min_size=1, max_size=3))

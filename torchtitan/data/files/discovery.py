@@ -334,8 +334,8 @@ def _walk(path: Path, section: str, ancestors: tuple[Path, ...]) -> Iterator[Pat
                 yield child
             elif child.name.startswith((".", "__MACOSX", "lost+found")):
                 continue
-            elif (child / ".lock").exists():
-                yield child  # a run's dump folder is not entered, and the log lists it as not data
+            elif (child / ".lock").exists() or (child / ".lease.json").exists():
+                yield child  # a run's dump folder or checkpoints are not entered, and the log lists them as not data
             else:
                 yield from _walk(child, section, (*ancestors, path.resolve()))
 
