@@ -103,13 +103,16 @@ class InBucket:
     path: Url
     most_events = 12
 
+    def glob(self, pattern):
+        return [info.url for info in self.path.scan(recursive=True) if info.url.relative_to(self.path).match(pattern)]
+
     def everything(self):
-        trash = {info.url.name for info in self.path.glob(".pending/*.trash")}
-        folders = (info.url.parent for info in self.path.glob("step-*/attempt-*/manifest.json"))
+        trash = {url.name for url in self.glob(".pending/*.trash")}
+        folders = (url.parent for url in self.glob("step-*/attempt-*/manifest.json"))
         return describe(folder for folder in folders if f"{folder.parent.name}.{folder.name}.trash" not in trash)
 
     def live(self):
-        records = (json.loads(info.url.read_text()) for info in self.path.glob("set-aside/*/branch.json"))
+        records = (json.loads(url.read_text()) for url in self.glob("set-aside/*/branch.json"))
         archived = {name for record in records for name in record["attempts"].values()}
         return {save: folder for save, folder in self.everything().items() if folder.name not in archived}
 

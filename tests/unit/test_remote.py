@@ -1,16 +1,13 @@
 """`Url`, against an S3 server and against fsspec's own file systems."""
 
 import errno
-import io
 import math
 import multiprocessing
 import pickle
 import sys
-import time
 import traceback
 import tracemalloc
 import uuid
-import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +16,7 @@ import pytest
 from tests.support import s3 as servers
 from torchtitan.config.manager import load_config
 from torchtitan.errors import UserError, explain
-from torchtitan.utils.remote import Url, delete, read_ranges, s3, set_timeout, user_location
+from torchtitan.utils.remote import Url, delete, s3, set_timeout, user_location
 
 DATA = np.random.default_rng(0).bytes(11 * 2**20)
 
@@ -41,7 +38,7 @@ def small_parts(monkeypatch):
 
 def test_a_url_is_a_path_like_value():
     url = user_location("s3://bucket/run/") / "a.tar.gz"
-    assert (str(url), url.name, url.suffix, url.stem) == ("s3://bucket/run/a.tar.gz", "a.tar.gz", ".gz", "a.tar")
+    assert (str(url), url.name) == ("s3://bucket/run/a.tar.gz", "a.tar.gz")
     assert url.parent.parent == url.parent.parent.parent == Url("s3://bucket")
     assert {pickle.loads(pickle.dumps(url))} == {url}
     assert user_location("~/a") == Path.home() / "a"
@@ -51,16 +48,14 @@ def test_objects_are_written_listed_read_and_deleted(root):
     assert not root.exists() and root.scan() == []
     names = {"a.bin": b"0123456789", "empty": b"", "sub/b [1]+%20é.bin": b"b"}
     etags = {name: (root / name).write_bytes(data) for name, data in names.items()}
-    (root.with_name(f"{root.name}-2") / "other").write_bytes(b"")
+    (root.parent / f"{root.name}-2" / "other").write_bytes(b"")
     assert {name: (root / name).read_bytes() for name in names} == names
     assert [(info.url.name, info.is_dir) for info in root.scan()] == [("a.bin", False), ("empty", False), ("sub", True)]
     listed = root.scan(recursive=True)
     assert [(info.url, info.size, info.etag) for info in listed] == [(root / n, len(names[n]), etags[n]) for n in names]
-    assert abs(listed[0].url.stat().modified - time.time()) < 60
-    assert (len(root.glob("*.bin")), len(root.glob("**/*.bin"))) == (1, 2)
     assert root.is_dir() and not root.is_file() and not (root / "a.bin").is_dir()
     ranges = [(2, 5), (8, 20), (10, 12), (3, 3)]
-    assert read_ranges([(root / "a.bin", *each) for each in ranges]) == [b"234", b"89", b"", b""]
+    assert [(root / "a.bin").read_range(*each) for each in ranges] == [b"234", b"89", b"", b""]
     delete([*(info.url for info in listed), root / "missing"])
     assert not root.exists()
     with pytest.raises(FileNotFoundError) as error:
@@ -68,16 +63,12 @@ def test_objects_are_written_listed_read_and_deleted(root):
     assert error.value.filename == f"{root}/a.bin"
 
 
-def test_an_open_object_seeks_and_notices_a_change(root):
-    with zipfile.ZipFile(archive := io.BytesIO(), "w") as file:
-        file.writestr("name", "text")
-    (root / "a").write_bytes(archive.getvalue())
-    with (root / "a").open("rb") as file:
-        assert zipfile.ZipFile(file).read("name") == b"text"
-        (root / "a").write_bytes(bytes(1000))
-        file.seek(0)
-        with pytest.raises(OSError, match="changed"):
-            file.read(4)
+def test_a_read_notices_that_the_object_has_changed(root):
+    etag = (root / "a").write_bytes(b"0123456789")
+    assert (root / "a").read_range(2, 4, etag=etag) == b"23"
+    (root / "a").write_bytes(bytes(1000))
+    with pytest.raises(OSError, match="changed"):
+        (root / "a").read_range(2, 4, etag=etag)
 
 
 def test_a_write_that_raises_leaves_the_old_object(root):

@@ -50,9 +50,9 @@ class BucketFiles(CheckpointFiles):
         return (self.path / name).read_bytes()
 
     def blocks(self, name: str) -> Iterator[bytes]:
-        with (self.path / name).open() as file:
-            while block := file.read(_READ_BYTES):
-                yield block
+        info = (self.path / name).stat()
+        for start in range(0, info.size, _READ_BYTES):
+            yield info.url.read_range(start, min(start + _READ_BYTES, info.size), etag=info.etag)
 
     def local_path(self, name: str) -> Path:
         return _download(self.path, name)

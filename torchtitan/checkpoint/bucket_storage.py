@@ -17,7 +17,6 @@ import json
 import re
 import uuid
 from collections.abc import Collection, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any, NamedTuple
@@ -38,10 +37,10 @@ from torchtitan.checkpoint.storage import (
 )
 from torchtitan.utils.log import logger
 from torchtitan.utils.remote import Location, Url, delete
+from torchtitan.utils.threads import map_concurrently
 
 _ARCHIVED = ".archived"
 _PENDING_NAME = re.compile(rf"{STEP_NAME.pattern}\.(?P<attempt>{ATTEMPT_NAME.pattern}|)\.(?P<state>draft|trash)")
-_THREADS = 32  # a run may keep thousands of steps, and each takes two requests to look at
 
 
 class _Attempt(NamedTuple):
@@ -142,8 +141,7 @@ class BucketStorage(CheckpointStorage):
             attempts = [attempt for name in names if (attempt := _Attempt(step, name)) not in hidden]
             return next(filter(is_committed, attempts), None), not drafts.issuperset(attempts)
 
-        with ThreadPoolExecutor(_THREADS) as threads:
-            return dict(zip(steps, threads.map(look_at, steps), strict=True))
+        return dict(zip(steps, map_concurrently(look_at, steps), strict=True))  # a run may keep thousands of steps
 
     def _pending(self) -> tuple[set[_Attempt], set[_Attempt]]:
         """The drafts, and the trash."""

@@ -6,4 +6,5 @@
 - `hub`: downloads from the Hugging Face Hub.
 - `plugins`: importing the user's module, and the `Registry` behind every `register_*` function.
 - `store`: sharing results between ranks through the rendezvous store.
+- `threads`: a thread pool for calls that may stall.
 """

@@ -5,6 +5,7 @@ import json
 import math
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -24,6 +25,7 @@ from torchtitan.checkpoint.writer import Snapshot, Writer
 from torchtitan.config.manager import load_config
 from torchtitan.distributed.host import HostGroup
 from torchtitan.errors import JobError, UserError
+from torchtitan.outputs import Outputs
 from torchtitan.utils.remote import Url, delete, set_timeout
 
 in_folder = pytest.mark.parametrize("storage", ["folder"], indirect=True)
@@ -261,6 +263,17 @@ def test_choosing_a_start_lists_the_records_equally_often_however_many_steps_the
     before = listings()
     save(storage, 16)
     assert listings() == before
+
+
+@in_folder
+def test_a_finished_run_completes_the_metrics_that_an_earlier_job_left_on_this_machine(storage, tmp_path):
+    metrics, lines = tmp_path / "metrics.jsonl", b'{"step": 1}\n{"step": 16}\n'
+    write_manifest(storage.path, 16, files={metrics.name: lines})
+    config = load_config(["--checkpoint.enable", f"--job.dump_folder={tmp_path}", "--training.steps=16"])
+    for present, expected in ((lines[:12], lines), (lines + b"more", lines + b"more")):
+        metrics.write_bytes(present)
+        Outputs(config, start_of(storage), storage, SimpleNamespace(host=HostGroup.single_process()))
+        assert metrics.read_bytes() == expected
 
 
 def test_tensors_load_from_a_file_that_is_larger_than_the_read_buffer(bucket, proxy, monkeypatch):

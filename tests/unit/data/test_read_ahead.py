@@ -2,7 +2,8 @@ import threading
 
 import pytest
 
-from torchtitan.data.read_ahead import ReadAhead, map_concurrently
+from torchtitan.data.read_ahead import ReadAhead
+from torchtitan.utils.threads import map_concurrently
 
 
 @pytest.mark.timeout(60)

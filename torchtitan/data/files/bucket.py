@@ -16,9 +16,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple, TypeVar
 
-from torchtitan.data.read_ahead import map_concurrently
 from torchtitan.errors import JobError, UserError
 from torchtitan.utils.remote import Info, Url
+from torchtitan.utils.threads import map_concurrently
 
 R = TypeVar("R")
 
@@ -100,11 +100,11 @@ class BucketPath:
 
     @property
     def stem(self) -> str:
-        return self.url.stem
+        return PurePosixPath(self.name).stem
 
     @property
     def suffix(self) -> str:
-        return self.url.suffix
+        return PurePosixPath(self.name).suffix
 
     @property
     def parts(self) -> list[str]:

@@ -5,10 +5,9 @@ Results travel through the rendezvous store, which still works when gloo or NCCL
 
 import os
 import socket
-import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -21,6 +20,7 @@ from torchtitan.distributed.ranks import Ranks, format_ranks
 from torchtitan.distributed.startup import local_store
 from torchtitan.errors import JobError
 from torchtitan.utils.store import JobStore, MissingRanksError
+from torchtitan.utils.threads import DaemonThreads
 
 T = TypeVar("T")
 
@@ -111,15 +111,7 @@ class Prober:
 
 def call_with_timeout(seconds: float, function: Callable[[], T]) -> T:
     """Calls `function` on a thread that is abandoned if it hangs, as a dead mount or driver cannot be interrupted."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(function())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
+    future = DaemonThreads().submit(function)
     if not wait([future], seconds).done:
         raise TimeoutError(f"no result within {seconds:g} s")
     return future.result()

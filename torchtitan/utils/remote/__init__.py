@@ -6,6 +6,6 @@
 - `credentials`: keeping credentials out of configs and messages.
 """
 
-from torchtitan.utils.remote.url import Info, Location, Url, delete, is_url, read_ranges, set_timeout, user_location
+from torchtitan.utils.remote.url import Info, Location, Url, delete, is_url, set_timeout, user_location
 
-__all__ = ["Info", "Location", "Url", "delete", "is_url", "read_ranges", "set_timeout", "user_location"]
+__all__ = ["Info", "Location", "Url", "delete", "is_url", "set_timeout", "user_location"]

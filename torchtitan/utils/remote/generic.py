@@ -8,24 +8,23 @@ import asyncio
 import errno
 import functools
 import os
-import threading
 import uuid
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future
 from contextlib import suppress
-from datetime import datetime
 from typing import Any, TypeVar
 
 import fsspec
 
 from torchtitan.errors import UserError
 from torchtitan.utils.files import MEBIBYTE
-from torchtitan.utils.remote.retries import CONCURRENT_REQUESTS, describe, gather, retry, run
+from torchtitan.utils.remote.retries import describe, gather, retry, run
 from torchtitan.utils.remote.url import Block, Info, Url, changed_error
+from torchtitan.utils.threads import DaemonThreads
 
 T = TypeVar("T")
 
 _BLOCK_BYTES = 16 * MEBIBYTE
+_CONCURRENT_DELETES = 64
 _NETWORK_ERRNOS = (None, errno.EIO, errno.EBUSY, errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH)
 _LASTING = {FileNotFoundError: errno.ENOENT, PermissionError: errno.EACCES, FileExistsError: errno.EEXIST}
 
@@ -48,19 +47,8 @@ def _as_lasting(error: Exception) -> OSError | None:
     return None
 
 
-async def _in_thread(function: Callable[[], T]) -> T:
-    """A call that stalls cannot be interrupted. Its thread is a daemon, so that the process can still exit."""
-    future: Future[T] = Future()
-    future.set_running_or_notify_cancel()
-
-    def work() -> None:
-        try:
-            future.set_result(function())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=work, daemon=True).start()
-    return await asyncio.wrap_future(future)
+def _in_thread(function: Callable[[], T]) -> asyncio.Future[T]:
+    return asyncio.wrap_future(DaemonThreads().submit(function))
 
 
 async def _request(url: Url, function: Callable[[], T]) -> T:
@@ -71,7 +59,7 @@ def _once(url: Url, function: Callable[[], T]) -> T:
     """For a call that changes an open file. Further attempts only wait longer for the same call."""
 
     async def request() -> T:
-        call = asyncio.ensure_future(_in_thread(function))
+        call = _in_thread(function)
         return await retry(
             url, lambda: asyncio.shield(call), lambda error: _as_lasting(error) or OSError(errno.EIO, describe(error))
         )
@@ -82,10 +70,8 @@ def _once(url: Url, function: Callable[[], T]) -> T:
 def _info(url: Url, details: dict[str, Any]) -> Info:
     if details["type"] == "directory":
         return Info(url, is_dir=True)
-    modified = details.get("mtime") or details.get("last_modified") or details.get("created") or 0.0
-    seconds = modified.timestamp() if isinstance(modified, datetime) else float(modified)
-    etag = details.get("etag") or details.get("ETag") or f"{details['size']}-{seconds}"
-    return Info(url, details["size"], etag, seconds)
+    modified = details.get("mtime") or details.get("last_modified") or details.get("created")
+    return Info(url, details["size"], details.get("etag") or details.get("ETag") or f"{details['size']}-{modified}")
 
 
 def stat(url: Url) -> Info:
@@ -110,23 +96,18 @@ def scan(url: Url, recursive: bool, limit: int | None = None) -> list[Info]:
 
 
 def read(url: Url) -> bytes:
-    return read_ranges([(url, 0, stat(url).size)], None)[0]
+    return read_range(url, 0, stat(url).size, None)
 
 
-async def _read_range(filesystem: Any, path: str, url: Url, first: int, stop: int) -> bytes:
+def read_range(url: Url, first: int, stop: int, etag: str | None) -> bytes:
+    filesystem, path = _resolve(url)
     blocks = []
     for offset in range(first, stop, _BLOCK_BYTES):
         call = functools.partial(filesystem.cat_file, path, start=offset, end=min(offset + _BLOCK_BYTES, stop))
-        blocks.append(await _request(url, call))
+        blocks.append(run(_request(url, call)))
+    if etag and stat(url).etag != etag:
+        raise changed_error(url)
     return b"".join(blocks)
-
-
-def read_ranges(ranges: Sequence[tuple[Url, int, int]], etag: str | None) -> list[bytes]:
-    calls = [(*_resolve(url), url, first, stop) for url, first, stop in ranges]
-    blocks = run(gather(_read_range, calls, min(len(calls), CONCURRENT_REQUESTS)))
-    if etag and stat(ranges[0][0]).etag != etag:
-        raise changed_error(ranges[0][0])
-    return blocks
 
 
 def _make_parent(url: Url) -> None:
@@ -173,4 +154,4 @@ async def _delete(filesystem: Any, path: str, url: Url) -> None:
 
 
 def delete(urls: Sequence[Url]) -> None:
-    run(gather(_delete, [(*_resolve(url), url) for url in urls], min(len(urls), CONCURRENT_REQUESTS)))
+    run(gather(_delete, [(*_resolve(url), url) for url in urls], _CONCURRENT_DELETES))

@@ -6,7 +6,7 @@ import math
 import os
 import random
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -19,7 +19,6 @@ from torchtitan.utils.remote.url import DEFAULT_TIMEOUT_SECONDS, TIMEOUT_VARIABL
 
 T = TypeVar("T")
 
-CONCURRENT_REQUESTS = 64  # of one call
 _MAX_PAUSE_SECONDS = 10
 _WARNING_INTERVAL_SECONDS = 30
 _last_warning = -math.inf
@@ -49,7 +48,7 @@ def run(coroutine: Coroutine[Any, Any, T]) -> T:
         future.cancel()  # after a KeyboardInterrupt
 
 
-async def gather(function: Callable[..., Awaitable[T]], calls: Iterable[tuple], limit: int) -> list[T]:
+async def gather(function: Callable[..., Awaitable[T]], calls: Sequence[tuple], limit: int) -> list[T]:
     """Makes the calls, `limit` at a time. The first failure cancels the others."""
     results: dict[int, T] = {}
     remaining = enumerate(calls)
@@ -58,7 +57,7 @@ async def gather(function: Callable[..., Awaitable[T]], calls: Iterable[tuple], 
         for index, arguments in remaining:
             results[index] = await function(*arguments)
 
-    workers = [asyncio.ensure_future(work()) for _ in range(limit)]
+    workers = [asyncio.ensure_future(work()) for _ in range(min(limit, len(calls)))]
     try:
         await asyncio.gather(*workers)
     finally:

@@ -17,12 +17,13 @@ import fsspec.config
 
 from torchtitan.errors import UserError
 from torchtitan.utils.files import MEBIBYTE
-from torchtitan.utils.remote.retries import CONCURRENT_REQUESTS, gather, retry, run, start, timeout
+from torchtitan.utils.remote.retries import gather, retry, run, start, timeout
 from torchtitan.utils.remote.url import Block, Info, Url, changed_error
 
 PART_BYTES = 16 * MEBIBYTE  # the most that one request carries
 CONCURRENT_PARTS = 4  # aiohttp copies each one that it sends, so a write holds up to 9 parts
 _KEYS_PER_DELETE = 1000  # S3's limit
+_MAX_CONNECTIONS = 256
 _MAX_SILENCE_SECONDS = 20
 _TRANSIENT_STATUSES = (408, 429, 499)  # and 5xx
 _TRANSIENT_CODES = ("RequestTimeout", "SlowDown", "InternalError", "ConditionalRequestConflict", "OperationAborted")
@@ -41,7 +42,7 @@ def connect(pid: int, seconds: float) -> Any:
         "connect_timeout": silence,
         "read_timeout": silence,
         "retries": {"total_max_attempts": 1},
-        "max_pool_connections": 4 * CONCURRENT_REQUESTS,
+        "max_pool_connections": _MAX_CONNECTIONS,
     }
     filesystem = s3fs.S3FileSystem(config_kwargs=options, skip_instance_cache=True)
     filesystem.retries = 1
@@ -100,7 +101,7 @@ def stat(url: Url) -> Info:
     if not _split(url)[1]:
         raise FileNotFoundError(errno.ENOENT, "A bucket is not an object", str(url))
     head = run(_request(url, "head_object"))
-    return Info(url, head["ContentLength"], head["ETag"], head["LastModified"].timestamp())
+    return Info(url, head["ContentLength"], head["ETag"])
 
 
 def scan(url: Url, recursive: bool, limit: int | None = None) -> list[Info]:
@@ -113,7 +114,7 @@ def scan(url: Url, recursive: bool, limit: int | None = None) -> list[Info]:
         page = run(_request(url, "list_objects_v2", **arguments))
         found += [Info(root / entry["Prefix"], is_dir=True) for entry in page.get("CommonPrefixes", ())]
         found += [
-            Info(root / entry["Key"], entry["Size"], entry["ETag"], entry["LastModified"].timestamp())
+            Info(root / entry["Key"], entry["Size"], entry["ETag"])
             for entry in page.get("Contents", ())
             if not entry["Key"].endswith("/")  # web consoles mark folders with such objects
         ]
@@ -138,9 +139,9 @@ async def _get(url: Url, first: int, stop: int, etag: str | None) -> dict[str, A
     return response
 
 
-async def _read_range(url: Url, first: int, stop: int, etag: str | None) -> bytes:
+def read_range(url: Url, first: int, stop: int, etag: str | None) -> bytes:
     parts = [(url, offset, min(offset + PART_BYTES, stop), etag) for offset in range(first, stop, PART_BYTES)]
-    return b"".join(part["Body"] for part in await gather(_get, parts, min(len(parts), CONCURRENT_PARTS)))
+    return b"".join(part["Body"] for part in run(gather(_get, parts, CONCURRENT_PARTS)))
 
 
 def read(url: Url) -> bytes:
@@ -148,11 +149,7 @@ def read(url: Url) -> bytes:
     if len(head["Body"]) < PART_BYTES:
         return head["Body"]
     size = int(head["ContentRange"].rpartition("/")[2])
-    return head["Body"] + run(_read_range(url, PART_BYTES, size, head["ETag"]))
-
-
-def read_ranges(ranges: Sequence[tuple[Url, int, int]], etag: str | None) -> list[bytes]:
-    return run(gather(_read_range, [(*each, etag) for each in ranges], min(len(ranges), CONCURRENT_REQUESTS)))
+    return head["Body"] + read_range(url, PART_BYTES, size, head["ETag"])
 
 
 async def _commit(url: Url, writer: dict[str, str], operation: str, **arguments: Any) -> str:

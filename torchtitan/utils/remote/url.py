@@ -4,14 +4,13 @@ Nothing is cached. Failures are OSErrors whose `filename` is the URL. All calls 
 """
 
 import errno
-import io
 import os
 import re
 import uuid
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any, BinaryIO, Literal, Protocol, cast
+from typing import Protocol
 
 from torchtitan.errors import UserError
 from torchtitan.utils.files import user_path
@@ -36,7 +35,6 @@ class Info:
     url: "Url"
     size: int = 0
     etag: str = ""  # changes whenever the content does
-    modified: float = 0.0  # in seconds since the epoch, by the server's clock
     is_dir: bool = False
 
 
@@ -46,7 +44,7 @@ class Driver(Protocol):
     def stat(self, url: "Url") -> Info: ...
     def scan(self, url: "Url", recursive: bool, limit: int | None = None) -> list[Info]: ...
     def read(self, url: "Url") -> bytes: ...
-    def read_ranges(self, ranges: Sequence[tuple["Url", int, int]], etag: str | None) -> list[bytes]: ...
+    def read_range(self, url: "Url", first: int, stop: int, etag: str | None) -> bytes: ...
     def write(self, url: "Url", blocks: Iterable[Block]) -> str: ...
     def write_if(self, url: "Url", data: bytes, etag: str | None) -> str: ...
     def delete(self, urls: Sequence["Url"]) -> None: ...
@@ -84,23 +82,9 @@ class Url:
         return self.path.rpartition("/")[2]
 
     @property
-    def suffix(self) -> str:
-        return PurePosixPath(self.name).suffix
-
-    @property
-    def stem(self) -> str:
-        return PurePosixPath(self.name).stem
-
-    @property
     def parent(self) -> "Url":
         """A bucket is its own parent."""
         return Url(self.text.rpartition("/")[0]) if "/" in self.path else self
-
-    def with_name(self, name: str) -> "Url":
-        return self.parent / name
-
-    def with_suffix(self, suffix: str) -> "Url":
-        return self.with_name(self.stem + suffix)
 
     def relative_to(self, prefix: "Url") -> PurePosixPath:
         return PurePosixPath(self.path).relative_to(prefix.path)
@@ -141,14 +125,6 @@ class Url:
     def iterdir(self) -> list["Url"]:
         return [info.url for info in self.scan()]
 
-    def glob(self, pattern: str) -> list[Info]:
-        """The objects under this prefix that match. `*` does not cross a slash, and `**` does."""
-        from fsspec.utils import glob_translate
-
-        matches = re.compile(glob_translate(pattern)).match
-        found = self.scan(recursive="/" in pattern or "**" in pattern)
-        return [info for info in found if not info.is_dir and matches(str(info.url.relative_to(self)))]
-
     def check_access(self, subject: str, *, write: bool = False) -> None:
         """Raises a UserError that names the missing driver, bucket or permission. `subject` is the key or argument."""
         action = "list"
@@ -180,13 +156,7 @@ class Url:
 
     def read_range(self, start: int, stop: int, *, etag: str | None = None) -> bytes:
         """Like a slice, this is shorter only at the object's end. Fails with ESTALE if `etag` is out of date."""
-        return self._driver.read_ranges([(self, start, stop)], etag)[0]
-
-    def open(self, mode: Literal["rb"] = "rb", *, info: Info | None = None) -> BinaryIO:
-        """A seekable file without read-ahead, so each read is a request. Passing `info` saves the first request."""
-        if mode != "rb":
-            raise ValueError("A Url opens only for reading. Use write().")
-        return cast(BinaryIO, _Reader(info or self.stat()))
+        return self._driver.read_range(self, start, stop, etag)
 
     # Writing. Each method returns the new etag.
 
@@ -221,11 +191,6 @@ def user_location(text: str | Location) -> Location:
     return Url(str(text)) if is_url(text) else user_path(str(text))
 
 
-def read_ranges(ranges: Sequence[tuple[Url, int, int]]) -> list[bytes]:
-    """`read_range` for each (url, start, stop), concurrently. The URLs share one protocol."""
-    return ranges[0][0]._driver.read_ranges(ranges, None) if ranges else []
-
-
 def delete(urls: Iterable[Url]) -> None:
     """Deletes objects of one bucket in few requests, in no particular order. A missing object is no error."""
     if batch := list(urls):
@@ -234,36 +199,3 @@ def delete(urls: Iterable[Url]) -> None:
 
 def changed_error(url: Url) -> OSError:
     return OSError(errno.ESTALE, "The object changed while it was in use", str(url))
-
-
-class _Reader(io.RawIOBase):
-    def __init__(self, info: Info) -> None:
-        self.info, self.name, self.position = info, str(info.url), 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        position = offset + {os.SEEK_SET: 0, os.SEEK_CUR: self.position, os.SEEK_END: self.info.size}[whence]
-        if position < 0:
-            raise OSError(errno.EINVAL, "Cannot seek before the start", self.name)
-        self.position = position
-        return position
-
-    def read(self, size: int | None = -1) -> bytes:
-        stop = self.info.size if size is None or size < 0 else min(self.position + size, self.info.size)
-        data = self.info.url.read_range(self.position, stop, etag=self.info.etag)
-        self.position += len(data)
-        return data
-
-    def readall(self) -> bytes:
-        return self.read()
-
-    def readinto(self, buffer: Any) -> int:
-        view = memoryview(buffer).cast("B")
-        data = self.read(len(view))
-        view[: len(data)] = data
-        return len(data)
