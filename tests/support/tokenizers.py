@@ -95,6 +95,11 @@ def write_folder(folder, files):
     return folder
 
 
+def save(tokenizer, folder):
+    """Writes one of our tokenizers as a checkpoint stores it."""
+    return write_folder(folder, {name: content.decode() for name, content in tokenizer.files().items()})
+
+
 def added_token(content, **flags):
     """An entry of added_tokens_decoder, as transformers 4 writes it."""
     return (

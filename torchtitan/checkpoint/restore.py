@@ -47,7 +47,7 @@ def restore_on_all_ranks(
     sizes: Mapping[str, torch.Size],
     states: Mapping[str, Stateful],
     host: HostGroup,
-    missing: MissingWeights | None = None,
+    missing: MissingWeights,
 ) -> CheckpointReader | None:
     """Like `restore`, but collective: an error on one rank is raised on all."""
     readers: list[CheckpointReader | None] = []  # not returned from the lambda, which would send it to every rank

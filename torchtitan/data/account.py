@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from torchtitan.data.catalog import Dataset
 from torchtitan.data.chat.packing import PackedExamples
 from torchtitan.data.files.documents import Note
-from torchtitan.data.sources import RowDataset, Source
+from torchtitan.data.sources import RowDataset
+from torchtitan.data.streaming.stream import Stream
 from torchtitan.data.tokens.cache import CacheRecord
 from torchtitan.utils.log import logger
 
@@ -59,7 +60,7 @@ def log_held_out_account(dataset: Dataset, held_out: RowDataset) -> None:
     _log_dropped_examples(dataset.name, "validation", held_out)
 
 
-def log_stream_account(dataset: Dataset, stream: Source) -> None:
+def log_stream_account(dataset: Dataset, stream: Stream) -> None:
     """A stream has not been read yet, so nothing has been counted."""
     logger.info(f"Data: {dataset.name}, {stream.describe()}")
 

@@ -142,15 +142,15 @@ class Dataset:
             return [item for item in plan if isinstance(item, CacheEntry)]
         return [CacheEntry(options.cache_folder, options.encoder_for(self.kind), self._streamed_source(options))]
 
-    def open(self, options: EncodingOptions, max_tokens: int | None = None) -> Corpus | Examples:
-        """Its tokens, which are cached first if necessary. `max_tokens` limits a stream of text or token ids."""
-        tokens, _ = self.open_with_records(options, max_tokens)
+    def open(self, options: EncodingOptions) -> Corpus | Examples:
+        """Its tokens, which are cached first if necessary."""
+        tokens, _ = self.open_with_records(options)
         return tokens
 
     def open_with_records(
         self, options: EncodingOptions, max_tokens: int | None = None
     ) -> tuple[Corpus | Examples, list[CacheRecord]]:
-        """Its tokens, and what the cache has recorded about its rows."""
+        """Its tokens, and the cache's records of its rows. `max_tokens` limits a stream of text or token ids."""
         has_conversations = self.kind == "conversations"
         corpus = self._open_corpus(replace(options, rules=self.rules), None if has_conversations else max_tokens)
         records = [shard.record for shard in corpus.all_shards if isinstance(shard, CachedShard)]

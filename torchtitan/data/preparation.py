@@ -140,8 +140,10 @@ def _exclude_validation_files(
     training = [_without_files(dataset, validation_files[dataset.rules], options, resumed) for dataset in training]
 
     for dataset in training:
-        paths = dataset.files.taken if dataset.files else []
-        root = common_folder(paths) if paths else None
+        if not dataset.files:
+            continue
+        paths = dataset.files.taken
+        root = common_folder(paths)
         splits = ("validation", "development", "conflicting")
         suspicious = [path for path in paths if split_of(path, dataset.rules, root) in splits]
         if 0 < len(suspicious) < len(paths):

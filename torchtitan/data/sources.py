@@ -86,10 +86,6 @@ class Source(ABC):
         """
 
     @abstractmethod
-    def describe(self) -> str:
-        """Its size, for the log."""
-
-    @abstractmethod
     def describe_progress(self, num_samples: int, state: ReaderState) -> str:
         """How many passes over the data the first `num_samples` samples amount to, for the log."""
 
@@ -108,9 +104,6 @@ class ShuffledCorpus(Source):
 
     def reader(self, phase: MixPhase, index: int, rows: range, state: ReaderState | None) -> SourceReader:
         return _ShuffledReader(self, phase, index, rows)
-
-    def describe(self) -> str:
-        return self.corpus.describe(self.seq_len)
 
     def describe_progress(self, num_samples: int, state: ReaderState) -> str:
         return f"{num_samples / self.count:.3g} passes"

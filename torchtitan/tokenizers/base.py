@@ -128,11 +128,6 @@ class Tokenizer(ABC):
     def files(self) -> dict[str, bytes]:
         """The files from which this tokenizer can be loaded again, by name."""
 
-    def save(self, folder: Path) -> None:
-        folder.mkdir(exist_ok=True)
-        for name, content in self.files().items():
-            (folder / name).write_bytes(content)
-
     @cached_property
     def fingerprint(self) -> str:
         """Identifies the tokenizer in token caches and checkpoints."""

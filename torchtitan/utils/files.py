@@ -49,9 +49,9 @@ def read_text(path: Path, limit: int = MEBIBYTE) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_json_object(path: Path, limit: int = 64 * MEBIBYTE) -> dict[str, Any]:
+def read_json_object(path: Path) -> dict[str, Any]:
     try:
-        value = json.loads(read_text(path, limit))
+        value = json.loads(read_text(path, 64 * MEBIBYTE))
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON: {error}.") from None
     if not isinstance(value, dict):

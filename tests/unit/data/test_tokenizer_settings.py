@@ -61,7 +61,7 @@ def test_a_folder_is_loaded_and_exported_as_transformers_loads_it(tmp_path, name
     for theirs in map(AutoTokenizer.from_pretrained, (folder, out)):
         assert [ours.encode_prompt(text) for text in TEXTS] == theirs(TEXTS).input_ids
         assert (ours.vocab_size, ours.eos_id) == (len(theirs), theirs.eos_token_id)
-    ours.save(tmp_path / "saved")
+    made.save(ours, tmp_path / "saved")
     assert {find_tokenizer(str(path), "").fingerprint for path in (out, tmp_path / "saved")} == {ours.fingerprint}
     if name not in ("new EOS", "special_tokens_map.json"):  # which format 1 could not read
         assert (find_tokenizer(str(folder), "", "format 1").fingerprint == ours.fingerprint) == same_as_file_alone

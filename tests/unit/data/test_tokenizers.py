@@ -147,7 +147,7 @@ def test_streamed_text_and_byte_counts_add_up(kinds, kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_saved_tokenizer_is_the_same_tokenizer(kinds, kind, tmp_path):
-    kinds[kind].save(tmp_path)
+    made.save(kinds[kind], tmp_path)
     assert load(tmp_path).fingerprint == kinds[kind].fingerprint
     assert len({tokenizer.fingerprint for tokenizer in kinds.values()}) == len(KINDS)
 

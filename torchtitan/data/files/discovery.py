@@ -357,13 +357,13 @@ def _has_preferred_format_in_any_compression(path: Path) -> bool:
     return format_of(path) is not None and _without_compression(path).suffix.lower() not in _FALLBACK_TOKEN_FORMATS
 
 
-def split_of(path: Path, rules: ReadingRules, root: Path | None = None) -> str | None:
+def split_of(path: Path, rules: ReadingRules, root: Path) -> str | None:
     """The split that a token file is named for, together with the folders between `root` and the file."""
     if not rules.recognizes_producers:
         return "validation" if _FIRST_VALIDATION_NAMES.fullmatch(path.name) else None
     if format_of(path) != "tokens":
         return None
-    return producers.split_named_by(*path.relative_to(root or path.parent).parts)
+    return producers.split_named_by(*path.relative_to(root).parts)
 
 
 def _may_be_data(path: Path) -> bool:

@@ -18,7 +18,7 @@ from torchtitan.utils.remote import Location, Url
 FILE_PREFIX = ".torchtitan-check-"
 
 
-def check_folder(prober: Prober, folder: Location, config_key: str, *, shared: bool = True) -> Iterator[Finding]:
+def check_folder(prober: Prober, folder: Location, config_key: str, *, shared: bool) -> Iterator[Finding]:
     """Every rank writes a temporary file. Rank 0 also creates a marker file, which the other ranks look for."""
     is_rank_zero = prober.ranks.rank == 0
     marker = FILE_PREFIX + secrets.token_hex(8)
