@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from torchtitan.checkpoint.manifest import Manifest, RunIdentity
-from torchtitan.checkpoint.start import Start
+from torchtitan.checkpoint.start import Start, is_plugin_key
 from torchtitan.config.render import changed_keys
 from torchtitan.config.schema import CheckpointConfig, Config
 from torchtitan.data.mix_history import MixHistory
@@ -143,7 +143,6 @@ def _allowed_changes(manifest: Manifest, config: Config, run: RunIdentity, *, we
         yield f"the layout: {manifest.run.layout} → {run.layout}; the state is resharded"
     for key, values in changed_keys(manifest.config, config).items():
         effects = [effect for prefix, effect in _LOGGED_CHANGES.items() if key.startswith(prefix)]
-        is_plugin_key = key.partition(".")[0] not in Config.model_fields
-        if effects or is_plugin_key:
+        if effects or is_plugin_key(key):
             change = f"{key}: " + " → ".join("unset" if value is None else str(value) for value in values)
             yield f"{change}; {effects[0]}" if effects and effects[0] else change

@@ -323,8 +323,14 @@ def _is_same_request(saved_config: dict[str, Any], config: Config) -> bool:
 
 
 def _change_makes_new_request(key: str) -> bool:
-    is_plugin_key = key.partition(".")[0] not in Config.model_fields
-    return is_plugin_key or (key.startswith(ONE_TIME_KEYS + _TRAINING_KEYS) and not key.startswith(_EXECUTION_KEYS))
+    if is_plugin_key(key):
+        return True
+    return key.startswith(ONE_TIME_KEYS + _TRAINING_KEYS) and not key.startswith(_EXECUTION_KEYS)
+
+
+def is_plugin_key(key: str) -> bool:
+    """Whether the key is in a section that a plugin registered."""
+    return key.partition(".")[0] not in Config.model_fields
 
 
 def _verify_or_skip(candidate: Start, host: "HostGroup") -> Start | None:

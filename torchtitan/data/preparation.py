@@ -12,6 +12,7 @@ from torchtitan.data.catalog import Dataset, file_ids_of
 from torchtitan.data.chat.packing import Examples
 from torchtitan.data.earlier_rules import warn_if_a_new_run_would_differ
 from torchtitan.data.files.discovery import FileId, common_folder, file_id, format_paths, split_of
+from torchtitan.data.files.rows import DEFAULT_TEXT_FIELD
 from torchtitan.data.sources import RowDataset, ShuffledCorpus, Source
 from torchtitan.data.streaming.stream import Stream
 from torchtitan.data.tokens.corpus import Corpus
@@ -119,7 +120,7 @@ def _input_warnings(datasets: list[Dataset], skip_bad: bool) -> Iterator[str]:
         if dataset.files and (warning := dataset.files.warning()):
             yield f"{section}.dataset_path {name}: {warning}"
         has_rows = dataset.formats - {"text", "tokens"} if dataset.files else config.dataset != "builtin"
-        if config.text_field != "text" and not has_rows:
+        if config.text_field != DEFAULT_TEXT_FIELD and not has_rows:
             yield f"{section}.text_field = {config.text_field!r} has no effect: {name} has no rows with fields."
         if config.token_dtype and "tokens" not in dataset.formats:
             yield f"{section}.token_dtype has no effect: {name} has no token files."

@@ -98,10 +98,10 @@ class Examples:
         cut = starts[num_conversations - round(num_conversations * last_share)]
         return Examples(self.shards, self.table[:cut]), Examples(self.shards, self.table[cut:])
 
-    def packed(self, seq_len: int, name: str, role: str) -> "PackedExamples":
+    def packed(self, seq_len: int, name: str, section: str) -> "PackedExamples":
         """Drops the examples that are too long or have no target tokens, and packs the others.
 
-        `name` is the dataset's name, and `role` is "training" or "validation".
+        `name` is the dataset's name, and `section` is "training" or "validation".
         """
         lengths = self.table["length"]
         has_no_targets = self.table["target_tokens"] == 0
@@ -110,7 +110,7 @@ class Examples:
         if is_too_long.any():
             longest = lengths[is_too_long].max()
             reasons.append(
-                f"{is_too_long.sum():,} too long for {role}.seq_len = {seq_len:,} (up to {longest:,} tokens)"
+                f"{is_too_long.sum():,} too long for {section}.seq_len = {seq_len:,} (up to {longest:,} tokens)"
             )
         if has_no_targets.any():
             reasons.append(
@@ -119,7 +119,7 @@ class Examples:
             )
         kept = self.table[~(is_too_long | has_no_targets)]
         if reasons and not len(kept):
-            raise UserError(f"{name} has no example for {role}: {' and '.join(reasons)}.")
+            raise UserError(f"{name} has no example for {section}: {' and '.join(reasons)}.")
         return PackedExamples(self.shards, kept, seq_len, self.digest, len(self.table), reasons)
 
 

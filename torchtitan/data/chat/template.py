@@ -11,7 +11,7 @@ import numpy as np
 from torchtitan.data.chat.examples import ExampleBuilder
 from torchtitan.data.chat.rendering import Example, Renderer, SpecialTokens
 from torchtitan.data.chat.tool_calls import ToolForms
-from torchtitan.data.chat.turns import needs_reasoning_field, with_reasoning_field
+from torchtitan.data.chat.turns import PROBE_ANSWER, PROBE_QUESTION, needs_reasoning_field, with_reasoning_field
 from torchtitan.data.files.conversations import Conversation
 from torchtitan.data.files.remarks import unused
 from torchtitan.data.files.values import BadConversation
@@ -23,9 +23,6 @@ from torchtitan.utils.files import read_text
 
 TEMPLATE_FILE = "chat_template.jinja"
 NAMED_TEMPLATES = "additional_chat_templates"  # a folder
-
-_PROBE_QUESTION = {"role": "user", "content": "Which?"}
-_PROBE_ANSWER = {"role": "assistant", "content": "Zebras"}
 
 
 def templates_in(folder: Path) -> dict[str, str]:
@@ -152,15 +149,15 @@ class ChatTemplate:
 
     def _probe_ending(self) -> str:
         """Renders a short conversation to check the template, and returns the text that follows the answer."""
-        question, answer = _PROBE_QUESTION["content"], _PROBE_ANSWER["content"]
-        (example,) = self.examples(Conversation([_PROBE_QUESTION, _PROBE_ANSWER], answers=[1]))
+        question, answer = PROBE_QUESTION["content"], PROBE_ANSWER["content"]
+        (example,) = self.examples(Conversation([PROBE_QUESTION, PROBE_ANSWER], answers=[1]))
         trained = "".join(example.text[start:stop] for start, stop in example.spans)
         if answer not in trained or question in trained or question not in example.text:
             raise BadConversation("it does not write a user's message, and then the assistant's in a turn of its own")
 
         renderer = self._renderer(self.sources["default"], {})
-        has_generation_prompt = renderer.prompt([_PROBE_QUESTION]) != renderer.render([_PROBE_QUESTION]).text
-        has_generation_blocks = bool(renderer.render([_PROBE_QUESTION, _PROBE_ANSWER]).spans)
+        has_generation_prompt = renderer.prompt([PROBE_QUESTION]) != renderer.render([PROBE_QUESTION]).text
+        has_generation_blocks = bool(renderer.render([PROBE_QUESTION, PROBE_ANSWER]).spans)
         header = trained.partition(answer)[0].replace(SPECIAL_MARK, "").strip()
         if header and not has_generation_prompt and not has_generation_blocks:
             raise BadConversation(

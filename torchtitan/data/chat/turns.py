@@ -8,6 +8,10 @@ from torchtitan.data.files.messages import MASKED, REASONING_FIELDS, THINK_END, 
 from torchtitan.data.files.remarks import Remark
 from torchtitan.data.files.values import BadConversation
 
+# A short conversation, which is rendered to learn how a template behaves.
+PROBE_QUESTION = {"role": "user", "content": "Which?"}
+PROBE_ANSWER = {"role": "assistant", "content": "Zebras"}
+
 _ANCHOR = "Anchor7c1e09d4b35f"  # ordinary characters, so that every filter of a template leaves them alone
 _EMPTY_THINKING = rf"({THINK_START}\s*)?({THINK_END}\s*)?"
 _THINKING_PREFILL = re.compile(rf"{_EMPTY_THINKING}\Z")
@@ -58,11 +62,10 @@ def split_inline_reasoning(content: str) -> tuple[str, str]:
 
 def needs_reasoning_field(renderer: Renderer) -> bool:
     """Whether the template puts the reasoning field in a thinking block, and writes that block before an inline one."""
-    question = {"role": "user", "content": "Which?"}
-    answer = {"role": "assistant", "content": "Zebras"}
+    inline_content = f"{THINK_START}{_ANCHOR}{THINK_END}{PROBE_ANSWER['content']}"
     try:
-        as_field = renderer.render([question, answer | dict.fromkeys(REASONING_FIELDS, _ANCHOR)]).text
-        inline = renderer.render([question, answer | {"content": f"{THINK_START}{_ANCHOR}{THINK_END}Zebras"}]).text
+        as_field = renderer.render([PROBE_QUESTION, PROBE_ANSWER | dict.fromkeys(REASONING_FIELDS, _ANCHOR)]).text
+        inline = renderer.render([PROBE_QUESTION, PROBE_ANSWER | {"content": inline_content}]).text
     except BadConversation:
         return False
     return THINK_END in as_field.partition(_ANCHOR)[2] and inline.count(THINK_END) > as_field.count(THINK_END)

@@ -19,7 +19,7 @@ from typing import cast
 
 from torchtitan.data.files import producers
 from torchtitan.data.files.bucket import BucketPath, is_remote, map_files
-from torchtitan.data.files.producers import NUMPY_MAGIC, AmbiguousFiles, size_of
+from torchtitan.data.files.producers import MASK_ADVICE, NUMPY_MAGIC, AmbiguousFiles, size_of
 from torchtitan.data.reading_rules import LATEST_RULES, ReadingRules
 from torchtitan.errors import UserError
 from torchtitan.utils.files import read_json_object
@@ -273,7 +273,7 @@ def _refuse_unpaired_masks(side_files: set[Path], token_files: set[Path], data: 
     if masks and (unpaired := masks - set(map(producers.loss_mask_of, token_files))):
         raise UserError(
             f"{format_paths(_sorted(unpaired))} looks like a loss mask, but every token of a token file is trained on. "
-            "Give the conversations as messages. To train on all the tokens, move the masks to another folder."
+            f"{MASK_ADVICE}"
         )
 
 

@@ -13,7 +13,10 @@ from pathlib import Path
 from torchtitan.data.files.bucket import entry_exists
 
 NUMPY_MAGIC = b"\x93NUMPY"
-_LLM_C_MAGICS = [number.to_bytes(4, "little") for number in (20240520, 20240801)]
+# For each magic number: the version, the dtype, and the token that starts a document (GPT-2's EOS or Llama 3's BOS).
+LLM_C_VARIANTS = {20240520: (1, "<u2", 50256), 20240801: (7, "<u4", 128000)}
+_LLM_C_MAGICS = [number.to_bytes(4, "little") for number in LLM_C_VARIANTS]
+MASK_ADVICE = "Give the conversations as messages. To train on all the tokens, move the masks to another folder."
 
 # These are matched against the last two components of a path, and only among token files.
 _SIDE_FILES = re.compile(

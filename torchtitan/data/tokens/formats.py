@@ -18,7 +18,7 @@ import numpy as np
 
 from torchtitan.data.files.bucket import entry_exists
 from torchtitan.data.files.discovery import is_compressed
-from torchtitan.data.files.producers import NUMPY_MAGIC, loss_mask_of
+from torchtitan.data.files.producers import LLM_C_VARIANTS, MASK_ADVICE, NUMPY_MAGIC, loss_mask_of
 from torchtitan.data.reading_rules import LATEST_RULES, ReadingRules
 from torchtitan.data.tokens.corpus import ReadBytes, TokenShard, stamp_of
 from torchtitan.errors import UserError
@@ -27,13 +27,10 @@ from torchtitan.utils.files import refuse_lfs_pointer
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequences, documents + 1
 _MEGATRON_DTYPES = {1: "|u1", 2: "|i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _LLM_C_HEADER_BYTES = 1024
-# For each magic number: the version, the dtype, and the token that starts a document (GPT-2's EOS or Llama 3's BOS).
-_LLM_C_VARIANTS = {20240520: (1, "<u2", 50256), 20240801: (7, "<u4", 128000)}
 _BYTE_VALUES = 256
 # The entries that a search of an index reads at a time. A request to a bucket costs the same for few or for thousands.
 _LOCAL_BLOCK_ENTRIES, _REMOTE_BLOCK_ENTRIES = 8, 4096
 _MAX_INTERPOLATIONS = 8  # after that a search bisects, which is quick however the values are spread
-_MASK_ADVICE = "Give the conversations as messages. To train on all the tokens, move the masks to another folder."
 
 
 @dataclass
@@ -50,7 +47,7 @@ class TokenFile(TokenShard):
         if self.loss_mask and not (is_trained := self.loss_mask.read(start, stop, _BYTE_VALUES)).all():
             raise UserError(
                 f"{self.loss_mask.path} leaves token {start + int(is_trained.argmin()):,} of {self.path.name} out of "
-                f"the loss, but every token of a token file is trained on. {_MASK_ADVICE}"
+                f"the loss, but every token of a token file is trained on. {MASK_ADVICE}"
             )
         return super().read(start, stop, vocab_size)
 
@@ -91,7 +88,7 @@ def read_token_file(
     if file.loss_mask and file.loss_mask.length != file.length:
         raise UserError(
             f"The loss mask {file.loss_mask.path} has {file.loss_mask.length:,} bytes, and not one for each of the "
-            f"{file.length:,} {dtype} tokens of {path.name}. Check {key}. {_MASK_ADVICE}"
+            f"{file.length:,} {dtype} tokens of {path.name}. Check {key}. {MASK_ADVICE}"
         )
     return file
 
@@ -105,8 +102,8 @@ def _read_header(path: Path, size: int, token_dtype: str | None) -> TokenFile | 
     if suffix == ".bin" and entry_exists(index_path := path.with_suffix(".idx")):
         return _megatron_file(path, index_path)
     magic, version, length = struct.unpack("<3I", head.ljust(12, b"\0"))
-    if magic in _LLM_C_VARIANTS:
-        supported, dtype, start_token = _LLM_C_VARIANTS[magic]
+    if magic in LLM_C_VARIANTS:
+        supported, dtype, start_token = LLM_C_VARIANTS[magic]
         if version != supported:
             raise UserError(f"{path} has an llm.c header of version {version}, but only {supported} is supported.")
         return TokenFile(path, dtype, length, offset=_LLM_C_HEADER_BYTES, default_start_token=start_token)
