@@ -4,9 +4,9 @@ Read `saver.py` first, and then `start.py`.
 
     saving     saver.py takes a snapshot, writer.py writes it in DCP's format, and the manifest commits it
     resuming   start.py chooses a checkpoint, compatibility.py checks it against the config, restore.py loads it;
-               assets.py takes the tokenizer and the chat template from it
+               assets.py takes the tokenizer and the chat template from it; missing.py initializes weights that it lacks
     shared     manifest.py describes and verifies the files; state.py and nested_state.py map state dicts to DCP's
-               tensors and back
+               tensors and back; rollbacks.py has the record of an automatic rollback
     storage    storage.py has the interfaces that read, write, commit and archive the files; local_storage.py
                implements them for a folder, and bucket_files.py, bucket_storage.py and lease.py for a URL
 

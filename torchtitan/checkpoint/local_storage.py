@@ -77,8 +77,6 @@ class LocalFiles(CheckpointFiles):
 
 
 class LocalStorage(CheckpointStorage):
-    """Checkpoints in a folder that all ranks share."""
-
     path: Path
 
     def __init__(self, path: Path) -> None:

@@ -1,9 +1,9 @@
 """Stores a callback's state: JSON values and tensors, nested in any way, whose types and sizes may change.
 
-For example, the value {"count": 3, "mean": tensor} under the key "ema" is stored as three entries:
-    ema            {"count": 3, "mean": null}     the value, with null in place of each tensor
-    ema#tensors    [[["mean"], "cpu"]]            each tensor's path within the value, and its device type
-    ema#0          the tensor
+For example, the value {"count": 3, "mean": tensor} under the key "stats" is stored as three entries:
+    stats          {"count": 3, "mean": null}     the value, with null in place of each tensor
+    stats#tensors  [[["mean"], "cpu"]]            each tensor's path within the value, and its device type
+    stats#0        the tensor
 A value that is itself a tensor has the empty path, and is stored directly under its key.
 """
 

@@ -30,7 +30,7 @@ INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 HUB_FILES = ["*.json", "model*.safetensors", *BASE_FILES]  # what to download of a model on the hub
 _ROWS_PER_COMPARISON = 4096
-# Setting the second key may change the first field too.
+# Fields of a shape that are derived from another config key. Setting that key counts as setting the field.
 _FOLLOWS = {"full_attention_layers": "sliding_window", "rope_original_context": "rope_type"}
 
 

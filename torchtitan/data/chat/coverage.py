@@ -68,7 +68,7 @@ class Coverage(NamedTuple):
             else:
                 text = rest
         for message in messages:
-            if len(message) > 2:
+            if len(message) > 2:  # it has more than a role and content
                 self._check_other_fields(message, text)
         return lost
 
@@ -89,7 +89,7 @@ def _pieces_of(message: Message) -> Iterator[_Piece]:
         yield from (_Piece(_TOOL_CALL, leaf) for leaf in _leaves([function["name"], function["arguments"]]))
     role = message["role"]
     content = message["content"] or ""
-    if len(message) > 2:
+    if len(message) > 2:  # it has more than a role and content
         reasonings = {message[key].strip() for key in REASONING_FIELDS if key in message}
         yield from (_Piece("reasoning", reasoning) for reasoning in sorted(reasonings) if reasoning)
     if role == "assistant":

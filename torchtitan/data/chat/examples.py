@@ -111,7 +111,7 @@ class ExampleBuilder:
             return [Rendered(self.full.text, spans)]
         if trailing:
             self.conversation.remarks.add(
-                Remark("have messages after the last answer to train on, which are left out", False)
+                Remark("have messages after the last answer to train on, which are left out", is_warning=False)
             )
         if len(kept) == len(answers):
             return kept

@@ -111,7 +111,9 @@ def _with_short_ids(messages: list[Message], remarks: set[Remark]) -> Iterator[M
     def shortened(written: Any, seed: Any) -> str:
         if isinstance(written, str) and len(written) == _SHORT_ID_LENGTH:
             return written
-        remarks.add(Remark("have tool calls that got new ids, as the chat template needs 9 characters", False))
+        remarks.add(
+            Remark("have tool calls that got new ids, as the chat template needs 9 characters", is_warning=False)
+        )
         return hashlib.sha256(ascii(written or seed).encode()).hexdigest()[:_SHORT_ID_LENGTH]
 
     open_ids: deque[str] = deque()

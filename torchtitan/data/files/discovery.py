@@ -51,7 +51,7 @@ _NON_DATA_NAMES = re.compile(
     r"|.*_indexmap_.*_idx\.npy|[0-9a-f]{32}(_\w+_idx\.npy|-GPTDataset-.*)",  # Megatron's cached sample indices
     re.IGNORECASE,
 )
-_FIRST_VALIDATION_NAMES = re.compile(r"(val|.*_val_.*)\.bin", re.IGNORECASE)  # all that the first reading rules knew
+_FIRST_VALIDATION_NAMES = re.compile(r"(val|.*_val_.*)\.bin", re.IGNORECASE)  # under version 1 of the reading rules
 _SPLIT_FOLDERS = {"training": ("train",), "validation": ("validation", "valid", "dev", "test")}
 _ONLY_ZEROS = "only zeros"
 

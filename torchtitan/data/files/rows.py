@@ -148,7 +148,7 @@ def columns_to_read(names: Collection[str], text_field: str, rules: ReadingRules
     columns = [column] if column in names else []
     if rules.normalizes_rows and has_conversation_columns(names, text_field, rules):
         auxiliary += _INSTRUCTION_FIELDS  # even beside a text column, which may be null
-    elif columns == [DEFAULT_TEXT_FIELD] == [text_field]:
+    elif columns and text_field == DEFAULT_TEXT_FIELD:
         return columns
     columns += [field for schema in _matching_schemas(names, text_field, rules) for field in schema.fields]
     return list(dict.fromkeys(columns + [name for name in auxiliary if name in names])) if columns else []

@@ -138,6 +138,7 @@ class Url:
                     action = "read from"
                     probe.stat()
                 finally:
+                    # Always delete the probe. If that works, an error that is being raised keeps its own action.
                     failed, action = action, "delete from"
                     probe.unlink()
                     action = failed
