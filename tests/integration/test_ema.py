@@ -75,7 +75,12 @@ def eval_loss(jobs, capsys, folder, *flags):
 
 
 @pytest.mark.parametrize(
-    "scenario", ["fsdp=2 early", *full("single", "pp=2 fsdp=2 tied", "tp=2 fsdp=2 offload early", "ddp=2 cp=2 ac")]
+    "scenario",
+    [
+        "fsdp=2 early",
+        "pp=2 ZBVZeroBubble tied",  # rank 0 holds both copies of the tied weight
+        *full("single", "pp=2 fsdp=2 tied", "tp=2 fsdp=2 offload early", "ddp=2 cp=2 ac"),
+    ],
 )
 def test_it_matches_a_plain_loop_and_resumes_in_another_layout(jobs, scenario, capsys):
     settings = RUN | SAVING | VALIDATING | {"validation.dataset_path": jobs.tokens}

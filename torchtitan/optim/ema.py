@@ -32,7 +32,8 @@ class Ema:
         Not cached, because FSDP moves a shard in the first forward, and a module may replace a buffer.
         """
         buffers = (pair for part in self._model.parts for pair in part.named_buffers())
-        for name, tensor in (*self._model.weights, *buffers):
+        # A rank with both the first and the last pipeline stage has two copies of a tied weight, but one average.
+        for name, tensor in dict((*self._model.weights, *buffers)).items():
             if name in self.averages:
                 yield name, local_shard(self.averages[name]), local_shard(tensor)
 
