@@ -289,16 +289,15 @@ def build_executor(config: Config, plan: Plan, parts: list[Decoder], world: Worl
 
 
 def build_loader(config: Config, inputs: Inputs, data: Data, world: World) -> Loader:
-    training, boundaries = config.training, _boundaries(config, inputs)
-    weights = [source.weight for source in training.sources] or [1]
+    training = config.training
     return Loader(
         data.sources,
-        weights,
+        training.dataset_weights,
         world.layout,
         world.data_rank,
         world.device,
         training.dataloader,
-        boundaries,
+        _boundaries(config, inputs),
         training.batch_schedule,
         world.host,
     )

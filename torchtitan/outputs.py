@@ -149,8 +149,7 @@ class Outputs:
             logger.warning(
                 f"{self.folder / CONFIG_FILE} was not written by a run, so it is left alone; see {path.name}."
             )
-        config = self.config if self._config_has_one_time_keys else without_one_time_keys(self.config)
-        write_atomically(path, _CONFIG_HEADER + to_toml(config).encode())
+        self._write_toml()
         if self.config.job.save_config_file:
             path = self.folder / self.config.job.save_config_file
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -163,8 +162,11 @@ class Outputs:
         """
         if self._config_has_one_time_keys:
             self._config_has_one_time_keys = False
-            content = to_toml(without_one_time_keys(self.config)).encode()
-            write_atomically(_config_file(self.folder), _CONFIG_HEADER + content)
+            self._write_toml()
+
+    def _write_toml(self) -> None:
+        config = self.config if self._config_has_one_time_keys else without_one_time_keys(self.config)
+        write_atomically(_config_file(self.folder), _CONFIG_HEADER + to_toml(config).encode())
 
 
 def _config_file(folder: Path) -> Path:

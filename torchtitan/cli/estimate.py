@@ -11,7 +11,15 @@ from torchtitan.run import Run
 from torchtitan.tools.estimate.job import Job
 from torchtitan.tools.estimate.memory import peak_memory
 from torchtitan.tools.estimate.search import USABLE_MEMORY, Candidate, configured_layout, fitting_layouts
-from torchtitan.tools.estimate.speed import Hardware, can_replay, pipeline_bubble, seconds_at_peak, step_time, traffic
+from torchtitan.tools.estimate.speed import (
+    CLIPPED_FRACTION,
+    Hardware,
+    can_replay,
+    pipeline_bubble,
+    seconds_at_peak,
+    step_time,
+    traffic,
+)
 from torchtitan.utils.files import GIB
 
 _LISTED_LAYOUTS = 5
@@ -136,6 +144,7 @@ def _summary_lines(job: Job, hardware: Hardware, figures: dict[str, Any]) -> Ite
     saves = "saves" if job.config.optimizer.early_step_in_backward else "would save"
     seconds = figures["step_seconds_by_part"]
     replayed = figures["replayed_step_seconds"]
+    assumption = f"the duration assumes that {CLIPPED_FRACTION:.0%} are replayed"
     batches = [
         f"{part['steps']:,} steps of {part['global_batch_size']:,} sequences at {part['step_seconds']:,.3g} s"
         for part in figures.get("batch_schedule", [])
@@ -156,7 +165,7 @@ def _summary_lines(job: Job, hardware: Hardware, figures: dict[str, Any]) -> Ite
         "Duration": f"{figures['step_seconds']:,.3g} s per step, {figures['run_hours']:,.1f} h for "
         f"{figures['steps']:,} steps",
         "Step time (s)": ", ".join(f"{name} {value:,.3g}" for name, value in seconds.items() if value),
-        "With a replay": f"{replayed:,.3g} s per step; the duration assumes that 2% are replayed" if replayed else "",
+        "With a replay": f"{replayed:,.3g} s per step; {assumption}" if replayed else "",
         "MFU": f"{figures['mfu']:.0%} of {hardware.peak_tflops:g} TFLOP/s, with kernels that reach {hardware.mfu:.0%}",
     }
     return (f"{name:<16} {text}" for name, text in rows.items() if text)

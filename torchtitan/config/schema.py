@@ -277,6 +277,11 @@ class TrainingConfig(DatasetConfig):
         return self.sources or [self]
 
     @property
+    def dataset_weights(self) -> list[float]:
+        """The weight of each of `datasets` in the mix."""
+        return [source.weight for source in self.sources] or [1]
+
+    @property
     def final_batch_size(self) -> int:
         """The unit of keys that count global batches. -1 if it depends on the number of ranks."""
         return self.batch_schedule[-1].global_batch_size if self.batch_schedule else self.global_batch_size

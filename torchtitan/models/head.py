@@ -237,11 +237,12 @@ def check_head(head: nn.Module, dim: int, dtype: torch.dtype, objective: Objecti
     transform = getattr(head, "transform", None)
     if transform is not None:
         _check_transform_is_elementwise(transform)
-    needs: dict[str, object] = {
+    needs = {
         "training.loss": objective.loss is not cross_entropy,
-        "training.z_loss": objective.z_loss,
+        "training.z_loss": objective.z_loss != 0,
+        "transform_logits": transform is not None,
+        "validation.tasks": has_tasks,
     }
-    needs |= {"transform_logits": transform, "validation.tasks": has_tasks}
     needed = [name for name, is_used in needs.items() if is_used]
     is_built_in = type(head) is OutputHead and not vars(head).keys() & {"forward", "chunked_loss"}
     if needed and not is_built_in and not _minimizes_its_objective(head, dim, dtype):
@@ -259,7 +260,7 @@ def _minimizes_its_objective(head: nn.Module, dim: int, dtype: torch.dtype) -> b
 
     def recording_loss(log_sum_exp: Tensor, label_logit: Tensor, labels: Tensor) -> Tensor:
         calls.append(True)
-        return log_sum_exp - label_logit
+        return cross_entropy(log_sum_exp, label_logit, labels)
 
     original, head.objective = head.objective, Objective(recording_loss)
     with suppress(RuntimeError), torch.enable_grad():  # what the head does with the loss may need real values

@@ -24,7 +24,7 @@ from torchtitan.data.batch_schedule import BatchSizes
 from torchtitan.data.loader import STREAM_KEY_PREFIX, Loader, LoaderState, SourcesByNumber, read_steps, seek
 from torchtitan.data.mix_history import MixHistory, MixPhase, SourceEntry
 from torchtitan.data.sources import Row, Source
-from torchtitan.errors import UserError, refuse
+from torchtitan.errors import UserError, cause_of, refuse
 from torchtitan.run import Run
 from torchtitan.tools.compare.runs import read_run
 from torchtitan.utils.log import logger
@@ -190,8 +190,7 @@ class RunData:
             logger.warning(
                 f"The run ends at step {last_step:,}. Later steps are shown as a longer run would read them."
             )
-        weights = [source.weight for source in config.training.sources] or [1]
-        schedule = config.training.batch_schedule
+        weights, schedule = config.training.dataset_weights, config.training.batch_schedule
         loader = Loader(self.sources, weights, layout, 0, torch.device("cpu"), DataLoaderConfig(), None, schedule)
         history = self._history_at_start(saved, loader)
         sizes = BatchSizes.of(schedule, layout, history, self.completed_steps)
@@ -243,7 +242,7 @@ class RunData:
                 run = Run(config, self.run.start, recorded_sources=[entry])
                 sources = self.sources if is_open else run.open_data(1).sources
             except UserError as error:
-                cause = str(error).rstrip(".")
+                cause = cause_of(error)
                 continue
             if matches := [source for source in sources if source.identity == entry.identity]:
                 return next((source for source in matches if source.name == entry.name), matches[0])

@@ -12,7 +12,7 @@ _GPU_TO_HOST = 25e9
 _HOST_MEMORY = 25e9
 _GPU_MEMORY = 2.5e12
 
-_CLIPPED_FRACTION = 0.02  # of the steps of a healthy run
+CLIPPED_FRACTION = 0.02  # of the steps of a healthy run
 _TOKENS_FOR_HALF_SPEED = 256  # a matmul with this few rows reaches half the speed of a large one
 _FLOAT32 = 4  # bytes; gradients are reduced in float32
 
@@ -40,7 +40,7 @@ class StepTime:
         return sum(astuple(self))
 
 
-def step_time(job: Job, hardware: Hardware, replayed_fraction: float = _CLIPPED_FRACTION) -> StepTime:
+def step_time(job: Job, hardware: Hardware, replayed_fraction: float = CLIPPED_FRACTION) -> StepTime:
     """The mean time of a step. If the job's clipping route replays steps, it replays `replayed_fraction` of them."""
     layout = job.layout
     efficiency = job.microbatch_tokens / (job.microbatch_tokens + _TOKENS_FOR_HALF_SPEED * layout.tensor**0.5)
