@@ -202,11 +202,11 @@ def _restore_function(
 def _follow_batch_sizes(
     config: Config, loader: Loader, schedulers: SchedulerContainer, state: TrainState, start: Start
 ) -> None:
-    """Fits the learning rates to the batch sizes that follow from the loaded data position."""
+    """After a load: checks the batch sizes of the remaining steps, and fits the learning rates to them."""
     sizes = loader.batch_sizes
     # A rollback may return to a batch size that the run had left behind when this job started.
     refuse(batch_problems(config.training, loader.layout, sizes.sizes_after(state.step)))
-    # The two counts differ if checkpoint.exclude_from_loading has ever reset one of them.
+    # The trainer's and the schedule's step counts differ if checkpoint.exclude_from_loading has reset one of them.
     schedulers.set_schedule(build_schedule(config, sizes.tokens_since(state.step - schedulers.steps_done)))
     log_batch_change(config, start, loader, schedulers)
 

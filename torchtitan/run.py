@@ -126,7 +126,7 @@ class Run:
 
     @cached_property
     def token_digests(self) -> dict[str, SavedDigest]:
-        """Of token files in a bucket, by URL: those in the checkpoint, and then also those that this run opens."""
+        """The digests of token files in a bucket, by URL. They start as the checkpoint's, and `open_data` adds more."""
         return dict(self.start.manifest.run.data.get(_TOKEN_DIGESTS_KEY, {})) if self.start.manifest else {}
 
     def with_data_records(self, identity: RunIdentity) -> RunIdentity:
@@ -201,11 +201,14 @@ class Run:
         return MixHistory.from_json(self.start.manifest.run.history if self.start.step and self.start.manifest else [])
 
     def batch_sizes(self, layout: Layout) -> BatchSizes:
-        """Of every step: those up to the checkpoint as they were, and later ones as configured."""
+        """The batch size of every step: as it was up to the checkpoint, and as configured after it."""
         return BatchSizes.of(self.config.training.batch_schedule, layout, self._history, self.start.step)
 
     def steps_by_batch_size(self, layout: Layout) -> dict[int, int]:
-        """How many steps remain at each batch size. A finished run has 0 at its next. The length must be in steps."""
+        """How many steps remain at each batch size. Call it on the result of `with_length_in_steps`.
+
+        The next step's size is always listed, even for a finished run.
+        """
         sizes = self.batch_sizes(layout)
         counts = {sizes.at(self.start.step + 1): 0}
         for steps, segment in sizes.split(range(self.start.step + 1, self.config.training.steps + 1)):

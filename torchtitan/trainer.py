@@ -175,8 +175,8 @@ class Trainer:
             self.world.host.barrier()
         data_seconds = time.perf_counter() - started
 
-        is_in_skip_steps = any(step in steps for steps in self._skipped_ranges)
-        outcome, metrics = self._skip_batch() if is_in_skip_steps else self._train_on(batch, step)
+        is_listed = any(step in steps for steps in self._skipped_ranges)
+        outcome, metrics = self._skip_batch() if is_listed else self._train_on(batch, step)
         loss, ranks_asking_to_stop, ranks_asking_to_save, *_ = outcome.sums
         sizes = self.loader.batch_sizes
         record = StepRecord(
@@ -193,7 +193,7 @@ class Trainer:
             data_seconds=data_seconds,
             metrics=metrics,
             skipped_spike=outcome.is_spike,
-            skipped_listed=is_in_skip_steps,
+            skipped_listed=is_listed,
             global_batch_size=sizes.at(step),
             flops_seen=float(sizes.flops_after(step, self.flops_per_token)),
             total_steps=self.config.steps,
@@ -234,7 +234,7 @@ class Trainer:
         return outcome, metrics
 
     def _skip_batch(self) -> tuple[StepOutcome, dict[str, float]]:
-        """A listed step has no loss and no gradient norm, but the ranks still exchange their flags."""
+        """For a step that training.skip_steps or a rollback lists. It has no loss, but ranks still exchange flags."""
         shares = torch.tensor([math.nan, *self._stop_and_save_flags()], device=self.world.device)
         self.loss_share = shares[0]
         return StepOutcome(math.nan, self.world.sum(shares).tolist()), {}

@@ -66,7 +66,9 @@ def keys_by_family(*, with_plugins: bool = True) -> dict[str, dict[str, FamilyKe
 
 
 def family_keys(preferred: str = "") -> dict[str, FamilyKey]:
-    """The keys of all families, since a folder or a checkpoint may choose the family later. `complete_shape` then
-    refuses those of other families. Where several families have a key, the `preferred` one's declaration is used."""
+    """The keys of all families. Where several declare a key, the `preferred` one's declaration is used.
+
+    A folder or a checkpoint may choose the family later. `complete_shape` then refuses the keys of other families.
+    """
     families = keys_by_family()
     return {name: key for keys in families.values() for name, key in keys.items()} | families.get(preferred, {})

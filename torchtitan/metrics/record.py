@@ -48,7 +48,7 @@ class StepRecord:
     validation: ValidationRecord | None = None
     metrics: dict[str, float] = field(default_factory=dict)  # auxiliary loss terms, and the metrics of callbacks
     skipped_spike: bool = False  # the gradient norm exceeded the threshold of training.spike_sigma
-    skipped_listed: bool = False  # in training.skip_steps; the batch was not run, so loss and grad_norm are NaN
+    skipped_listed: bool = False  # by training.skip_steps or a rollback; nothing ran, so loss and grad_norm are NaN
     global_batch_size: int = 0  # the sequences of this step
     flops_seen: float = 0.0  # the model FLOPs of `tokens_seen`, counted as for MFU
     total_steps: int = 0  # the step at which the run is to end

@@ -5,6 +5,7 @@ Read `decoder.py` first, which has what all models share, and then `transformer.
     to change                                         edit
     a dense block, its initialization or its TP plan  transformer.py
     a mixture-of-experts block, or its router         moe.py, experts.py
+    latent attention, or sigmoid routing              deepseek.py
     a family's sizes, flavors or Hugging Face format  families/NAME.py
     a size that every model has                       shape.py, and `ModelConfig` in config/schema.py
     how muP classes the weights                       mup.py

@@ -10,6 +10,7 @@ Read `container.py` first. In a step, the container passes each gradient to a cl
     norm.py         the global gradient norm, and norms per layer; spikes.py has the threshold for skipping a step
     schedule.py     the learning rate as a function of the step
     ema.py          the exponential moving average of the weights
+    divergence.py   the test of the loss that starts an automatic rollback
 
 A route knows nothing of layouts, and a rule knows nothing of clipping. A new optimizer is an `UpdateRule`, a new way to
 clip is a `OnePass` or a `Route`, and a new schedule is a function. Each has a `register_*` function.

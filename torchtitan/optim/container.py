@@ -122,7 +122,7 @@ class OptimizerContainer:
         return float(self._optimizers[0].param_groups[0]["lr"])
 
     def set_accumulation_steps(self, count: int) -> None:
-        """Of the next steps. Accumulation keeps every gradient, so a route then has no need to replay a step."""
+        """Call this before a step. Accumulation keeps every gradient, so the route can then clip without a replay."""
         self.route.setup.frees_gradients = self._frees_without_accumulation and count == 1
 
     def step(self, forward_backward: ForwardBackward, observe: OnGradient | None = None) -> StepOutcome:

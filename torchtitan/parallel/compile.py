@@ -57,9 +57,8 @@ def _apply_compile(part: Decoder, config: CompileConfig) -> None:
     if not is_backend(config.backend):
         hint = did_you_mean(config.backend, torch.compiler.list_backends(()))
         raise UserError(f"compile.backend = {config.backend!r} is not a backend of torch.compile.{hint}")
-    call_on_restore(
-        torch.compiler.reset
-    )  # or a later trainer in this process would reuse graphs built with these settings
+    # Otherwise a later trainer in this process would reuse graphs that were built with these settings.
+    call_on_restore(torch.compiler.reset)
     if "model" in config.components:
         for block in part.layers.values():
             block.forward = torch.compile(block.forward, backend=config.backend, dynamic=False)
