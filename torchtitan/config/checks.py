@@ -274,7 +274,8 @@ def _io_needs(config: Config) -> Iterator[_Needs]:
     loads_weights = options.initial_load_path or options.initial_load_in_hf
     yield _Needs("checkpoint.initial_load_path or initial_load_in_hf", loads_weights, section, "initialize_missing")
     yield _Needs("rollback.max_attempts", config.rollback.max_attempts, "rollback", "*")
-    yield _Needs("validation.enable or checkpoint.enable", config.validation.enable or options.enable, "ema", "*")
+    yield _Needs("validation.enable or checkpoint.enable", validation.enable or options.enable, "ema", "*")
+    yield _Needs("validation.enable, as checkpoint.load_only is on", validation.enable or options.saves, "ema", "*")
 
     writes_traces = config.profiling.enable_profiling
     writes_snapshots = config.profiling.enable_memory_snapshot

@@ -151,6 +151,14 @@ def test_an_option_without_effect_is_named_once(option, switch):
     assert not no_effect_warnings(f"--{option} --{switch}", ranks=2, device_type="cuda")
 
 
+def test_an_ema_that_is_neither_saved_nor_validated_is_named():
+    flags = "--ema.decay 0.9 --checkpoint.enable"
+    (notice,) = no_effect_warnings(f"{flags} --checkpoint.load_only")
+    assert notice.endswith("checkpoint.load_only is on: ema.decay.")
+    assert not no_effect_warnings(flags)
+    assert not no_effect_warnings(f"{flags} --checkpoint.load_only --validation.enable")
+
+
 def test_help_documents_every_key():
     text = " ".join(flags_help().split())
     assert all(key.description and f"--{name} " in text and key.description[:20] in text for name, key in KEYS.items())
