@@ -25,7 +25,7 @@ _GUIDES = {
     "model": ["models.md", "fine-tuning.md"],
     "training": ["data.md", "optimizers.md"],
     "training.dataloader": ["data.md"],
-    "validation": ["data.md", "experiments.md"],
+    "validation": ["data.md", "evaluation.md"],
     "optimizer": ["optimizers.md", "optimizer-in-backward.md"],
     "lr_scheduler": ["optimizers.md"],
     "parallelism": ["parallelism.md"],
