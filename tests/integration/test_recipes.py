@@ -1,11 +1,14 @@
 """The recipes in docs/experiments.md run in bash, and do what the page says."""
 
+import csv
 import json
 import os
 import re
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 from tests.integration.test_product import RECIPES_PAGE, blocks
 from tests.support.jobs import command, read_metrics
@@ -37,11 +40,18 @@ def test_the_recipes_do_what_they_say(tmp_path):
     def column(run, key):
         return {line["step"]: line[key] for line in read_metrics(runs / run, key)}
 
-    assert "optimizer.lr  1: 0.01, 2: 0.001" in output
-    fast, slow, cool = (column(run, "validation_loss") for run in ("lr-1e-2", "lr-1e-3", "cool"))
-    assert cool[40] < fast[30] < slow[30]
-    assert column("lr-1e-2", "lr")[30] == 0.01 and column("cool", "lr")[40] < 0.0011
-    assert "builtin resumes after 120 sequences, with 75% of the rows" in output
+    with (tmp_path / "scaling.csv").open() as file:
+        ranking = {Path(row["run"]).name: row for row in csv.DictReader(file)}
+    assert list(ranking)[:3] == ["cool", "wide", "lr-1e-2"] and "may not be comparable" not in output
+    cool, wide, narrow = list(ranking.values())[:3]
+    assert int(cool["flops_seen"]) == 1.25 * int(wide["flops_seen"]) > 10 * int(narrow["flops_seen"])
+    assert float(cool["validation_loss"]) < float(wide["validation_loss_ema"]) < float(wide["validation_loss"])
+    assert (tmp_path / "scaling.png").read_bytes().startswith(b"\x89PNG") and "batch_schedule=0:4,5120:8" in output
+    assert "muP: dim 256 is 4 × base_dim 64" in output
+    assert column("wide", "global_batch_size") == {1: 4, 10: 4, 20: 4, 30: 8}
+    assert column("wide", "lr")[30] == 0.01 and column("cool", "lr")[35] == pytest.approx(0.01 / 5)
+
+    assert "builtin resumes after 160 sequences, with 75% of the rows" in output
     assert column("long", "loss")[1] < column("lr-1e-2", "loss")[1] - 1
 
     exports = (tmp_path / "my_model", runs / "continued/checkpoint/step-20")
