@@ -16,6 +16,15 @@ def value_text(value: Any) -> str:
     return "unset" if value is None else escape(str(value))
 
 
+def _brief_text(value: Any) -> str:
+    """Leaves out the brackets and the keys of tables, so that a batch size schedule reads 0:4,5120:8."""
+    if isinstance(value, dict):
+        return ":".join(map(_brief_text, value.values()))
+    if isinstance(value, list):
+        return ",".join(map(_brief_text, value)) or "none"
+    return value_text(value)
+
+
 def shorten(text: str) -> str:
     """Rounds the numbers of a random search, and keeps the end of a long text, which is where paths differ."""
     if re.fullmatch(r"\d+\.\d{12,}(e-\d+)?", text):
@@ -31,6 +40,7 @@ class Labels:
         all_keys = dict.fromkeys(key for config in configs.values() for key in config if key not in _LOCATION_KEYS)
         counts = {key: Counter(self.text(run, key) for run in configs) for key in all_keys}
         self.keys = [key for key in all_keys if len(counts[key]) > 1]
+        self._values_by_text = {self.text(run, key): self.value(run, key) for run in runs for key in self.keys}
         commonest = {key: counts[key].most_common(1)[0] for key in self.keys}
         self.usual = {key: text for key, (text, count) in commonest.items() if count >= _USUAL_SHARE * len(configs)}
 
@@ -47,7 +57,7 @@ class Labels:
         return escape(key if is_shared or leaf in ("name", "enable", "decay", "mode", "freq") else leaf)
 
     def setting(self, key: str, text: str) -> str:
-        return f"{self.short_key(key)}={shorten(text)}"
+        return f"{self.short_key(key)}={shorten(_brief_text(self._values_by_text[text]))}"
 
     def label(self, run: RunMetrics) -> str:
         """The run's values of the keys, except for the usual ones."""

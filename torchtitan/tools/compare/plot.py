@@ -67,7 +67,7 @@ class _Curves:
     def add(self, panel: Axes, result: Result, **style: Any) -> Line2D:
         """Returns the line, for a legend."""
         x, y = self.points(result.run, self.field)
-        (line,) = panel.plot(x, y, marker="." if len(x) == 1 else "", **style)
+        (line,) = panel.plot(x, y, marker="+" if len(x) == 1 else "", **style)
         marks = {"linestyle": "", "color": style["color"], "zorder": line.zorder + 1}
         if self.field != self.ranking.metric:
             panel.plot(*self.points(result.run, self.ranking.metric), marker="o", markersize=4, **marks)
