@@ -62,6 +62,16 @@ def test_a_reload_discards_the_later_steps_and_archives_their_checkpoints(jobs, 
     assert [line["loss"] for line in read_metrics(archive)] == job.column("loss")[:6]
 
 
+def test_the_profiler_follows_the_step_through_a_reload(jobs, tmp_path):
+    profiling = {"enable_profiling": True, "profile_freq": 5, "profiler_active": 1, "profiler_warmup": 0}
+    values = PLAIN | {f"profiling.{name}": value for name, value in profiling.items()} | {"job.dump_folder": tmp_path}
+    with trainer_for(jobs, values) as trainer:
+        for _ in trainer.steps():
+            if trainer.steps_trained == 6:
+                trainer.request_reload(2)
+    assert [path.name for path in tmp_path.glob("*/iteration_*")] == ["iteration_5"]
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [({}, "Set checkpoint.enable"), ({"checkpoint.enable": True}, "no intact checkpoint .* at or before step 1")],

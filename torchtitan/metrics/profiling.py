@@ -23,9 +23,9 @@ def profiling(config: ProfilingConfig, folder: Path, world: World, steps_done: i
         logger.info(f"Writing {path}")
         return str(path)
 
-    def schedule(steps_since_start: int) -> ProfilerAction:
-        """Counts from the run's first step, so that a resumed run profiles the same steps as an uninterrupted one."""
-        steps_until_save = -(steps_done + steps_since_start + 1) % config.profile_freq
+    def schedule(_steps_profiled: int) -> ProfilerAction:
+        """Goes by the run's step, as the profiler's own count is off after a resume or a rollback."""
+        steps_until_save = -(steps_done + 1) % config.profile_freq
         if steps_until_save < config.profiler_active:
             return ProfilerAction.RECORD if steps_until_save else ProfilerAction.RECORD_AND_SAVE
         if steps_until_save < config.profiler_active + config.profiler_warmup:
@@ -33,12 +33,14 @@ def profiling(config: ProfilingConfig, folder: Path, world: World, steps_done: i
         return ProfilerAction.NONE
 
     def save_trace(trace: profile) -> None:
-        trace.export_chrome_trace(output_path(config.save_traces_folder, steps_done + trace.step_num, "trace.json"))
+        trace.export_chrome_trace(output_path(config.save_traces_folder, steps_done, "trace.json"))
 
     def save_snapshot(step: int | str) -> None:
         dump_memory_history(output_path(config.save_memory_snapshot_folder, step, "memory_snapshot.pickle"))
 
     def after_step(step: int) -> None:
+        nonlocal steps_done
+        steps_done = step
         if profiler:
             profiler.step()
         if takes_snapshots and step % config.profile_freq == 0:
