@@ -11,6 +11,7 @@ import os
 import uuid
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from datetime import datetime
 from typing import Any, TypeVar
 
 import fsspec
@@ -71,6 +72,8 @@ def _info(url: Url, details: dict[str, Any]) -> Info:
     if details["type"] == "directory":
         return Info(url, is_dir=True)
     modified = details.get("mtime") or details.get("last_modified") or details.get("created")
+    if isinstance(modified, datetime):  # a driver may give a number in listings, and a datetime for one object
+        modified = modified.timestamp()
     return Info(url, details["size"], details.get("etag") or details.get("ETag") or f"{details['size']}-{modified}")
 
 
