@@ -44,4 +44,3 @@ def main(arguments: Sequence[str]) -> int:
     except (Exception, KeyboardInterrupt) as error:
         status = report_failure(error, ranks.rank)
     exit_now(status)  # a probe that hung still has its thread
-    return status

@@ -9,13 +9,14 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, NamedTuple
 
-from torchtitan.config.parsing import URL_PREFIX, why_not_a_path
+from torchtitan.config.parsing import why_not_a_path
 from torchtitan.config.routes import ROUTE_TRAITS, RouteTraits
 from torchtitan.config.schema import KEYS, OPTIMIZERS, Config, DatasetConfig
 from torchtitan.config.sections import registered_keys
 from torchtitan.errors import did_you_mean
 from torchtitan.utils.files import is_unicode
 from torchtitan.utils.remote.credentials import HAS_CREDENTIALS, has_credentials
+from torchtitan.utils.remote.url import URL_PREFIX, is_url
 
 if TYPE_CHECKING:
     from torchtitan.config.layout import Layout
@@ -142,7 +143,7 @@ def _batch_schedule_conflicts(config: Config) -> Iterator[str]:
 def _path_problems(config: Config) -> Iterator[str]:
     for name in filter(_PATH_KEY.fullmatch, KEYS):
         value = config.value_of(name)
-        if name in _URL_KEYS and URL_PREFIX.match(value or ""):
+        if name in _URL_KEYS and is_url(value or ""):
             if has_credentials(value):
                 yield f"{name} {HAS_CREDENTIALS}"
         elif isinstance(value, str) and not name.endswith(".dataset_path") and (problem := why_not_a_path(value)):
@@ -167,9 +168,9 @@ def _checkpoint_conflicts(config: Config) -> Iterator[str]:
         yield "checkpoint.initial_load_in_hf needs checkpoint.initial_load_path or model.hf_assets_path."
     if checkpoint.initial_load_in_hf and not checkpoint.initial_load_model_only:
         yield "A Hugging Face folder holds only weights: leave checkpoint.initial_load_model_only on."
-    if checkpoint.initial_load_in_hf and URL_PREFIX.match(checkpoint.initial_load_path or ""):
+    if checkpoint.initial_load_in_hf and is_url(checkpoint.initial_load_path or ""):
         yield "checkpoint.initial_load_in_hf cannot read a URL. Download the folder to each node, or give a hub name."
-    if checkpoint.last_save_in_hf and URL_PREFIX.match(checkpoint.folder):
+    if checkpoint.last_save_in_hf and is_url(checkpoint.folder):
         yield "checkpoint.last_save_in_hf cannot write to a URL. Run `torchtitan export` on the last step instead."
     if checkpoint.create_seed_checkpoint and checkpoint.load_only:
         yield "checkpoint.create_seed_checkpoint writes a checkpoint, which checkpoint.load_only forbids. Drop one."
@@ -267,7 +268,7 @@ def _io_needs(config: Config) -> Iterator[_Needs]:
     saving_keys = "interval* keep_* lease_* async_mode last_*"
     yield _Needs("checkpoint.enable", options.enable, section, f"{saving_keys} enable_*")
     yield _Needs("saving, which checkpoint.load_only turns off", options.saves, section, saving_keys)
-    yield _Needs("a URL as checkpoint.folder", URL_PREFIX.match(options.folder), section, "lease_seconds")
+    yield _Needs("a URL as checkpoint.folder", is_url(options.folder), section, "lease_seconds")
     yield _Needs("checkpoint.load_step or exclude_from_loading", rolls_back_or_resets, section, "branch")
     yield _Needs("checkpoint.last_save_model_only or last_save_in_hf", has_final_export, section, "export_dtype")
     yield _Needs("checkpoint.initial_load_path", options.initial_load_path, section, "initial_load_model_only")

@@ -22,7 +22,7 @@ from torchtitan.errors import UserError
 # The pages under docs/ that explain each section.
 _GUIDES = {
     "job": ["configuration.md"],
-    "model": ["models.md", "fine-tuning.md"],
+    "model": ["models.md", "fine-tuning.md", "mup.md"],
     "training": ["data.md", "optimizers.md"],
     "training.dataloader": ["data.md"],
     "validation": ["data.md", "evaluation.md"],
@@ -32,7 +32,7 @@ _GUIDES = {
     "activation_checkpoint": ["parallelism.md"],
     "compile": ["parallelism.md"],
     "quantize.linear.float8": ["parallelism.md"],
-    "checkpoint": ["checkpoints.md", "fine-tuning.md"],
+    "checkpoint": ["checkpoints.md", "fine-tuning.md", "object-storage.md"],
     "metrics": ["formats.md"],
     "rollback": ["optimizers.md"],
     "ema": ["checkpoints.md"],

@@ -16,6 +16,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from types import FrameType
+from typing import NoReturn
 
 from torchtitan.distributed.ranks import LAUNCH_FOLDER, usable_cores
 from torchtitan.distributed.signals import stop_signals
@@ -114,7 +115,7 @@ def end_with_launcher() -> None:
         threading.Thread(target=watch, args=[int(os.environ.pop(_LAUNCHER_PIPE))], daemon=True).start()
 
 
-def exit_now(status: int) -> None:
+def exit_now(status: int) -> NoReturn:
     """Exits without the interpreter's cleanup, which would wait for collectives that can never finish."""
     with suppress(OSError):
         sys.stdout.flush()
