@@ -27,6 +27,7 @@ def features(jobs, tmp_path_factory):
     tokenizers.byte_level(259).save(str(folder / "tokenizer.json"))
     values = TINY | write_tasks(folder / "tasks") | {"validation.tasks": ["pages"], "validation.seq_len": 24}
     values |= {"model.tokenizer_path": folder / "tokenizer.json", "model.dim": 32, "model.base_dim": 16}
+    values |= {"model.tie_embeddings": True}
     values |= {"training.global_batch_size": None, "training.batch_schedule": SCHEDULE, "ema.decay": 0.8}
     values |= {"validation.enable": True, "validation.dataset_path": jobs.tokens, "validation.steps": 1}
     return values | {"validation.freq": 14, "checkpoint.enable": True}
