@@ -66,7 +66,8 @@ def their_training(folder, batches, values, spikes=()):
     routers, choices = [layer.mlp.gate for layer in model.model.layers[1:]], defaultdict(list)
     for router in routers:
         router.register_forward_hook(lambda router, inputs, output: choices[router].append(output[2].flatten()))
-    optimizer = torch.optim.AdamW(model.parameters(), values["optimizer.lr"], betas=(0.9, 0.95), weight_decay=0.1)
+    options = {"betas": (0.9, 0.95), "eps": values.get("optimizer.eps", 1e-8), "weight_decay": 0.1}
+    optimizer = torch.optim.AdamW(model.parameters(), values["optimizer.lr"], **options)
     for step, (inputs, labels) in enumerate(batches, 1):
         choices.clear()
         model.zero_grad()
@@ -113,11 +114,12 @@ def assert_follows_transformers(job, folder, spikes=()):
 
 @pytest.mark.parametrize("name", ["full-rank", *full("low-rank", "plain")])
 def test_it_trains_exports_and_generates_as_in_transformers(jobs, base, name):
-    job = run_scenario(jobs, "", settings_for(base(name), "", rate=0))
+    # With the usual eps, Adam turns the rounding error of a gradient near 0 into a whole step, which the logits show.
+    job = run_scenario(jobs, "", settings_for(base(name), "", rate=0) | {"optimizer.eps": 1e-5})
     step, theirs = assert_follows_transformers(job, base(name))
     tokens, exported, ours = job.batches[0][0], from_pretrained(step), load_with_ours(step)
     torch.testing.assert_close(exported(tokens).logits, ours(tokens), rtol=0, atol=1e-4)
-    torch.testing.assert_close(exported(tokens).logits, theirs(tokens).logits, rtol=0, atol=1e-3)
+    torch.testing.assert_close(exported(tokens).logits, theirs(tokens).logits, rtol=0, atol=1e-4)
     expected = exported.generate(
         tokens[:1, :5], min_new_tokens=0, max_new_tokens=20, do_sample=False, eos_token_id=None
     )

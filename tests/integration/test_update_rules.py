@@ -120,6 +120,7 @@ torchtitan.register_optimizer("Adafactor", torch.optim.Adafactor)
 def test_each_whole_matrix_is_updated_on_one_rank_with_state_of_any_shape(jobs, tmp_path):
     (tmp_path / "rule.py").write_text(COUNTING_RULE)
     settings = {"experimental.custom_import": tmp_path / "rule.py", "training.steps": 2, "model.n_layers": 2}
+    settings |= {"optimizer.eps": 1e-5}  # or AdamW would magnify the rounding of one gradient of the head, at 1e-9
     single, sharded = (
         run_scenario(jobs, words, settings | {"optimizer.name": "RowScaled"}) for words in ("", "fsdp=2")
     )
