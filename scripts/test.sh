@@ -5,6 +5,7 @@ set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
 find_python dev
 cd "$ROOT"
+unset PYTHONDONTWRITEBYTECODE # or each of the hundreds of processes would compile the package again
 
 "$PYTHON" -m ruff check .
 "$PYTHON" -m ruff format --check .
