@@ -133,8 +133,9 @@ def test_a_lasting_failure_raises_and_aborts_the_upload(bucket, proxy):
     assert proxy.requests[-1].method == "DELETE" and bucket.scan() == []
 
 
+@pytest.mark.full
 def test_ssl_errors_are_retried(bucket, proxy):
-    set_timeout(1)
+    set_timeout(8)  # an attempt gets a part of this, in which it must load the certificates
     with servers.using(proxy.endpoint.replace("http", "https")), pytest.raises(TimeoutError, match=r"SSL|ssl"):
         (bucket / "a").read_bytes()
 
