@@ -306,6 +306,7 @@ def test_a_perplexity_that_overflows_is_infinite(trainer_with, tmp_path):
         ({"output_type": None}, "mine generates text"),
         ({"doc_to_text": "{{missing}}"}, "mine cannot be loaded: .*missing"),
         ({"dataset_kwargs": {"data_files": "/missing.jsonl"}}, "mine cannot be loaded: .*missing.jsonl"),
+        ({"dataset_path": None}, "mine cannot be loaded: TypeError: Is a key missing"),
         ({"include": "missing.yaml"}, "mine.yaml cannot be read"),
         ({"doc_to_choice": ["a", "b" * 30]}, "mine cannot be scored: .* has 31 tokens. Raise validation.seq_len"),
         ({"metric_list": [{"metric": "acc", "aggregation": "bleu"}]}, "mine cannot be scored"),

@@ -100,7 +100,8 @@ def _blaming(what: str) -> Iterator[None]:
         raise
     except Exception as error:
         cause = f" ({error.__cause__})" if error.__cause__ else ""
-        raise UserError(f"{what}: {type(error).__name__}: {error}{cause}") from None
+        detail = str(error) or "Is a key missing from its YAML file, or is its data empty?"
+        raise UserError(f"{what}: {type(error).__name__}: {detail}{cause}") from None
 
 
 # Loading tasks
