@@ -152,6 +152,7 @@ def test_a_node_without_access_to_the_bucket_is_named(check, work, bucket, s3_en
     assert set(found) == {"Object storage"} and re.match(f"Failed for rank 1 .*{cause}", found["Object storage"])
 
 
+@pytest.mark.full
 def test_a_rank_that_is_paused_most_of_the_time_is_slow(started, tmp_path):
     output = tmp_path / "output-0"
     with started([None, None]) as (first, second):

@@ -1,12 +1,14 @@
 """A corrupt token cache and tokens from another tokenizer, on real ranks."""
 
 import numpy as np
+import pytest
 
 from tests.support.jobs import read_metrics
 from torchtitan.data.tokens.loading import EncodingOptions, open_files
 from torchtitan.tokenizers.tiktoken import byte_tokenizer
 
 
+@pytest.mark.full
 def test_ranks_and_workers_rebuild_a_zeroed_cache_and_foreign_tokens_get_no_bits_per_byte(jobs, tmp_path):
     text, cache = tmp_path / "a.txt", tmp_path / "cache"
     text.write_text(" ".join(map(str, range(9000))))

@@ -39,10 +39,9 @@ def summed_loss(weights, tokens, seq_len, end_token=None):
         ("accumulate", 300, 0),
         ("pp=2", 300, 0),
         ("pp=2 ZBVZeroBubble accumulate", 300, 0),
-        ("pp=2 Interleaved1F1B fsdp=2", 300, 0),
         ("fsdp=2", 310, 0),  # three batches against two
         ("fsdp=2", 20, 0),  # one against none
-        ("fsdp=2", 20, 2),
+        *full_rows(("fsdp=2", 20, 2), ("pp=2 Interleaved1F1B fsdp=2", 300, 0)),
         *full_rows(("accumulate", 300, 2), ("fsdp=2", 310, 2), ("tp=2 cp=2 masked", 300, 0)),
         *full_rows(("pp=2 tp=2 cp=2", 300, 0), ("compile ac offload", 300, 0)),
     ],

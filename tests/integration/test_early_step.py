@@ -132,7 +132,7 @@ def reference_rule(name, max_norm):
 ROUTE_SPIKES = (Spike(5, MIDDLE, 30), Spike(7, MIDDLE, math.nan, 60), Spike(9, LAST, math.inf))
 
 
-@pytest.mark.parametrize("scenario", ["fsdp=2", *full("single", "pp=2 fsdp=2", "ddp=2 tp=2", "fsdp=2 offload")])
+@pytest.mark.parametrize("scenario", ["single", *full("fsdp=2", "pp=2 fsdp=2", "ddp=2 tp=2", "fsdp=2 offload")])
 @pytest.mark.parametrize("name", ["value", "median", "adaptive", "off"])
 def test_a_one_pass_route_follows_its_rule_in_every_layout(jobs, name, scenario):
     job = run_scenario(jobs, scenario, route(name) | {"training.steps": 12}, spikes=ROUTE_SPIKES)

@@ -82,8 +82,9 @@ DRY_RUN_SCENARIOS = ("fsdp=2 ac early", "cp=2", "pp=2", "pp=2 GPipe", "pp=2 Inte
 @pytest.mark.parametrize(
     ("scenario", "sizes"),
     [
-        *((scenario, FEW_TOKENS) for scenario in ("single", "early", "tied")),
-        *((scenario, {}) for scenario in ("single", "fsdp=2 ac early", "tp=2")),
+        *((scenario, FEW_TOKENS) for scenario in ("early", "tied")),
+        *((scenario, {}) for scenario in ("single", "tp=2")),
+        *full_rows(("single", FEW_TOKENS), ("fsdp=2 ac early", {})),
         *full_rows(("ac", {}), ("ac-nth accumulate", {}), ("fsdp=2", {})),
         *full_rows(("cp=2", {}), ("pp=2 LoopedBFS", {}), ("pp=2", {}), ("pp=2 GPipe", {})),
         *full_rows(("pp=2 Interleaved1F1B fsdp=2", {})),

@@ -24,9 +24,9 @@ SPARSE = {
 # One step is replayed after the experts have stepped, and one is skipped for a NaN on a single rank.
 SPIKES = (Spike(3, "tok_embeddings.weight", 100), Spike(5, "layers.2.moe.experts.w2", math.nan, 11))
 
-QUICK = ["single", "fsdp=2 ep=2 ac early", "tp=2 accumulate"]
+QUICK = ["single", "fsdp=2 ep=2 ac early"]
 SLOW = [
-    "pp=2 ZBVZeroBubble tp=2 ep=2 early",
+    *("tp=2 accumulate", "pp=2 ZBVZeroBubble tp=2 ep=2 early"),
     *("early", "fsdp=2", "fsdp=2 ep=2", "fsdp=4 ep=4", "fsdp=4 ep=4 early", "fsdp=4 ep=2 early", "fsdp=8 ep=4"),
     *("ddp=2 fsdp=2 ep=2 early", "ddp=2 accumulate", "tp=2 ep=2", "fsdp=2 tp=2 ep=2 early", "fsdp=2 tp=2 ep=4 masked"),
     *("cp=2 ep=2 masked early", "cp=2 alltoall fsdp=2 ep=4", "fsdp=2 ep=2 accumulate early"),

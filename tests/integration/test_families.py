@@ -45,7 +45,7 @@ TRAINING |= {"checkpoint.last_save_in_hf": True, "parallelism.pipeline_parallel_
 DEFAULT = [
     ("llama3", "early"),
     ("mistral", "cp=2 masked"),
-    ("qwen2", "cp=2 alltoall early"),
+    ("qwen2", "early"),
     ("qwen3", "pp=2 tp=2 early"),
     ("qwen3_moe", "fsdp=2 ep=2 early"),
     ("mixtral", ""),
@@ -55,6 +55,7 @@ FULL = [
     *itertools.product(("mistral", "qwen2", "qwen3"), LAYOUTS),
     ("llama3", "pp=2 tp=2"),
     ("llama3", "cp=2"),
+    ("qwen2", "cp=2 alltoall early"),
     ("qwen2", "pp=2 ZBVZeroBubble"),
     ("qwen2", "fsdp=2 ac-op masked"),
     ("qwen3", "fsdp=2 tp=2 compile early"),

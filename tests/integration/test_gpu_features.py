@@ -59,9 +59,8 @@ def test_async_tensor_parallelism_fuses_six_of_a_blocks_eight_collectives(jobs, 
 @pytest.mark.parametrize(
     ("scenario", "recipe"),
     [
-        ("single", "tensorwise"),
         ("fsdp=2 early bf16", "rowwise"),
-        *full_rows(("bf16", "tensorwise"), ("tp=2", "tensorwise")),
+        *full_rows(("single", "tensorwise"), ("bf16", "tensorwise"), ("tp=2", "tensorwise")),
     ],
 )
 def test_float8_rounds_but_trains_similarly(jobs, scenario, recipe):
@@ -87,6 +86,7 @@ def test_float8_leaves_filtered_layers_alone_and_says_how_weights_are_gathered(j
 
 
 @pytest.mark.skipif(ON_GPU, reason="is about machines without a GPU")
+@pytest.mark.full
 def test_without_a_gpu_each_feature_says_so(jobs):
     assert "--quantize.linear.float8.emulate" in jobs.run(FLOAT8, status=2).output
     settings = {"profiling.enable_memory_snapshot": True, "parallelism.enable_async_tensor_parallel": True}
@@ -96,6 +96,7 @@ def test_without_a_gpu_each_feature_says_so(jobs):
     assert 'needs compile.backend = "inductor"' in output
 
 
+@pytest.mark.full
 def test_traces_are_written_for_each_rank_at_the_interval(jobs):
     job = run_scenario(
         jobs, "fsdp=2", {"profiling.enable_profiling": True, "profiling.profile_freq": 4, "training.steps": 9}

@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.jobs import as_flags, call_on_mock
 from tests.support.mock_cuda.counting import counting
+from tests.support.scenarios import full
 from torchtitan import build_trainer, load_config
 
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
@@ -50,7 +51,7 @@ def one_gpu_8b():
     return call_on_mock(count_shipped, "llama3_8b_1gpu", 1, {"compile.components": ["loss", "optimizer"]})
 
 
-@pytest.fixture(scope="module", params=[True, False], ids=["compiled", "eager"])
+@pytest.fixture(scope="module", params=[False, *full(True)], ids=["eager", "compiled"])
 def expert_layers(request):
     components = ["model"] if request.param else []
     return call_on_mock(count_shipped, "qwen3_30b_a3b", 16, {"compile.components": components})
@@ -122,6 +123,7 @@ def compile_short_masked_attention():
     return [name for name, _ in sm90.binaries]
 
 
+@pytest.mark.full
 @needs_triton
 def test_flex_attention_compiles_for_few_queries_and_grouped_heads():
     assert any("flex_attention" in name for name in call_on_mock(compile_short_masked_attention))

@@ -46,6 +46,7 @@ def test_a_chain_of_resumes_through_layouts_follows_the_reference(jobs, chain):
     assert set(map(int, job.whole("step").values())) == {20}
 
 
+@pytest.mark.full
 def test_shards_that_do_not_divide_are_saved_and_loaded_at_the_right_offsets(jobs):
     settings, earlier = SAVING | {"job.dump_folder": jobs.new_folder("dump"), "model.ffn_hidden_dim": 7}, None
     for steps, scenario in enumerate(("fsdp=3 tp=2", "single", "fsdp=3 tp=2"), 1):

@@ -96,7 +96,7 @@ def location(request, tmp_path):
     return {"checkpoint.folder": str(request.getfixturevalue("bucket") / "run"), "checkpoint.lease_seconds": 2}
 
 
-FIRST_WRECK, *OTHER_WRECKS = itertools.product(("pp=2 early", "pp=2", "single", "early"), ("bucket", "local"))
+FIRST_WRECK, *OTHER_WRECKS = itertools.product(("pp=2 early", "pp=2", "single", "early"), ("local", "bucket"))
 
 
 @pytest.mark.parametrize(

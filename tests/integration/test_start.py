@@ -177,6 +177,7 @@ for name in "ab":
 """
 
 
+@pytest.mark.full
 def test_one_torchrun_job_holds_several_runs_although_rank_0_comes_late(jobs, tmp_path):
     (tmp_path / "sweep.py").write_text(SWEEP)
     flags = as_flags(jobs.values(SAVING | {"training.local_batch_size": 2, "comm.init_timeout_seconds": 30}))

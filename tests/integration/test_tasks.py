@@ -218,12 +218,13 @@ def for_jobs(tasks, tmp_path_factory):
     return tasks | values | {"optimizer.lr": 1e-6, "validation.local_batch_size": 7, "validation.seq_len": 48}
 
 
-TWO_RANKS = ["fsdp=2 ep=2", "tp=2", "cp=2", "pp=2 ZBVZeroBubble"]
+TWO_RANKS = ["fsdp=2 ep=2", "tp=2"]
 MORE_LAYOUTS = [
     [
         *(f"pp=2 {schedule}" for schedule in SCHEDULES),
         "ddp=2",
         "tp=2 whole-logits",
+        "cp=2",
         "cp=2 alltoall",
         "cp=2 ptrr masked",
         "fsdp=2 offload ac",

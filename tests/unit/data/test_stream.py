@@ -51,7 +51,7 @@ def take(loaders, steps):
         (1, "jsonl", 6, 0),
         (4, "parquet", 12, 0),
         (33, "jsonl", 6, 0),
-        (1, "jsonl", 6, 2),
+        pytest.param(1, "jsonl", 6, 2, marks=pytest.mark.full),
         pytest.param(4, "parquet", 12, 2, marks=pytest.mark.full),
         pytest.param(33, "jsonl", 6, 2, marks=pytest.mark.full),
     ],
