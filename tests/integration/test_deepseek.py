@@ -30,6 +30,9 @@ MODELS = {
     "plain": {"q_lora_rank": None, "n_group": 3, "topk_group": 1, "n_shared_experts": 0, "rope_interleave": False},
 }
 RATE = 0.01  # large enough that each step's update changes the next step's routing
+# The full-rank model has gradients near the usual eps, where Adam turns a rounding error into a whole step.
+# That shows in the logits, and later sends tokens to other experts.
+LARGER_EPS = {"optimizer.eps": 1e-5}
 STEPS = TRAINING["training.steps"]
 # One step is replayed after the experts have stepped, and one is skipped.
 SPIKES = (Spike(3, "tok_embeddings.weight", 100), Spike(5, "tok_embeddings.weight", math.nan))
@@ -114,8 +117,7 @@ def assert_follows_transformers(job, folder, spikes=()):
 
 @pytest.mark.parametrize("name", ["full-rank", *full("low-rank", "plain")])
 def test_it_trains_exports_and_generates_as_in_transformers(jobs, base, name):
-    # With the usual eps, Adam turns the rounding error of a gradient near 0 into a whole step, which the logits show.
-    job = run_scenario(jobs, "", settings_for(base(name), "", rate=0) | {"optimizer.eps": 1e-5})
+    job = run_scenario(jobs, "", settings_for(base(name), "", rate=0) | LARGER_EPS)
     step, theirs = assert_follows_transformers(job, base(name))
     tokens, exported, ours = job.batches[0][0], from_pretrained(step), load_with_ours(step)
     torch.testing.assert_close(exported(tokens).logits, ours(tokens), rtol=0, atol=1e-4)
@@ -139,7 +141,8 @@ SLOW = [
 
 @pytest.mark.parametrize(("name", "scenario"), [("low-rank", "tp=2 ep=2"), *full_rows(*SLOW)])
 def test_every_layout_follows_transformers_with_bias_updates(jobs, base, name, scenario):
-    job = run_scenario(jobs, scenario, settings_for(base(name), scenario), spikes=SPIKES)
+    settings = settings_for(base(name), scenario) | (LARGER_EPS if name == "full-rank" else {})
+    job = run_scenario(jobs, scenario, settings, spikes=SPIKES)
     assert job.column("skipped")[4]
     assert_follows_transformers(job, base(name), SPIKES)
 
