@@ -102,7 +102,10 @@ def test_activations_are_steady_over_a_16_fold_range_of_widths(jobs, family, tie
 
 @pytest.mark.parametrize(("family", "tied", "optimizer"), [QUICK[0], *full_rows(*QUICK[1:], ("llama3", True, "Muon"))])
 def test_without_mup_they_are_not(jobs, family, tied, optimizer):
-    assert drifts(jobs, family, tied, optimizer, base_dim=None)["the change of layers.0"] > 2 * MAX_DRIFT
+    found = drifts(jobs, family, tied, optimizer, base_dim=None)
+    # Muon's updates grow only with √width, so its blocks drift by at most 4.
+    assert found["the change of layers.0"] > (MAX_DRIFT if optimizer == "Muon" else 2 * MAX_DRIFT)
+    assert max(found.values()) > 4 * MAX_DRIFT
 
 
 def with_factors_for_4_times_the_width(optimizer, tied, groups, lr, weight_decay, **options):
