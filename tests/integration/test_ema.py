@@ -27,7 +27,7 @@ SAVING = {"checkpoint.enable": True, "checkpoint.interval": 2}
 VALIDATING = {"validation.enable": True, "validation.freq": 2, "validation.steps": 1}
 DEEPSEEK = {"model.name": "deepseek_v3", "model.n_kv_heads": None, "model.expert_hidden_dim": 16}
 DEEPSEEK |= {"model.q_lora_rank": 32, "model.router_bias_rate": 0.01}
-# Step 2 is replayed, if it steps in backward, and step 3 is skipped.
+# Step 2 is replayed, if the gradients are freed in backward, and step 3 is skipped.
 SPIKES = (Spike(2, "tok_embeddings.weight", 100), Spike(3, "tok_embeddings.weight", math.nan))
 
 
@@ -67,6 +67,13 @@ def reference_ema(job):
     return averages
 
 
+def assert_same_average(*two_jobs):
+    found, expected = (saved(step_folder(job.dump, 6)) for job in two_jobs)
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
+    found, expected = (read_metrics(job.dump, "validation_loss_ema")[-1]["validation_loss_ema"] for job in two_jobs)
+    assert found == pytest.approx(expected, rel=1e-5)
+
+
 def eval_loss(jobs, capsys, folder, *flags):
     data = {"validation.dataset_path": jobs.tokens, "validation.steps": 1, "training.local_batch_size": 24}
     capsys.readouterr()
@@ -85,7 +92,8 @@ def eval_loss(jobs, capsys, folder, *flags):
 def test_it_matches_a_plain_loop_and_resumes_in_another_layout(jobs, scenario, capsys):
     settings = RUN | SAVING | VALIDATING | {"validation.dataset_path": jobs.tokens}
     job = run_scenario(jobs, scenario, settings, spikes=SPIKES)
-    assert job.column("skipped")[2] and job.column("replayed")[1] == ("early" in scenario)
+    frees_gradients = "early" in scenario and "offload" not in scenario
+    assert job.column("skipped")[2] and job.column("replayed")[1] == frees_gradients
     found, expected, initial = saved(step_folder(job.dump, 6)), reference_ema(job), job.whole("initial")
     assert found.keys() == expected.keys()
 
@@ -107,10 +115,7 @@ def test_it_matches_a_plain_loop_and_resumes_in_another_layout(jobs, scenario, c
 def test_experts_and_router_biases_are_averaged_as_on_one_rank(jobs):
     settings = RUN | DEEPSEEK | SAVING | VALIDATING | {"validation.dataset_path": jobs.tokens}
     single, sharded = (run_scenario(jobs, scenario, settings) for scenario in ("single", "pp=2 fsdp=2 ep=2"))
-    expected, found = (saved(step_folder(job.dump, 6)) for job in (single, sharded))
-    torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
-    expected, found = (read_metrics(job.dump, "validation_loss_ema")[-1] for job in (single, sharded))
-    assert found == pytest.approx(expected, rel=1e-5)
+    assert_same_average(sharded, single)
 
 
 @pytest.mark.full
@@ -118,10 +123,7 @@ def test_experts_and_router_biases_are_averaged_as_on_one_rank(jobs):
 def test_a_gpu_gives_the_same_average(cpu_jobs, cuda_jobs, scenario):
     settings = RUN | DEEPSEEK | SAVING | VALIDATING | {"validation.dataset_path": cpu_jobs.tokens}
     on_cpu, on_gpu = (run_scenario(jobs, scenario, settings) for jobs in (cpu_jobs, cuda_jobs))
-    expected, found = (saved(step_folder(job.dump, 6)) for job in (on_cpu, on_gpu))
-    torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
-    expected, found = (read_metrics(job.dump, "validation_loss_ema")[-1] for job in (on_cpu, on_gpu))
-    assert found == pytest.approx(expected, rel=1e-5)
+    assert_same_average(on_gpu, on_cpu)
 
 
 @pytest.mark.parametrize(

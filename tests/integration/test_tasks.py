@@ -307,7 +307,6 @@ def test_a_perplexity_that_overflows_is_infinite(trainer_with, tmp_path):
         ({"output_type": None}, "mine generates text"),
         ({"doc_to_text": "{{missing}}"}, "mine cannot be loaded: .*missing"),
         ({"dataset_kwargs": {"data_files": "/missing.jsonl"}}, "mine cannot be loaded: .*missing.jsonl"),
-        ({"dataset_path": None}, "mine cannot be loaded: TypeError: Is a key missing"),
         ({"include": "missing.yaml"}, "mine.yaml cannot be read"),
         ({"doc_to_choice": ["a", "b" * 30]}, "mine cannot be scored: .* has 31 tokens. Raise validation.seq_len"),
         ({"metric_list": [{"metric": "acc", "aggregation": "bleu"}]}, "mine cannot be scored"),
@@ -336,6 +335,15 @@ def test_a_bad_task_is_refused_at_the_start(trainer_with, tmp_path, options, mes
 )
 def test_bad_names_are_refused_at_the_start(trainer_with, changes, message):
     with pytest.raises(UserError, match=message), trainer_with(changes):
+        pass
+
+
+def test_a_task_with_no_data_is_refused_with_a_hint(trainer_with, tmp_path):
+    write_task(tmp_path, "mine", [], **MULTIPLE_CHOICE)
+    with (
+        pytest.raises(UserError, match="is its data empty"),
+        trainer_with({"validation.tasks": ["mine"], "validation.tasks_path": tmp_path}),
+    ):
         pass
 
 
