@@ -22,8 +22,8 @@ MAX_BETA_RATIO = 0.995
 MAX_DECAY_PER_STEP = 0.5
 
 # The size of the float32 temporaries, in elements. A CPU's chunk stays in cache from one operation to the next.
-_CPU_CHUNK_SIZE = 1 << 17
-_LARGE_CHUNK_SIZE = 1 << 24
+CPU_CHUNK_SIZE = 1 << 17
+LARGE_CHUNK_SIZE = 1 << 24
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
@@ -287,9 +287,9 @@ def _chunks(*shards: Tensor, is_compiled: bool, has_random_bits: bool = False) -
     if n_columns == 0:
         return
     if not is_compiled:
-        chunk_size = _CPU_CHUNK_SIZE if shards[0].is_cpu else _LARGE_CHUNK_SIZE
+        chunk_size = CPU_CHUNK_SIZE if shards[0].is_cpu else LARGE_CHUNK_SIZE
     else:  # a fused kernel's only temporaries are the random bits
-        chunk_size = _LARGE_CHUNK_SIZE if has_random_bits else n_rows * n_columns
+        chunk_size = LARGE_CHUNK_SIZE if has_random_bits else n_rows * n_columns
     rows_per_chunk = max(1, chunk_size // n_columns)
     for start in range(0, n_rows, rows_per_chunk):
         rows = slice(start, start + rows_per_chunk)

@@ -26,6 +26,7 @@ from torchtitan.models.shape import Shape
 from torchtitan.optim.container import OptimizerContainer
 from torchtitan.optim.ema import Ema
 from torchtitan.optim.groups import ParamGroups
+from torchtitan.optim.rules import adam
 from torchtitan.plan import Plan
 from torchtitan.run import Run
 from torchtitan.utils.files import GIB
@@ -103,6 +104,8 @@ def _faking_tensors(groups: ParamGroups) -> Iterator[None]:
         for rule in {group.rule for group in groups.all}:
             for method in ("make_state", "apply"):
                 stack.enter_context(temporary_override(rule, method, fake_item_as_one()(getattr(rule, method))))
+        # A GPU's chunks, of which an 8B model has hundreds. The CPU's would be 60,000, and take minutes to trace.
+        stack.enter_context(temporary_override(adam, "CPU_CHUNK_SIZE", adam.LARGE_CHUNK_SIZE))
         stack.enter_context(fake_tensors())
         stack.enter_context(AnyDtypeGroupedMM())
         stack.enter_context(fused_norms())
