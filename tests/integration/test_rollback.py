@@ -227,6 +227,12 @@ def test_steps_in_skip_steps_neither_count_nor_end_a_streak(values):
     assert skipped(train(values | {"training.skip_steps": "28-29"})) == [*range(23, 33)]
 
 
+@pytest.mark.parametrize(("margin", "expected_skips"), [(0.5, [*range(23, 31)]), (1000, [])])
+def test_the_margin_decides_whether_a_wreck_counts(values, margin, expected_skips):
+    wreck()
+    assert skipped(train(values | {"rollback.margin": margin})) == expected_skips
+
+
 def test_a_run_with_nothing_to_go_back_to_says_so(values):
     wreck()
     with pytest.raises(JobError, match=r"diverged in steps 26-30: .* no checkpoint before step 23\."):
