@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from torchtitan.data.catalog import register_dataset as register_dataset
     from torchtitan.metrics.record import StepRecord as StepRecord
     from torchtitan.models.carried import carry as carry
-    from torchtitan.models.head import register_loss as register_loss
     from torchtitan.models.loss_terms import add_loss as add_loss
+    from torchtitan.models.objective import register_loss as register_loss
     from torchtitan.models.registry import register_model as register_model
     from torchtitan.optim.clipping.routes import register_route as register_route
     from torchtitan.optim.rules.base import UpdateRule as UpdateRule
@@ -42,7 +42,7 @@ _MODULES = {
     "register_callback": "callbacks.base",
     "register_config": "config.sections",
     "register_dataset": "data.catalog",
-    "register_loss": "models.head",
+    "register_loss": "models.objective",
     "register_model": "models.registry",
     "register_optimizer": "optim.rules.registry",
     "register_route": "optim.clipping.routes",

@@ -19,7 +19,6 @@ MOVED = {
     "torchtitan.models.mistral.model": "torchtitan.models.transformer",
     "torchtitan.models.mixtral.family": "torchtitan.models.families.mixtral",
     "torchtitan.models.mixtral.model": "torchtitan.models.moe",
-    "torchtitan.models.objective": "torchtitan.models.head",
     "torchtitan.models.qwen2.family": "torchtitan.models.families.qwen2",
     "torchtitan.models.qwen2.model": "torchtitan.models.transformer",
     "torchtitan.models.qwen3.family": "torchtitan.models.families.qwen3",

@@ -40,8 +40,9 @@ from torchtitan.metrics.profiling import profiling
 from torchtitan.metrics.record import BUILT_IN_FIELDS, TrainState
 from torchtitan.metrics.reporter import Reporter
 from torchtitan.models.decoder import Decoder
-from torchtitan.models.head import OBJECTIVE_TERMS, Objective, check_head
+from torchtitan.models.head_checks import check_head
 from torchtitan.models.mup import classify
+from torchtitan.models.objective import OBJECTIVE_TERMS, Objective
 from torchtitan.models.registry import architecture
 from torchtitan.models.shape import Shape
 from torchtitan.optim.container import OptimizerContainer

@@ -9,7 +9,8 @@ Read `decoder.py` first, which has what all models share, and then `transformer.
     a family's sizes, flavors or Hugging Face format  families/NAME.py
     a size that every model has                       shape.py, and `ModelConfig` in config/schema.py
     how muP classes the weights                       mup.py
-    the output projection or the loss                 head.py
+    the output projection                             head.py, and head_checks.py for a plug-in's head
+    the loss of a token                               objective.py
 
 `families/`, `registry.py`, `shape.py` and `hugging_face.py` import no torch, so that a config is checked quickly.
 """

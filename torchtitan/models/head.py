@@ -1,93 +1,30 @@
-"""The output head, which fuses the vocabulary projection with the loss, and the losses that it can minimize.
+"""The output head, which fuses the vocabulary projection with the loss.
 
 The head works on chunks of tokens, and computes each chunk's gradients during forward. The full logits, which are
 [batch, seq, vocab_size], therefore never exist. To change the loss, call `register_loss` instead of editing the head.
 """
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchtitan.batch import IGNORED_LABEL
-from torchtitan.config.schema import Config
 from torchtitan.distributed.device import has_float32_output_gemm
 from torchtitan.errors import UserError
 from torchtitan.models.layers import Linear
 from torchtitan.models.loss_terms import LossTerms
+from torchtitan.models.objective import Objective
 from torchtitan.models.token_scores import TokenScores
-from torchtitan.utils.plugins import Registry
 
-# Maps the log-sum-exp of each token's logits, the logit of its label, and its label to its loss. All are [tokens].
-TokenLoss = Callable[..., Tensor]
 LogitTransform = Callable[[Tensor], Tensor]  # elementwise, in float32
-OBJECTIVE_TERMS = ("objective", "z_loss")  # the metrics that an Objective can log
 
 _MIXED_PRECISION_ROWS = 16_384  # mixed-precision operations take this many rows at a time, to bound their temporaries
 _CPU_LOGIT_COLUMNS = 512  # this many columns of logits stay in the CPU's cache during the matmul, which is 20% faster
 _HOW_TO_CHANGE_THE_LOSS = "To change the loss, use torchtitan.register_loss and training.loss, or training.z_loss."
-
-
-def cross_entropy(log_sum_exp: Tensor, label_logit: Tensor, labels: Tensor) -> Tensor:
-    return log_sum_exp - label_logit
-
-
-# Each loss, with the config key for each of its further arguments.
-LOSSES: Registry[tuple[TokenLoss, dict[str, str]]] = Registry("loss", {"cross_entropy": (cross_entropy, {})})
-
-
-def register_loss(name: str, loss: TokenLoss, **keys: str) -> None:
-    """Adds a choice for `training.loss`. `keys` binds further arguments to config keys, as in gamma="focal.gamma"."""
-    LOSSES.register(name, (loss, keys))
-
-
-@dataclass(frozen=True)
-class Objective:
-    """What training minimizes for each token: the chosen loss plus the z-loss."""
-
-    loss: TokenLoss = cross_entropy
-    z_loss: float = 0.0
-
-    @staticmethod
-    def of(config: Config) -> "Objective":
-        name = config.training.loss
-        loss, keys = LOSSES.lookup(name, "training.loss")
-        if keys:
-            loss = partial(loss, **{argument: config.value_of(key) for argument, key in keys.items()})
-        if not LOSSES.is_built_in(name):
-            _check_loss_is_per_token(name, loss)
-        return Objective(loss, config.training.z_loss)
-
-    @property
-    def term_names(self) -> list[str]:
-        """The names of the terms that are logged in addition to the cross-entropy."""
-        names = [] if self.loss is cross_entropy else ["objective"]
-        if self.z_loss:
-            names.append("z_loss")
-        return names
-
-    def __call__(self, log_sum_exp: Tensor, label_logit: Tensor, labels: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """Returns the total loss and the terms of `term_names`, each of them [tokens]."""
-        total = self.loss(log_sum_exp, label_logit, labels)
-        terms = [] if self.loss is cross_entropy else [total]
-        if self.z_loss:
-            z_term = log_sum_exp.square()
-            terms.append(z_term)
-            total = total + self.z_loss * z_term
-        return total, terms
-
-
-def _check_loss_is_per_token(name: str, loss: TokenLoss) -> None:
-    """Which tokens share a chunk depends on the layout, so a token's loss must not depend on other tokens."""
-    arguments = torch.tensor([3.0, 5.0, 9.0]), torch.tensor([2.0, -1.0, 4.0]), torch.tensor([0, 1, 2])
-    of_three_tokens = loss(*arguments)
-    of_first_token = loss(*(argument[:1] for argument in arguments))
-    if of_three_tokens.shape != (3,) or not torch.allclose(of_three_tokens[:1], of_first_token):
-        raise UserError(f"The loss {name} must return one value for each token, from that token's values alone.")
 
 
 @dataclass(frozen=True)
@@ -230,62 +167,6 @@ def _run_observing_hook(hook: Callable[..., Any], *arguments: Any) -> Any:
             f"logits. To scale or cap the logits, override the model's transform_logits. {_HOW_TO_CHANGE_THE_LOSS}"
         )
     return result
-
-
-def check_head(head: nn.Module, dim: int, dtype: torch.dtype, objective: Objective, *, has_tasks: bool = False) -> None:
-    """Refuses a head on the meta device that would ignore its logit transform, the objective or the tasks."""
-    transform = getattr(head, "transform", None)
-    if transform is not None:
-        _check_transform_is_elementwise(transform)
-    needs = {
-        "training.loss": objective.loss is not cross_entropy,
-        "training.z_loss": objective.z_loss != 0,
-        "transform_logits": transform is not None,
-        "validation.tasks": has_tasks,
-    }
-    needed = [name for name, is_used in needs.items() if is_used]
-    is_built_in = type(head) is OutputHead and not vars(head).keys() & {"forward", "chunked_loss"}
-    if needed and not is_built_in and not _minimizes_its_objective(head, dim, dtype):
-        raise UserError(
-            f"The output head {type(head).__name__} computes a loss of its own, so it would ignore "
-            f"{' and '.join(needed)}. Subclass OutputHead and return the loss of super().forward, or keep the "
-            "built-in head and override the model's transform_hidden or transform_logits."
-        )
-
-
-def _minimizes_its_objective(head: nn.Module, dim: int, dtype: torch.dtype) -> bool:
-    if not isinstance(head, OutputHead):
-        return False
-    calls = []
-
-    def recording_loss(log_sum_exp: Tensor, label_logit: Tensor, labels: Tensor) -> Tensor:
-        calls.append(True)
-        return cross_entropy(log_sum_exp, label_logit, labels)
-
-    original, head.objective = head.objective, Objective(recording_loss)
-    with suppress(RuntimeError), torch.enable_grad():  # what the head does with the loss may need real values
-        hidden = torch.empty(1, 2, dim, dtype=dtype, device="meta")
-        head.forward(hidden, torch.empty(1, 2, dtype=torch.long, device="meta"))
-    head.objective = original
-    return bool(calls)
-
-
-def _check_transform_is_elementwise(transform: LogitTransform) -> None:
-    """A chunk holds only some tokens, and under TP only some of the vocabulary. Only the logits get a gradient."""
-    logits = torch.tensor([[3.0, -1.0, 40.0], [0.5, 7.0, -20.0]])
-    cause = ""
-    try:
-        together = transform(logits.clone())
-        one_by_one = torch.cat([transform(logit.view(1, 1).clone()) for logit in logits.flatten()]).view_as(logits)
-        if together.shape == logits.shape and not together.requires_grad and torch.allclose(together, one_by_one):
-            torch.func.vjp(transform, logits.clone())  # fails if it works in place
-            return
-    except (RuntimeError, IndexError) as error:
-        cause = f" On a small test input: {error}"
-    raise UserError(
-        "transform_logits must compute each logit from that logit alone, out of place, and without parameters or "
-        f"buffers. For a learned scale, use transform_hidden.{cause}"
-    )
 
 
 def _chunk_loss(

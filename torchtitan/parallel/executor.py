@@ -17,8 +17,8 @@ from torchtitan._compat.fsdp import parameter_groups, release_all_reduced_gradie
 from torchtitan.batch import IGNORED_LABEL, PADDING, Batch
 from torchtitan.distributed.world import World
 from torchtitan.models.decoder import Decoder
-from torchtitan.models.head import Objective
 from torchtitan.models.loss_terms import LossTerms
+from torchtitan.models.objective import Objective
 from torchtitan.models.token_scores import TokenScores
 from torchtitan.parallel.context import SequenceSharding, shard_positions
 

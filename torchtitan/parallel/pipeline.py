@@ -16,7 +16,7 @@ from torchtitan.distributed.shards import local_shard
 from torchtitan.distributed.world import World
 from torchtitan.errors import UserError
 from torchtitan.models.decoder import EMBEDDING_WEIGHT, Decoder
-from torchtitan.models.head import Objective
+from torchtitan.models.objective import Objective
 from torchtitan.parallel.context import SequenceSharding
 from torchtitan.parallel.executor import Executor, OnFinal, reduce_partial_gradient
 from torchtitan.parallel.stages import ScheduleFile, Stages

@@ -12,7 +12,9 @@ from torchtitan import carry
 from torchtitan.errors import UserError
 from torchtitan.models.attention import attention
 from torchtitan.models.generation import Sampling, generate
-from torchtitan.models.head import Objective, OutputHead, check_head
+from torchtitan.models.head import OutputHead
+from torchtitan.models.head_checks import check_head
+from torchtitan.models.objective import Objective
 
 SHAPE = EverythingShape(32, 3, 4, 2, 32, 50, v_dim=6, logit_cap=1.0, local_layers=(1,))
 TOKENS = torch.randint(0, 50, (2, 9), generator=torch.Generator().manual_seed(0))

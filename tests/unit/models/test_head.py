@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torchtitan import load_config, register_loss
 from torchtitan.errors import UserError
 from torchtitan.models import head as head_module
-from torchtitan.models.head import Objective, OutputHead
+from torchtitan.models.head import OutputHead
+from torchtitan.models.objective import Objective
 from torchtitan.utils.plugins import Registry
 
 
@@ -47,7 +48,7 @@ def test_the_old_ways_to_change_the_loss_name_the_supported_one():
 
 @pytest.mark.parametrize("mixing", [lambda a, b, _: (a - b).mean(), lambda a, b, _: (a - b) / a.sum()])
 def test_a_loss_that_mixes_tokens_is_refused(monkeypatch, mixing):
-    monkeypatch.setattr(head_module, "LOSSES", Registry("loss"))
+    monkeypatch.setattr("torchtitan.models.objective.LOSSES", Registry("loss"))
     register_loss("mixing", mixing)
     with pytest.raises(UserError, match="one value for each token"):
         Objective.of(load_config(["--training.loss", "mixing"]))
