@@ -7,8 +7,10 @@ from pathlib import Path
 
 import tomli
 
+from torchtitan.checkpoint.archiving import archive_abandoned_checkpoints
 from torchtitan.checkpoint.manifest import CONFIG_FILE, METRICS_FILE
-from torchtitan.checkpoint.start import ONE_TIME_KEYS, Start, archive_abandoned_checkpoints, without_one_time_keys
+from torchtitan.checkpoint.one_time_keys import ONE_TIME_KEYS, without_one_time_keys
+from torchtitan.checkpoint.start import Start
 from torchtitan.checkpoint.storage import CheckpointStorage, open_checkpoint
 from torchtitan.config.render import to_table, to_toml
 from torchtitan.config.schema import Config

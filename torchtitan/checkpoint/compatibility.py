@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from torchtitan.checkpoint.manifest import Manifest, RunIdentity
-from torchtitan.checkpoint.start import Start, is_plugin_key
+from torchtitan.checkpoint.start import Start
 from torchtitan.config.render import changed_keys
-from torchtitan.config.schema import CheckpointConfig, Config
+from torchtitan.config.schema import CheckpointConfig, Config, is_plugin_key
 from torchtitan.data.mix_history import MixHistory
 from torchtitan.errors import UserError, refuse
 from torchtitan.hf.importing import hf_import_problems

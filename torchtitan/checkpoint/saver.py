@@ -24,7 +24,7 @@ from torchtitan.checkpoint.manifest import (
     size_and_crc,
     write_with_checksum,
 )
-from torchtitan.checkpoint.start import without_one_time_keys
+from torchtitan.checkpoint.one_time_keys import without_one_time_keys
 from torchtitan.checkpoint.state import EMA_ENTRY, ModelState
 from torchtitan.checkpoint.storage import MANIFEST_FILE, CheckpointStorage, open_checkpoint
 from torchtitan.checkpoint.writer import Key, Snapshot, Writer

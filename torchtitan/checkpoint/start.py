@@ -1,4 +1,4 @@
-"""Chooses what a run starts from, and archives the checkpoints that this choice abandons. Imports no torch.
+"""Chooses what a run starts from. Imports no torch.
 
 In order of preference, a run starts from one of its own checkpoints, checkpoint.initial_load_path, Hugging Face
 weights, or the seed. It never falls back to random weights when other weights were meant to be loaded.
@@ -6,55 +6,33 @@ weights, or the seed. It never falls back to random weights when other weights w
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from torchtitan.checkpoint.bucket_storage import find_attempt
 from torchtitan.checkpoint.manifest import BASE_FOLDER, CONFIG_FILE, CorruptCheckpoint, Manifest
+from torchtitan.checkpoint.one_time_keys import is_same_request
 from torchtitan.checkpoint.rollbacks import Rollback
 from torchtitan.checkpoint.storage import (
-    ATTEMPT_NAME,
     DCP_METADATA_FILE,
     MANIFEST_FILE,
     Branch,
-    CheckpointFiles,
     CheckpointStorage,
     open_checkpoint,
     open_storage,
 )
-from torchtitan.config.render import changed_keys, to_table
-from torchtitan.config.schema import KEYS, Config
+from torchtitan.checkpoint.verification import find_initial_checkpoint, open_foreign_checkpoint, verified_manifest
+from torchtitan.config.render import to_table
+from torchtitan.config.schema import Config
 from torchtitan.errors import UserError
 from torchtitan.utils.hub import local_folder
 from torchtitan.utils.log import logger
-from torchtitan.utils.remote import Location, Url, user_location
+from torchtitan.utils.remote import Location, user_location
 
 if TYPE_CHECKING:
     from torchtitan.checkpoint.state import CheckpointReader
     from torchtitan.distributed.host import HostGroup
-
-# These keys request a rollback or a reset of some state. A request applies only once, so that it can stay in a command
-# that a scheduler restarts: once that command has written a checkpoint, it resumes as usual.
-ONE_TIME_KEYS = ("checkpoint.load_step", "checkpoint.exclude_from_loading", "checkpoint.branch")
-# Changing a key with one of these prefixes makes the request a new one, which applies again...
-_TRAINING_KEYS = ("model.", "optimizer.", "lr_scheduler.", "training.", "debug.seed")
-# ...except for these, which only set how long or how efficiently the same training runs.
-_EXECUTION_KEYS = (
-    "model.print_after_conversion",
-    "optimizer.implementation",
-    "optimizer.early_step_in_backward",
-    "training.steps",
-    "training.max_tokens",
-    "training.epochs",
-    "training.local_batch_size",
-    "training.max_skipped_steps",
-    "training.loss_chunk_tokens",
-    "training.enable_cpu_offload",
-    "training.data_cache_path",
-    "training.dataloader.",
-    "training.gc_",
-)
 
 Reason = Literal[
     "initial",  # not one of the run's checkpoints: initial_load_path, Hugging Face weights or the seed
@@ -169,16 +147,13 @@ def _with_rollbacks(start: Start, last_branch: Branch | None) -> Start:
     """
     if start.manifest is None or start.step == 0:
         return start
-    saved, recorded = start.manifest.run.rollbacks, _rollbacks_of(last_branch)
+    saved = start.manifest.run.rollbacks
+    recorded = [Rollback(**record) for record in last_branch.rollbacks] if last_branch else []
     if not start.rolls_back:
         return replace(start, rollbacks=max(saved, recorded, key=len))
     for rollback in recorded[len(saved) :]:
         logger.warning(f"checkpoint.load_step undoes an automatic rollback: {rollback}.")
     return replace(start, rollbacks=saved)
-
-
-def _rollbacks_of(branch: Branch | None) -> list[Rollback]:
-    return [Rollback(**record) for record in branch.rollbacks] if branch else []
 
 
 def choose_rollback(storage: CheckpointStorage, step: int, host: "HostGroup") -> Start:
@@ -198,57 +173,6 @@ def choose_rollback(storage: CheckpointStorage, step: int, host: "HostGroup") ->
         f"Cannot roll back: {storage.path} has no intact checkpoint with full training state at or before step "
         f"{step}. {_describe_steps(steps)}"
     )
-
-
-def verify_step_folder(folder: Location, host: "HostGroup | None" = None) -> Manifest:
-    """Verify a checkpoint of ours, as `find_attempt` returned it. The ranks of `host` share the reading."""
-    from torchtitan.distributed.host import HostGroup  # imports torch
-
-    checkpoint = open_checkpoint(folder)
-    if checkpoint.exists(MANIFEST_FILE):
-        return _verified_manifest(folder, host or HostGroup.single_process())
-    if not folder.exists():
-        raise UserError(f"{folder} does not exist.")
-    storages = [open_storage(path) for path in (folder, folder / "checkpoint")]
-    newest = next((storage.checkpoint(step).path for storage in storages for step in storage.steps()), None)
-    hint = f"Name one step, such as {newest}." if newest else f"It has no {MANIFEST_FILE}."
-    if any(map(ATTEMPT_NAME.fullmatch, checkpoint.list_names())):
-        hint = _attempts_hint(checkpoint)
-    elif isinstance(folder, Url) and checkpoint.exists("config.json"):
-        hint = "A Hugging Face folder cannot be read from a URL, so download it first."
-    elif checkpoint.exists(DCP_METADATA_FILE):
-        hint += " To convert another trainer's checkpoint, use initial_load_path with create_seed_checkpoint."
-    raise UserError(f"{folder} is not a step folder. {hint}")
-
-
-def archive_abandoned_checkpoints(start: Start, storage: CheckpointStorage, attachments: Iterable[Path]) -> bool:
-    """Archive `start.steps_to_archive()` with copies of the attached files, and return whether it did.
-
-    Rank 0 calls this once the run has trained a step, so that a job which trains nothing changes nothing. A change in
-    the automatic rollbacks is in the same record, so the two take effect together. It is written even with no steps.
-    """
-    storage.finish_archiving()
-    steps = start.steps_to_archive()
-    if not steps and not start.automatic_config and len(_rollbacks_of(storage.last_branch())) <= len(start.rollbacks):
-        return False
-    if start.automatic_config:
-        reason = str(start.rollbacks[-1])
-    elif start.rolls_back:
-        reason = f"the run rolled back to step {start.stored_step}"
-    elif start.is_resume and "train_state" in start.excluded:
-        reason = "the step count was reset"
-    else:
-        reason = "corrupt" if steps else "a new run started"
-    loaded_step = start.stored_step if start.is_resume else None
-    copies = {path.name: path.read_bytes() for path in attachments if path.exists()}
-    rollbacks = [asdict(rollback) for rollback in start.rollbacks]
-    storage.archive(Branch(steps, loaded_step, start.excluded, reason, rollbacks, start.automatic_config), copies)
-    return True
-
-
-def without_one_time_keys(config: Config) -> Config:
-    """The config to write to config.toml, which other runs may extend. A checkpoint's manifest keeps these keys."""
-    return config.with_values({key: KEYS[key].default for key in ONE_TIME_KEYS})
 
 
 def _candidates(config: Config, storage: CheckpointStorage, steps: list[int]) -> Iterator[Start]:
@@ -303,34 +227,16 @@ def _archived_origin(storage: CheckpointStorage, excluded: list[str]) -> Start |
 def _steps_written_by_same_request(config: Config, storage: CheckpointStorage, steps: list[int]) -> Iterator[int]:
     """The newest steps, back to the first whose checkpoint has other one-time keys or other training keys."""
     branch = storage.last_branch()
-    if branch and branch.config and steps[:1] == [branch.loaded_step] and _is_same_request(branch.config, config):
+    if branch and branch.config and steps[:1] == [branch.loaded_step] and is_same_request(branch.config, config):
         yield from steps  # an automatic rollback has archived whatever this request wrote
         return
     for step in steps:
         manifest = Manifest.find(storage.checkpoint(step).path)
         if manifest is None:
             continue
-        if not _is_same_request(manifest.config, config):
+        if not is_same_request(manifest.config, config):
             return
         yield step
-
-
-def _is_same_request(saved_config: dict[str, Any], config: Config) -> bool:
-    changed = changed_keys(saved_config, config)
-    if config.model.flavor == "auto":  # the name comes from config.json, which is read after the start is chosen
-        changed.pop("model.name", None)
-    return not any(map(_change_makes_new_request, changed))
-
-
-def _change_makes_new_request(key: str) -> bool:
-    if is_plugin_key(key):
-        return True
-    return key.startswith(ONE_TIME_KEYS + _TRAINING_KEYS) and not key.startswith(_EXECUTION_KEYS)
-
-
-def is_plugin_key(key: str) -> bool:
-    """Whether the key is in a section that a plugin registered."""
-    return key.partition(".")[0] not in Config.model_fields
 
 
 def _verify_or_skip(candidate: Start, host: "HostGroup") -> Start | None:
@@ -345,15 +251,15 @@ def _verify(candidate: Start, host: "HostGroup") -> Start:
     """Check the candidate's files, with the ranks sharing the reading, and return it with its manifest."""
     named = candidate.path
     assert named is not None
-    path = named if candidate.is_own else host.on_rank_zero(lambda: _find_initial_checkpoint(named))
+    path = named if candidate.is_own else host.on_rank_zero(lambda: find_initial_checkpoint(named))
     checkpoint = open_checkpoint(path)
     readers: list[CheckpointReader] = []
     manifest = None
     # A config.toml without a manifest is a corrupt checkpoint of ours, and not another program's.
     if host.on_rank_zero(lambda: checkpoint.exists(MANIFEST_FILE) or checkpoint.exists(CONFIG_FILE)):
-        manifest = _verified_manifest(path, host)
+        manifest = verified_manifest(path, host)
     else:
-        host.on_all_ranks(lambda: readers.append(_open_foreign_checkpoint(path)))
+        host.on_all_ranks(lambda: readers.append(open_foreign_checkpoint(path)))
     has_only_weights = manifest is None or manifest.weights_only
 
     if not candidate.is_own:
@@ -371,46 +277,6 @@ def _verify(candidate: Start, host: "HostGroup") -> Start:
             "away, and start a new run from it with checkpoint.initial_load_path."
         )
     return replace(candidate, manifest=manifest, weights_only=has_only_weights, open_readers=readers)
-
-
-def _verified_manifest(path: Location, host: "HostGroup") -> Manifest:
-    manifest = host.on_rank_zero(lambda: Manifest.read(path))
-    host.on_all_ranks(lambda: manifest.verify(path, host.rank, host.size))
-    return manifest
-
-
-def _find_initial_checkpoint(initial_load_path: Location) -> Location:
-    if isinstance(initial_load_path, Url):
-        initial_load_path.check_access("checkpoint.initial_load_path")
-    checkpoint, storage = open_checkpoint(find_attempt(initial_load_path)), open_storage(initial_load_path)
-    if checkpoint.is_committed():
-        return checkpoint.path
-    names = checkpoint.list_names()
-    if steps := storage.steps():
-        hint = f"Name one step, such as {storage.checkpoint(steps[0]).path}."
-    elif any(map(ATTEMPT_NAME.fullmatch, names)):
-        hint = _attempts_hint(checkpoint)
-    elif any(name.endswith(".safetensors") for name in names):
-        download = "download it and " if isinstance(initial_load_path, Url) else ""
-        hint = f"For a Hugging Face folder, {download}add --checkpoint.initial_load_in_hf."
-    else:
-        hint = f"It has no {DCP_METADATA_FILE}." if names else "That folder does not exist, or is empty."
-    raise UserError(f"checkpoint.initial_load_path: {initial_load_path} is not a checkpoint. {hint}")
-
-
-def _attempts_hint(step_folder: CheckpointFiles) -> str:
-    attempts = [str(step_folder.path / name) for name in step_folder.list_names() if ATTEMPT_NAME.fullmatch(name)]
-    return f"Its attempts are archived or incomplete. To load an archived one, name it: {', '.join(attempts)}."
-
-
-def _open_foreign_checkpoint(path: Location) -> "CheckpointReader":
-    """Another program's DCP checkpoint has no checksums, so all that can be checked is that its metadata unpickles."""
-    from torchtitan.checkpoint.state import CheckpointReader  # imports torch
-
-    try:
-        return CheckpointReader(path)
-    except UserError as error:
-        raise CorruptCheckpoint(str(error)) from None
 
 
 def _explain_one_time_request(start: Start, config: Config) -> None:

@@ -35,7 +35,7 @@ def main(arguments: Sequence[str]) -> int:
 
     # Imported late, so that a bad flag is reported before torch loads.
     from torchtitan.checkpoint.bucket_storage import find_attempt
-    from torchtitan.checkpoint.start import verify_step_folder
+    from torchtitan.checkpoint.verification import verify_step_folder
     from torchtitan.hf.exporting import export_checkpoint, roll_back_killed_exports
 
     step_folder = find_attempt(user_location(options.step_folder))

@@ -612,3 +612,8 @@ class Config(Section):
 
 
 KEYS = {key.name: key for key in keys_of(Config)}
+
+
+def is_plugin_key(key: str) -> bool:
+    """Whether the key is in a section that a plugin registered."""
+    return key.partition(".")[0] not in Config.model_fields

@@ -14,9 +14,10 @@ from torchtitan.checkpoint.assets import saved_tokenizer_folder
 from torchtitan.checkpoint.bucket_storage import find_attempt
 from torchtitan.checkpoint.manifest import Manifest
 from torchtitan.checkpoint.restore import restore
-from torchtitan.checkpoint.start import Start, verify_step_folder
+from torchtitan.checkpoint.start import Start
 from torchtitan.checkpoint.state import ModelState
 from torchtitan.checkpoint.storage import MANIFEST_FILE, open_checkpoint
+from torchtitan.checkpoint.verification import verify_step_folder
 from torchtitan.config.schema import Config
 from torchtitan.distributed.host import HostGroup
 from torchtitan.errors import UserError, refuse

@@ -10,9 +10,10 @@ from unittest.mock import patch
 import pytest
 
 from tests.support.manifests import write_manifest
+from torchtitan.checkpoint.archiving import archive_abandoned_checkpoints
 from torchtitan.checkpoint.compatibility import check_start
 from torchtitan.checkpoint.manifest import Manifest
-from torchtitan.checkpoint.start import archive_abandoned_checkpoints, choose_rollback, choose_start
+from torchtitan.checkpoint.start import choose_rollback, choose_start
 from torchtitan.checkpoint.storage import Branch, open_storage
 from torchtitan.config.manager import load_config
 from torchtitan.config.sections import REGISTERED, register_config
