@@ -202,6 +202,13 @@ def test_the_estimate_has_the_largest_size_and_the_whole_duration(jobs, printed)
         assert re.search("local_batch_size [12] ", layout["flags"]) and "global_batch_size" not in layout["flags"]
 
 
+def test_the_estimate_of_a_resumed_run_says_that_its_steps_are_the_remaining_ones(jobs, capsys):
+    values = jobs.values(TINY | WHOLE | {"checkpoint.interval": 5})
+    assert estimate.main(as_flags(values)) == 0 and "h for 8 steps" in capsys.readouterr().out
+    train(values, until=6)
+    assert estimate.main(as_flags(values)) == 0 and "h for the remaining 3 steps" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.full)])
 def test_ranks_hand_over_the_lanes_of_a_stream(jobs, tmp_path, printed, workers):
     for number in range(3):

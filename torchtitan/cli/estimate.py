@@ -145,6 +145,7 @@ def _summary_lines(job: Job, hardware: Hardware, figures: dict[str, Any]) -> Ite
     seconds = figures["step_seconds_by_part"]
     replayed = figures["replayed_step_seconds"]
     assumption = f"the duration assumes that {CLIPPED_FRACTION:.0%} are replayed"
+    remaining = "the remaining " if figures["steps"] < job.config.training.steps else ""
     batches = [
         f"{part['steps']:,} steps of {part['global_batch_size']:,} sequences at {part['step_seconds']:,.3g} s"
         for part in figures.get("batch_schedule", [])
@@ -163,7 +164,7 @@ def _summary_lines(job: Job, hardware: Hardware, figures: dict[str, Any]) -> Ite
         "Traffic": f"{listed(figures['traffic_gib_per_step']) or 0} GiB per step from each rank",
         "Checkpoint": f"{figures['checkpoint_gib']:,.2f} GiB",
         "Duration": f"{figures['step_seconds']:,.3g} s per step, {figures['run_hours']:,.1f} h for "
-        f"{figures['steps']:,} steps",
+        f"{remaining}{figures['steps']:,} steps",
         "Step time (s)": ", ".join(f"{name} {value:,.3g}" for name, value in seconds.items() if value),
         "With a replay": f"{replayed:,.3g} s per step; {assumption}" if replayed else "",
         "MFU": f"{figures['mfu']:.0%} of {hardware.peak_tflops:g} TFLOP/s, with kernels that reach {hardware.mfu:.0%}",
