@@ -143,7 +143,7 @@ def test_a_checkpoint_of_format_1_gives_the_rows_that_it_records(tmp_path, shown
         shown(values, [3])
 
 
-def test_a_far_step_of_local_data_needs_no_reading_and_follows_the_ranks(tmp_path, shown, printed):
+def test_a_far_step_of_local_data_needs_no_reading_and_follows_the_ranks(tmp_path, shown, printed, monkeypatch):
     np.save(tmp_path / "tokens.npy", np.arange(200, dtype=np.uint16))
     values = TINY | {"job.dump_folder": tmp_path / "run", "training.dataset_path": tmp_path / "tokens.npy"}
     alone, on_two = shown(values, [2 * 10**10 - 1, 2 * 10**10]), shown(values, [10**10], "--world_size", 2)
@@ -151,6 +151,9 @@ def test_a_far_step_of_local_data_needs_no_reading_and_follows_the_ranks(tmp_pat
     warnings = printed(values, 101).err
     assert "assumed to be 1" in warnings and "ends at step 100" in warnings
     assert not (tmp_path / "run").exists()
+    monkeypatch.setenv("NGPU", "1")  # as in the script of a job on two nodes
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert shown(values, [10**10]) == on_two
 
 
 def test_text_is_marked_and_cannot_drive_the_terminal(tmp_path, printed):

@@ -8,7 +8,7 @@ from contextlib import redirect_stdout
 
 from torchtitan.cli.arguments import Parser, number, read_config
 from torchtitan.data.sources import Row
-from torchtitan.distributed.ranks import int_from_environment
+from torchtitan.distributed.ranks import world_size_from_environment
 from torchtitan.tokenizers.base import Tokenizer
 from torchtitan.utils.log import log_to_console, printable
 
@@ -23,7 +23,7 @@ def main(arguments: Sequence[str]) -> int:
     parser.option("json", action="store_true", help="print one JSON object for each row")
     options, flags = parser.parse_known_args(arguments)
     steps = range(options.step, options.step + options.count)
-    world_size = options.world_size or int_from_environment("NGPU", int_from_environment("WORLD_SIZE", 0))
+    world_size = options.world_size or world_size_from_environment(default=0)
     stdout = sys.stdout
     with redirect_stdout(sys.stderr):  # keeps the log, and anything that a plug-in prints, out of the results
         config = read_config("data", flags)

@@ -36,6 +36,11 @@ def int_from_environment(variable: str, default: int) -> int:
     return int(text) if text else default
 
 
+def world_size_from_environment(default: int) -> int:
+    """For a command that starts no ranks. WORLD_SIZE comes first, because NGPU counts the ranks of one node only."""
+    return int_from_environment("WORLD_SIZE", 0) or int_from_environment("NGPU", default)
+
+
 def dry_run_rank_and_world_size() -> tuple[int, int]:
     """Returns the rank that a dry run simulates, and the size of the simulated job."""
     rank = int_from_environment("RANK", 0)
