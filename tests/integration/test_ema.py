@@ -41,7 +41,8 @@ def saved(folder, prefix="ema."):
 
 
 def assert_equal(found, expected):
-    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    # Checkpoints are read to the CPU, and a trainer may be on a GPU.
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, check_device=False)
 
 
 def copy_of(tensors):

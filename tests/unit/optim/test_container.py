@@ -1,4 +1,3 @@
-import copy
 import gc
 import operator
 import threading
@@ -7,6 +6,7 @@ import weakref
 import pytest
 import torch
 from torch.distributed.checkpoint.stateful import Stateful
+from torch.utils._pytree import tree_map_only
 
 from tests.support.jobs import as_flags
 from torchtitan.build import build_trainer
@@ -151,7 +151,8 @@ def test_loading_in_mid_run_replaces_all_live_state(jobs, route):
         owners = container, container.route, container.spike_limit, trainer.schedulers
 
         def snapshot():
-            return copy.deepcopy([*(owner.state_dict() for owner in owners), container.lr])
+            states = [*(owner.state_dict() for owner in owners), container.lr]
+            return tree_map_only(torch.Tensor, torch.clone, states)  # the mock CUDA device has no deepcopy
 
         initial = snapshot()
         next(steps)
