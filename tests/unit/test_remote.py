@@ -125,11 +125,11 @@ def test_a_stall_is_retried(bucket, proxy, fault):
 
 
 def test_a_lasting_failure_raises_and_aborts_the_upload(bucket, proxy):
-    set_timeout(2)
-    proxy.inject("stall", "PUT", "partNumber=2", times=math.inf)
+    set_timeout(5)  # the first request must also create the client in this time
+    stall = proxy.inject("stall", "PUT", "partNumber=2", times=math.inf)
     with pytest.raises(TimeoutError) as error:
         (bucket / "big").write_bytes(DATA)
-    assert "comm.storage_timeout_seconds" in explain(error.value)[0]
+    assert stall.fired and "comm.storage_timeout_seconds" in explain(error.value)[0]
     assert proxy.requests[-1].method == "DELETE" and bucket.scan() == []
 
 
