@@ -154,7 +154,7 @@ def build_saver(layers: int, folder: Path) -> Any:
     entries = {
         "optimizer": moments | {f"state.{name}.step": torch.ones(()) for name in sizes},
         "lr_scheduler": {"last_epoch": 1},
-        "dataloader": {"windows": 1, "history": [], "source.0.lane": []},
+        "dataloader": {"windows": 1, "history": [{"global_batch_size": RANKS}], "source.0.lane": []},
         "train_state": {"step": 1},
     }
     fake: Any = SimpleNamespace(
