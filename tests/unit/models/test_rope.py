@@ -8,6 +8,7 @@ import torch
 from transformers import AutoConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
+from tests.support.jobs import as_flags
 from torchtitan.config.manager import load_config
 from torchtitan.errors import UserError
 from torchtitan.models.registry import hugging_face_format, read_folder, resolve_shape, saved_shape
@@ -68,6 +69,15 @@ def test_a_config_gives_the_rotations_of_transformers_before_and_after_an_export
         for start in (base, None):
             # A longer context must not change what a scaling with implicit values means.
             assert_same_rotations(changed, hugging_face_format("llama3", changed).write_config(10_000, start))
+
+
+@pytest.mark.parametrize("stated", [{"beta_fast": 8}, {"beta_slow": 4}, {"truncate": False}, {"attention_factor": 1.5}])
+def test_a_yarn_key_acts_as_the_same_value_in_transformers(stated):
+    settings = {"model.dim": 64, "model.n_heads": 2, "model.n_kv_heads": 2, "model.rope_theta": 10_000}
+    settings |= {"model.rope_type": "yarn", "model.rope_scaling": 4, "model.rope_original_context": 1024}
+    settings |= {f"model.yarn_{name}": value for name, value in stated.items()}
+    shape = resolve_shape(load_config(as_flags(settings)).model, 256)
+    assert_same_rotations(shape, BASE | {"rope_scaling": YARN | stated})
 
 
 def test_an_export_keeps_the_scaling_of_its_base_as_it_was_written(tmp_path):
